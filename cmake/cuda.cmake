@@ -1,0 +1,45 @@
+set(LATENS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable CUDA kernels")
+
+if(LATENS_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "nvcc was not found: building for the CPU only")
+    return()
+  endif()
+elseif(NOT LATENS_CUDA)
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.3 REQUIRED)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O3")
+
+file(GLOB portable_sources CONFIGURE_DEPENDS
+  src/device/cuda/*.c src/kernels/cuda/*.c src/kernels/cuda/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS src/kernels/cuda/sm90/*.c src/kernels/cuda/sm90/*.cu)
+
+function(latens_add_cuda name architectures)
+  if(NOT ARGN)
+    return()
+  endif()
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_include_directories(${name} PRIVATE include src)
+  target_compile_definitions(${name} PRIVATE LATENS_WITH_CUDA)
+  target_compile_options(${name} PRIVATE
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LATENS_WERROR}>>:--Werror=all-warnings>")
+  target_link_libraries(${name} PRIVATE CUDA::cudart_static)
+  target_sources(latens PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+latens_add_cuda(latens_cuda "${LATENS_CUDA_ARCHITECTURES}" ${portable_sources})
+latens_add_cuda(latens_sm90 OFF ${hopper_sources})
+if(TARGET latens_sm90)
+  target_compile_options(latens_sm90 PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a$<COMMA>code=sm_90a>")
+endif()
+target_compile_definitions(latens PUBLIC LATENS_WITH_CUDA)
+target_link_libraries(latens PUBLIC CUDA::cudart_static stdc++)

@@ -1,0 +1,224 @@
+/* The engine: loads a model and generates for many requests at once. See status.h for the conventions.
+ *
+ *     latens_options_create -> latens_options_set ... -> latens_engine_create
+ *     latens_engine_submit ...                           from any thread
+ *     latens_engine_next ... until an output has a finish reason
+ *
+ * An engine works on threads of its own. Several engines can live in one process. */
+#ifndef LATENS_ENGINE_H
+#define LATENS_ENGINE_H
+
+#include "latens/text.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Options. They have the names and values of the command line's flags, without the leading hyphens. */
+
+typedef struct latens_options latens_options;
+
+typedef struct latens_option_info {
+    const char *name;
+    const char *alias;         /* a short form such as "tp", or NULL */
+    const char *value_name;    /* for help, such as "N"; NULL for a switch */
+    const char *default_value; /* in words where it depends on the model or the device */
+    const char *group;
+    const char *help;
+} latens_option_info;
+
+/* Every option in turn, then NULL. */
+const latens_option_info *latens_option_at(size_t index);
+
+/* The observer, which may be NULL, is copied. It hears from these options and from engines made of them. */
+latens_status latens_options_create(const latens_observer *observer, latens_options **options,
+                                    latens_error *error);
+void latens_options_destroy(latens_options *options);
+
+/* Hyphens and underscores are alike in `name`. A switch takes "true" or "false", and NULL means "true".
+ * LATENS_NOT_FOUND means that there is no such option. */
+latens_status latens_options_set(latens_options *options, const char *name, const char *value,
+                                 latens_error *error);
+
+/* Memory plan. */
+
+typedef struct latens_plan {
+    size_t size;
+    uint64_t device_bytes; /* the memory that the plan divides */
+    uint64_t weight_bytes, workspace_bytes, cache_bytes;
+    uint64_t cache_tokens; /* tokens that fit if the cache holds rows alone */
+    uint64_t token_bytes;  /* the rows of one token */
+    uint64_t state_bytes;  /* one recurrent state; 0 for a model without */
+    uint64_t step_bytes;   /* weights that every step reads: all but the embedding and the routed experts */
+    uint64_t expert_bytes; /* one routed expert */
+    int32_t max_model_len; /* prompt plus output */
+    int32_t block_size;    /* tokens in a page */
+    int32_t max_num_seqs, max_num_batched_tokens;
+} latens_plan;
+
+/* Plans from the model's config alone. `model` is a folder or a Hub repository name. With `device_bytes` 0
+ * it asks the device; otherwise the device need not be present. */
+latens_status latens_plan_memory(const char *model, const latens_options *options, uint64_t device_bytes,
+                                 latens_plan *plan, latens_error *error);
+
+/* Engine. */
+
+typedef struct latens_engine latens_engine;
+
+/* Downloads `model` if need be, loads it and starts the engine. The options are copied. */
+latens_status latens_engine_create(const char *model, const latens_options *options, latens_engine **engine,
+                                   latens_error *error);
+
+/* Drops unfinished requests. No other call on the engine may be in progress. */
+void latens_engine_destroy(latens_engine *engine);
+
+/* All of it lives as long as the engine. */
+typedef struct latens_engine_info {
+    const char *folder;     /* where the checkpoint's files are */
+    const char *model_type; /* as in its config */
+    const char *device;     /* "cpu" or "cuda" */
+    const char *device_name, *dtype, *attention_backend;
+    int32_t vocab_size;
+    const latens_tokenizer *tokenizer; /* NULL if the checkpoint has none: outputs then carry no text */
+    const latens_plan *plan;
+} latens_engine_info;
+
+const latens_engine_info *latens_engine_describe(const latens_engine *engine);
+
+/* LATENS_OK while the engine can serve, and otherwise the failure that stopped it. */
+latens_status latens_engine_health(latens_engine *engine, latens_error *error);
+
+/* Requests. */
+
+enum { LATENS_MAX_LOGPROBS = 20, LATENS_MAX_LOGIT_BIASES = 1024 };
+
+typedef struct latens_logit_bias {
+    int32_t token;
+    float bias;
+} latens_logit_bias;
+
+typedef struct latens_request {
+    size_t size;
+    void *user; /* comes back in every output */
+
+    const int32_t *prompt;
+    size_t prompt_count;
+    size_t stable_count;    /* as in latens_prompt, or 0 */
+    const char *cache_salt; /* requests share cached prefixes only under the same salt; may be NULL */
+    size_t cache_salt_length;
+
+    /* 0 only reads the prompt. -1 generates up to the model's length; another value that would pass it is
+     * refused. */
+    int32_t max_tokens;
+    int32_t min_tokens; /* tokens that would stop the request are barred until there are this many */
+    bool ignore_eos;
+    const int32_t *stop_token_ids;
+    size_t stop_token_count;
+    const char *const *stop; /* strings that end the reply */
+    size_t stop_count;
+    bool include_stop_str_in_output;
+    bool skip_special_tokens;
+
+    float temperature; /* 0 is greedy */
+    float top_p, min_p;
+    int32_t top_k; /* 0 or -1 keeps all */
+    float presence_penalty, frequency_penalty, repetition_penalty;
+    const latens_logit_bias *logit_bias;
+    size_t logit_bias_count;
+    bool has_seed;
+    uint64_t seed;
+
+    /* How many alternatives come with each token's log-probability; -1 asks for no log-probabilities. A
+     * request for those of its prompt computes all of it, whatever is cached. */
+    int32_t logprobs, prompt_logprobs;
+} latens_request;
+
+/* Sets the first `size` bytes to the defaults, which follow the checkpoint's generation_config.json. */
+void latens_request_init(const latens_engine *engine, latens_request *request, size_t size);
+
+/* Says whether latens_engine_submit would accept the request. */
+latens_status latens_request_check(const latens_engine *engine, const latens_request *request,
+                                   latens_error *error);
+
+/* Queues a copy of the request. Its outputs arrive in order, and exactly one, the last, has a finish
+ * reason. Ids are never reused. */
+latens_status latens_engine_submit(latens_engine *engine, const latens_request *request, uint64_t *id,
+                                   latens_error *error);
+
+/* The request ends soon with LATENS_FINISH_CANCELLED, unless it has ended already. */
+void latens_engine_cancel(latens_engine *engine, uint64_t id);
+
+/* Outputs. */
+
+typedef enum latens_finish {
+    LATENS_FINISH_NONE = 0,
+    LATENS_FINISH_STOP = 1,
+    LATENS_FINISH_LENGTH = 2,
+    LATENS_FINISH_CANCELLED = 3,
+    LATENS_FINISH_ERROR = 4
+} latens_finish;
+
+/* The model's own log-probabilities at one position, before temperature, penalties and biases. */
+typedef struct latens_logprobs {
+    int32_t token;
+    float logprob;
+    int32_t top_count;
+    int32_t top_tokens[LATENS_MAX_LOGPROBS]; /* likeliest first */
+    float top_logprobs[LATENS_MAX_LOGPROBS];
+} latens_logprobs;
+
+/* What a request has produced since its last output. */
+typedef struct latens_output {
+    uint64_t id;
+    void *user;
+
+    const int32_t *tokens; /* the token that stopped the request is among them, though not in the text */
+    size_t token_count;
+    const latens_logprobs *logprobs; /* [token_count], or NULL */
+    const char *text;                /* whole characters, held back while they might begin a stop string */
+    size_t text_length;
+    /* In the first output only: one for each prompt token but the first. NULL unless asked for. */
+    const latens_logprobs *prompt_logprobs;
+
+    latens_finish finish;
+    const char *stop_string;   /* the one that ended the request, or NULL */
+    int32_t stop_token;        /* the one of stop_token_ids that ended it, or -1 */
+    const latens_error *error; /* with LATENS_FINISH_ERROR */
+
+    size_t prompt_count, cached_count, generated_count; /* totals so far */
+    /* Seconds from submission until it was first scheduled, its first token, and this output. */
+    double queue_seconds, first_token_seconds, seconds;
+} latens_output;
+
+/* The next output of any request, or NULL after `timeout_ms`; -1 waits for ever. The caller owns it until
+ * latens_output_destroy. */
+latens_output *latens_engine_next(latens_engine *engine, int timeout_ms);
+void latens_output_destroy(latens_output *output);
+
+/* For event loops: a descriptor that is readable while outputs wait. Do not read or close it. */
+int latens_engine_output_fd(const latens_engine *engine);
+
+/* Operation. */
+
+typedef struct latens_stats {
+    size_t size;
+    uint64_t running, waiting;    /* requests now */
+    uint64_t pages, pages_in_use; /* all of the cache, and what running requests hold */
+    uint64_t steps, preemptions;  /* the rest are totals since the start */
+    uint64_t prompt_tokens, generated_tokens;
+    uint64_t prefix_queries, prefix_hits; /* tokens looked up in the prefix cache, and found */
+    /* Why the others were computed: they were new, had been evicted, or had rows but no recurrent state. */
+    uint64_t missed_unseen, missed_evicted, missed_no_state;
+    uint64_t experts_read; /* distinct routed experts chosen, summed over layers and steps */
+} latens_stats;
+
+void latens_engine_stats(latens_engine *engine, latens_stats *stats);
+
+/* Forgets every cached prefix. Running requests go on. It has taken effect for any request submitted after
+ * the call. */
+void latens_engine_reset_prefix_cache(latens_engine *engine);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

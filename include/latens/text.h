@@ -1,0 +1,95 @@
+/* Text in and out of a model: its tokenizer and its chat format. See status.h for the conventions. */
+#ifndef LATENS_TEXT_H
+#define LATENS_TEXT_H
+
+#include "latens/status.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Tokenizer. Immutable once loaded, so any number of threads may share one. */
+
+typedef struct latens_tokenizer latens_tokenizer;
+
+/* Reads the tokenizer files of a checkpoint folder. LATENS_NOT_FOUND means that it has none. */
+latens_status latens_tokenizer_load(const char *folder, latens_tokenizer **tokenizer, latens_error *error);
+void latens_tokenizer_destroy(latens_tokenizer *tokenizer);
+
+/* One more than the largest id. A model's vocabulary may be padded beyond it. */
+int32_t latens_tokenizer_size(const latens_tokenizer *tokenizer);
+
+/* The bytes that a token stands for, which need not be whole characters. They live as long as the
+ * tokenizer. An id without a token has none. */
+const char *latens_tokenizer_piece(const latens_tokenizer *tokenizer, int32_t token, size_t *length);
+
+enum {
+    LATENS_ADD_SPECIAL_TOKENS = 1, /* encoding: add those that the model expects around a text, such as BOS */
+    LATENS_SKIP_SPECIAL_TOKENS = 2 /* decoding: leave them out */
+};
+
+/* The caller owns *tokens. */
+latens_status latens_tokenizer_encode(const latens_tokenizer *tokenizer, const char *text, size_t length,
+                                      unsigned flags, int32_t **tokens, size_t *count, latens_error *error);
+
+/* Bytes that form no character become U+FFFD. The caller owns *text, which also ends with a NUL. */
+latens_status latens_tokenizer_decode(const latens_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                                      unsigned flags, char **text, size_t *length, latens_error *error);
+
+/* Detokenizer: decodes a stream of tokens without ever splitting a character. The pieces that it returns
+ * join to what latens_tokenizer_decode gives. One thread at a time; the tokenizer must outlive it. */
+
+typedef struct latens_detokenizer latens_detokenizer;
+
+latens_status latens_detokenizer_create(const latens_tokenizer *tokenizer, unsigned flags,
+                                        latens_detokenizer **detokenizer, latens_error *error);
+void latens_detokenizer_destroy(latens_detokenizer *detokenizer);
+
+/* The text that `token` completes, possibly empty, valid until the next call. */
+const char *latens_detokenizer_push(latens_detokenizer *detokenizer, int32_t token, size_t *length);
+
+/* Ends the stream: an unfinished character becomes U+FFFD. */
+const char *latens_detokenizer_flush(latens_detokenizer *detokenizer, size_t *length);
+
+/* Chat format: turns a conversation into a prompt with the checkpoint's own template. Immutable once
+ * loaded. The tokenizer must outlive it. */
+
+typedef struct latens_chat latens_chat;
+
+/* `template_source` replaces the folder's template unless it is NULL. LATENS_NOT_FOUND means that there is
+ * no template. */
+latens_status latens_chat_load(const char *folder, const latens_tokenizer *tokenizer,
+                               const char *template_source, latens_chat **chat, latens_error *error);
+void latens_chat_destroy(latens_chat *chat);
+
+typedef struct latens_conversation {
+    size_t size;
+    const char *messages;  /* a JSON array of messages, as OpenAI's chat API takes them */
+    const char *tools;     /* a JSON array of tool definitions, or NULL */
+    const char *variables; /* a JSON object of further template variables, or NULL */
+    bool add_generation_prompt;
+    bool continue_final_message; /* leave the last message open, so that the model goes on with it */
+    /* Turn the text of special tokens inside messages into those tokens, as transformers does. Otherwise it
+     * stays text, so that a message cannot forge a turn. */
+    bool trust_special_tokens;
+} latens_conversation;
+
+/* Made by the library; release it with latens_prompt_destroy. */
+typedef struct latens_prompt {
+    const char *text;
+    size_t text_length;
+    const int32_t *tokens;
+    size_t token_count;
+    /* The tokens before the generation prefix. The next turn starts with these, while templates often
+     * rewrite what follows them. */
+    size_t stable_count;
+} latens_prompt;
+
+latens_status latens_chat_render(const latens_chat *chat, const latens_conversation *conversation,
+                                 latens_prompt **prompt, latens_error *error);
+void latens_prompt_destroy(latens_prompt *prompt);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,54 @@
+/* Arithmetic and time helpers, usable from C and CUDA. */
+#ifndef LT_BASE_UTIL_H
+#define LT_BASE_UTIL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+/* Marks an inline function that CUDA kernels call too. */
+#ifdef __CUDACC__
+#define LT_INLINE static inline __host__ __device__
+#else
+#define LT_INLINE static inline
+#endif
+
+#ifdef __cplusplus
+#define LT_BEGIN_C extern "C" {
+#define LT_END_C }
+#else
+#define LT_BEGIN_C
+#define LT_END_C
+#endif
+
+#define LT_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define LT_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define LT_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LT_MIB ((size_t)1 << 20)
+#define LT_GIB ((size_t)1 << 30)
+
+LT_INLINE int64_t lt_ceil_div(int64_t value, int64_t divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+LT_INLINE int64_t lt_round_up(int64_t value, int64_t multiple) {
+    return lt_ceil_div(value, multiple) * multiple;
+}
+
+/* The SplitMix64 finaliser: a bijection that turns counters into random bits. */
+LT_INLINE uint64_t lt_mix64(uint64_t x) {
+    x += 0x9e3779b97f4a7c15u;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
+    return x ^ (x >> 31);
+}
+
+/* Seconds on the monotonic clock. */
+static inline double lt_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+#endif
