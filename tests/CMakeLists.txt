@@ -19,3 +19,11 @@ foreach(folder unit kernels)
     set_tests_properties(${name} PROPERTIES LABELS ${folder} SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
+
+# Every tests/drivers/NAME.c is a program through which the Python tests reach the library.
+file(GLOB drivers CONFIGURE_DEPENDS drivers/*.c)
+foreach(source ${drivers})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE latens)
+endforeach()

@@ -1,0 +1,254 @@
+#include "base/json.h"
+
+#include "base/file.h"
+#include "base/json_reader.h"
+#include "base/utf8.h"
+#include "base/util.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static latens_status parse(lt_json_reader *reader, json_object **value, latens_error *error) {
+    *value = lt_json_read_value(reader);
+    latens_status status = lt_json_finish(reader, error);
+    if (status != LATENS_OK) {
+        json_object_put(*value);
+        *value = NULL;
+    }
+    return status;
+}
+
+latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error) {
+    lt_json_reader reader = lt_json_reader_of(text, length);
+    return parse(&reader, value, error);
+}
+
+static latens_status load(const char *path, lt_mapping *file, json_object **object, latens_error *error) {
+    LT_TRY(lt_file_map(path, file, error));
+    LT_TRY(lt_refuse_lfs_pointer(path, file->data, file->length, error));
+    lt_json_reader reader = lt_json_reader_of(file->data, file->length);
+    reader.allow_nonfinite = true;
+    if (lt_json_peek(&reader) != '{')
+        lt_json_enter(&reader, '{');
+    latens_status status = parse(&reader, object, error);
+    if (status != LATENS_OK)
+        lt_error_prefix(error, "%s", path);
+    return status;
+}
+
+latens_status lt_json_load(const char *folder, const char *name, json_object **object, latens_error *error) {
+    *object = NULL;
+    char *path = lt_path_join(folder, name);
+    if (!path)
+        return LT_FAIL_MEMORY(error);
+    lt_mapping file;
+    latens_status status = load(path, &file, object, error);
+    lt_file_unmap(&file);
+    free(path);
+    return status;
+}
+
+latens_status lt_json_load_optional(const char *folder, const char *name, json_object **object,
+                                    latens_error *error) {
+    *object = NULL;
+    return lt_file_exists(folder, name) ? lt_json_load(folder, name, object, error) : LATENS_OK;
+}
+
+json_object *lt_json_get(const json_object *object, const char *key) {
+    return json_object_object_get(object, key);
+}
+
+/* json-c's accessor takes no const, but changes nothing when the value is a string. */
+static const char *string_of(const json_object *json) {
+    return json_object_get_string((json_object *)json);
+}
+
+bool lt_json_is(const json_object *value, const char *text) {
+    return json_object_is_type(value, json_type_string) &&
+           (size_t)json_object_get_string_len(value) == strlen(text) && strcmp(string_of(value), text) == 0;
+}
+
+latens_status lt_json_require(const json_object *object, const char *key, latens_error *error) {
+    if (!lt_json_get(object, key))
+        return LT_FAIL_PARAM(error, LATENS_INVALID, key, "'%s' is required", key);
+    return LATENS_OK;
+}
+
+/* Strings are not quoted, since they may be prompts and messages may be logged. */
+static const char *describe(const json_object *json, char *scratch, size_t size) {
+    switch (json_object_get_type(json)) {
+    case json_type_boolean:
+        return json_object_get_boolean(json) ? "true" : "false";
+    case json_type_int:
+        snprintf(scratch, size, "%" PRId64, json_object_get_int64(json));
+        return scratch;
+    case json_type_double:
+        snprintf(scratch, size, "%.15g", json_object_get_double(json));
+        return scratch;
+    case json_type_string:
+        return "a string";
+    case json_type_array:
+        return "an array";
+    case json_type_object:
+        return "an object";
+    default:
+        return "null";
+    }
+}
+
+void lt_json_mismatch(latens_error *error, const json_object *json, const char *name, const char *expected) {
+    char scratch[32];
+    lt_error_set(error, LATENS_INVALID, name, "'%s' must be %s, not %s", name, expected,
+                 describe(json, scratch, sizeof scratch));
+}
+
+static bool to_integer(const json_object *json, int64_t *value) {
+    if (json_object_is_type(json, json_type_int)) {
+        *value = json_object_get_int64(json);
+        return true;
+    }
+    if (!json_object_is_type(json, json_type_double))
+        return false;
+    double number = json_object_get_double(json);
+    if (number != floor(number) || fabs(number) > 0x1p53)
+        return false;
+    *value = (int64_t)number;
+    return true;
+}
+
+latens_status lt_json_as_int64(const json_object *json, const char *name, int64_t min, int64_t max,
+                               int64_t *value, latens_error *error) {
+    int64_t number;
+    if (to_integer(json, &number) && number >= min && number <= max) {
+        *value = number;
+        return LATENS_OK;
+    }
+    char expected[80];
+    snprintf(expected, sizeof expected, "an integer from %" PRId64 " to %" PRId64, min, max);
+    return LT_FAIL_JSON(error, json, name, expected);
+}
+
+latens_status lt_json_as_double(const json_object *json, const char *name, double min, double max,
+                                double *value, latens_error *error) {
+    bool is_number = json_object_is_type(json, json_type_double) || json_object_is_type(json, json_type_int);
+    double number = is_number ? json_object_get_double(json) : NAN;
+    if (isfinite(number) && number >= min && number <= max) {
+        *value = number;
+        return LATENS_OK;
+    }
+    char expected[80] = "a finite number";
+    if (max < FLT_MAX)
+        snprintf(expected, sizeof expected, "a number from %g to %g", min, max);
+    else if (min > -FLT_MAX)
+        snprintf(expected, sizeof expected, "a finite number of at least %g", min);
+    return LT_FAIL_JSON(error, json, name, expected);
+}
+
+latens_status lt_json_as_string(const json_object *json, const char *name, const char **value, size_t *length,
+                                latens_error *error) {
+    if (!json_object_is_type(json, json_type_string))
+        return LT_FAIL_JSON(error, json, name, "a string");
+    size_t bytes = (size_t)json_object_get_string_len(json);
+    if (length)
+        *length = bytes;
+    else if (strlen(string_of(json)) != bytes)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, name, "'%s' must not contain NUL", name);
+    *value = string_of(json);
+    return LATENS_OK;
+}
+
+latens_status lt_json_get_int64(const json_object *object, const char *key, int64_t min, int64_t max,
+                                int64_t *value, latens_error *error) {
+    const json_object *field = lt_json_get(object, key);
+    return field ? lt_json_as_int64(field, key, min, max, value, error) : LATENS_OK;
+}
+
+latens_status lt_json_get_int(const json_object *object, const char *key, int min, int max, int *value,
+                              latens_error *error) {
+    const json_object *field = lt_json_get(object, key);
+    if (field) {
+        int64_t wide;
+        LT_TRY(lt_json_as_int64(field, key, min, max, &wide, error));
+        *value = (int)wide;
+    }
+    return LATENS_OK;
+}
+
+latens_status lt_json_get_double(const json_object *object, const char *key, double min, double max,
+                                 double *value, latens_error *error) {
+    const json_object *field = lt_json_get(object, key);
+    return field ? lt_json_as_double(field, key, min, max, value, error) : LATENS_OK;
+}
+
+latens_status lt_json_get_float(const json_object *object, const char *key, double min, double max,
+                                float *value, latens_error *error) {
+    const json_object *field = lt_json_get(object, key);
+    if (field) {
+        double wide;
+        LT_TRY(lt_json_as_double(field, key, LT_MAX(min, -FLT_MAX), LT_MIN(max, FLT_MAX), &wide, error));
+        *value = (float)wide;
+    }
+    return LATENS_OK;
+}
+
+latens_status lt_json_get_string(const json_object *object, const char *key, const char **value,
+                                 size_t *length, latens_error *error) {
+    const json_object *field = lt_json_get(object, key);
+    return field ? lt_json_as_string(field, key, value, length, error) : LATENS_OK;
+}
+
+static latens_status get_typed(const json_object *object, const char *key, json_type type,
+                               const char *expected, json_object **value, latens_error *error) {
+    json_object *field = lt_json_get(object, key);
+    if (field && !json_object_is_type(field, type))
+        return LT_FAIL_JSON(error, field, key, expected);
+    if (field)
+        *value = field;
+    return LATENS_OK;
+}
+
+latens_status lt_json_get_bool(const json_object *object, const char *key, bool *value, latens_error *error) {
+    json_object *field = NULL;
+    LT_TRY(get_typed(object, key, json_type_boolean, "true or false", &field, error));
+    if (field)
+        *value = json_object_get_boolean(field);
+    return LATENS_OK;
+}
+
+latens_status lt_json_get_array(const json_object *object, const char *key, json_object **value,
+                                latens_error *error) {
+    return get_typed(object, key, json_type_array, "an array", value, error);
+}
+
+latens_status lt_json_get_object(const json_object *object, const char *key, json_object **value,
+                                 latens_error *error) {
+    return get_typed(object, key, json_type_object, "an object", value, error);
+}
+
+static void append_escape(lt_buffer *buffer, char c) {
+    static const char meanings[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    const char *known = memchr(meanings, c, sizeof meanings - 1);
+    if (known)
+        lt_buffer_append(buffer, (char[]){'\\', letters[known - meanings]}, 2);
+    else
+        lt_buffer_printf(buffer, "\\u%04x", (unsigned)c);
+}
+
+void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {
+    lt_buffer_puts(buffer, "\"");
+    size_t run = 0;
+    for (size_t i = 0; i < length; i++) {
+        if (text[i] != '"' && text[i] != '\\' && (uint8_t)text[i] >= 0x20)
+            continue;
+        lt_utf8_append_repaired(buffer, text + run, i - run);
+        append_escape(buffer, text[i]);
+        run = i + 1;
+    }
+    if (run < length)
+        lt_utf8_append_repaired(buffer, text + run, length - run);
+    lt_buffer_puts(buffer, "\"");
+}

@@ -1,0 +1,67 @@
+/* JSON as json-c trees: strict parsing, checked access to fields, and writing strings.
+ * Release a tree with json_object_put. JSON's null is the NULL pointer. */
+#ifndef LT_BASE_JSON_H
+#define LT_BASE_JSON_H
+
+#include "base/containers.h"
+
+#include <json-c/json.h>
+
+/* Parses one value of any type by RFC 8259, which json-c's own parser does not: NaN, invalid UTF-8, keys with
+ * NUL, trailing text and nesting beyond 128 levels are refused with their line and column. A byte-order mark
+ * is skipped. An integer beyond 64 bits becomes a double, and doubles keep their spelling. */
+latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error);
+
+/* Parses FOLDER/NAME, which must hold an object; errors name the file. Python writes most of these files, so
+ * NaN and Infinity are let through, to be refused by the getters. lt_json_load_optional gives NULL, which the
+ * getters take for an empty object, when there is no such file. */
+latens_status lt_json_load(const char *folder, const char *name, json_object **object, latens_error *error);
+latens_status lt_json_load_optional(const char *folder, const char *name, json_object **object,
+                                    latens_error *error);
+
+/* The field, borrowed. NULL when it is absent or null, or when `object` is no object. */
+json_object *lt_json_get(const json_object *object, const char *key);
+
+/* Whether `value` is exactly the string `text`. */
+bool lt_json_is(const json_object *value, const char *text);
+
+/* Fails when the field is absent or null. */
+latens_status lt_json_require(const json_object *object, const char *key, latens_error *error);
+
+/* Getters. A field that is absent or null leaves *value as it is, so put the default there first. A wrong one
+ * is LATENS_INVALID, with `key` in the message and in `param`. Ranges include their ends. Results are
+ * borrowed from `object`. An integer may be written as 3.0. When `length` is NULL a string may not hold NUL.
+ */
+latens_status lt_json_get_int(const json_object *object, const char *key, int min, int max, int *value,
+                              latens_error *error);
+latens_status lt_json_get_int64(const json_object *object, const char *key, int64_t min, int64_t max,
+                                int64_t *value, latens_error *error);
+latens_status lt_json_get_double(const json_object *object, const char *key, double min, double max,
+                                 double *value, latens_error *error);
+latens_status lt_json_get_float(const json_object *object, const char *key, double min, double max,
+                                float *value, latens_error *error);
+latens_status lt_json_get_bool(const json_object *object, const char *key, bool *value, latens_error *error);
+latens_status lt_json_get_string(const json_object *object, const char *key, const char **value,
+                                 size_t *length, latens_error *error);
+latens_status lt_json_get_array(const json_object *object, const char *key, json_object **value,
+                                latens_error *error);
+latens_status lt_json_get_object(const json_object *object, const char *key, json_object **value,
+                                 latens_error *error);
+
+/* The same checks for a value in hand, such as an array's item, which errors call `name`. Null is wrong. */
+latens_status lt_json_as_int64(const json_object *json, const char *name, int64_t min, int64_t max,
+                               int64_t *value, latens_error *error);
+latens_status lt_json_as_double(const json_object *json, const char *name, double min, double max,
+                                double *value, latens_error *error);
+latens_status lt_json_as_string(const json_object *json, const char *name, const char **value, size_t *length,
+                                latens_error *error);
+
+/* Fills `error` with "'NAME' must be EXPECTED, not ..." and a short description of `json`. */
+#define LT_FAIL_JSON(error, json, name, expected) \
+    (lt_json_mismatch(error, json, name, expected), LATENS_INVALID)
+void lt_json_mismatch(latens_error *error, const json_object *json, const char *name, const char *expected);
+
+/* Appends `text` as a JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD. */
+void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length);
+
+#endif

@@ -1,0 +1,325 @@
+#include "base/json_reader.h"
+
+#include "base/file.h"
+#include "base/utf8.h"
+#include "base/util.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+static const char out_of_memory[] = "out of memory";
+
+lt_json_reader lt_json_reader_of(const char *text, size_t length) {
+    if (!length)
+        text = "";
+    const char *start = text + lt_byte_order_mark(text, length);
+    lt_json_reader reader = {.start = start, .at = start, .end = text + length};
+    if (length >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0))
+        reader.fault = "the text is UTF-16; save it as UTF-8";
+    return reader;
+}
+
+void lt_json_fail(lt_json_reader *reader, const char *fault) {
+    if (!reader->fault)
+        reader->fault = fault;
+}
+
+static void fail_expecting(lt_json_reader *reader, const char *fault) {
+    lt_json_fail(reader, reader->at == reader->end ? "the text ends too early" : fault);
+}
+
+char lt_json_peek(lt_json_reader *reader) {
+    if (reader->fault)
+        return '\0';
+    for (; reader->at < reader->end; reader->at++) {
+        char c = *reader->at;
+        if (c != ' ' && c != '\n' && c != '\r' && c != '\t')
+            return c;
+    }
+    return '\0';
+}
+
+static bool expect(lt_json_reader *reader, char c, const char *fault) {
+    if (lt_json_peek(reader) != c) {
+        fail_expecting(reader, fault);
+        return false;
+    }
+    reader->at++;
+    return true;
+}
+
+/* Moves past `word` if it comes next. */
+static bool take(lt_json_reader *reader, const char *word) {
+    size_t length = strlen(word);
+    if ((size_t)(reader->end - reader->at) < length || memcmp(reader->at, word, length) != 0)
+        return false;
+    reader->at += length;
+    return true;
+}
+
+void lt_json_enter(lt_json_reader *reader, char bracket) {
+    if (reader->depth == LT_JSON_MAX_DEPTH)
+        lt_json_fail(reader, "arrays and objects are nested more than 128 deep");
+    expect(reader, bracket, bracket == '{' ? "expected an object" : "expected an array");
+    reader->depth++;
+    reader->just_entered = true;
+}
+
+static bool next_member(lt_json_reader *reader, char closing, const char *fault) {
+    bool first = reader->just_entered;
+    reader->just_entered = false;
+    if (lt_json_peek(reader) == closing) {
+        reader->at++;
+        reader->depth--;
+        return false;
+    }
+    return first ? !reader->fault : expect(reader, ',', fault);
+}
+
+bool lt_json_next_item(lt_json_reader *reader) {
+    return next_member(reader, ']', "expected ',' or ']'");
+}
+
+bool lt_json_next_key(lt_json_reader *reader, lt_buffer *key) {
+    return next_member(reader, '}', "expected ',' or '}'") && lt_json_read_string(reader, key) &&
+           expect(reader, ':', "expected ':'");
+}
+
+/* The code unit of a "uXXXX" at `at`, or -1. */
+static int32_t code_unit(const char *at, const char *end) {
+    if (end - at < 5 || at[0] != 'u')
+        return -1;
+    int32_t unit = 0;
+    for (int i = 1; i <= 4; i++) {
+        int lower = at[i] | 0x20;
+        if (at[i] >= '0' && at[i] <= '9')
+            unit = unit * 16 + at[i] - '0';
+        else if (lower >= 'a' && lower <= 'f')
+            unit = unit * 16 + lower - 'a' + 10;
+        else
+            return -1;
+    }
+    return unit;
+}
+
+/* The reader stands after the backslash. */
+static void read_escape(lt_json_reader *reader, lt_buffer *text) {
+    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    const char *letter = reader->at < reader->end ? memchr(letters, *reader->at, sizeof letters - 1) : NULL;
+    if (letter) {
+        lt_buffer_append(text, &meanings[letter - letters], 1);
+        reader->at++;
+        return;
+    }
+    int32_t code = code_unit(reader->at, reader->end);
+    if (code < 0) {
+        fail_expecting(reader, "a string has an invalid escape");
+        return;
+    }
+    reader->at += 5;
+    if (code >> 10 == 0xd800 >> 10 && reader->at < reader->end && *reader->at == '\\') {
+        int32_t low = code_unit(reader->at + 1, reader->end);
+        if (low >= 0xdc00 && low <= 0xdfff) {
+            code = 0x10000 + ((code - 0xd800) << 10) + (low - 0xdc00);
+            reader->at += 6;
+        }
+    }
+    /* JavaScript clients cut strings between the halves of a pair, so that is repaired, not refused. */
+    utf8proc_uint8_t bytes[4];
+    utf8proc_ssize_t length = utf8proc_encode_char(code >= 0xd800 && code <= 0xdfff ? 0xfffd : code, bytes);
+    lt_buffer_append(text, bytes, (size_t)length);
+}
+
+/* The end of the run of characters that stand for themselves in a string. */
+static const char *plain_run_end(const char *at, const char *end) {
+    while (at < end && *at != '"' && *at != '\\' && (uint8_t)*at >= 0x20) {
+        size_t bytes = 1;
+        if ((uint8_t)*at >= 0x80 && lt_utf8_next(at, (size_t)(end - at), &bytes) != LT_UTF8_VALID)
+            break;
+        at += bytes;
+    }
+    return at;
+}
+
+bool lt_json_read_string(lt_json_reader *reader, lt_buffer *text) {
+    lt_buffer_truncate(text, 0);
+    expect(reader, '"', "expected a string in double quotes");
+    while (!reader->fault) {
+        const char *run = reader->at;
+        reader->at = plain_run_end(run, reader->end);
+        lt_buffer_append(text, run, (size_t)(reader->at - run));
+        if (text->failed)
+            lt_json_fail(reader, out_of_memory);
+        else if (take(reader, "\""))
+            return true;
+        else if (take(reader, "\\"))
+            read_escape(reader, text);
+        else if (reader->at < reader->end && (uint8_t)*reader->at < 0x20)
+            lt_json_fail(reader, "a string has a control character that is not escaped");
+        else
+            fail_expecting(reader, "a string is not valid UTF-8");
+    }
+    return false;
+}
+
+static bool take_digits(lt_json_reader *reader) {
+    const char *start = reader->at;
+    while (reader->at < reader->end && *reader->at >= '0' && *reader->at <= '9')
+        reader->at++;
+    return reader->at > start;
+}
+
+int32_t lt_json_read_index(lt_json_reader *reader) {
+    lt_json_peek(reader);
+    const char *digit = reader->at;
+    int64_t value = !reader->fault && (take(reader, "0") || take_digits(reader)) ? 0 : INT64_MAX;
+    for (; digit < reader->at && value <= INT32_MAX; digit++)
+        value = value * 10 + (*digit - '0');
+    if (value <= INT32_MAX)
+        return (int32_t)value;
+    fail_expecting(reader, "expected a whole number from 0 to 2147483647");
+    return -1;
+}
+
+static json_object *allocated(lt_json_reader *reader, json_object *value) {
+    if (!value)
+        lt_json_fail(reader, out_of_memory);
+    return value;
+}
+
+/* An integer beyond 64 bits becomes a double. Doubles keep their spelling, and are printed with it. */
+static json_object *new_number(const char *spelling, bool integral) {
+    if (integral) {
+        errno = 0;
+        long long value = strtoll(spelling, NULL, 10);
+        if (errno == 0)
+            return json_object_new_int64(value);
+    }
+    locale_t c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0); /* the host program's may use commas */
+    if (!c_locale)
+        return NULL;
+    double value = strtod_l(spelling, NULL, c_locale);
+    freelocale(c_locale);
+    return json_object_new_double_s(value, spelling);
+}
+
+static json_object *read_number(lt_json_reader *reader, lt_buffer *scratch) {
+    const char *start = reader->at;
+    take(reader, "-");
+    bool valid = take(reader, "0") || take_digits(reader);
+    const char *integer_end = reader->at;
+    if (valid && take(reader, "."))
+        valid = take_digits(reader);
+    if (valid && (take(reader, "e") || take(reader, "E"))) {
+        if (!take(reader, "+"))
+            take(reader, "-");
+        valid = take_digits(reader);
+    }
+    if (!valid) {
+        fail_expecting(reader, reader->at == start ? "expected a value" : "expected a digit");
+        return NULL;
+    }
+    lt_buffer_truncate(scratch, 0);
+    lt_buffer_append(scratch, start, (size_t)(reader->at - start));
+    return allocated(reader, scratch->failed ? NULL : new_number(scratch->data, reader->at == integer_end));
+}
+
+static json_object *read_tree(lt_json_reader *reader, lt_buffer *scratch);
+
+static json_object *read_array(lt_json_reader *reader, lt_buffer *scratch) {
+    json_object *array = allocated(reader, json_object_new_array_ext(2));
+    lt_json_enter(reader, '[');
+    while (lt_json_next_item(reader)) {
+        json_object *item = read_tree(reader, scratch);
+        if (json_object_array_add(array, item) != 0) {
+            json_object_put(item);
+            lt_json_fail(reader, out_of_memory);
+        }
+    }
+    return array;
+}
+
+/* Of two members with one key the later wins, as in Python. */
+static json_object *read_object(lt_json_reader *reader, lt_buffer *scratch) {
+    json_object *object = allocated(reader, json_object_new_object());
+    lt_buffer key = {0};
+    lt_json_enter(reader, '{');
+    while (lt_json_next_key(reader, &key)) {
+        if (strlen(key.data) != key.length)
+            lt_json_fail(reader, "a key contains NUL");
+        json_object *member = read_tree(reader, scratch);
+        if (json_object_object_add(object, key.data, member) != 0) {
+            json_object_put(member);
+            lt_json_fail(reader, out_of_memory);
+        }
+    }
+    lt_buffer_free(&key);
+    return object;
+}
+
+static json_object *read_scalar(lt_json_reader *reader, lt_buffer *scratch) {
+    if (take(reader, "null"))
+        return NULL;
+    if (take(reader, "true"))
+        return allocated(reader, json_object_new_boolean(true));
+    if (take(reader, "false"))
+        return allocated(reader, json_object_new_boolean(false));
+    if (reader->allow_nonfinite) {
+        if (take(reader, "NaN"))
+            return allocated(reader, json_object_new_double(NAN));
+        if (take(reader, "Infinity"))
+            return allocated(reader, json_object_new_double(INFINITY));
+        if (take(reader, "-Infinity"))
+            return allocated(reader, json_object_new_double(-INFINITY));
+    }
+    return read_number(reader, scratch);
+}
+
+static json_object *read_tree(lt_json_reader *reader, lt_buffer *scratch) {
+    switch (lt_json_peek(reader)) {
+    case '{':
+        return read_object(reader, scratch);
+    case '[':
+        return read_array(reader, scratch);
+    case '"':
+        if (lt_json_read_string(reader, scratch) && scratch->length >= INT_MAX)
+            lt_json_fail(reader, "a string is longer than 2 GiB");
+        if (reader->fault)
+            return NULL;
+        return allocated(reader, json_object_new_string_len(scratch->data, (int)scratch->length));
+    default:
+        return reader->fault ? NULL : read_scalar(reader, scratch);
+    }
+}
+
+json_object *lt_json_read_value(lt_json_reader *reader) {
+    lt_buffer scratch = {0};
+    json_object *value = read_tree(reader, &scratch);
+    lt_buffer_free(&scratch);
+    if (!reader->fault)
+        return value;
+    json_object_put(value);
+    return NULL;
+}
+
+latens_status lt_json_finish(lt_json_reader *reader, latens_error *error) {
+    lt_json_peek(reader);
+    if (reader->at != reader->end)
+        lt_json_fail(reader, "more text follows the value");
+    if (!reader->fault)
+        return LATENS_OK;
+    if (reader->fault == out_of_memory)
+        return LT_FAIL_MEMORY(error);
+    size_t line = 1, column = 1;
+    for (const char *at = reader->start; at < reader->at; at++) {
+        line += *at == '\n';
+        column = *at == '\n' ? 1 : column + ((*at & 0xc0) != 0x80);
+    }
+    return LT_FAIL(error, LATENS_INVALID, "invalid JSON at line %zu, column %zu: %s", line, column,
+                   reader->fault);
+}
