@@ -1,0 +1,64 @@
+/* The registry: what every layer keeps between steps. The memory plan, the layout of pages, the prefix tree
+ * and the metrics all derive from it, never from the model's config.
+ *
+ * Cache memory is one array of equal pages. A page holds either the rows of `page_size` tokens for every
+ * entry, or a piece of one state:
+ *
+ *     row page     | entry 0: page_size rows | entry 2: page_size rows | ... |
+ *     state slot   | entry 1 | entry 3 | ... |   cut into pages_per_state pieces of page_payload bytes
+ *
+ * So a page is copied or moved as one run of bytes, and memory passes between rows and states without
+ * fragmenting. */
+#ifndef LT_CACHE_REGISTRY_H
+#define LT_CACHE_REGISTRY_H
+
+#include "base/containers.h"
+#include "kernels/tensor.h"
+
+typedef enum lt_cache_kind {
+    LT_CACHE_ROWS, /* one row for each token */
+    LT_CACHE_STATE /* one state for each sequence */
+} lt_cache_kind;
+
+/* How ranks share an entry. */
+typedef enum lt_split { LT_SPLIT_NONE, LT_SPLIT_BY_TOKEN, LT_SPLIT_BY_HEAD } lt_split;
+
+typedef struct lt_cache_entry {
+    const char *name; /* static, such as "latent" */
+    int layer;        /* in the whole model */
+    lt_cache_kind kind;
+    lt_dtype dtype;
+    int64_t elements; /* in one row or one state, unsharded */
+    lt_split split;
+} lt_cache_entry;
+
+typedef struct lt_registry {
+    LT_VEC(lt_cache_entry) entries;
+} lt_registry;
+
+/* *index names the entry from then on. */
+latens_status lt_registry_add(lt_registry *registry, lt_cache_entry entry, int *index, latens_error *error);
+void lt_registry_free(lt_registry *registry);
+
+/* The registry laid out in pages, as one rank sees it. */
+typedef struct lt_geometry {
+    int page_size;   /* rows that a rank keeps in a page */
+    int row_ranks;   /* ranks that share out the rows by token; states are never split that way */
+    int page_tokens; /* consecutive positions that a page covers: page_size * row_ranks */
+    int64_t page_bytes;
+    int64_t token_bytes; /* one token's rows */
+    int64_t state_bytes; /* 0 for a model without states */
+    uint32_t page_payload;
+    int pages_per_state;
+} lt_geometry;
+
+latens_status lt_geometry_make(const lt_registry *registry, int page_size, int row_ranks,
+                               lt_geometry *geometry, latens_error *error);
+
+/* The views of entry `index` in the cache memory at `pages`. */
+lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,
+                               void *pages, int page_count);
+lt_paged_states lt_registry_states(const lt_registry *registry, const lt_geometry *geometry, int index,
+                                   void *pages, const int32_t *slot_pages);
+
+#endif

@@ -1,0 +1,74 @@
+/* A device: memory, and one stream of work in order. The CPU runs each operation before it returns; a GPU
+ * queues it. Queued operations return nothing: the first failure sticks, and `check` or `wait` reports it.
+ *
+ * One thread at a time queues work. Another may `wait` meanwhile. */
+#ifndef LT_DEVICE_DEVICE_H
+#define LT_DEVICE_DEVICE_H
+
+#include "base/status.h"
+#include "base/util.h"
+
+LT_BEGIN_C
+
+typedef enum lt_device_kind { LT_DEVICE_CPU, LT_DEVICE_CUDA } lt_device_kind;
+
+typedef struct lt_device lt_device;
+typedef struct lt_event lt_event;
+typedef struct lt_graph lt_graph;
+
+enum { LT_DEVICE_ALIGNMENT = 256 };
+
+typedef struct lt_device_ops {
+    void (*destroy)(lt_device *device);
+    /* A thread calls this once before it uses the device. The creating thread need not. */
+    void (*attach_thread)(lt_device *device);
+    void (*memory)(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
+
+    /* Aligned to LT_DEVICE_ALIGNMENT, with unspecified content; NULL when there is no room. CPU memory
+     * becomes resident only as it is touched. `release` accepts NULL. */
+    void *(*allocate)(lt_device *device, size_t bytes);
+    void (*release)(lt_device *device, void *memory, size_t bytes);
+    /* Host memory that transfers use without blocking the queueing thread. */
+    void *(*allocate_staging)(lt_device *device, size_t bytes);
+    void (*release_staging)(lt_device *device, void *memory, size_t bytes);
+
+    /* Staging memory must stay untouched until the transfer has run. Other host memory is free again, or
+     * filled, on return. */
+    void (*upload)(lt_device *device, void *to, const void *from, size_t bytes);
+    void (*download)(lt_device *device, void *to, const void *from, size_t bytes);
+    void (*copy)(lt_device *device, void *to, const void *from, size_t bytes);
+    void (*fill)(lt_device *device, void *to, int byte, size_t bytes);
+
+    latens_status (*check)(lt_device *device, latens_error *error); /* does not wait */
+    latens_status (*synchronize)(lt_device *device, latens_error *error);
+
+    lt_event *(*create_event)(lt_device *device); /* NULL on failure */
+    void (*destroy_event)(lt_device *device, lt_event *event);
+    void (*record)(lt_device *device, lt_event *event);
+    latens_status (*wait)(lt_device *device, lt_event *event, latens_error *error);
+    double (*seconds_between)(lt_device *device, lt_event *start, lt_event *end);
+
+    /* Work queued between these two is recorded instead of run. NULL on a device without graphs. */
+    void (*begin_graph)(lt_device *device);
+    latens_status (*end_graph)(lt_device *device, lt_graph **graph, latens_error *error);
+    void (*launch_graph)(lt_device *device, lt_graph *graph);
+    void (*destroy_graph)(lt_device *device, lt_graph *graph);
+} lt_device_ops;
+
+/* The first member of each kind's own struct. */
+struct lt_device {
+    const lt_device_ops *ops;
+    lt_device_kind kind;
+    char name[96];
+    int processors;         /* threads, or multiprocessors */
+    int compute_capability; /* 90 for sm_90; 0 on the CPU */
+};
+
+/* `threads` 0 takes what affinity and container limits allow. */
+latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error);
+
+/* LATENS_NOT_FOUND, with the reason, when the build or the machine has no usable GPU. */
+latens_status lt_cuda_device_create(lt_device **device, latens_error *error);
+
+LT_END_C
+#endif

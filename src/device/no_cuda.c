@@ -1,0 +1,8 @@
+#include "device/device.h"
+
+#ifndef LATENS_WITH_CUDA
+latens_status lt_cuda_device_create(lt_device **device, latens_error *error) {
+    *device = NULL;
+    return LT_FAIL(error, LATENS_NOT_FOUND, "this build has no CUDA support; rebuild with nvcc on the PATH");
+}
+#endif

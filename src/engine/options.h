@@ -1,0 +1,34 @@
+/* The values behind latens_options. A 0 that the comment calls automatic is settled by the memory plan. */
+#ifndef LT_ENGINE_OPTIONS_H
+#define LT_ENGINE_OPTIONS_H
+
+#include "latens/engine.h"
+
+typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
+
+struct latens_options {
+    latens_observer observer;
+
+    lt_device_choice device;
+    int threads;        /* 0: automatic */
+    bool float32;       /* --dtype float32; otherwise bfloat16 */
+    bool dummy_weights; /* --load-format dummy */
+    char *hf_overrides; /* a JSON object, or NULL */
+    char *revision;     /* or NULL */
+    uint64_t seed;      /* of dummy weights, and of requests that bring none */
+
+    char *attention_backend; /* "reference", "cpu", "cuda" or "hopper"; NULL: automatic */
+    int block_size;          /* a power of two; 0: automatic */
+    bool enforce_eager;
+
+    int max_model_len, max_num_seqs, max_num_batched_tokens; /* 0: automatic */
+    double gpu_memory_utilization;
+    uint64_t kv_cache_memory_bytes; /* 0: automatic */
+
+    bool enable_prefix_caching;
+    int prefix_cache_retention_interval; /* tokens; 0: no periodic checkpoints; -1: automatic */
+
+    bool poison_memory; /* fill the cache and the workspace with NaN at load */
+};
+
+#endif

@@ -1,0 +1,123 @@
+/* Attention back ends. attention/ chooses one at load and drives it; kernels/ref is the definition.
+ *
+ * A partial result is an output and the natural log of its softmax denominator, the LSE. A query that sees
+ * nothing gives (0, -inf). Rows at or past a sequence's length, and pages outside its table's first
+ * ceil(length / page_size) entries, may hold NaN and never reach an output; table entries past those may
+ * hold anything. A NaN in one sequence reaches no other. */
+#ifndef LT_KERNELS_ATTENTION_H
+#define LT_KERNELS_ATTENTION_H
+
+#include "kernels/tensor.h"
+
+LT_BEGIN_C
+
+/* Where keys and values lie in a cache row. KV head g has its key at g * key_dim and its value at
+ * value_offset + g * value_dim, and serves heads / kv_heads consecutive query heads.
+ *
+ *     grouped-query   | K heads | V heads |    value_offset = kv_heads * key_dim
+ *     MLA, absorbed   | latent  | rope |       one KV head; the value is the latent: value_offset = 0 */
+typedef struct lt_attention_shape {
+    int heads, kv_heads, key_dim, value_dim, value_offset;
+} lt_attention_shape;
+
+/* A query sees positions first to end - 1. Neither bound decreases along a sequence's queries. */
+typedef struct lt_visible {
+    int32_t first, end;
+} lt_visible;
+
+/* Sequences and their queries. Lengths are on the device only, so a graph stays valid when they change. */
+typedef struct lt_attention_batch {
+    int tokens, sequences;
+    int max_queries;             /* no sequence has more */
+    const int32_t *query_starts; /* [sequences + 1], from 0 to tokens; a sequence may have no query */
+    const int32_t *lengths;      /* [sequences]: the rows that exist; no query sees past them */
+    const lt_visible *visible;   /* [tokens] */
+    const int32_t *seats;        /* [sequences]: which page table is the sequence's */
+    const int32_t *page_tables;  /* [seats][table_stride] */
+    int table_stride;
+} lt_attention_batch;
+
+/* Attention over the paged cache. Back ends split long contexts and merge the parts themselves. */
+typedef struct lt_attend_paged_args {
+    lt_attention_shape shape;
+    float scale;
+    lt_attention_batch batch;
+    lt_paged_rows cache;
+    lt_rows queries; /* [tokens][heads][key_dim] */
+    lt_rows output;  /* [tokens][heads][value_dim], in the queries' type */
+    float *lse;      /* [tokens][heads], or NULL */
+} lt_attend_paged_args;
+
+/* MLA's expanded form works on slices of context, copied out of their pages and up-projected. A segment is
+ * one sequence's share of a slice. */
+typedef struct lt_segment {
+    int32_t seat;
+    int32_t query_start, query_count; /* among the tokens */
+    int32_t key_start, key_count;     /* among the slice's rows */
+    int32_t position;                 /* of the first of those rows */
+} lt_segment;
+
+enum { LT_MAX_SEGMENTS = 64 };
+
+/* Segments are in order, with no gap between their queries or between their keys, which start at row 0. */
+typedef struct lt_slice {
+    int count;
+    lt_segment segments[LT_MAX_SEGMENTS];
+} lt_slice;
+
+typedef struct lt_gather_args {
+    const lt_slice *slice; /* host */
+    const int32_t *page_tables;
+    int table_stride;
+    lt_paged_rows cache;
+    lt_rows output; /* [slice rows][cache.width] */
+} lt_gather_args;
+
+/* Each segment's queries attend to those of its keys that they see. Other tokens' results are untouched. */
+typedef struct lt_attend_expanded_args {
+    int heads, nope_dim, rope_dim, value_dim;
+    float scale;
+    const lt_slice *slice;     /* host */
+    const lt_visible *visible; /* [tokens] */
+    lt_rows queries;           /* [tokens][heads][nope_dim + rope_dim] */
+    lt_rows keys_values;       /* [slice rows][heads][nope_dim + value_dim] */
+    lt_rows rope_keys;         /* [slice rows][rope_dim], shared by the heads */
+    lt_rows output;            /* [tokens][heads][value_dim], in the queries' type or fp32 */
+    float *lse;                /* [tokens][heads], or NULL */
+} lt_attend_expanded_args;
+
+/* The one merge: (output, lse) = the sum of two partial results, each weighted by exp(its LSE - lse). A part
+ * of weight zero contributes zero whatever it holds. `output` and `lse` may be the first part's. */
+typedef struct lt_merge_args {
+    int tokens, heads, value_dim;
+    lt_rows parts[2]; /* fp32 [tokens][heads][value_dim] */
+    const float *part_lse[2];
+    lt_rows output;
+    float *lse;
+} lt_merge_args;
+
+/* What a layer will ask of a back end. */
+typedef struct lt_attention_needs {
+    lt_attention_shape shape;
+    int nope_dim, expanded_value_dim; /* MLA's expanded heads; 0 for grouped-query attention */
+    lt_dtype dtype, cache_dtype;
+    int page_size;
+} lt_attention_needs;
+
+typedef struct lt_attention_backend {
+    const char *name;
+    /* NULL if the back end can serve the layer on the device, and otherwise the reason. */
+    const char *(*refusal)(const lt_device *device, const lt_attention_needs *needs);
+    void (*attend_paged)(lt_exec exec, const lt_attend_paged_args *args);
+    void (*gather)(lt_exec exec, const lt_gather_args *args);
+    void (*attend_expanded)(lt_exec exec, const lt_attend_expanded_args *args);
+    void (*merge)(lt_exec exec, const lt_merge_args *args);
+} lt_attention_backend;
+
+const lt_attention_backend *lt_reference_attention(void);
+const lt_attention_backend *lt_cpu_attention(void);
+const lt_attention_backend *lt_cuda_attention(void);   /* sm_80 and later */
+const lt_attention_backend *lt_hopper_attention(void); /* sm_90 */
+
+LT_END_C
+#endif

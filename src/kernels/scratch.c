@@ -1,0 +1,44 @@
+#include "kernels/scratch.h"
+
+static bool on_gpu(lt_target target) {
+    return target.kind == LT_DEVICE_CUDA;
+}
+
+static size_t activation_bytes(lt_target target, size_t rows, size_t width) {
+    return lt_device_align(rows * (size_t)lt_round_up((int64_t)width, 64) * lt_dtype_bytes(target.dtype));
+}
+
+size_t lt_base_scratch(lt_target target) {
+    return on_gpu(target) ? 32 * LT_MIB : (size_t)target.threads * 2 * LT_MIB;
+}
+
+size_t lt_linear_scratch(lt_target target, int tokens, int columns) {
+    return lt_base_scratch(target) + activation_bytes(target, (size_t)tokens, (size_t)columns);
+}
+
+size_t lt_route_scratch(lt_target target, int tokens, int hidden, int experts) {
+    return lt_linear_scratch(target, tokens, hidden) + (size_t)tokens * (size_t)experts * sizeof(float);
+}
+
+size_t lt_feed_forward_scratch(lt_target target, int tokens, int hidden, int shared_width, int expert_width,
+                               int experts, int chosen) {
+    size_t pairs = (size_t)tokens * (size_t)chosen;
+    return lt_linear_scratch(target, tokens, hidden) +
+           activation_bytes(target, (size_t)tokens, 2 * (size_t)shared_width) +
+           activation_bytes(target, pairs, (size_t)expert_width + (size_t)hidden) +
+           (pairs + (size_t)experts) * 16;
+}
+
+size_t lt_kda_scratch(lt_target target, int tokens, int sequences, int heads, int head_dim) {
+    return lt_base_scratch(target) + (size_t)sequences * 64 +
+           activation_bytes(target, (size_t)tokens, 6 * (size_t)heads * (size_t)head_dim);
+}
+
+size_t lt_sample_scratch(lt_target target, int count, int vocab) {
+    return lt_base_scratch(target) + (size_t)count * 4096 +
+           (on_gpu(target) ? 0 : (size_t)target.threads * (size_t)vocab * 8);
+}
+
+size_t lt_attention_scratch(lt_target target) {
+    return on_gpu(target) ? 64 * LT_MIB : lt_base_scratch(target) + 8 * LT_MIB;
+}

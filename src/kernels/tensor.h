@@ -1,0 +1,103 @@
+/* The views that kernels work on. None owns memory, and every pointer is the device's unless its comment
+ * says host. Strides count elements, except where the name says bytes. */
+#ifndef LT_KERNELS_TENSOR_H
+#define LT_KERNELS_TENSOR_H
+
+#include "base/dtype.h"
+#include "device/device.h"
+
+/* Activations: one row for each token. Residual streams and logits are LT_F32. The rest are LT_F32 on the
+ * CPU, and LT_F32 or LT_BF16 on a GPU. */
+typedef struct lt_rows {
+    void *data;
+    lt_dtype dtype;
+    int64_t stride;
+} lt_rows;
+
+/* A dense row-major matrix as checkpoints store it, [outputs][inputs]. The CPU reads it in the mapped file,
+ * so there it is aligned to its element size only. `data` is NULL for a matrix that is absent. */
+typedef struct lt_weight {
+    const void *data;
+    lt_dtype dtype;
+    int rows, columns;
+} lt_weight;
+
+/* RMS normalisation: x * weight / sqrt(mean(x^2) + epsilon). A NULL weight means none. */
+typedef struct lt_norm {
+    const float *weight;
+    float epsilon;
+} lt_norm;
+
+/* One layer's rows in the paged cache. Slot s is row s % page_size of page s / page_size. A page's rows lie
+ * back to back; the other layers' rows lie between one page and the next. On a GPU `data` and `page_bytes`
+ * are multiples of 128. */
+typedef struct lt_paged_rows {
+    void *data;
+    lt_dtype dtype;
+    int width;     /* elements in a row */
+    int page_size; /* rows in a page: a power of two */
+    int page_count;
+    int64_t page_bytes; /* from one page to the next */
+} lt_paged_rows;
+
+/* One layer's part of the recurrent states. A state is a run of bytes spread over the same pages that hold
+ * rows, so that memory moves freely between the two. `page_payload` and `offset` are multiples of
+ * LT_STATE_GRAIN, so an aligned run of that many bytes is contiguous. */
+typedef struct lt_paged_states {
+    void *data;
+    int64_t page_bytes;
+    uint32_t page_payload;     /* bytes of each page that a state uses */
+    uint32_t offset;           /* where this layer's part begins within a state */
+    const int32_t *slot_pages; /* [slots][pages_per_slot] */
+    int pages_per_slot;
+} lt_paged_states;
+
+enum { LT_STATE_GRAIN = 512 };
+
+/* Where kernels run. `scratch` holds nothing between calls, and is aligned to LT_DEVICE_ALIGNMENT. */
+typedef struct lt_exec {
+    lt_device *device;
+    void *scratch;
+    size_t scratch_bytes;
+} lt_exec;
+
+LT_INLINE void *lt_row(lt_rows rows, int64_t row) {
+    return (char *)rows.data + row * rows.stride * (int64_t)lt_dtype_bytes(rows.dtype);
+}
+
+/* The view that starts at element (row, column). */
+LT_INLINE lt_rows lt_rows_at(lt_rows rows, int64_t row, int64_t column) {
+    rows.data = (char *)lt_row(rows, row) + column * (int64_t)lt_dtype_bytes(rows.dtype);
+    return rows;
+}
+
+LT_INLINE size_t lt_weight_bytes(lt_weight weight) {
+    return (size_t)weight.rows * (size_t)weight.columns * lt_dtype_bytes(weight.dtype);
+}
+
+LT_INLINE void *lt_paged_row(const lt_paged_rows *cache, int64_t page, int64_t row) {
+    return (char *)cache->data + page * cache->page_bytes +
+           row * cache->width * (int64_t)lt_dtype_bytes(cache->dtype);
+}
+
+/* Byte `byte` of this layer's part of the state in `slot`. */
+LT_INLINE float *lt_state_at(const lt_paged_states *states, int slot, uint32_t byte) {
+    uint32_t at = states->offset + byte;
+    int64_t page = states->slot_pages[(int64_t)slot * states->pages_per_slot + at / states->page_payload];
+    return (float *)((char *)states->data + page * states->page_bytes + at % states->page_payload);
+}
+
+LT_INLINE size_t lt_device_align(size_t bytes) {
+    return (size_t)lt_round_up((int64_t)bytes, LT_DEVICE_ALIGNMENT);
+}
+
+/* Takes the front of the scratch. Callers work on their own copy of the lt_exec, and stay within the size
+ * that kernels/scratch.h promises them. */
+static inline void *lt_scratch_take(lt_exec *exec, size_t bytes) {
+    void *taken = exec->scratch;
+    exec->scratch = (char *)taken + lt_device_align(bytes);
+    exec->scratch_bytes -= lt_device_align(bytes);
+    return taken;
+}
+
+#endif
