@@ -1,0 +1,144 @@
+#include "kernels/attention.h"
+#include "kernels/ref/ref.h"
+
+enum { MAX_VALUE_DIM = 2048 };
+
+/* A softmax-weighted sum of values, taken one key at a time. */
+typedef struct softmax {
+    double top, sum;
+    double values[MAX_VALUE_DIM];
+    int dim;
+} softmax;
+
+static void softmax_begin(softmax *s, int dim) {
+    s->top = -INFINITY;
+    s->sum = 0;
+    s->dim = dim;
+    memset(s->values, 0, (size_t)dim * sizeof *s->values);
+}
+
+static void softmax_add(softmax *s, double score, lt_rows value) {
+    if (score == -INFINITY)
+        return;
+    double top = fmax(s->top, score), fade = exp(s->top - top), weight = exp(score - top);
+    for (int i = 0; i < s->dim; i++)
+        s->values[i] = s->values[i] * fade + weight * lt_ref_get(value, 0, i);
+    s->sum = s->sum * fade + weight;
+    s->top = top;
+}
+
+/* Writes the result of token t and head h. */
+static void softmax_end(const softmax *s, lt_rows output, float *lse, int heads, int64_t t, int64_t h) {
+    for (int i = 0; i < s->dim; i++)
+        lt_ref_set(output, t, h * s->dim + i, s->sum == 0 ? 0 : s->values[i] / s->sum);
+    if (lse)
+        lse[t * heads + h] = (float)(s->top + log(s->sum));
+}
+
+static double dot(lt_rows a, lt_rows b, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += (double)lt_ref_get(a, 0, i) * lt_ref_get(b, 0, i);
+    return sum;
+}
+
+static lt_rows cached_row(const lt_paged_rows *cache, const int32_t *page_table, int position) {
+    int32_t page = page_table[position / cache->page_size];
+    return (lt_rows){lt_paged_row(cache, page, position % cache->page_size), cache->dtype, 0};
+}
+
+static void attend_paged_head(const lt_attend_paged_args *args, const int32_t *page_table, int t, int64_t h) {
+    lt_attention_shape shape = args->shape;
+    int64_t group = h / (shape.heads / shape.kv_heads);
+    lt_rows query = lt_rows_at(args->queries, t, h * shape.key_dim);
+    softmax s;
+    softmax_begin(&s, shape.value_dim);
+    for (int position = args->batch.visible[t].first; position < args->batch.visible[t].end; position++) {
+        lt_rows row = cached_row(&args->cache, page_table, position);
+        double score = args->scale * dot(query, lt_rows_at(row, 0, group * shape.key_dim), shape.key_dim);
+        softmax_add(&s, score, lt_rows_at(row, 0, shape.value_offset + group * shape.value_dim));
+    }
+    softmax_end(&s, args->output, args->lse, shape.heads, t, h);
+}
+
+static void attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
+    (void)exec;
+    const lt_attention_batch *batch = &args->batch;
+    for (int s = 0; s < batch->sequences; s++)
+        for (int t = batch->query_starts[s]; t < batch->query_starts[s + 1]; t++)
+            for (int h = 0; h < args->shape.heads; h++)
+                attend_paged_head(args, batch->page_tables + (int64_t)batch->seats[s] * batch->table_stride,
+                                  t, h);
+}
+
+static void gather(lt_exec exec, const lt_gather_args *args) {
+    (void)exec;
+    for (int s = 0; s < args->slice->count; s++) {
+        lt_segment segment = args->slice->segments[s];
+        const int32_t *page_table = args->page_tables + (int64_t)segment.seat * args->table_stride;
+        for (int key = 0; key < segment.key_count; key++) {
+            lt_rows row = cached_row(&args->cache, page_table, segment.position + key);
+            for (int i = 0; i < args->cache.width; i++)
+                lt_ref_set(args->output, segment.key_start + key, i, lt_ref_get(row, 0, i));
+        }
+    }
+}
+
+static void attend_expanded_head(const lt_attend_expanded_args *args, lt_segment segment, int t, int64_t h) {
+    lt_rows query = lt_rows_at(args->queries, t, h * (args->nope_dim + args->rope_dim));
+    softmax s;
+    softmax_begin(&s, args->value_dim);
+    for (int key = 0; key < segment.key_count; key++) {
+        int position = segment.position + key, row = segment.key_start + key;
+        if (position < args->visible[t].first || position >= args->visible[t].end)
+            continue;
+        lt_rows head = lt_rows_at(args->keys_values, row, h * (args->nope_dim + args->value_dim));
+        double score =
+            dot(query, head, args->nope_dim) +
+            dot(lt_rows_at(query, 0, args->nope_dim), lt_rows_at(args->rope_keys, row, 0), args->rope_dim);
+        softmax_add(&s, args->scale * score, lt_rows_at(head, 0, args->nope_dim));
+    }
+    softmax_end(&s, args->output, args->lse, args->heads, t, h);
+}
+
+static void attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
+    (void)exec;
+    for (int s = 0; s < args->slice->count; s++) {
+        lt_segment segment = args->slice->segments[s];
+        for (int t = segment.query_start; t < segment.query_start + segment.query_count; t++)
+            for (int h = 0; h < args->heads; h++)
+                attend_expanded_head(args, segment, t, h);
+    }
+}
+
+/* A partial result enters a softmax as one key would: its LSE is the score, and its output the value. */
+static void merge(lt_exec exec, const lt_merge_args *args) {
+    (void)exec;
+    for (int64_t t = 0; t < args->tokens; t++)
+        for (int64_t h = 0; h < args->heads; h++) {
+            softmax s;
+            softmax_begin(&s, args->value_dim);
+            for (int part = 0; part < 2; part++)
+                softmax_add(&s, args->part_lse[part][t * args->heads + h],
+                            lt_rows_at(args->parts[part], t, h * args->value_dim));
+            softmax_end(&s, args->output, args->lse, args->heads, t, h);
+        }
+}
+
+static const char *refusal(const lt_device *device, const lt_attention_needs *needs) {
+    if (device->kind != LT_DEVICE_CPU)
+        return "it runs on the CPU only";
+    if (needs->shape.value_dim > MAX_VALUE_DIM || needs->expanded_value_dim > MAX_VALUE_DIM)
+        return "it takes values of up to 2,048 elements";
+    return NULL;
+}
+
+const lt_attention_backend *lt_reference_attention(void) {
+    static const lt_attention_backend backend = {.name = "reference",
+                                                 .refusal = refusal,
+                                                 .attend_paged = attend_paged,
+                                                 .gather = gather,
+                                                 .attend_expanded = attend_expanded,
+                                                 .merge = merge};
+    return &backend;
+}

@@ -1,0 +1,148 @@
+#include "kernels/ref/ref.h"
+
+static float largest(const float *logits, int vocab) {
+    float best = -INFINITY;
+    for (int i = 0; i < vocab; i++)
+        if (logits[i] > best || isnan(logits[i]))
+            best = logits[i];
+    return best;
+}
+
+/* The largest logit below `bound`, or -infinity. */
+static float next_below(const float *logits, int vocab, float bound) {
+    float best = -INFINITY;
+    for (int i = 0; i < vocab; i++)
+        if (logits[i] < bound && logits[i] > best)
+            best = logits[i];
+    return best;
+}
+
+static void list_likeliest(const float *logits, int vocab, double log_sum, int count,
+                           latens_logprobs *result) {
+    result->top_count = LT_MIN(count, vocab);
+    int n = 0;
+    float level = INFINITY;
+    while (n < result->top_count) {
+        level = next_below(logits, vocab, level);
+        for (int i = 0; i < vocab && n < result->top_count; i++)
+            if (logits[i] == level) {
+                result->top_tokens[n] = i;
+                result->top_logprobs[n++] = (float)(level - log_sum);
+            }
+    }
+}
+
+/* The logit that sampling sees. Computed on demand, since the model's own is reported. */
+typedef struct adjusted {
+    const float *logits;
+    const lt_sampling *settings;
+    const uint16_t *counts;
+    int vocab, position;
+} adjusted;
+
+static float adjusted_logit(const adjusted *row, int token) {
+    const lt_sampling *settings = row->settings;
+    float logit = row->logits[token];
+    for (int i = 0; i < settings->bias_count; i++)
+        if (settings->biases[i].token == token)
+            logit += settings->biases[i].bias;
+    for (int i = 0; row->position < settings->barred_until && i < settings->barred_count; i++)
+        if (settings->barred[i] == token)
+            return -INFINITY;
+    return lt_has_penalties(settings) ? lt_penalize(settings, logit, row->counts[token]) : logit;
+}
+
+/* The sum, over the tokens whose logit is at least `floor`, of 1 or of their weight relative to `top`. */
+static double mass_from(const adjusted *row, float top, float floor, bool weighted) {
+    double sum = 0;
+    for (int i = 0; i < row->vocab; i++) {
+        float logit = adjusted_logit(row, i);
+        if (logit >= floor)
+            sum += weighted ? exp(((double)logit - top) / row->settings->temperature) : 1;
+    }
+    return sum;
+}
+
+/* Maps floats to integers in the same order, and back. */
+static uint32_t ordered(float x) {
+    return lt_float_bits(x) ^ (signbit(x) ? 0xffffffffu : 0x80000000u);
+}
+
+static float unordered(uint32_t key) {
+    return lt_float_from_bits(key ^ (key >> 31 ? 0x80000000u : 0xffffffffu));
+}
+
+/* The highest floor, no lower than the given one, that keeps `wanted` of the mass. */
+static float raise_floor(const adjusted *row, float top, float floor, bool weighted, double wanted) {
+    uint32_t low = ordered(floor), high = ordered(top);
+    while (low < high) {
+        uint32_t middle = high - (high - low) / 2;
+        if (mass_from(row, top, unordered(middle), weighted) >= wanted)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return unordered(low);
+}
+
+static int choose(const adjusted *row) {
+    const lt_sampling *settings = row->settings;
+    int best = 0;
+    float top = -INFINITY;
+    for (int i = 0; i < row->vocab; i++)
+        if (adjusted_logit(row, i) > top)
+            top = adjusted_logit(row, best = i);
+    if (settings->temperature == 0 || top == -INFINITY)
+        return best;
+
+    float floor = settings->min_p > 0 ? top + settings->temperature * logf(settings->min_p) : -INFINITY;
+    if (settings->top_k > 0)
+        floor = raise_floor(row, top, floor, false, settings->top_k);
+    if (settings->top_p < 1)
+        floor = raise_floor(row, top, floor, true, settings->top_p * mass_from(row, top, floor, true));
+
+    uint64_t stream = lt_noise_stream(settings->seed, row->position);
+    float best_score = -INFINITY;
+    for (int i = 0; i < row->vocab; i++) {
+        float logit = adjusted_logit(row, i);
+        float score = (logit - top) / settings->temperature + lt_gumbel_noise(stream, i);
+        if (logit >= floor && score > best_score) {
+            best_score = score;
+            best = i;
+        }
+    }
+    return best;
+}
+
+static void draw_one(const lt_sample_args *args, const lt_draw *draw, const float *logits,
+                     latens_logprobs *result) {
+    float top = largest(logits, args->vocab);
+    if (!isfinite(top)) {
+        *result = (latens_logprobs){.token = LT_TOKEN_NOT_FINITE};
+        if (draw->given < 0)
+            args->latest[draw->seat] = 0;
+        return;
+    }
+    *result = (latens_logprobs){.token = draw->given};
+    if (draw->given < 0) {
+        const lt_sampling *settings = &args->settings[draw->seat];
+        uint16_t *counts = args->counts + (int64_t)draw->seat * args->vocab;
+        result->token = choose(&(adjusted){logits, settings, counts, args->vocab, draw->position});
+        args->latest[draw->seat] = result->token;
+        if (lt_has_penalties(settings) && (counts[result->token] & LT_COUNT_MASK) < LT_COUNT_MASK)
+            counts[result->token]++;
+    }
+    if (draw->top_count < 0)
+        return;
+    double sum = 0;
+    for (int i = 0; i < args->vocab; i++)
+        sum += exp((double)logits[i] - top);
+    result->logprob = (float)(logits[result->token] - (top + log(sum)));
+    list_likeliest(logits, args->vocab, top + log(sum), draw->top_count, result);
+}
+
+void lt_ref_sample(lt_exec exec, const lt_sample_args *args) {
+    (void)exec;
+    for (int i = 0; i < args->count; i++)
+        draw_one(args, &args->draws[i], lt_row(args->logits, i), &args->results[i]);
+}

@@ -1,0 +1,42 @@
+#include "kernels/ref/ref.h"
+
+void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count) {
+    (void)exec;
+    for (int i = 0; i < count; i++)
+        table[changes[i].index] = changes[i].value;
+}
+
+static void fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
+                        float deviation) {
+    (void)exec;
+    for (size_t i = 0; i < count; i++)
+        lt_store(data, dtype, (int64_t)i, mean + deviation * lt_random_element(seed, i));
+}
+
+static void read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum) {
+    (void)exec;
+    for (size_t i = 0; i < bytes / sizeof(uint32_t); i++)
+        *checksum ^= ((const uint32_t *)data)[i];
+}
+
+const lt_kernels *lt_reference_kernels(void) {
+    static const lt_kernels table = {
+        .name = "reference",
+        .embed = lt_ref_embed,
+        .rms_norm = lt_ref_rms_norm,
+        .linear = lt_ref_linear,
+        .rotations = lt_ref_rotations,
+        .transform = lt_ref_transform,
+        .cache_update = lt_ref_cache_update,
+        .absorb = lt_ref_absorb,
+        .expand_values = lt_ref_expand_values,
+        .route = lt_ref_route,
+        .feed_forward = lt_ref_feed_forward,
+        .kda = lt_ref_kda,
+        .sample = lt_ref_sample,
+        .change_table = lt_ref_change_table,
+        .fill_random = fill_random,
+        .read_through = read_through,
+    };
+    return &table;
+}
