@@ -62,6 +62,7 @@ struct lt_device {
     char name[96];
     int processors;         /* threads, or multiprocessors */
     int compute_capability; /* 90 for sm_90; 0 on the CPU */
+    const char *warning;    /* something that slows the device and that the user can mend, or NULL */
 };
 
 /* `threads` 0 takes what affinity and container limits allow. */

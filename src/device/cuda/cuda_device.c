@@ -1,0 +1,323 @@
+#include "device/cuda/cuda_device.h"
+
+#include "device/cuda/blas.h"
+#include "device/cuda/upload.h"
+
+#include <cudaTypedefs.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The first GPU that CUDA_VISIBLE_DEVICES leaves. */
+enum { ORDINAL = 0 };
+enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
+
+typedef struct gpu {
+    lt_cuda_device cuda;
+    PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
+    lt_uploader *uploader; /* made by the first large upload */
+    pthread_mutex_t failure_lock;
+    latens_error failure;
+} gpu;
+
+static gpu *gpu_of(lt_device *device) {
+    return (gpu *)device;
+}
+
+static cudaStream_t stream_of(lt_device *device) {
+    return lt_cuda(device)->stream;
+}
+
+/* Failures. */
+
+void lt_cuda_fail(lt_device *device, const char *what, const char *reason) {
+    gpu *self = gpu_of(device);
+    pthread_mutex_lock(&self->failure_lock);
+    if (self->failure.status == LATENS_OK)
+        lt_error_set(&self->failure, LATENS_DEVICE, "", "%s failed on the GPU: %s", what, reason);
+    pthread_mutex_unlock(&self->failure_lock);
+}
+
+bool lt_cuda_note(lt_device *device, cudaError_t result, const char *what) {
+    if (result != cudaSuccess)
+        lt_cuda_fail(device, what, cudaGetErrorString(result));
+    return result == cudaSuccess;
+}
+
+static latens_status check(lt_device *device, latens_error *error) {
+    gpu *self = gpu_of(device);
+    pthread_mutex_lock(&self->failure_lock);
+    latens_status status = self->failure.status;
+    if (status != LATENS_OK && error)
+        *error = self->failure;
+    pthread_mutex_unlock(&self->failure_lock);
+    return status;
+}
+
+static latens_status synchronize(lt_device *device, latens_error *error) {
+    lt_cuda_note(device, cudaStreamSynchronize(stream_of(device)), "queued work");
+    return check(device, error);
+}
+
+/* Memory. */
+
+static void memory(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes) {
+    size_t available = 0, total = 0;
+    lt_cuda_note(device, cudaMemGetInfo(&available, &total), "measuring free memory");
+    *free_bytes = available;
+    *total_bytes = total;
+}
+
+/* Running out of memory is the caller's to handle, and does not fail the device. */
+static void *allocated(lt_device *device, cudaError_t result, void *pointer) {
+    if (result != cudaErrorMemoryAllocation)
+        lt_cuda_note(device, result, "an allocation");
+    return result == cudaSuccess ? pointer : NULL;
+}
+
+static void *allocate(lt_device *device, size_t bytes) {
+    void *pointer = NULL;
+    cudaError_t result = cudaMalloc(&pointer, LT_MAX(bytes, 1));
+    return allocated(device, result, pointer);
+}
+
+static void release(lt_device *device, void *pointer, size_t bytes) {
+    (void)bytes;
+    if (pointer)
+        lt_cuda_note(device, cudaFree(pointer), "releasing memory");
+}
+
+static void *allocate_staging(lt_device *device, size_t bytes) {
+    void *pointer = NULL;
+    cudaError_t result = cudaMallocHost(&pointer, LT_MAX(bytes, 1));
+    return allocated(device, result, pointer);
+}
+
+static void release_staging(lt_device *device, void *pointer, size_t bytes) {
+    (void)bytes;
+    if (pointer)
+        lt_cuda_note(device, cudaFreeHost(pointer), "releasing memory");
+}
+
+/* Transfers. For pageable memory cudaMemcpyAsync returns only when it is done with the host's side. */
+
+static void transfer(lt_device *device, void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
+    if (bytes)
+        lt_cuda_note(device, cudaMemcpyAsync(to, from, bytes, kind, stream_of(device)), "a transfer");
+}
+
+static bool is_pageable(const void *pointer) {
+    struct cudaPointerAttributes attributes;
+    return cudaPointerGetAttributes(&attributes, pointer) == cudaSuccess &&
+           attributes.type == cudaMemoryTypeUnregistered;
+}
+
+static void upload(lt_device *device, void *to, const void *from, size_t bytes) {
+    gpu *self = gpu_of(device);
+    bool bounce = bytes >= LARGE_UPLOAD_BYTES && is_pageable(from);
+    if (bounce && !self->uploader)
+        self->uploader = lt_uploader_create(device, ORDINAL);
+    if (bounce && self->uploader)
+        lt_uploader_send(self->uploader, to, from, bytes);
+    else
+        transfer(device, to, from, bytes, cudaMemcpyHostToDevice);
+}
+
+static void download(lt_device *device, void *to, const void *from, size_t bytes) {
+    transfer(device, to, from, bytes, cudaMemcpyDeviceToHost);
+}
+
+static void copy(lt_device *device, void *to, const void *from, size_t bytes) {
+    transfer(device, to, from, bytes, cudaMemcpyDeviceToDevice);
+}
+
+static void fill(lt_device *device, void *to, int byte, size_t bytes) {
+    if (bytes)
+        lt_cuda_note(device, cudaMemsetAsync(to, byte, bytes, stream_of(device)), "filling memory");
+}
+
+/* Events. */
+
+static lt_event *create_event(lt_device *device) {
+    cudaEvent_t event = NULL;
+    return lt_cuda_note(device, cudaEventCreate(&event), "creating an event") ? (lt_event *)event : NULL;
+}
+
+static void destroy_event(lt_device *device, lt_event *event) {
+    if (event)
+        lt_cuda_note(device, cudaEventDestroy((cudaEvent_t)event), "destroying an event");
+}
+
+static void record(lt_device *device, lt_event *event) {
+    lt_cuda_note(device, cudaEventRecord((cudaEvent_t)event, stream_of(device)), "recording an event");
+}
+
+static latens_status wait_for(lt_device *device, lt_event *event, latens_error *error) {
+    lt_cuda_note(device, cudaEventSynchronize((cudaEvent_t)event), "queued work");
+    return check(device, error);
+}
+
+static double seconds_between(lt_device *device, lt_event *start, lt_event *end) {
+    float milliseconds = 0;
+    lt_cuda_note(device, cudaEventElapsedTime(&milliseconds, (cudaEvent_t)start, (cudaEvent_t)end), "timing");
+    return 1e-3 * milliseconds;
+}
+
+/* Graphs. Capture is local to its thread, so that others may wait for events meanwhile. */
+
+static void begin_graph(lt_device *device) {
+    lt_cuda_note(device, cudaStreamBeginCapture(stream_of(device), cudaStreamCaptureModeThreadLocal),
+                 "capturing a graph");
+}
+
+static void destroy_graph(lt_device *device, lt_graph *graph) {
+    if (graph)
+        lt_cuda_note(device, cudaGraphExecDestroy((cudaGraphExec_t)graph), "destroying a graph");
+}
+
+static latens_status end_graph(lt_device *device, lt_graph **graph, latens_error *error) {
+    cudaGraph_t captured = NULL;
+    cudaGraphExec_t executable = NULL;
+    if (lt_cuda_note(device, cudaStreamEndCapture(stream_of(device), &captured), "capturing a graph")) {
+        lt_cuda_note(device, cudaGraphInstantiate(&executable, captured, 0), "instantiating a graph");
+        cudaGraphDestroy(captured);
+    }
+    latens_status status = check(device, error);
+    if (status != LATENS_OK)
+        destroy_graph(device, (lt_graph *)executable);
+    *graph = status == LATENS_OK ? (lt_graph *)executable : NULL;
+    return status;
+}
+
+static void launch_graph(lt_device *device, lt_graph *graph) {
+    lt_cuda_note(device, cudaGraphLaunch((cudaGraphExec_t)graph, stream_of(device)), "launching a graph");
+}
+
+/* For launchers. */
+
+/* The limit is the kernel's in the whole process. Always asking for the most keeps two engines, or two
+ * graphs, from lowering it under each other. */
+void lt_cuda_allow_shared(lt_device *device, const void *kernel, size_t bytes) {
+    struct cudaFuncAttributes attributes;
+    if (!lt_cuda_note(device, cudaFuncGetAttributes(&attributes, kernel), "loading a kernel") ||
+        bytes <= (size_t)attributes.maxDynamicSharedSizeBytes)
+        return;
+    int most = lt_cuda(device)->max_shared_bytes - (int)attributes.sharedSizeBytes;
+    lt_cuda_note(device, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+                 "raising a kernel's shared memory");
+}
+
+bool lt_cuda_tensor_map(lt_device *device, const lt_cuda_tensor *tensor, CUtensorMap *map) {
+    static const uint32_t steps[5] = {1, 1, 1, 1, 1};
+    CUresult result = gpu_of(device)->encode_tensor_map(
+        map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, (uint32_t)tensor->rank, (void *)tensor->data, tensor->sizes,
+        tensor->stride_bytes, tensor->box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tensor->swizzle,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (result != CUDA_SUCCESS)
+        lt_cuda_fail(device, "describing a tensor", "the driver refused its shape or alignment");
+    return result == CUDA_SUCCESS;
+}
+
+/* Life cycle. */
+
+static void attach_thread(lt_device *device) {
+    lt_cuda_note(device, cudaSetDevice(ORDINAL), "selecting the device");
+}
+
+static void destroy(lt_device *device) {
+    gpu *self = gpu_of(device);
+    if (self->cuda.stream) {
+        cudaStreamSynchronize(self->cuda.stream);
+        cudaStreamDestroy(self->cuda.stream);
+    }
+    lt_uploader_destroy(self->uploader);
+    lt_cuda_blas_close(self->cuda.blas);
+    cudaFree(self->cuda.counters);
+    pthread_mutex_destroy(&self->failure_lock);
+    free(self);
+}
+
+static const lt_device_ops OPS = {
+    .destroy = destroy,
+    .attach_thread = attach_thread,
+    .memory = memory,
+    .allocate = allocate,
+    .release = release,
+    .allocate_staging = allocate_staging,
+    .release_staging = release_staging,
+    .upload = upload,
+    .download = download,
+    .copy = copy,
+    .fill = fill,
+    .check = check,
+    .synchronize = synchronize,
+    .create_event = create_event,
+    .destroy_event = destroy_event,
+    .record = record,
+    .wait = wait_for,
+    .seconds_between = seconds_between,
+    .begin_graph = begin_graph,
+    .end_graph = end_graph,
+    .launch_graph = launch_graph,
+    .destroy_graph = destroy_graph,
+};
+
+static latens_status find_gpu(struct cudaDeviceProp *properties, latens_error *error) {
+    cudaError_t result = cudaGetDeviceProperties(properties, ORDINAL);
+    if (result == cudaErrorInsufficientDriver)
+        return LT_FAIL(error, LATENS_NOT_FOUND, "no NVIDIA driver for CUDA %d or later is installed",
+                       CUDART_VERSION / 1000);
+    if (result != cudaSuccess)
+        return LT_FAIL(error, LATENS_NOT_FOUND, "no usable GPU: %s", cudaGetErrorString(result));
+    if (properties->major * 10 + properties->minor < OLDEST_CAPABILITY)
+        return LT_FAIL(error, LATENS_NOT_FOUND, "%s is sm_%d%d, and Latens needs sm_%d or later",
+                       properties->name, properties->major, properties->minor, OLDEST_CAPABILITY);
+    return LATENS_OK;
+}
+
+static latens_status start(gpu *self, latens_error *error) {
+    lt_device *device = &self->cuda.base;
+    size_t counter_bytes = LT_CUDA_COUNTERS * sizeof *self->cuda.counters;
+    attach_thread(device);
+    lt_cuda_note(device, cudaStreamCreateWithFlags(&self->cuda.stream, cudaStreamNonBlocking), "starting");
+    lt_cuda_note(device, cudaMalloc((void **)&self->cuda.counters, counter_bytes), "starting");
+    void *encode = NULL;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, NULL);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault, NULL);
+#endif
+    if (!encode)
+        lt_cuda_fail(device, "starting", "the driver lacks cuTensorMapEncodeTiled; update it");
+    LT_TRY(check(device, error));
+    self->encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)encode;
+    fill(device, self->cuda.counters, 0, counter_bytes);
+    self->cuda.blas = lt_cuda_blas_open();
+    if (!self->cuda.blas)
+        device->warning = "cuBLASLt was not found, so long prompts use slower matrix kernels; install it or "
+                          "add its folder to LD_LIBRARY_PATH";
+    return synchronize(device, error);
+}
+
+latens_status lt_cuda_device_create(lt_device **device, latens_error *error) {
+    *device = NULL;
+    struct cudaDeviceProp properties;
+    LT_TRY(find_gpu(&properties, error));
+    gpu *self = calloc(1, sizeof *self);
+    if (!self)
+        return LT_FAIL_MEMORY(error);
+    pthread_mutex_init(&self->failure_lock, NULL);
+    lt_device *base = &self->cuda.base;
+    base->ops = &OPS;
+    base->kind = LT_DEVICE_CUDA;
+    snprintf(base->name, sizeof base->name, "%.*s", (int)sizeof base->name - 1, properties.name);
+    base->processors = properties.multiProcessorCount;
+    base->compute_capability = properties.major * 10 + properties.minor;
+    self->cuda.max_shared_bytes = (int)properties.sharedMemPerBlockOptin;
+    latens_status status = start(self, error);
+    if (status == LATENS_OK)
+        *device = base;
+    else
+        destroy(base);
+    return status;
+}
