@@ -1,0 +1,99 @@
+/* The scheduler turns requests into steps. It touches no tensor and takes no lock: one thread drives it.
+ *
+ *     lt_scheduler_add ...
+ *     lt_scheduler_schedule -> run the step -> lt_scheduler_complete -> lt_scheduler_finish ...
+ *
+ * A step is *in flight* from schedule until complete, and a second may be scheduled meanwhile. An error from
+ * either call means that host memory ran out; the scheduler can then only be destroyed. */
+#ifndef LT_ENGINE_SCHEDULER_H
+#define LT_ENGINE_SCHEDULER_H
+
+#include "cache/registry.h"
+#include "engine/step.h"
+
+enum { LT_STEPS_IN_FLIGHT = 2 };
+
+typedef struct lt_scheduler lt_scheduler;
+typedef struct lt_request lt_request;
+
+typedef struct lt_scheduler_config {
+    lt_geometry geometry;
+    lt_step_limits limits; /* with states, `slots` is pages / pages_per_state */
+    bool prefix_caching;
+    int retention_interval; /* tokens between periodic checkpoints; 0: none; -1: automatic */
+} lt_scheduler_config;
+
+/* The pages with which one request of `length` tokens, prompt plus output, is sure to finish. */
+int64_t lt_scheduler_pages_needed(const lt_geometry *geometry, int64_t length);
+
+latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_scheduler **scheduler,
+                                  latens_error *error);
+
+/* Frees unfinished requests too. */
+void lt_scheduler_destroy(lt_scheduler *scheduler);
+
+/* The fields mean what they do in latens_request. */
+typedef struct lt_request_spec {
+    void *user;
+    const int32_t *prompt;
+    int32_t prompt_count, stable_count;
+    const char *salt;
+    size_t salt_length;
+    int32_t max_tokens; /* at least 0; with the prompt, at most limits.max_length */
+    const lt_sampling *sampling;
+    int32_t logprobs, prompt_logprobs;
+} lt_request_spec;
+
+/* Queues a copy. Every request, however it ends, is given back by one call of lt_scheduler_finish. */
+latens_status lt_scheduler_add(lt_scheduler *scheduler, const lt_request_spec *spec, lt_request **request,
+                               latens_error *error);
+
+/* Ends and frees the request, in any state. What its completed steps computed stays cached, and its part of
+ * the steps in flight is ignored. To keep the state at the end of a reply, call this before scheduling
+ * again. */
+void lt_scheduler_finish(lt_scheduler *scheduler, lt_request *request);
+
+/* Overwrites `step`, which the scheduler does not look at again. A step without sequences is wholly empty and
+ * is not in flight: neither run nor complete it. That happens only while another is in flight, or when no
+ * request has work left. */
+latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error);
+
+/* What one step did for one request. The pointers are into the step's results. */
+typedef struct lt_request_update {
+    void *user;
+    /* The next of the prompt's prompt_count - 1 scores, in order, each given once. */
+    const latens_logprobs *scores;
+    int32_t score_count;
+    const latens_logprobs *token; /* newly generated, or NULL */
+    /* After either of these the request is scheduled no more, and only awaits lt_scheduler_finish. */
+    bool at_length;  /* it has its max_tokens */
+    bool not_finite; /* the step gave it NaN, and so neither scores nor a token */
+} lt_request_update;
+
+/* Takes the results of the oldest step in flight, one for each draw. The updates, at most one for a request,
+ * last until the next call of this function.
+ *
+ * Every sequence's last token has a draw, if only a `given` one with top_count -1, whose result must be
+ * LT_TOKEN_NOT_FINITE when the logits are not finite. Rows and states enter the prefix cache only after that
+ * check, so no request ever reads another's NaN. */
+latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logprobs *results,
+                                    const lt_request_update **updates, size_t *update_count,
+                                    latens_error *error);
+
+/* The prompt tokens found in the cache when the request was first admitted; 0 until then. */
+int32_t lt_request_cached_tokens(const lt_request *request);
+
+/* The lt_now() at which it was first put in a step; 0 until then. */
+double lt_request_first_scheduled(const lt_request *request);
+
+/* Fills every field but `size` and `experts_read`. */
+void lt_scheduler_stats(const lt_scheduler *scheduler, latens_stats *stats);
+
+/* Forgets every cached prefix. Running requests go on, and add nothing more to the cache. */
+void lt_scheduler_reset_prefix_cache(lt_scheduler *scheduler);
+
+/* Recounts who holds every page and slot, and checks the prefix tree. A fault is LATENS_INTERNAL. It takes
+ * time in proportion to the memory in use. */
+latens_status lt_scheduler_audit(const lt_scheduler *scheduler, latens_error *error);
+
+#endif
