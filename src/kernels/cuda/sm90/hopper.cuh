@@ -1,0 +1,264 @@
+/* The instructions of sm_90a: transaction barriers, the bulk copy engine (TMA), and matrix products issued
+ * by a warpgroup (wgmma). Addresses of type uint32_t are in shared memory. */
+#ifndef LT_KERNELS_CUDA_SM90_HOPPER_CUH
+#define LT_KERNELS_CUDA_SM90_HOPPER_CUH
+
+#include "kernels/cuda/common.cuh"
+
+/* Warpgroups. */
+
+enum { LT_WARPGROUP = 128, LT_WARPGROUP_WARPS = 4 };
+
+/* The shuffle tells the compiler that a warp agrees on the value. */
+LT_DEVICE int lt_warp_index() {
+    return __shfl_sync(LT_ALL_LANES, threadIdx.x / LT_WARP, 0);
+}
+
+/* True in one lane of a converged warp. */
+LT_DEVICE bool lt_elect() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+/* A warpgroup lowers or raises its registers a thread to `count`. Raising waits for others to lower. */
+template <int count> LT_DEVICE void lt_give_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count> LT_DEVICE void lt_take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+/* Named barriers, for `threads` of the block. __syncthreads is number 0. */
+LT_DEVICE void lt_named_sync(int name, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+LT_DEVICE void lt_named_arrive(int name, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+/* Every thread of a cluster arrives, and later waits for the others to have arrived. */
+LT_DEVICE void lt_cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+LT_DEVICE void lt_cluster_wait() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+/* Transaction barriers. A phase ends when all its arrivals, and all the bytes they expected, have come. */
+
+struct lt_barrier {
+    uint64_t state;
+};
+
+LT_DEVICE void lt_barrier_init(lt_barrier *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(lt_shared_address(barrier)), "r"(arrivals)
+                 : "memory");
+}
+
+/* Follows the last lt_barrier_init, before the block or the cluster synchronises. */
+LT_DEVICE void lt_publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+LT_DEVICE void lt_arrive(lt_barrier *barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(lt_shared_address(barrier)) : "memory");
+}
+
+/* Arrives at the same barrier of another block of the cluster. */
+LT_DEVICE void lt_arrive_at_rank(lt_barrier *barrier, int rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(lt_shared_address(barrier)),
+                 "r"(rank)
+                 : "memory");
+}
+
+LT_DEVICE void lt_arrive_expecting(lt_barrier *barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(lt_shared_address(barrier)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+/* Whether the latest phase of this parity has ended. A new barrier says so of parity 1. */
+LT_DEVICE bool lt_phase_ended(lt_barrier *barrier, int parity) {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(lt_shared_address(barrier)), "r"(parity)
+        : "memory");
+    return ended;
+}
+
+LT_DEVICE void lt_wait(lt_barrier *barrier, int parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+                 "@!p bra again; }" ::"r"(lt_shared_address(barrier)),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* A place in a ring of buffers, with the parity of the lap. */
+template <int size> struct lt_ring {
+    int index = 0, parity = 0;
+
+    __device__ void advance() {
+        if (++index == size) {
+            index = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+/* Bulk copies. Each moves one box of a tensor map, which is a __grid_constant__ parameter, and counts the
+ * whole box's bytes at `barrier`. Coordinates start with the contiguous dimension. */
+
+/* Orders this thread's accesses to shared memory before later bulk copies and matrix products. */
+LT_DEVICE void lt_fence_async() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+LT_DEVICE void lt_prefetch_map(const CUtensorMap *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+#define LT_LOAD_BOX(rank) \
+    "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b, int c) {
+    asm volatile(LT_LOAD_BOX(3) " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(map),
+                 "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c)
+                 : "memory");
+}
+
+LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b, int c,
+                           int d) {
+    asm volatile(LT_LOAD_BOX(4) " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(map),
+                 "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c), "r"(d)
+                 : "memory");
+}
+
+LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b, int c,
+                           int d, int e) {
+    asm volatile(LT_LOAD_BOX(5) " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(map),
+                 "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e)
+                 : "memory");
+}
+
+/* The same, to `to` and `barrier` in both blocks of a cluster of two. */
+LT_DEVICE void lt_load_box_for_pair(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b,
+                                    int c, int d, int e) {
+    asm volatile(LT_LOAD_BOX(5) ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
+                 "l"(map), "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e),
+                 "h"((uint16_t)3)
+                 : "memory");
+}
+
+/* Matrices in shared memory are bf16, in atoms of 8 rows by 64 columns that are aligned to their size. The
+ * 16-byte pieces of each 128-byte line are permuted as CU_TENSOR_MAP_SWIZZLE_128B leaves them. */
+
+enum { LT_LINE_COLUMNS = 64, LT_LINE_BYTES = 128, LT_ATOM_ROWS = 8, LT_ATOM_BYTES = 1024 };
+
+/* Where the byte lies that would be at `address` without the permutation. */
+LT_DEVICE uint32_t lt_swizzle(uint32_t address) {
+    return address ^ (address >> 3 & 0x70);
+}
+
+/* An operand of lt_wgmma. From one atom, the next 8 rows are `down_bytes` away, and the next 64 columns
+ * `across_bytes`. An operand that is summed along its rows never spans two atoms across. */
+LT_DEVICE uint64_t lt_matrix(uint32_t address, uint32_t down_bytes, uint32_t across_bytes = 16) {
+    const uint32_t swizzle_128 = 1u << 30;
+    return (uint64_t)(swizzle_128 | down_bytes >> 4) << 32 | (across_bytes << 12 | (address & 0x3ffff) >> 4);
+}
+
+/* The operand that starts `bytes` further on. */
+LT_DEVICE uint64_t lt_matrix_at(uint64_t matrix, uint32_t bytes) {
+    return (matrix & 0xffffffff00000000u) | ((uint32_t)matrix + (bytes >> 4));
+}
+
+/* Stores four 8 x 8 matrices: the inverse of lt_load_matrices. */
+LT_DEVICE void lt_store_matrices(uint32_t address, const uint32_t (&matrices)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+                 : "memory");
+}
+
+/* Matrix products. They run in the background: lt_wgmma_begin, some lt_wgmma, lt_wgmma_commit, and then
+ * lt_wgmma_wait and lt_pin before their registers are touched again. */
+
+LT_DEVICE void lt_wgmma_begin() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+LT_DEVICE void lt_wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/* Waits until at most `pending` committed groups are unfinished. */
+template <int pending> LT_DEVICE void lt_wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
+/* Keeps the compiler from moving work on `sums` across this point. */
+template <int count> LT_DEVICE void lt_pin(float (&sums)[count]) {
+#pragma unroll
+    for (float &sum : sums)
+        asm volatile("" : "+f"(sum)::"memory");
+}
+
+#define LT_OPERANDS_32                                                                                     \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+    "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LT_OPERANDS_64                                                                                       \
+    LT_OPERANDS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+                   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LT_OPERANDS_128                                                                                     \
+    LT_OPERANDS_64                                                                                          \
+        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+        "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
+        "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "  \
+        "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define LT_SUMS_16(i) LT_SUMS_4(i), LT_SUMS_4(i + 4), LT_SUMS_4(i + 8), LT_SUMS_4(i + 12)
+#define LT_SUMS_32 LT_SUMS_16(0), LT_SUMS_16(16)
+#define LT_SUMS_64 LT_SUMS_32, LT_SUMS_16(32), LT_SUMS_16(48)
+#define LT_SUMS_128 LT_SUMS_64, LT_SUMS_16(64), LT_SUMS_16(80), LT_SUMS_16(96), LT_SUMS_16(112)
+
+/* `add` and `rest` are the operands after the sums. */
+#define LT_WGMMA(n, count, add, rest, ...)                                                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+                 "k16.f32.bf16.bf16 {" LT_OPERANDS_##count "}, " rest "; }"                        \
+                 : LT_SUMS_##count                                                                 \
+                 : "r"((int)accumulate), "l"(b), "n"((int)layout), __VA_ARGS__)
+
+/* How b is stored: [n][16] like keys and weights, or [16][n] like values. */
+enum lt_b_layout { LT_B_N_BY_K, LT_B_K_BY_N };
+
+/* sums[64][n] = a[64][16] * b, plus sums if `accumulate`, where n = 2 * count. Warp w has rows 16w to
+ * 16w + 15, and sums[4j] to sums[4j + 3] are columns 8j to 8j + 7 as lt_mma lays them out. */
+template <lt_b_layout layout, int count>
+LT_DEVICE void lt_wgmma(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) {
+    static_assert(count == 32 || count == 64 || count == 128);
+    if constexpr (count == 32)
+        LT_WGMMA(64, 32, "%32", "%35, %33, p, 1, 1, 0, %34", "l"(a));
+    else if constexpr (count == 64)
+        LT_WGMMA(128, 64, "%64", "%67, %65, p, 1, 1, 0, %66", "l"(a));
+    else
+        LT_WGMMA(256, 128, "%128", "%131, %129, p, 1, 1, 0, %130", "l"(a));
+}
+
+/* The same with each warp's rows of `a` in registers, as lt_mma takes them. */
+template <lt_b_layout layout, int count>
+LT_DEVICE void lt_wgmma(float (&sums)[count], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+    static_assert(count == 32 || count == 64);
+    if constexpr (count == 32)
+        LT_WGMMA(64, 32, "%32", "{%35, %36, %37, %38}, %33, p, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                 "r"(a[3]));
+    else
+        LT_WGMMA(128, 64, "%64", "{%67, %68, %69, %70}, %65, p, 1, 1, %66", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                 "r"(a[3]));
+}
+
+#endif
