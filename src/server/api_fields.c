@@ -1,0 +1,322 @@
+/* Reads the fields that routes share. Types are checked here; the engine checks what values mean. */
+#include "server/api.h"
+
+#include "base/util.h"
+
+#include <float.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_LOGIT_BIAS = 100 };
+
+void *api_keep(api_request *request, const void *bytes, size_t length) {
+    return lt_arena_strndup(&request->arena, bytes, length);
+}
+
+static latens_status refuse_field(json_object *value, const api_refusal *refusal, latens_error *error) {
+    json_object *harmless;
+    LT_TRY(lt_json_parse(refusal->harmless, strlen(refusal->harmless), &harmless, error));
+    bool allowed = false;
+    for (size_t i = 0; i < json_object_array_length(harmless); i++)
+        allowed = allowed || json_object_equal(value, json_object_array_get_idx(harmless, i));
+    json_object_put(harmless);
+    if (allowed)
+        return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, refusal->field,
+                         "'%s' is not supported, and ignoring it would change the answer; leave it out",
+                         refusal->field);
+}
+
+latens_status api_refuse_fields(const json_object *body, const api_refusal *refusals, size_t count,
+                                latens_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        json_object *value = lt_json_get(body, refusals[i].field);
+        if (value)
+            LT_TRY(refuse_field(value, &refusals[i], error));
+    }
+    return LATENS_OK;
+}
+
+/* Prompts. */
+
+latens_status api_require_tokenizer(const api_request *request, const char *field, latens_error *error) {
+    if (request->tokenizer)
+        return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, field,
+                         "'%s' needs a tokenizer and the checkpoint has none; it serves only completions of "
+                         "token ids",
+                         field);
+}
+
+latens_status api_read_tokens(api_request *request, const json_object *array, const char *field,
+                              api_prompt *prompt, latens_error *error) {
+    if (!json_object_is_type(array, json_type_array))
+        return LT_FAIL_JSON(error, array, field, "an array of token ids");
+    size_t count = json_object_array_length(array);
+    int32_t *tokens = API_NEW(request, int32_t, count);
+    if (!tokens)
+        return LT_FAIL_MEMORY(error);
+    int32_t last = latens_engine_describe(request->config->engine)->vocab_size - 1;
+    for (size_t i = 0; i < count; i++) {
+        int64_t token;
+        latens_status status =
+            lt_json_as_int64(json_object_array_get_idx(array, i), field, 0, last, &token, error);
+        if (status != LATENS_OK) {
+            lt_error_prefix(error, "the token id at position %zu is not in the vocabulary", i);
+            return status;
+        }
+        tokens[i] = (int32_t)token;
+    }
+    *prompt = (api_prompt){.tokens = tokens, .count = count};
+    return LATENS_OK;
+}
+
+latens_status api_read_text(api_request *request, const json_object *string, bool add_special_tokens,
+                            api_prompt *prompt, latens_error *error) {
+    const char *text;
+    size_t length, count;
+    int32_t *tokens;
+    LT_TRY(lt_json_as_string(string, "prompt", &text, &length, error));
+    LT_TRY(api_require_tokenizer(request, "prompt", error));
+    LT_TRY(latens_tokenizer_encode(request->tokenizer, text, length,
+                                   add_special_tokens ? LATENS_ADD_SPECIAL_TOKENS : 0, &tokens, &count,
+                                   error));
+    *prompt = (api_prompt){.tokens = api_keep(request, tokens, count * sizeof *tokens), .count = count};
+    latens_free(tokens);
+    if (request->echo) {
+        prompt->text = api_keep(request, text, length);
+        prompt->text_length = length;
+    }
+    return prompt->tokens && (prompt->text || !request->echo) ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+latens_status api_decode_prompt(api_request *request, api_prompt *prompt, latens_error *error) {
+    char *text;
+    LT_TRY(latens_tokenizer_decode(request->tokenizer, prompt->tokens, prompt->count, 0, &text,
+                                   &prompt->text_length, error));
+    prompt->text = api_keep(request, text, prompt->text_length);
+    latens_free(text);
+    return prompt->text ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+/* Takes over `value`, which is NULL if memory ran out. */
+static bool set_field(json_object *object, const char *key, json_object *value) {
+    if (value && json_object_object_add(object, key, value) == 0)
+        return true;
+    json_object_put(value);
+    return false;
+}
+
+/* Templates read the effort itself, or only whether to think at all. */
+static latens_status read_variables(json_object *body, json_object **variables, latens_error *error) {
+    const char *effort = NULL;
+    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", variables, error));
+    LT_TRY(lt_json_get_string(body, "reasoning_effort", &effort, NULL, error));
+    if (!effort)
+        return LATENS_OK;
+    if (!*variables && !set_field(body, "chat_template_kwargs", *variables = json_object_new_object()))
+        return LT_FAIL_MEMORY(error);
+    if (!set_field(*variables, "reasoning_effort", json_object_new_string(effort)) ||
+        (!lt_json_get(*variables, "enable_thinking") &&
+         !set_field(*variables, "enable_thinking", json_object_new_boolean(strcmp(effort, "none") != 0))))
+        return LT_FAIL_MEMORY(error);
+    return LATENS_OK;
+}
+
+/* The text belongs to `json`, and stays NULL for null. */
+static latens_status serialise(json_object *json, const char **text, latens_error *error) {
+    if (json)
+        *text = json_object_to_json_string_ext(json, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+    return !json || *text ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+static latens_status read_turns(json_object *body, latens_conversation *conversation, latens_error *error) {
+    json_object *messages = NULL, *tools = NULL, *variables = NULL;
+    LT_TRY(lt_json_require(body, "messages", error));
+    LT_TRY(lt_json_get_array(body, "messages", &messages, error));
+    LT_TRY(lt_json_get_array(body, "tools", &tools, error));
+    LT_TRY(read_variables(body, &variables, error));
+    LT_TRY(lt_json_get_bool(body, "continue_final_message", &conversation->continue_final_message, error));
+    conversation->add_generation_prompt = !conversation->continue_final_message;
+    LT_TRY(lt_json_get_bool(body, "add_generation_prompt", &conversation->add_generation_prompt, error));
+    LT_TRY(serialise(messages, &conversation->messages, error));
+    LT_TRY(serialise(tools && json_object_array_length(tools) ? tools : NULL, &conversation->tools, error));
+    return serialise(variables, &conversation->variables, error);
+}
+
+latens_status api_read_conversation(api_request *request, json_object *body, api_prompt *prompt,
+                                    latens_error *error) {
+    static const api_refusal refusals[] = {
+        {"chat_template", "[]"}, {"documents", "[[]]"}, {"add_special_tokens", "[false]"}};
+    const server_config *config = request->config;
+    latens_conversation conversation = {.size = sizeof conversation,
+                                        .trust_special_tokens = config->trust_special_tokens};
+    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(read_turns(body, &conversation, error));
+    LT_TRY(api_require_tokenizer(request, "messages", error));
+    if (!config->chat)
+        return LT_FAIL_PARAM(
+            error, LATENS_UNSUPPORTED, "messages",
+            "'messages' needs a chat template; use /v1/completions, or restart the server with "
+            "--chat-template (%s)",
+            config->no_chat_reason);
+    latens_prompt *rendered;
+    LT_TRY(latens_chat_render(config->chat, &conversation, &rendered, error));
+    *prompt =
+        (api_prompt){.tokens = api_keep(request, rendered->tokens, rendered->token_count * sizeof(int32_t)),
+                     .count = rendered->token_count,
+                     .stable_count = rendered->stable_count};
+    latens_prompt_destroy(rendered);
+    return prompt->tokens ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+/* Sampling. */
+
+static latens_status read_stop_strings(api_request *request, const json_object *stop, latens_error *error) {
+    bool several = json_object_is_type(stop, json_type_array);
+    size_t count = several ? json_object_array_length(stop) : stop != NULL;
+    const char **strings = API_NEW(request, const char *, count);
+    if (!strings)
+        return LT_FAIL_MEMORY(error);
+    for (size_t i = 0; i < count; i++) {
+        const char *text;
+        LT_TRY(lt_json_as_string(several ? json_object_array_get_idx(stop, i) : stop, "stop", &text, NULL,
+                                 error));
+        strings[i] = api_keep(request, text, strlen(text));
+        if (!strings[i])
+            return LT_FAIL_MEMORY(error);
+    }
+    request->sampling.stop = strings;
+    request->sampling.stop_count = count;
+    return LATENS_OK;
+}
+
+static latens_status read_stopping(api_request *request, const json_object *body, latens_error *error) {
+    latens_request *sampling = &request->sampling;
+    LT_TRY(lt_json_get_int(body, "min_tokens", 0, INT_MAX, &sampling->min_tokens, error));
+    LT_TRY(lt_json_get_bool(body, "ignore_eos", &sampling->ignore_eos, error));
+    LT_TRY(
+        lt_json_get_bool(body, "include_stop_str_in_output", &sampling->include_stop_str_in_output, error));
+    LT_TRY(read_stop_strings(request, lt_json_get(body, "stop"), error));
+    const json_object *ids = lt_json_get(body, "stop_token_ids");
+    api_prompt list = {0};
+    if (ids)
+        LT_TRY(api_read_tokens(request, ids, "stop_token_ids", &list, error));
+    sampling->stop_token_ids = list.tokens;
+    sampling->stop_token_count = list.count;
+    return LATENS_OK;
+}
+
+static latens_status read_bias(const char *key, const json_object *value, latens_logit_bias *bias,
+                               latens_error *error) {
+    char *end;
+    long token = strtol(key, &end, 10);
+    if (end == key || *end || token < 0 || token > INT32_MAX)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "logit_bias",
+                             "the keys of 'logit_bias' must be token ids, not '%.40s'", key);
+    double amount;
+    LT_TRY(lt_json_as_double(value, "logit_bias", -DBL_MAX, DBL_MAX, &amount, error));
+    /* vLLM clamps too, and its clients rely on that. */
+    *bias =
+        (latens_logit_bias){(int32_t)token, (float)LT_MAX(-MAX_LOGIT_BIAS, LT_MIN(amount, MAX_LOGIT_BIAS))};
+    return LATENS_OK;
+}
+
+static latens_status read_logit_bias(api_request *request, const json_object *body, latens_error *error) {
+    json_object *object = NULL;
+    LT_TRY(lt_json_get_object(body, "logit_bias", &object, error));
+    if (!object)
+        return LATENS_OK;
+    latens_logit_bias *biases =
+        API_NEW(request, latens_logit_bias, (size_t)json_object_object_length(object));
+    if (!biases)
+        return LT_FAIL_MEMORY(error);
+    request->sampling.logit_bias = biases;
+    json_object_object_foreach(object, key, value) {
+        LT_TRY(read_bias(key, value, &biases[request->sampling.logit_bias_count++], error));
+    }
+    return LATENS_OK;
+}
+
+static latens_status read_distribution(latens_request *sampling, const json_object *body,
+                                       latens_error *error) {
+    const struct {
+        const char *field;
+        float *value;
+    } numbers[] = {{"temperature", &sampling->temperature},
+                   {"top_p", &sampling->top_p},
+                   {"min_p", &sampling->min_p},
+                   {"presence_penalty", &sampling->presence_penalty},
+                   {"frequency_penalty", &sampling->frequency_penalty},
+                   {"repetition_penalty", &sampling->repetition_penalty}};
+    for (size_t i = 0; i < LT_COUNT(numbers); i++)
+        LT_TRY(lt_json_get_float(body, numbers[i].field, -FLT_MAX, FLT_MAX, numbers[i].value, error));
+    LT_TRY(lt_json_get_int(body, "top_k", -1, INT_MAX, &sampling->top_k, error));
+    int64_t seed = -1; /* which asks for none, as in vLLM */
+    LT_TRY(lt_json_get_int64(body, "seed", INT64_MIN, INT64_MAX, &seed, error));
+    sampling->has_seed = seed != -1;
+    sampling->seed = (uint64_t)seed;
+    return LATENS_OK;
+}
+
+static latens_status read_cache_salt(api_request *request, const json_object *body, latens_error *error) {
+    latens_request *sampling = &request->sampling;
+    const char *salt = NULL;
+    LT_TRY(lt_json_get_string(body, "cache_salt", &salt, &sampling->cache_salt_length, error));
+    if (!salt)
+        return LATENS_OK;
+    /* Taking it for no salt would share what the client meant to keep apart. */
+    if (!sampling->cache_salt_length)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "cache_salt", "'cache_salt' must not be empty");
+    sampling->cache_salt = api_keep(request, salt, sampling->cache_salt_length);
+    return sampling->cache_salt ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+static latens_status read_reply_form(api_request *request, const json_object *body, latens_error *error) {
+    json_object *options = NULL;
+    LT_TRY(lt_json_get_bool(body, "stream", &request->stream, error));
+    LT_TRY(lt_json_get_object(body, "stream_options", &options, error));
+    LT_TRY(lt_json_get_bool(options, "include_usage", &request->include_usage, error));
+    LT_TRY(lt_json_get_bool(options, "continuous_usage_stats", &request->continuous_usage, error));
+    LT_TRY(lt_json_get_bool(body, "skip_special_tokens", &request->sampling.skip_special_tokens, error));
+    LT_TRY(lt_json_get_bool(body, "return_token_ids", &request->return_token_ids, error));
+    return lt_json_get_bool(body, "return_tokens_as_token_ids", &request->tokens_as_ids, error);
+}
+
+static latens_status read_choice_count(api_request *request, const json_object *body, latens_error *error) {
+    request->n = 1;
+    LT_TRY(lt_json_get_int(body, "n", 1, INT_MAX, &request->n, error));
+    int best_of = request->n;
+    LT_TRY(lt_json_get_int(body, "best_of", 1, INT_MAX, &best_of, error));
+    if (best_of > request->n)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "best_of",
+                             "'best_of' above 'n' is not supported; raise 'n' and choose among the replies");
+    return LATENS_OK;
+}
+
+latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error) {
+    static const api_refusal refusals[] = {
+        {"response_format", "[{\"type\": \"text\"}]"},
+        {"structured_outputs", "[{}]"},
+        {"structural_tag", "[]"},
+        {"guided_json", "[]"},
+        {"guided_regex", "[]"},
+        {"guided_choice", "[]"},
+        {"guided_grammar", "[]"},
+        {"use_beam_search", "[false]"},
+        {"allowed_token_ids", "[]"},
+        {"bad_words", "[[]]"},
+        {"logits_processors", "[[]]"},
+        {"prompt_logprobs", "[]"},
+        {"truncate_prompt_tokens", "[]"},
+    };
+    latens_request_init(request->config->engine, &request->sampling, sizeof request->sampling);
+    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(read_choice_count(request, body, error));
+    LT_TRY(read_distribution(&request->sampling, body, error));
+    LT_TRY(read_logit_bias(request, body, error));
+    LT_TRY(read_stopping(request, body, error));
+    LT_TRY(read_cache_salt(request, body, error));
+    return read_reply_form(request, body, error);
+}

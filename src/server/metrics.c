@@ -1,0 +1,173 @@
+#include "server/metrics.h"
+
+#include "base/utf8.h"
+#include "base/util.h"
+#include "server/openai.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* Upper bounds of buckets, ended by 0. */
+typedef double bucket_bounds[METRICS_MAX_BUCKETS + 1];
+static const bucket_bounds TOKEN_SECONDS = {0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08,
+                                            0.1,   0.25,   0.5,   0.75, 1,    2.5,  5,    7.5,
+                                            10,    20,     40,    80,   160,  640,  2560};
+static const bucket_bounds REQUEST_SECONDS = {0.01, 0.025, 0.05, 0.1, 0.3, 0.5,  0.8, 1,  1.5,
+                                              2,    2.5,   5,    10,  15,  20,   30,  40, 50,
+                                              60,   120,   240,  480, 960, 1920, 7680};
+static const bucket_bounds TOKENS = {1,   2,   5,   10,  20,  50,  100, 200, 500, 1e3,
+                                     2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6};
+
+enum { FIRST_TOKEN, INTER_TOKEN, PER_TOKEN, TOTAL, QUEUE, INFERENCE, PREFILL, DECODE, PROMPT, GENERATED };
+
+static const struct {
+    const char *name, *help;
+    const double *bounds;
+} HISTOGRAMS[METRICS_HISTOGRAMS] = {
+    [FIRST_TOKEN] = {"vllm:time_to_first_token_seconds", "From submission to the first token.",
+                     TOKEN_SECONDS},
+    [INTER_TOKEN] = {"vllm:inter_token_latency_seconds", "Between a request's outputs.", TOKEN_SECONDS},
+    [PER_TOKEN] = {"vllm:request_time_per_output_token_seconds", "A request's mean time for a later token.",
+                   TOKEN_SECONDS},
+    [TOTAL] = {"vllm:e2e_request_latency_seconds", "From submission to the last token.", REQUEST_SECONDS},
+    [QUEUE] = {"vllm:request_queue_time_seconds", "From submission to the first step.", REQUEST_SECONDS},
+    [INFERENCE] = {"vllm:request_inference_time_seconds", "From the first step to the last token.",
+                   REQUEST_SECONDS},
+    [PREFILL] = {"vllm:request_prefill_time_seconds", "From the first step to the first token.",
+                 REQUEST_SECONDS},
+    [DECODE] = {"vllm:request_decode_time_seconds", "From the first token to the last.", REQUEST_SECONDS},
+    [PROMPT] = {"vllm:request_prompt_tokens", "Tokens in a prompt.", TOKENS},
+    [GENERATED] = {"vllm:request_generation_tokens", "Tokens generated for a request.", TOKENS},
+};
+
+static void observe(server_metrics *metrics, int which, double value) {
+    const double *bounds = HISTOGRAMS[which].bounds;
+    size_t bucket = 0;
+    while (bounds[bucket] > 0 && value > bounds[bucket])
+        bucket++;
+    metrics->histograms[which].counts[bucket]++;
+    metrics->histograms[which].sum += value;
+}
+
+static void observe_completed(server_metrics *metrics, const latens_output *output) {
+    double first_token = output->generated_count ? output->first_token_seconds : output->seconds;
+    observe(metrics, TOTAL, output->seconds);
+    observe(metrics, QUEUE, output->queue_seconds);
+    observe(metrics, INFERENCE, output->seconds - output->queue_seconds);
+    observe(metrics, PREFILL, first_token - output->queue_seconds);
+    observe(metrics, DECODE, output->seconds - first_token);
+    observe(metrics, PROMPT, (double)output->prompt_count);
+    observe(metrics, GENERATED, (double)output->generated_count);
+    if (output->generated_count > 1)
+        observe(metrics, PER_TOKEN, (output->seconds - first_token) / (double)(output->generated_count - 1));
+}
+
+void metrics_observe(server_metrics *metrics, const latens_output *output, double previous_seconds) {
+    if (output->token_count && output->token_count == output->generated_count)
+        observe(metrics, FIRST_TOKEN, output->first_token_seconds);
+    else if (output->token_count)
+        observe(metrics, INTER_TOKEN, output->seconds - previous_seconds);
+    if (output->finish != LATENS_FINISH_NONE)
+        metrics->finished[output->finish]++;
+    if (output->finish == LATENS_FINISH_STOP || output->finish == LATENS_FINISH_LENGTH)
+        observe_completed(metrics, output);
+}
+
+typedef struct writer {
+    lt_buffer *out;
+    const char *labels; /* that every sample has */
+    const char *name;   /* of the current family */
+} writer;
+
+static void begin_family(writer *w, const char *name, const char *type, const char *help) {
+    w->name = name;
+    lt_buffer_printf(w->out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+}
+
+static void write_labelled(const writer *w, const char *label, const char *label_value, uint64_t value) {
+    lt_buffer_printf(w->out, "%s{%s,%s=\"%s\"} %" PRIu64 "\n", w->name, w->labels, label, label_value, value);
+}
+
+static void write_counter(writer *w, const char *name, uint64_t value, const char *help) {
+    begin_family(w, name, "counter", help);
+    lt_buffer_printf(w->out, "%s{%s} %" PRIu64 "\n", name, w->labels, value);
+}
+
+static void write_gauge(writer *w, const char *name, double value, const char *help) {
+    begin_family(w, name, "gauge", help);
+    lt_buffer_printf(w->out, "%s{%s} %.15g\n", name, w->labels, value);
+}
+
+static void write_histogram(writer *w, const metrics_histogram *histogram, const double *bounds) {
+    uint64_t count = 0;
+    size_t i = 0;
+    for (; bounds[i] > 0; i++) {
+        count += histogram->counts[i];
+        /* Whole bounds end in ".0", as vLLM's do: queries match them as text. */
+        lt_buffer_printf(w->out, "%s_bucket{%s,le=\"%.15g%s\"} %" PRIu64 "\n", w->name, w->labels, bounds[i],
+                         bounds[i] == (double)(int64_t)bounds[i] ? ".0" : "", count);
+    }
+    count += histogram->counts[i];
+    lt_buffer_printf(w->out, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", w->name, w->labels, count);
+    lt_buffer_printf(w->out, "%s_count{%s} %" PRIu64 "\n", w->name, w->labels, count);
+    lt_buffer_printf(w->out, "%s_sum{%s} %.15g\n", w->name, w->labels, histogram->sum);
+}
+
+static void write_engine(writer *w, latens_engine *engine) {
+    latens_stats s = {.size = sizeof s};
+    latens_engine_stats(engine, &s);
+    write_gauge(w, "vllm:num_requests_running", (double)s.running, "Requests that hold cache pages.");
+    write_gauge(w, "vllm:num_requests_waiting", (double)s.waiting, "Requests that wait to be scheduled.");
+    write_gauge(w, "vllm:kv_cache_usage_perc", (double)s.pages_in_use / (double)LT_MAX(s.pages, 1),
+                "Share of the cache that running requests hold, from 0 to 1.");
+    write_gauge(w, "latens:kv_cache_pages", (double)s.pages, "Pages in the cache.");
+    write_gauge(w, "latens:kv_cache_pages_in_use", (double)s.pages_in_use,
+                "Pages that running requests hold.");
+    write_counter(w, "vllm:prompt_tokens_total", s.prompt_tokens, "Prompt tokens, cached or not.");
+    write_counter(w, "vllm:generation_tokens_total", s.generated_tokens, "Tokens generated.");
+    write_counter(w, "vllm:num_preemptions_total", s.preemptions, "Requests set back for lack of memory.");
+    write_counter(w, "latens:steps_total", s.steps, "Forward passes of the model.");
+    write_counter(w, "vllm:prefix_cache_queries_total", s.prefix_queries,
+                  "Tokens looked up in the prefix cache.");
+    write_counter(w, "vllm:prefix_cache_hits_total", s.prefix_hits, "Tokens found in the prefix cache.");
+    begin_family(w, "latens:prefix_cache_missed_tokens_total", "counter",
+                 "Tokens not found there, by reason.");
+    write_labelled(w, "reason", "unseen", s.missed_unseen);
+    write_labelled(w, "reason", "evicted", s.missed_evicted);
+    write_labelled(w, "reason", "no_state", s.missed_no_state);
+}
+
+static void write_label_value(const char *text, lt_buffer *out) {
+    for (;; text++) {
+        size_t plain = strcspn(text, "\\\"\n");
+        lt_utf8_append_repaired(out, text, plain);
+        text += plain;
+        if (!*text)
+            return;
+        lt_buffer_printf(out, "\\%c", *text == '\n' ? 'n' : *text);
+    }
+}
+
+static void write_families(writer *w, const server_metrics *metrics, latens_engine *engine) {
+    write_engine(w, engine);
+    begin_family(w, "vllm:request_success_total", "counter", "Requests that ended, by reason.");
+    for (latens_finish finish = LATENS_FINISH_STOP; finish <= LATENS_FINISH_ERROR; finish++)
+        write_labelled(w, "finished_reason", openai_finish_name(finish), metrics->finished[finish]);
+    for (size_t i = 0; i < METRICS_HISTOGRAMS; i++) {
+        begin_family(w, HISTOGRAMS[i].name, "histogram", HISTOGRAMS[i].help);
+        write_histogram(w, &metrics->histograms[i], HISTOGRAMS[i].bounds);
+    }
+}
+
+void metrics_write(const server_metrics *metrics, latens_engine *engine, const char *model_name,
+                   lt_buffer *out) {
+    lt_buffer labels = {0};
+    lt_buffer_puts(&labels, "engine=\"0\",model_name=\"");
+    write_label_value(model_name, &labels);
+    lt_buffer_puts(&labels, "\"");
+    if (labels.failed)
+        out->failed = true;
+    else
+        write_families(&(writer){.out = out, .labels = labels.data}, metrics, engine);
+    lt_buffer_free(&labels);
+}

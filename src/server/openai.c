@@ -1,0 +1,178 @@
+#include "server/openai.h"
+
+#include "base/utf8.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static void write_string(const char *text, lt_buffer *out) {
+    if (text)
+        lt_json_append_string(out, text, strlen(text));
+    else
+        lt_buffer_puts(out, "null");
+}
+
+void openai_separate(size_t index, lt_buffer *out) {
+    if (index)
+        lt_buffer_puts(out, ",");
+}
+
+const char *openai_finish_name(latens_finish finish) {
+    static const char *const names[] = {[LATENS_FINISH_STOP] = "stop",
+                                        [LATENS_FINISH_LENGTH] = "length",
+                                        [LATENS_FINISH_CANCELLED] = "abort",
+                                        [LATENS_FINISH_ERROR] = "error"};
+    return names[finish];
+}
+
+void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out) {
+    lt_buffer_puts(out, "[");
+    for (size_t i = 0; i < count; i++)
+        lt_buffer_printf(out, i ? ",%d" : "%d", tokens[i]);
+    lt_buffer_puts(out, "]");
+}
+
+void openai_write_prompt_ids(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
+    if (!request->return_token_ids)
+        return;
+    lt_buffer_puts(out, ",\"prompt_token_ids\":");
+    openai_write_token_ids(prompt->tokens, prompt->count, out);
+}
+
+void openai_write_token(const api_request *request, int32_t token, lt_buffer *out) {
+    size_t length = 0;
+    const char *piece =
+        request->tokenizer ? latens_tokenizer_piece(request->tokenizer, token, &length) : NULL;
+    if (request->tokens_as_ids || !length) {
+        lt_buffer_printf(out, "\"token_id:%d\"", token);
+    } else if (lt_utf8_valid_prefix(piece, length) == length) {
+        lt_json_append_string(out, piece, length);
+    } else {
+        lt_buffer_puts(out, "\"bytes:");
+        for (size_t i = 0; i < length; i++)
+            lt_buffer_printf(out, "\\\\x%02x", (unsigned char)piece[i]);
+        lt_buffer_puts(out, "\"");
+    }
+}
+
+void openai_write_logprob(float logprob, lt_buffer *out) {
+    /* JSON has no infinity, so OpenAI's floor stands for it. "%g" would make an integer of 0. */
+    lt_buffer_printf(out, "%#.9g", logprob > -9999.0f ? (double)logprob : -9999.0);
+}
+
+static void write_head(const api_request *request, const char *object, lt_buffer *out) {
+    lt_buffer_printf(out, "{\"id\":\"%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":", request->id,
+                     object, request->created);
+    write_string(request->config->names.items[0], out);
+}
+
+static void write_usage(const api_request *request, lt_buffer *out) {
+    api_usage usage = api_request_usage(request);
+    lt_buffer_printf(out,
+                     ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
+                     "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
+                     usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached);
+}
+
+static void write_choice(const openai_format *format, const api_choice *choice, lt_buffer *out) {
+    lt_buffer_printf(out, "{\"index\":%zu", choice->index);
+    format->write_content(choice, out);
+    if (choice->request->return_token_ids) {
+        lt_buffer_puts(out, ",\"token_ids\":");
+        openai_write_token_ids(choice->tokens.items, choice->tokens.count, out);
+    }
+    lt_buffer_puts(out, ",\"finish_reason\":");
+    write_string(openai_finish_name(choice->finish), out);
+    lt_buffer_puts(out, ",\"stop_reason\":");
+    if (choice->finish == LATENS_FINISH_STOP && choice->stop_token >= 0)
+        lt_buffer_printf(out, "%d", choice->stop_token);
+    else
+        write_string(choice->stop_string, out);
+    lt_buffer_puts(out, "}");
+}
+
+void openai_write_reply(const openai_format *format, const api_request *request, lt_buffer *out) {
+    write_head(request, format->reply_object, out);
+    lt_buffer_puts(out, ",\"choices\":[");
+    for (size_t i = 0; i < request->choice_count; i++) {
+        openai_separate(i, out);
+        write_choice(format, &request->choices[i], out);
+    }
+    lt_buffer_puts(out, "]");
+    if (format->write_extras)
+        format->write_extras(request, out);
+    write_usage(request, out);
+    lt_buffer_puts(out, "}");
+}
+
+void openai_write_chunk(const openai_format *format, const api_choice *choice, lt_buffer *out) {
+    const api_request *request = choice->request;
+    lt_buffer_puts(out, "data: ");
+    write_head(request, format->chunk_object, out);
+    lt_buffer_puts(out, ",\"choices\":[");
+    write_choice(format, choice, out);
+    lt_buffer_puts(out, "]");
+    if (format->write_extras && !choice->begun)
+        format->write_extras(request, out);
+    if (request->include_usage && request->continuous_usage)
+        write_usage(request, out);
+    else if (request->include_usage)
+        lt_buffer_puts(out, ",\"usage\":null");
+    lt_buffer_puts(out, "}\n\n");
+}
+
+void openai_write_end(const openai_format *format, const api_request *request, int http_status,
+                      const latens_error *failure, lt_buffer *out) {
+    if (failure) {
+        lt_buffer_puts(out, "data: ");
+        openai_write_error(http_status, failure, out);
+        lt_buffer_puts(out, "\n\n");
+    } else if (request->include_usage) {
+        lt_buffer_puts(out, "data: ");
+        write_head(request, format->chunk_object, out);
+        lt_buffer_puts(out, ",\"choices\":[]");
+        write_usage(request, out);
+        lt_buffer_puts(out, "}\n\n");
+    }
+    lt_buffer_puts(out, "data: [DONE]\n\n");
+}
+
+static const char *error_type(int http_status) {
+    switch (http_status) {
+    case 401:
+        return "authentication_error";
+    case 404:
+        return "not_found_error";
+    case 429:
+        return "rate_limit_error";
+    default:
+        return http_status < 500 ? "invalid_request_error" : "server_error";
+    }
+}
+
+void openai_write_error(int http_status, const latens_error *error, lt_buffer *out) {
+    lt_buffer_puts(out, "{\"error\":{\"message\":");
+    write_string(error->message, out);
+    lt_buffer_printf(out, ",\"type\":\"%s\",\"param\":", error_type(http_status));
+    write_string(*error->param ? error->param : NULL, out);
+    lt_buffer_printf(out, ",\"code\":%d}}", http_status);
+}
+
+void openai_write_model(const server_config *config, const char *name, int64_t created, lt_buffer *out) {
+    lt_buffer_puts(out, "{\"id\":");
+    write_string(name, out);
+    lt_buffer_printf(
+        out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"latens\",\"root\":", created);
+    write_string(config->model, out);
+    lt_buffer_printf(out, ",\"parent\":null,\"max_model_len\":%d}",
+                     latens_engine_describe(config->engine)->plan->max_model_len);
+}
+
+void openai_write_models(const server_config *config, int64_t created, lt_buffer *out) {
+    lt_buffer_puts(out, "{\"object\":\"list\",\"data\":[");
+    for (size_t i = 0; i < config->names.count; i++) {
+        openai_separate(i, out);
+        openai_write_model(config, config->names.items[i], created, out);
+    }
+    lt_buffer_puts(out, "]}");
+}

@@ -1,0 +1,45 @@
+/* The parts of OpenAI's replies that completions and chat share. */
+#ifndef LT_SERVER_OPENAI_H
+#define LT_SERVER_OPENAI_H
+
+#include "server/api.h"
+
+/* How the two kinds of reply differ. */
+typedef struct openai_format {
+    const char *reply_object, *chunk_object;
+    /* Each writes fields that begin with a comma: those of a choice's content, and further ones of the whole
+     * reply or of a choice's first chunk. The second may be NULL. */
+    void (*write_content)(const api_choice *choice, lt_buffer *out);
+    void (*write_extras)(const api_request *request, lt_buffer *out);
+} openai_format;
+
+void openai_write_reply(const openai_format *format, const api_request *request, lt_buffer *out);
+void openai_write_chunk(const openai_format *format, const api_choice *choice, lt_buffer *out);
+void openai_write_end(const openai_format *format, const api_request *request, int http_status,
+                      const latens_error *failure, lt_buffer *out);
+
+void openai_write_error(int http_status, const latens_error *error, lt_buffer *out);
+
+/* The reply to GET /v1/models, and one of its entries. */
+void openai_write_models(const server_config *config, int64_t created, lt_buffer *out);
+void openai_write_model(const server_config *config, const char *name, int64_t created, lt_buffer *out);
+
+/* A JSON array. */
+void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out);
+
+/* Writes ,"prompt_token_ids":[...] if the request asks for it. */
+void openai_write_prompt_ids(const api_request *request, const api_prompt *prompt, lt_buffer *out);
+
+/* A JSON string that tells the token from any other: its text, "bytes:\xe2\x80" for part of a character, or
+ * "token_id:123" on request and for a token without text. */
+void openai_write_token(const api_request *request, int32_t token, lt_buffer *out);
+
+void openai_write_logprob(float logprob, lt_buffer *out);
+
+/* The comma before every item of a list but the first. */
+void openai_separate(size_t index, lt_buffer *out);
+
+/* "stop", "length", "abort" or "error". */
+const char *openai_finish_name(latens_finish finish);
+
+#endif

@@ -1,0 +1,53 @@
+/* POST /tokenize and /detokenize. */
+#include "server/openai.h"
+
+static latens_status read_prompt(api_request *request, json_object *body, api_prompt *prompt,
+                                 latens_error *error) {
+    if (lt_json_get(body, "messages"))
+        return api_read_conversation(request, body, prompt, error);
+    const json_object *text = lt_json_get(body, "prompt");
+    if (!text)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt", "'prompt' or 'messages' is required");
+    bool add_special_tokens = true;
+    LT_TRY(lt_json_get_bool(body, "add_special_tokens", &add_special_tokens, error));
+    return api_read_text(request, text, add_special_tokens, prompt, error);
+}
+
+static void write_token_strings(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
+    lt_buffer_puts(out, ",\"token_strs\":[");
+    for (size_t i = 0; i < prompt->count; i++) {
+        openai_separate(i, out);
+        openai_write_token(request, prompt->tokens[i], out);
+    }
+    lt_buffer_puts(out, "]");
+}
+
+static latens_status tokenize(api_request *request, json_object *body, lt_buffer *reply,
+                              latens_error *error) {
+    api_prompt prompt;
+    bool with_strings = false;
+    LT_TRY(lt_json_get_bool(body, "return_token_strs", &with_strings, error));
+    LT_TRY(read_prompt(request, body, &prompt, error));
+    lt_buffer_printf(reply, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":", prompt.count,
+                     latens_engine_describe(request->config->engine)->plan->max_model_len);
+    openai_write_token_ids(prompt.tokens, prompt.count, reply);
+    if (with_strings)
+        write_token_strings(request, &prompt, reply);
+    lt_buffer_puts(reply, "}");
+    return LATENS_OK;
+}
+
+static latens_status detokenize(api_request *request, json_object *body, lt_buffer *reply,
+                                latens_error *error) {
+    api_prompt prompt;
+    LT_TRY(lt_json_require(body, "tokens", error));
+    LT_TRY(api_require_tokenizer(request, "tokens", error));
+    LT_TRY(api_read_tokens(request, lt_json_get(body, "tokens"), "tokens", &prompt, error));
+    LT_TRY(api_decode_prompt(request, &prompt, error));
+    lt_buffer_puts(reply, "{\"prompt\":");
+    lt_json_append_string(reply, prompt.text, prompt.text_length);
+    lt_buffer_puts(reply, "}");
+    return LATENS_OK;
+}
+
+const api_route api_tokenize = {.read = tokenize}, api_detokenize = {.read = detokenize};
