@@ -16,6 +16,17 @@ char *lt_path_join(const char *folder, const char *name) {
     return asprintf(&path, "%s%s%s", folder, separator, name) < 0 ? NULL : path;
 }
 
+bool lt_path_stays_inside(const char *name) {
+    for (;;) {
+        size_t length = strcspn(name, "/");
+        if (length <= 2 && strspn(name, ".") == length) /* "", "." or ".." */
+            return false;
+        if (!name[length])
+            return true;
+        name += length + 1;
+    }
+}
+
 bool lt_path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
@@ -94,6 +105,15 @@ void lt_file_unmap(lt_mapping *mapping) {
     if (mapping->data)
         munmap((void *)mapping->data, mapping->length);
     *mapping = (lt_mapping){0};
+}
+
+void lt_file_evict(const lt_mapping *mapping, const void *bytes, size_t length) {
+    size_t offset = (uintptr_t)bytes - (uintptr_t)mapping->data;
+    if (offset >= mapping->length || length > mapping->length - offset)
+        return;
+    /* Whoever reads the rest of the first or last page just faults it in again. */
+    size_t slack = offset % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)(mapping->data + offset - slack), slack + length, MADV_DONTNEED);
 }
 
 size_t lt_byte_order_mark(const char *text, size_t length) {

@@ -7,6 +7,9 @@
 /* "FOLDER/NAME", which the caller frees. NULL when memory runs out. */
 char *lt_path_join(const char *folder, const char *name);
 
+/* Whether `name` is a relative path that cannot leave the folder it is joined to. */
+bool lt_path_stays_inside(const char *name);
+
 /* Both follow symbolic links. */
 bool lt_path_is_folder(const char *path);
 bool lt_file_exists(const char *folder, const char *name);
@@ -22,6 +25,9 @@ typedef struct lt_mapping {
 
 latens_status lt_file_map(const char *path, lt_mapping *mapping, latens_error *error);
 void lt_file_unmap(lt_mapping *mapping);
+
+/* Drops bytes from resident memory, if they are the mapping's. They stay readable. */
+void lt_file_evict(const lt_mapping *mapping, const void *bytes, size_t length);
 
 /* The length of the UTF-8 byte-order mark that `text` starts with: 3 or 0. */
 size_t lt_byte_order_mark(const char *text, size_t length);

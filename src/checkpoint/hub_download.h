@@ -1,0 +1,26 @@
+/* Asking the Hub about a file and downloading it, with retries, resumption and verification. */
+#ifndef LT_CHECKPOINT_HUB_DOWNLOAD_H
+#define LT_CHECKPOINT_HUB_DOWNLOAD_H
+
+#include "checkpoint/hub_client.h"
+
+typedef struct lt_downloader {
+    lt_hub_client *client;
+    const latens_observer *observer;
+    int attempts; /* how many in a row may fail without getting further */
+} lt_downloader;
+
+/* Whether `text` is exactly that many lower-case hexadecimal digits. */
+bool lt_is_hash(const char *text, size_t digits);
+
+/* On success the reply's size is known and its commit and etag are hashes, so they are safe in paths.
+ * LATENS_NOT_FOUND leaves the reply as it came. */
+latens_status lt_hub_describe(const lt_downloader *downloader, const lt_hub_file *file, lt_hub_reply *reply,
+                              latens_error *error);
+
+/* Completes the file at `path`, which may hold the start of it, and checks it against the description. The
+ * caller keeps other processes away from `path`. */
+latens_status lt_hub_download(const lt_downloader *downloader, const lt_hub_file *file,
+                              const lt_hub_reply *description, const char *path, latens_error *error);
+
+#endif
