@@ -12,7 +12,8 @@ typedef struct lt_span {
 
 typedef struct lt_encode_options {
     unsigned flags; /* LATENS_ADD_SPECIAL_TOKENS */
-    /* Sorted and disjoint. The text of a special token that overlaps one of them stays plain text. */
+    /* Sorted and disjoint. The text of a special token that overlaps one of them stays plain text. So does
+     * that of DeepSeek's and Kimi's control tokens, which their files do not all mark as special. */
     const lt_span *plain;
     size_t plain_count;
     size_t mark; /* a byte offset; see lt_encoding */
