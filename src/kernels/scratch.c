@@ -30,6 +30,11 @@ size_t lt_feed_forward_scratch(lt_target target, int tokens, int hidden, int sha
 }
 
 size_t lt_kda_scratch(lt_target target, int tokens, int sequences, int heads, int head_dim) {
+    /* The chunked kernels keep four bf16 vectors, one in fp32 and two short rows for each token and head. */
+    if (on_gpu(target) && target.dtype == LT_BF16)
+        return lt_base_scratch(target) + (size_t)tokens * (size_t)heads * (size_t)head_dim * 13;
+    if (on_gpu(target))
+        return lt_base_scratch(target);
     return lt_base_scratch(target) + (size_t)sequences * 64 +
            activation_bytes(target, (size_t)tokens, 6 * (size_t)heads * (size_t)head_dim);
 }

@@ -199,4 +199,12 @@ LT_DEVICE void lt_mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uin
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+/* Rounds two neighbouring results of lt_mma, so that they can be its next `a`. */
+LT_DEVICE void lt_sums_as_operand(uint32_t (&a)[4], const float (&left)[4], const float (&right)[4]) {
+    a[0] = lt_pack_bf16(left[0], left[1]);
+    a[1] = lt_pack_bf16(left[2], left[3]);
+    a[2] = lt_pack_bf16(right[0], right[1]);
+    a[3] = lt_pack_bf16(right[2], right[3]);
+}
+
 #endif

@@ -1,0 +1,328 @@
+/* bf16 attention on the tensor cores of sm_80: one kernel for absorbed MLA, grouped-query and expanded heads.
+ *
+ * Tiles of keys and values stream through shared memory. A *team* of warps holds 16 rows' queries and outputs
+ * in registers. Latent rows are too wide for one warp, so each warp of a team takes a share of the key
+ * columns and of the value columns, and the team adds up its partial scores through shared memory. */
+#include "kernels/cuda/attention_plan.cuh"
+
+enum { TEAM_ROWS = 16, VECTOR = 8 /* bf16 in 16 bytes */ };
+
+/* Narrower heads are padded with zeros to KEY and VALUE. With VALUE_AT 0 the value is the front of the key;
+ * otherwise it follows the key in shared memory. No tiling needs more than the 99 KB of sm_86. */
+template <int KEY_, int VALUE_, int VALUE_AT_, int TEAMS_, int TEAM_WARPS_, int TILE_, int STAGES_,
+          int BLOCKS_>
+struct tiling {
+    static constexpr int KEY = KEY_, VALUE = VALUE_, VALUE_AT = VALUE_AT_, TEAMS = TEAMS_,
+                         TEAM_WARPS = TEAM_WARPS_, TILE = TILE_, STAGES = STAGES_, BLOCKS = BLOCKS_;
+    static constexpr int THREADS = TEAMS * TEAM_WARPS * LT_WARP;
+    static constexpr int WARP_KEY = KEY / TEAM_WARPS, WARP_VALUE = VALUE / TEAM_WARPS;
+    /* An odd number of vectors in a row spreads each column over the banks. */
+    static constexpr int ROW_BYTES = 2 * (LT_MAX(KEY, VALUE_AT + VALUE) + VECTOR);
+    static constexpr int STAGE_BYTES = TILE * ROW_BYTES;
+    static constexpr int EXCHANGE_BYTES = TEAM_WARPS > 1 ? THREADS *TILE / 8 * sizeof(float4) : 0;
+    static constexpr int SHARED_BYTES = STAGES * STAGE_BYTES + EXCHANGE_BYTES;
+    /* Copying: ROW_THREADS threads share a row, and each takes part in THREAD_ROWS rows. */
+    static constexpr int ROW_THREADS = LT_MAX(8, THREADS / TILE), THREAD_ROWS = TILE * ROW_THREADS / THREADS;
+    static_assert(WARP_KEY % 16 == 0 && WARP_VALUE % 16 == 0 && SHARED_BYTES <= 99 * 1024);
+};
+
+/* Copies tile after tile. It looks pages up one tile ahead, so that no copy waits for the table. */
+template <typename T> struct tile_copier {
+    const lt_attention_problem &problem;
+    const lt_block_work &work;
+    int start;
+    int pages[T::THREAD_ROWS];
+
+    __device__ int tile_row(int i) const {
+        return threadIdx.x / T::ROW_THREADS + i * (T::THREADS / T::ROW_THREADS);
+    }
+
+    __device__ void look_up_pages() {
+#pragma unroll
+        for (int i = 0; i < T::THREAD_ROWS; i++)
+            pages[i] = lt_page_of(problem, work, start + tile_row(i));
+    }
+
+    /* Rows past the end become zeros: a NaN there would survive a weight of zero. */
+    __device__ void copy_row(uint32_t to, int page, int position) const {
+        constexpr int STEP = T::ROW_THREADS * VECTOR;
+        bool present = position < work.end;
+        int own = threadIdx.x % T::ROW_THREADS * VECTOR, row = lt_row_in_page(problem, work, position);
+        const lt_bf16 *cached =
+            (const lt_bf16 *)((char *)problem.cache.data + page * problem.cache.page_bytes) +
+            (int64_t)row * problem.cache.width + own;
+        const lt_bf16 *key = cached + work.rows.kv_head * problem.key_stride;
+        const lt_bf16 *shared_key = (const lt_bf16 *)problem.shared_keys.data +
+                                    row * problem.shared_keys.stride + own - problem.own_key_dim;
+        to += 2 * own;
+#pragma unroll
+        for (int at = 0; at < T::KEY; at += STEP)
+            if (at + STEP <= T::KEY || at + own < T::KEY)
+                lt_copy_async(to + 2 * at,
+                              (!T::VALUE_AT || at + own < problem.own_key_dim ? key : shared_key) + at,
+                              present && at + own < problem.key_dim);
+        if constexpr (T::VALUE_AT > 0) {
+            const lt_bf16 *value = cached + problem.value_offset + work.rows.kv_head * problem.value_stride;
+#pragma unroll
+            for (int at = 0; at < T::VALUE; at += STEP)
+                lt_copy_async(to + 2 * (T::VALUE_AT + at), value + at,
+                              present && at + own < problem.value_dim);
+            static_assert(T::VALUE % STEP == 0);
+        }
+    }
+
+    __device__ void copy_next(uint32_t stage) {
+        if (start < work.end) {
+#pragma unroll
+            for (int i = 0; i < T::THREAD_ROWS; i++)
+                copy_row(stage + tile_row(i) * T::ROW_BYTES, pages[i], start + tile_row(i));
+            start += T::TILE;
+            look_up_pages();
+        }
+        lt_commit_copies();
+    }
+};
+
+LT_DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* A warp's share of its team's rows. A lane has two of them, its `halves`: lane / 4 and eight further. */
+template <typename T> struct warp_rows {
+    uint32_t queries[T::WARP_KEY / 16][4];
+    float output[T::WARP_VALUE / 8][4];
+    float scores[T::TILE / 8][4];
+    float top[2], sum[2]; /* `top` is in bits, and `sum` covers only this lane's keys */
+    lt_visible visible[2];
+
+    static __device__ int lane() {
+        return threadIdx.x % LT_WARP;
+    }
+    static __device__ int member() {
+        return threadIdx.x / LT_WARP % T::TEAM_WARPS;
+    }
+    static __device__ int team() {
+        return threadIdx.x / (LT_WARP * T::TEAM_WARPS);
+    }
+    static __device__ int row_of(int half) {
+        return team() * TEAM_ROWS + half * 8 + lane() / 4;
+    }
+
+    __device__ void begin(const lt_attention_problem &problem, const lt_block_work &work, int half) {
+        int row = row_of(half), own = member() * T::WARP_KEY + lane() % 4 * 2;
+        int width = row < work.rows.count ? problem.key_dim : 0;
+        const lt_bf16 *query = (const lt_bf16 *)problem.queries.data + own +
+                               work.rows.token(row) * problem.queries.stride +
+                               work.rows.head(row) * problem.key_dim;
+#pragma unroll
+        for (int i = 0; i < T::WARP_KEY / 8; i++)
+            queries[i / 2][i % 2 * 2 + half] = own + 8 * i < width ? *(const uint32_t *)(query + 8 * i) : 0;
+        top[half] = -INFINITY;
+        visible[half] = lt_row_visible(problem, work, row);
+    }
+
+    __device__ void score(uint32_t stage) {
+        uint32_t keys = stage + (lane() / 16 * 8 + lane() % 8) * T::ROW_BYTES +
+                        2 * (member() * T::WARP_KEY + lane() / 8 % 2 * 8);
+#pragma unroll
+        for (int i = 0; i < T::TILE / 2; i++)
+            scores[i / 4][i % 4] = 0;
+#pragma unroll
+        for (int step = 0; step < T::WARP_KEY / 16; step++)
+#pragma unroll
+            for (int pair = 0; pair < T::TILE / 16; pair++) {
+                uint32_t b[4];
+                lt_load_matrices(b, keys + 16 * pair * T::ROW_BYTES + 32 * step);
+                lt_mma(scores[2 * pair], queries[step], b[0], b[1]);
+                lt_mma(scores[2 * pair + 1], queries[step], b[2], b[3]);
+            }
+    }
+
+    /* Every member adds in the same order, so that all get the same weights. */
+    __device__ void add_team_scores(float4 *exchange) {
+        constexpr int GROUPS = T::TILE / 8;
+        exchange += team() * T::TEAM_WARPS * GROUPS * LT_WARP + lane();
+#pragma unroll
+        for (int i = 0; i < GROUPS; i++)
+            exchange[(member() * GROUPS + i) * LT_WARP] = {scores[i][0], scores[i][1], scores[i][2],
+                                                           scores[i][3]};
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(T::TEAM_WARPS * LT_WARP) : "memory");
+#pragma unroll
+        for (int i = 0; i < T::TEAM_WARPS * GROUPS; i++) {
+            float4 part = exchange[i * LT_WARP];
+            float parts[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                scores[i % GROUPS][j] = i < GROUPS ? parts[j] : scores[i % GROUPS][j] + parts[j];
+        }
+    }
+
+    /* Turns one row's scores into weights, and returns the factor by which its earlier weights fade. */
+    __device__ float weigh(int half, int start, float scale) {
+        constexpr int KEYS = T::TILE / 4;
+        auto score = [&](int i) -> float & { return scores[i / 2][2 * half + i % 2]; };
+        if (start < visible[half].first || start + T::TILE > visible[half].end) {
+#pragma unroll
+            for (int i = 0; i < KEYS; i++) {
+                int position = start + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+                score(i) =
+                    position >= visible[half].first && position < visible[half].end ? score(i) : -INFINITY;
+            }
+        }
+        float best = score(0);
+#pragma unroll
+        for (int i = 1; i < KEYS; i++)
+            best = fmaxf(best, score(i));
+        best = fmaxf(top[half], lt_warp_max(best, 4) * scale);
+        float shift = lt_softmax_shift(best), fade = fast_exp2(top[half] - shift);
+        top[half] = best;
+        sum[half] *= fade;
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) {
+            score(i) = fast_exp2(score(i) * scale - shift);
+            sum[half] += score(i);
+        }
+        return fade;
+    }
+
+    __device__ void softmax(int start, float scale) {
+        float fades[2] = {weigh(0, start, scale), weigh(1, start, scale)};
+        if (__all_sync(LT_ALL_LANES, fades[0] == 1 && fades[1] == 1))
+            return;
+#pragma unroll
+        for (int i = 0; i < T::WARP_VALUE / 2; i++)
+            output[i / 4][i % 4] *= fades[i % 4 / 2];
+    }
+
+    __device__ void add_values(uint32_t stage) {
+        uint32_t values = stage + lane() % 16 * T::ROW_BYTES +
+                          2 * (T::VALUE_AT + member() * T::WARP_VALUE + lane() / 16 * 8);
+#pragma unroll
+        for (int step = 0; step < T::TILE / 16; step++) {
+            uint32_t weights[4];
+            lt_sums_as_operand(weights, scores[2 * step], scores[2 * step + 1]);
+#pragma unroll
+            for (int pair = 0; pair < T::WARP_VALUE / 16; pair++) {
+                uint32_t b[4];
+                lt_load_matrices_transposed(b, values + 16 * step * T::ROW_BYTES + 32 * pair);
+                lt_mma(output[2 * pair], weights, b[0], b[1]);
+                lt_mma(output[2 * pair + 1], weights, b[2], b[3]);
+            }
+        }
+    }
+
+    __device__ void finish(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                           const lt_block_work &work, int half) {
+        float total = lt_warp_sum(sum[half], 4), normalizer = lt_softmax_normalizer(total);
+        if (row_of(half) >= work.rows.count)
+            return;
+        lt_row_result result = lt_block_result(problem, plan, work, row_of(half));
+        int own = member() * T::WARP_VALUE + lane() % 4 * 2;
+        if (own == 0 && result.lse)
+            *result.lse = top[half] * (float)M_LN2 + logf(total);
+#pragma unroll
+        for (int i = 0; i < T::WARP_VALUE / 8; i++) {
+            float2 pair = {output[i][2 * half] * normalizer, output[i][2 * half + 1] * normalizer};
+            if (own + 8 * i >= problem.value_dim)
+                break;
+            if (result.output.dtype == LT_F32)
+                ((float2 *)result.output.data + own / 2)[4 * i] = pair;
+            else
+                ((uint32_t *)result.output.data + own / 2)[4 * i] = lt_pack_bf16(pair.x, pair.y);
+        }
+    }
+};
+
+template <typename T>
+static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
+    attend(const lt_attention_problem problem, const lt_attention_plan plan) {
+    extern __shared__ float4 shared[];
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    lt_block_work work;
+    if (!lt_find_work(problem, plan, T::TILE, &work))
+        return;
+    uint32_t stages = lt_shared_address(shared);
+    tile_copier<T> copier = {problem, work, work.first, {}};
+    copier.look_up_pages();
+    warp_rows<T> rows = {};
+    rows.begin(problem, work, 0);
+    rows.begin(problem, work, 1);
+#pragma unroll 1
+    for (int stage = 0; stage < T::STAGES - 1; stage++)
+        copier.copy_next(stages + stage * T::STAGE_BYTES);
+
+    int stage = 0, free_stage = T::STAGES - 1;
+    for (int start = work.first; start < work.end; start += T::TILE) {
+        lt_wait_for_copies<T::STAGES - 2>();
+        __syncthreads();
+        copier.copy_next(stages + free_stage * T::STAGE_BYTES);
+        if (rows.team() * TEAM_ROWS < work.rows.count) {
+            rows.score(stages + stage * T::STAGE_BYTES);
+            if constexpr (T::TEAM_WARPS > 1)
+                rows.add_team_scores(shared + T::STAGES * T::STAGE_BYTES / sizeof(float4));
+            rows.softmax(start, problem.scale * (float)M_LOG2E);
+            rows.add_values(stages + stage * T::STAGE_BYTES);
+        }
+        free_stage = stage;
+        stage = stage + 1 == T::STAGES ? 0 : stage + 1;
+    }
+    rows.finish(problem, plan, work, 0);
+    rows.finish(problem, plan, work, 1);
+}
+
+template <int... parameters> static lt_attention_launch launch_of() {
+    using T = tiling<parameters...>;
+    constexpr int ROWS = T::TEAMS * TEAM_ROWS;
+    return {attend<T>, T::THREADS, ROWS, LT_MAX(2 * T::TILE, 2 * ROWS), T::BLOCKS, T::SHARED_BYTES};
+}
+
+/* `rows` is the most that could share a key. */
+template <int LATENT> static lt_attention_launch latent_launch(int64_t rows) {
+    constexpr int KEY = LATENT + 64;
+    if (rows <= 16)
+        return launch_of<KEY, LATENT, 0, 1, 4, 32, 2, 2>();
+    if (rows <= 32)
+        return launch_of<KEY, LATENT, 0, 2, 4, 32, 2, 1>();
+    return launch_of<KEY, LATENT, 0, 4, 2, 32, 2, 1>();
+}
+
+static lt_attention_launch head_launch(int key_dim, int value_dim, int64_t rows) {
+    if (key_dim <= 64 && value_dim <= 64)
+        return launch_of<64, 64, 64, 4, 1, 64, 3, 3>();
+    if (key_dim <= 96 && value_dim <= 64)
+        return launch_of<96, 64, 96, 8, 1, 64, 2, 2>();
+    if (key_dim <= 128 && value_dim <= 128)
+        return rows <= 64 ? launch_of<128, 128, 128, 4, 1, 64, 2, 3>()
+                          : launch_of<128, 128, 128, 8, 1, 64, 2, 1>();
+    if (key_dim <= 192 && value_dim <= 128)
+        return launch_of<192, 128, 192, 8, 1, 64, 2, 1>();
+    if (key_dim <= 256 && value_dim <= 256)
+        return launch_of<256, 256, 256, 8, 1, 32, 2, 1>();
+    return {};
+}
+
+static bool in_bf16_vectors(lt_rows rows) {
+    return rows.dtype == LT_BF16 && lt_rows_aligned(rows);
+}
+
+lt_attention_launch lt_tensor_core_attention(const lt_attention_problem &problem) {
+    const lt_paged_rows &cache = problem.cache;
+    int columns = problem.key_dim | problem.value_dim | problem.own_key_dim | problem.value_offset;
+    bool one_source = problem.own_key_dim == problem.key_dim;
+    /* The kernel finds the largest score before scaling, so the scale must keep their order. */
+    if (columns % VECTOR || !in_bf16_vectors(problem.queries) || !lt_rows_aligned(problem.output) ||
+        !in_bf16_vectors({cache.data, cache.dtype, cache.width}) ||
+        !(one_source || in_bf16_vectors(problem.shared_keys)) || !(problem.scale > 0))
+        return {};
+    int64_t rows = (int64_t)problem.batch.max_queries * (problem.heads / problem.kv_heads);
+    bool latent = one_source && problem.kv_heads == 1 && problem.value_offset == 0;
+    if (!latent || problem.key_dim <= 128 || problem.value_dim > problem.key_dim)
+        return head_launch(problem.key_dim, problem.value_dim, rows);
+    if (problem.key_dim <= 256 + 64 && problem.value_dim <= 256)
+        return latent_launch<256>(rows);
+    if (problem.key_dim <= 512 + 64 && problem.value_dim <= 512)
+        return latent_launch<512>(rows);
+    return {};
+}

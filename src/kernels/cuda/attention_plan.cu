@@ -1,0 +1,166 @@
+/* The host's half of the plan, and the merge of the jobs that were cut. */
+#include "kernels/cuda/attention_plan.cuh"
+
+enum { MAX_WAVES = 4, MERGE_THREADS = 256, MERGE_VECTORS = 2 };
+
+/* A running sum of partial results over four columns, weighted by exp(LSE - top). */
+struct merged {
+    float top, sum;
+    float4 output;
+};
+
+LT_DEVICE void add_part(merged &all, const merged &part) {
+    float top = fmaxf(all.top, part.top), shift = lt_softmax_shift(top);
+    float old_weight = expf(all.top - shift), weight = expf(part.top - shift);
+    all.top = top;
+    all.sum = all.sum * old_weight + part.sum * weight;
+    all.output.x = all.output.x * old_weight + part.output.x * weight;
+    all.output.y = all.output.y * old_weight + part.output.y * weight;
+    all.output.z = all.output.z * old_weight + part.output.z * weight;
+    all.output.w = all.output.w * old_weight + part.output.w * weight;
+}
+
+LT_DEVICE merged from_other_lane(const merged &own, int distance) {
+    auto swap = [=](float value) { return __shfl_xor_sync(LT_ALL_LANES, value, distance); };
+    return {swap(own.top),
+            swap(own.sum),
+            {swap(own.output.x), swap(own.output.y), swap(own.output.z), swap(own.output.w)}};
+}
+
+/* Sums parts `first`, `first + step` and so on of four columns, with several loads in flight. */
+LT_DEVICE merged sum_parts(const lt_attention_plan &plan, int64_t row, int column, int first, int step,
+                           int count) {
+    constexpr int IN_FLIGHT = 4;
+    merged all = {-INFINITY, 0, {}};
+    for (; first < count; first += IN_FLIGHT * step) {
+        merged parts[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            int64_t at = row + lt_part_row(plan, first + i * step, 0);
+            parts[i] = {-INFINITY, 0, {}};
+            if (first + i * step < count)
+                parts[i] = {plan.part_lse[at], 1,
+                            *(const float4 *)(plan.part_outputs + at * plan.part_stride + column)};
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            add_part(all, parts[i]);
+    }
+    return all;
+}
+
+LT_DEVICE void write_merged(const lt_row_result &result, int column, int value_dim, const merged &all) {
+    float normalizer = lt_softmax_normalizer(all.sum);
+    float values[4] = {all.output.x, all.output.y, all.output.z, all.output.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (column + i < value_dim)
+            lt_write(result.output, 0, column + i, values[i] * normalizer);
+    if (column == 0 && result.lse)
+        *result.lse = all.top + logf(all.sum);
+}
+
+/* The grid is (slots, bands, helpers). The blocks of a job's n slots each merge an n-th of its output from
+ * all n parts, so every block reads the same amount however the jobs were cut. The fewer vectors of four
+ * columns a block has, the more lanes share the parts of each. */
+static __global__ void __launch_bounds__(MERGE_THREADS)
+    merge_parts(const lt_attention_problem problem, const lt_attention_plan plan) {
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    lt_attention_part part = plan.parts[blockIdx.x];
+    if ((int)blockIdx.x >= *plan.part_count)
+        return;
+    lt_block_rows rows = lt_band_rows(problem, plan, blockIdx.y, part.first_token, part.tokens);
+    int64_t first_row = lt_part_row(plan, blockIdx.x - part.index, blockIdx.y);
+    int row_vectors = plan.part_stride / 4, blocks = part.count * gridDim.z;
+    int share = (rows.count * row_vectors + blocks - 1) / blocks;
+    int first = (part.index * gridDim.z + blockIdx.z) * share;
+    int end = min(first + share, rows.count * row_vectors);
+    int lanes = 1;
+    while (lanes < LT_WARP && 2 * lanes * share <= MERGE_THREADS)
+        lanes *= 2;
+    int way = threadIdx.x % lanes;
+    for (; first < end; first += MERGE_THREADS / lanes) {
+        int vector = first + threadIdx.x / lanes, row = vector / row_vectors,
+            column = vector % row_vectors * 4;
+        merged all = sum_parts(plan, first_row + row, column, way, lanes, vector < end ? part.count : 0);
+        for (int distance = 1; distance < lanes; distance *= 2)
+            add_part(all, from_other_lane(all, distance));
+        if (vector < end && way == 0)
+            write_merged(lt_final_result(problem, rows, row), column, problem.value_dim, all);
+    }
+}
+
+/* Cutting finer fills the last wave of blocks better, and costs more to merge. This takes the fewest waves
+ * that would keep the device busy if the jobs were of equal length. */
+static int64_t choose_slots(int64_t jobs, int64_t bands, int64_t resident) {
+    constexpr double BUSY_ENOUGH = 0.85;
+    int64_t best_slots = 0;
+    double best_use = 0;
+    for (int waves = 1; waves <= MAX_WAVES && best_use < BUSY_ENOUGH; waves++) {
+        int64_t slots = waves * resident / bands, blocks = bands * jobs * LT_MAX(slots / jobs, 1);
+        double use = (double)blocks / (double)lt_round_up(blocks, resident);
+        if (use > best_use) {
+            best_use = use;
+            best_slots = slots;
+        }
+    }
+    return best_slots;
+}
+
+static int resident_blocks(lt_device *device, const lt_attention_launch &launch) {
+    constexpr size_t RESERVED_BYTES = 1024; /* of shared memory, for each block */
+    size_t fit =
+        (lt_cuda(device)->max_shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES);
+    return device->processors * LT_MIN(launch.resident_blocks, (int)fit);
+}
+
+/* Lowers plan->slots to what the scratch holds, and places the partial results there. */
+static void place_parts(lt_exec exec, lt_attention_plan *plan) {
+    size_t slot_rows = (size_t)plan->bands * plan->block_rows;
+    size_t slot_bytes = sizeof(lt_attention_part) + slot_rows * (plan->part_stride + 1) * sizeof(float);
+    size_t room = (exec.scratch_bytes - 4 * LT_DEVICE_ALIGNMENT) / slot_bytes;
+    size_t slots = LT_MIN((size_t)plan->slots, room);
+    plan->slots = (int)slots;
+    plan->part_count = (int *)lt_scratch_take(&exec, sizeof(int));
+    plan->parts = (lt_attention_part *)lt_scratch_take(&exec, slots * sizeof(lt_attention_part));
+    plan->part_lse = (float *)lt_scratch_take(&exec, slots * slot_rows * sizeof(float));
+    plan->part_outputs = (float *)exec.scratch;
+}
+
+static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &problem,
+                                   const lt_attention_launch &launch) {
+    const lt_attention_batch &batch = problem.batch;
+    int group = problem.heads / problem.kv_heads;
+    lt_attention_plan plan = {};
+    plan.block_rows = launch.block_rows;
+    plan.least_part_keys = launch.least_part_keys;
+    plan.part_stride = (int)lt_round_up(problem.value_dim, 4);
+    plan.bands_per_kv_head = (int)lt_ceil_div(group, launch.block_rows);
+    plan.band_heads = (int)lt_ceil_div(group, plan.bands_per_kv_head);
+    plan.bands = problem.kv_heads * plan.bands_per_kv_head;
+    plan.job_tokens = launch.block_rows / plan.band_heads;
+
+    int sequences = LT_MIN(batch.sequences, batch.tokens);
+    int most_jobs = (int)LT_MIN(sequences + (batch.tokens - sequences) / plan.job_tokens,
+                                sequences * lt_ceil_div(batch.max_queries, plan.job_tokens));
+    plan.slots = (int)choose_slots(most_jobs, plan.bands, resident_blocks(exec.device, launch));
+    place_parts(exec, &plan);
+    /* The last item is always spare. Its block passes every sequence, and so learns the number of parts. */
+    plan.items = most_jobs + plan.slots + 1;
+    return plan;
+}
+
+void lt_run_attention(lt_exec exec, const lt_attention_problem &problem, const lt_attention_launch &launch) {
+    if (!problem.batch.tokens)
+        return;
+    lt_attention_plan plan = make_plan(exec, problem, launch);
+    unsigned blocks = (unsigned)plan.items * plan.bands;
+    lt_launch(exec.device, launch.kernel, {blocks, launch.threads, launch.shared_bytes}, problem, plan);
+
+    /* A slot's share of its job's output is a half at most. */
+    int64_t rows = LT_MIN(plan.job_tokens, problem.batch.max_queries) * plan.band_heads;
+    unsigned helpers = lt_blocks_for(rows * plan.part_stride / 4, 2 * MERGE_THREADS * MERGE_VECTORS);
+    lt_launch(exec.device, merge_parts, {dim3(plan.slots, plan.bands, helpers), MERGE_THREADS}, problem,
+              plan);
+}

@@ -1,0 +1,254 @@
+/* How the portable attention kernels share out their work.
+ *
+ * A block computes a few *rows*, pairs of a token and a head, that read the same keys:
+ *
+ *     a *band* is some query heads of one KV head,
+ *     a *job* is some consecutive queries of one sequence,
+ *     an *item* is one part of the keys that a job sees,
+ *
+ * and there is a block for each item and band. The host fixes only how many items to aim for. Every block
+ * then works out from the lengths how finely each sequence is cut, and which item is its own, so there is no
+ * planning kernel and a graph stays valid. The parts of a job that was cut are merged by a second kernel. */
+#ifndef LT_KERNELS_CUDA_ATTENTION_PLAN_CUH
+#define LT_KERNELS_CUDA_ATTENTION_PLAN_CUH
+
+#include "kernels/attention.h"
+#include "kernels/cuda/common.cuh"
+
+/* Paged and expanded attention in one form. A slice is a cache of a single page, and its segments are the
+ * sequences. */
+struct lt_attention_problem {
+    int heads, kv_heads, key_dim, value_dim;
+    float scale;
+    lt_attention_batch batch;   /* of a slice, only the counts and `visible` */
+    const lt_segment *segments; /* NULL for a paged cache */
+    lt_paged_rows cache;
+    /* In a cache row, KV head g has the first own_key_dim elements of its key at g * key_stride, and its
+     * value at value_offset + g * value_stride. The rest of the key is in `shared_keys`. */
+    int own_key_dim, key_stride, value_offset, value_stride;
+    lt_rows shared_keys;
+    lt_rows queries, output;
+    float *lse;
+};
+
+/* An item that is one of several parts of its job. The parts have consecutive slots. */
+struct __align__(16) lt_attention_part {
+    int first_token, tokens, index, count;
+};
+
+struct lt_attention_plan {
+    int block_rows, job_tokens;
+    int band_heads, bands_per_kv_head, bands;
+    int items;           /* launched: more than there can be */
+    int slots;           /* the items to aim for; no more than this many are parts */
+    int least_part_keys; /* shorter parts would cost more to merge than they save */
+    int part_stride;     /* value_dim, rounded up to whole vectors */
+    int *part_count;
+    lt_attention_part *parts; /* [slots] */
+    float *part_lse;          /* [slots][bands][block_rows] */
+    float *part_outputs;      /* [slots][bands][block_rows][part_stride] */
+};
+
+typedef void (*lt_attention_kernel)(lt_attention_problem problem, lt_attention_plan plan);
+
+/* A kernel, and what the plan needs to know of it. */
+struct lt_attention_launch {
+    lt_attention_kernel kernel;
+    int threads, block_rows, least_part_keys;
+    int resident_blocks; /* on one multiprocessor, if shared memory allows */
+    size_t shared_bytes;
+};
+
+/* In true fp32, for any problem. */
+lt_attention_launch lt_plain_attention();
+
+/* On tensor cores. `kernel` is NULL if none takes the problem's types, sizes and alignment. */
+lt_attention_launch lt_tensor_core_attention(const lt_attention_problem &problem);
+
+/* Plans, runs the kernel and merges the parts. */
+void lt_run_attention(lt_exec exec, const lt_attention_problem &problem, const lt_attention_launch &launch);
+
+/* A block's rows. Row r is token first_token + r / heads, and head first_head + r % heads. */
+struct lt_block_rows {
+    int first_token, kv_head, first_head, heads, count;
+
+    __device__ int token(int row) const {
+        return first_token + row / heads;
+    }
+    __device__ int64_t head(int row) const {
+        return first_head + row % heads;
+    }
+};
+
+struct lt_block_work {
+    lt_block_rows rows;
+    int first, end;            /* the positions to read */
+    const int32_t *page_table; /* NULL in a slice */
+    int row_offset;            /* in a slice, from a position to its row */
+    int64_t part_row;          /* where row 0 goes among the partial results; -1 if the job is whole */
+};
+
+LT_DEVICE lt_block_rows lt_band_rows(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                     int band, int first_token, int tokens) {
+    int group = problem.heads / problem.kv_heads, kv_head = band / plan.bands_per_kv_head;
+    int skipped = band % plan.bands_per_kv_head * plan.band_heads;
+    int heads = min(plan.band_heads, group - skipped);
+    return {first_token, kv_head, kv_head * group + skipped, heads, tokens * heads};
+}
+
+LT_DEVICE int64_t lt_part_row(const lt_attention_plan &plan, int slot, int band) {
+    return ((int64_t)slot * plan.bands + band) * plan.block_rows;
+}
+
+/* Sequence `s` as a segment, without its seat. Past the last one, an empty segment. */
+LT_DEVICE lt_segment lt_sequence_at(const lt_attention_problem &problem, int s) {
+    const lt_attention_batch &batch = problem.batch;
+    if (s >= batch.sequences)
+        return {};
+    if (problem.segments)
+        return problem.segments[s];
+    return {0, batch.query_starts[s], batch.query_starts[s + 1] - batch.query_starts[s],
+            0, batch.lengths[s],      0};
+}
+
+LT_DEVICE int lt_job_count(const lt_attention_plan &plan, const lt_segment &sequence) {
+    return (sequence.query_count + plan.job_tokens - 1) / plan.job_tokens;
+}
+
+/* Each job gets slots in proportion to its keys, rounded down. The half slot absorbs rounding errors. */
+LT_DEVICE float lt_slots_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
+    float keys = 0;
+#pragma unroll 4
+    for (int s = threadIdx.x % LT_WARP; s < problem.batch.sequences; s += LT_WARP) {
+        lt_segment sequence = lt_sequence_at(problem, s);
+        keys += (float)lt_job_count(plan, sequence) * (float)sequence.key_count;
+    }
+    return ((float)plan.slots + 0.5f) / fmaxf(lt_warp_sum(keys), 1);
+}
+
+/* The sum of `value` over the lanes before `lane`. */
+LT_DEVICE int lt_sum_before(int value, int lane) {
+    return __reduce_add_sync(LT_ALL_LANES, (int)(threadIdx.x % LT_WARP) < lane ? value : 0);
+}
+
+struct lt_item_place {
+    int sequence;   /* -1 past the last item */
+    int index;      /* among the sequence's items */
+    int parts;      /* of each of its jobs */
+    int first_slot; /* of the sequence's parts; past the last item, the number of slots in use */
+};
+
+/* Called by whole warps, which look at 32 sequences at a time. */
+LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                      int item) {
+    float slots_per_key = lt_slots_per_key(problem, plan);
+    int lane = threadIdx.x % LT_WARP, slot = 0;
+    for (int base = 0; base < problem.batch.sequences; base += LT_WARP) {
+        lt_segment sequence = lt_sequence_at(problem, base + lane);
+        int share = (int)((float)sequence.key_count * slots_per_key);
+        int parts = max(1, min(share, sequence.key_count / plan.least_part_keys));
+        int items = lt_job_count(plan, sequence) * parts, slots = parts > 1 ? items : 0;
+        int all_items = lt_sum_before(items, LT_WARP);
+        if (item < all_items) {
+            int owner = 0;
+            for (int step = LT_WARP / 2; step; step /= 2)
+                owner += lt_sum_before(items, owner + step) <= item ? step : 0;
+            return {base + owner, item - lt_sum_before(items, owner), __shfl_sync(LT_ALL_LANES, parts, owner),
+                    slot + lt_sum_before(slots, owner)};
+        }
+        item -= all_items;
+        slot += lt_sum_before(slots, LT_WARP);
+    }
+    return {-1, 0, 0, slot};
+}
+
+/* Finds this block's work, in whole tiles of keys, and records what the merge needs. False if it has none.
+ *
+ * Blocks that run together should read the same memory. So a cache's bands are neighbours, as are a slice's
+ * jobs, whose heads share nothing. Later queries see more keys, and go first. */
+LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attention_plan &plan, int tile,
+                            lt_block_work *work) {
+    int item = problem.segments ? blockIdx.x % plan.items : blockIdx.x / plan.bands;
+    int band = problem.segments ? blockIdx.x / plan.items : blockIdx.x % plan.bands;
+    bool records = band == 0 && threadIdx.x == 0;
+    lt_item_place place = lt_place_item(problem, plan, item);
+    if (place.sequence < 0) {
+        if (records && item == plan.items - 1)
+            *plan.part_count = place.first_slot;
+        return false;
+    }
+    const lt_attention_batch &batch = problem.batch;
+    lt_segment sequence = lt_sequence_at(problem, place.sequence);
+    int jobs = lt_job_count(plan, sequence), job = jobs - 1 - place.index % jobs, part = place.index / jobs;
+    int first_token = sequence.query_start + job * plan.job_tokens;
+    int tokens = min(plan.job_tokens, sequence.query_count - job * plan.job_tokens);
+    work->rows = lt_band_rows(problem, plan, band, first_token, tokens);
+    work->row_offset = sequence.key_start - sequence.position;
+    work->page_table = problem.segments
+                           ? nullptr
+                           : batch.page_tables + (int64_t)batch.seats[place.sequence] * batch.table_stride;
+
+    int first = max(batch.visible[first_token].first, sequence.position);
+    int end = min(batch.visible[first_token + tokens - 1].end, sequence.position + sequence.key_count);
+    int tiles = (max(end - first, 0) + tile - 1) / tile;
+    int each = tiles / place.parts, longer = tiles % place.parts;
+    work->first = first + (part * each + min(part, longer)) * tile;
+    work->end = min(end, work->first + (each + (part < longer)) * tile);
+
+    int slot = place.first_slot + job * place.parts + part;
+    work->part_row = place.parts > 1 ? lt_part_row(plan, slot, band) : -1;
+    if (records && place.parts > 1)
+        plan.parts[slot] = {first_token, tokens, part, place.parts};
+    return true;
+}
+
+/* The positions among the block's that a row sees. Rows that only pad the block see them all. */
+LT_DEVICE lt_visible lt_row_visible(const lt_attention_problem &problem, const lt_block_work &work, int row) {
+    if (row >= work.rows.count)
+        return {work.first, work.end};
+    lt_visible visible = problem.batch.visible[work.rows.token(row)];
+    return {visible.first, min(visible.end, work.end)};
+}
+
+/* 0 for a position past the block's, whose table entry may be anything. */
+LT_DEVICE int lt_page_of(const lt_attention_problem &problem, const lt_block_work &work, int position) {
+    bool paged = work.page_table && position < work.end;
+    return paged ? work.page_table[position >> (31 - __clz(problem.cache.page_size))] : 0;
+}
+
+LT_DEVICE int lt_row_in_page(const lt_attention_problem &problem, const lt_block_work &work, int position) {
+    return (position + work.row_offset) & (problem.cache.page_size - 1);
+}
+
+/* Where a row's result goes: to the caller, or among the partial results. */
+struct lt_row_result {
+    lt_rows output; /* starts at the row's first element */
+    float *lse;     /* or NULL */
+};
+
+LT_DEVICE lt_row_result lt_final_result(const lt_attention_problem &problem, const lt_block_rows &rows,
+                                        int row) {
+    int64_t token = rows.token(row), head = rows.head(row);
+    return {lt_rows_at(problem.output, token, head * problem.value_dim),
+            problem.lse ? problem.lse + token * problem.heads + head : nullptr};
+}
+
+LT_DEVICE lt_row_result lt_block_result(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                        const lt_block_work &work, int row) {
+    if (work.part_row < 0)
+        return lt_final_result(problem, work.rows, row);
+    int64_t at = work.part_row + row;
+    return {{plan.part_outputs + at * plan.part_stride, LT_F32, 0}, plan.part_lse + at};
+}
+
+/* What a softmax subtracts from its scores: their maximum, unless nothing is visible yet. */
+LT_DEVICE float lt_softmax_shift(float top) {
+    return top == -INFINITY ? 0 : top;
+}
+
+/* A row that sees nothing has output 0. A NaN stays one. */
+LT_DEVICE float lt_softmax_normalizer(float sum) {
+    return sum == 0 ? 0 : 1 / sum;
+}
+
+#endif
