@@ -39,4 +39,7 @@ latens_status lt_jinja_render(const lt_jinja *jinja, struct json_object *variabl
                               lt_jinja_output *output, latens_error *error);
 void lt_jinja_output_free(lt_jinja_output *output);
 
+/* The length of `text` without the white space that `trim` would take from its end. */
+size_t lt_jinja_trimmed_length(const char *text, size_t length);
+
 #endif

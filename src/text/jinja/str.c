@@ -202,6 +202,11 @@ lt_jstr lt_jstr_strip(lt_jvm *vm, lt_jstr text, const lt_jstr *characters, int s
     return text;
 }
 
+size_t lt_jinja_trimmed_length(const char *text, size_t length) {
+    lt_jvm unlimited = {.limits.steps = INT64_MAX}; /* stripping allocates nothing, so it cannot fail */
+    return lt_jstr_strip(&unlimited, (lt_jstr){.bytes = text, .length = length}, NULL, LT_JRIGHT).length;
+}
+
 static bool is_cased(int32_t code) {
     utf8proc_category_t category = utf8proc_category(code);
     return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT;
