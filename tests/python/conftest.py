@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+import toy_model
+from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -23,3 +25,14 @@ def data_dir(request):
     if not folder:
         pytest.skip("needs --data-dir")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def toy_checkpoint(tmp_path_factory):
+    return toy_model.write_checkpoint(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def serve_toy(build_dir, toy_checkpoint):
+    """Makes a Server of the toy model, with further flags."""
+    return lambda *flags, **more: Server(build_dir, toy_checkpoint, *toy_model.FLAGS, *flags, **more)

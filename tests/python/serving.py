@@ -1,0 +1,103 @@
+"""Starts `latens serve` on a free loopback port, for tests."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE = 120  # seconds; only a failing test waits this long
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def environment(**extra):
+    return {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")} | extra
+
+
+class Server:
+    """A context manager. Leaving it stops the server, which must exit with status 0."""
+
+    def __init__(self, build_dir, model, *flags, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        command = [build_dir / "latens", "serve", model, "--port", "0", *map(str, flags)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=environment(**(env or {})))
+        try:
+            self.name, self.url, port = wait_for(self._ready_line, "the server to start").groups()
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = int(port)
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+
+    def _ready_line(self):
+        assert self.process.poll() is None, self.log()
+        return re.search(r"^latens: serving (.*) at (http://.*:(\d+))\n", self.log(), re.MULTILINE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        try:
+            assert self.process.wait(PATIENCE) == 0, self.log()
+        finally:
+            self.process.kill()
+            self._folder.cleanup()
+
+    def log(self):
+        return self._log.read_text()
+
+    def client(self, api_key="none"):
+        import openai  # takes a second, which tests without it need not pay
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, http_client=self.http)
+
+    def post(self, path, **body):
+        reply = self.http.post(path, json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def complete(self, prompt, **fields):
+        """The reply to a completion, which is greedy unless `fields` say otherwise."""
+        return self.post("/v1/completions", **{"prompt": prompt, "temperature": 0, **fields})
+
+    def metric_families(self):
+        return list(text_string_to_metric_families(self.http.get("/metrics").text))
+
+    def metric(self, name, **labels):
+        samples = [sample for family in self.metric_families() for sample in family.samples]
+        (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        return value
+
+    def wait_for_metric(self, name, value, **labels):
+        wait_for(lambda: self.metric(name, **labels) == value, f"{name} to be {value}")
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
+
+    def send(self, path, **body):
+        """A connection on which the request has been sent, and nothing read."""
+        connection = self.connect()
+        connection.sendall(encode_request(path, body))
+        return connection
+
+
+def encode_request(path, body):
+    content = json.dumps(body).encode()
+    return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content

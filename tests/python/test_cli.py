@@ -1,0 +1,200 @@
+"""The command line. UPDATE_DOCS=1 makes test_the_manual_lists_every_option rewrite docs/cli.md."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy_model
+from serving import PATIENCE, environment
+
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "cli.md"
+
+
+@pytest.fixture(scope="module")
+def latens(build_dir):
+    def run(*arguments, status=0, stdin=b""):
+        command = [build_dir / "latens", *map(str, arguments)]
+        env = environment(HF_HUB_OFFLINE="1")
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, timeout=PATIENCE, env=env, check=False
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def commands(latens):
+    return re.findall(r"^  (\w+(?: \w+)?)  ", latens("--help").stdout, re.MULTILINE)
+
+
+@pytest.fixture
+def plan(latens, toy_checkpoint, tmp_path):
+    def run(*flags):
+        latens("plan", toy_checkpoint, "--device-memory", 2, "--output-json", tmp_path / "plan.json", *flags)
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    return run
+
+
+def test_help_and_version_work_everywhere(latens, commands):
+    version = latens("--version").stdout
+    assert re.fullmatch(r"latens \d+\.\d+\.\d+\n", version)
+    assert {"serve", "run", "plan", "bench latency"} <= set(commands)
+    assert "bench latency" in latens("bench", "--help").stdout
+    for command in commands:
+        assert latens(*command.split(), "--wrong", "--help").stdout.startswith(f"Usage: latens {command}")
+        assert latens(*command.split(), "--version").stdout == version
+
+
+def test_the_manual_lists_every_option(latens, commands):
+    def tables(command):
+        return latens(*command.split(), "--help=markdown").stdout.strip().split("\n\n")
+
+    sections = [f"### latens {command}\n\n{tables(command)[0]}" for command in commands]
+    sections += ["### Engine options", *tables("serve")[1:]]
+    prose, marker, _ = MANUAL.read_text().partition("UPDATE_DOCS=1. -->\n\n")
+    expected = prose + marker + "\n\n".join(sections) + "\n"
+    if os.environ.get("UPDATE_DOCS"):
+        MANUAL.write_text(expected)
+    assert MANUAL.read_text() == expected, "run this test with UPDATE_DOCS=1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "command is missing"),
+        ("srve m", "did you mean `latens serve`"),
+        ("serve", "MODEL is missing"),
+        ("serve m n", "unexpected argument 'n'"),
+        ("bench latency", "--model MODEL is missing"),
+        ("serve m --max-model-length 5", "did you mean --max-model-len"),
+        ("serve m --prot 5", "did you mean --port"),
+        ("serve m --zzzzzzzz", "see `latens serve --help`"),
+        ("serve m --no-port", "unknown option --no-port"),
+        ("serve m --port", "--port needs a value"),
+        ("serve m --port --host x", "--port needs a value"),
+        ("serve m --port 65536", "--port takes an integer from 0 to 65535"),
+        ("serve m --port 80x", "--port takes an integer"),
+        ("serve m --api-key=", "API key is empty"),
+        ("serve m --allowed-origins *", "--allowed-origins takes JSON"),
+        ("serve m --port 0 --chat-template /no/such.jinja", "/no/such.jinja"),
+        ("serve /no/such/folder --port 0", "/no/such/folder"),
+        ("run m --temperature nan", "--temperature takes a number"),
+        ("run m --raw", "--raw needs a PROMPT"),
+        ("plan m --device tpu", "--device takes auto|cpu|cuda"),
+        ("plan m --dtype float16", "--dtype takes"),
+        ("plan m --threads 0", "--threads takes"),
+        ("plan m --seed -2", "--seed takes"),
+        ("plan m --block-size 48", "power of two"),
+        ("plan m --max-model-len 1.5", "--max-model-len takes"),
+        ("plan m --max-model-len 99999999999", "--max-model-len takes"),
+        ("plan m --gpu-memory-utilization 1.1", "--gpu-memory-utilization takes"),
+        ("plan m --kv-cache-memory-bytes 1X", "--kv-cache-memory-bytes takes"),
+        ("plan m --hf-overrides [1]", "--hf-overrides takes a JSON object"),
+        ("plan m --hf-overrides {", "--hf-overrides: "),
+        ("plan m --attention-backend FLASHY", "--attention-backend takes"),
+        ("plan m --enforce-eager=maybe", "true or false"),
+        ("plan m -tp 2", "--tensor-parallel-size 2 is not implemented"),
+        ("plan m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not implemented"),
+        ("plan m --speculative-config {}", "--speculative-config {} is not implemented"),
+        ("serve m --enable-auto-tool-choice", "--enable-auto-tool-choice is not implemented"),
+        ("bench latency --model m --depth 5 --no-enable-prefix-caching", "--depth needs the prefix cache"),
+    ],
+)
+def test_a_failure_is_one_line(latens, arguments, message):
+    done = latens(*arguments.split(), status=1)
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("latens: error: ") and message in line and not done.stdout
+
+
+def test_a_port_in_use_is_reported_before_the_model_loads(latens):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            f"port {port} on 127.0.0.1 is already in use"
+            in latens("serve", "/no/such", "--port", port, status=1).stderr
+        )
+
+
+def test_spellings_of_a_flag(plan):
+    for flags, length in [
+        (["--max-model-len", "300"], 300),
+        (["--max_model_len=301", "-tp=1", "-dcp", "1", "--no-enable_prefix_caching"], 301),
+        (["--max-model-len", "1.5k"], 1500),
+        (["--max-model-len", "2K"], 2048),
+        (["--max-model-len", "5", "--max-model-len", "-1"], toy_model.MAX_LENGTH),
+    ]:
+        assert plan(*flags)["max_model_len"] == length
+
+
+def test_vllm_options_without_effect_get_a_notice(latens, toy_checkpoint):
+    flags = [
+        "--trust-remote-code",
+        "--moe-backend=x",
+        "--load-format=fastsafetensors",
+        "--attention-backend=FLASHMLA",
+    ]
+    notices = latens("plan", toy_checkpoint, *flags).stderr.splitlines()
+    for flag in flags:
+        assert sum(flag.replace("=", " ") in line for line in notices) == 1
+
+
+def test_plan(plan):
+    made = plan("--kv-cache-memory-bytes", "64M")
+    assert made["device_bytes"] == 2 << 30
+    assert made["token_bytes"] == 2 * toy_model.WIDTH * 2  # K and V of one layer in bfloat16
+    assert 0.99 * (64 << 20) < made["cache_tokens"] * made["token_bytes"] <= made["cache_bytes"] <= 64 << 20
+    assert made["weight_bytes"] >= 2 * sum(w.size for w in toy_model.make_weights().values())
+
+
+def test_an_unwritable_result_is_an_error(latens, toy_checkpoint):
+    assert (
+        "cannot write /no/such"
+        in latens("plan", toy_checkpoint, "--output-json", "/no/such", status=1).stderr
+    )
+
+
+def test_run_says_what_the_server_says(latens, toy_checkpoint, serve_toy):
+    def run(*arguments, **more):
+        sampling = ["--temperature", 0, "--max-tokens", 12]
+        return latens("run", toy_checkpoint, *toy_model.FLAGS, *sampling, *arguments, **more).stdout
+
+    messages = [{"role": "system", "content": "Be brief."}]
+    with serve_toy() as server:
+        continued = server.complete("--dog", max_tokens=12)["choices"][0]["text"]
+        for text in ('say "你好"', "again"):
+            messages.append({"role": "user", "content": text})
+            reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=12)
+            messages.append(reply["choices"][0]["message"])
+    first, second = (message["content"] + "\n" for message in messages[2::2])
+    assert run("--system-prompt", "Be brief.", 'say "你好"') == first
+    assert run("--system-prompt", "Be brief.", stdin='say "你好"\r\n\nagain'.encode()) == first + second
+    assert run("--raw", "--", "--dog") == continued + "\n"
+    assert run("dog", "--chat-template", "{{ bos_token }}--{{ messages[0].content }}") == continued + "\n"
+
+
+@pytest.mark.parametrize("depth", [0, 100])
+def test_bench_latency(latens, toy_checkpoint, tmp_path, depth):
+    shape = ["--input-len", 5, "--output-len", 200, "--batch-size", 3, "--depth", depth]
+    rounds = ["--num-iters", 4, "--num-iters-warmup", 1, "--output-json", tmp_path / "out.json"]
+    assert (
+        "Avg latency"
+        in latens("bench", "latency", "--model", toy_checkpoint, *toy_model.FLAGS, *shape, *rounds).stdout
+    )
+    result = json.loads((tmp_path / "out.json").read_text())
+    latencies = result["latencies"]
+    assert len(latencies) == 4 and result["avg_latency"] == pytest.approx(np.mean(latencies))
+    assert result["percentiles"] == pytest.approx(
+        {str(p): np.percentile(latencies, p) for p in (10, 25, 50, 75, 90, 99)}
+    )
+    assert result["tokens_per_second"] == pytest.approx(3 * 200 / result["avg_latency"])
+    assert result["decode_tokens_per_second"] == pytest.approx(3 / result["decode_step_seconds"])
+    assert result["decode_step_bytes"] > 3 * (depth + 100) * 2 * toy_model.WIDTH * 4  # the rows alone
