@@ -1,0 +1,324 @@
+/* The attention back ends. */
+#include "rig.h"
+
+#include <stdlib.h>
+
+enum { MAX_SEQUENCES = 300, LISTED = 6 };
+
+typedef struct sequence {
+    int queries, length;
+} sequence;
+
+typedef struct paged_shape {
+    const char *name;
+    lt_attention_shape shape;
+    int page_size;
+    sequence listed[LISTED]; /* ends at a negative length */
+    int crowd;               /* further sequences with one query and varied lengths */
+    int window;              /* the most positions that a query sees, or 0 */
+    bool fp32_cache, far_pages, no_lse, nan;
+    rig_size size;
+} paged_shape;
+
+static lt_attention_shape mla(int heads, int latent, int rope) {
+    return (lt_attention_shape){heads, 1, latent + rope, latent, 0};
+}
+
+static lt_attention_shape gqa(int heads, int kv_heads, int dim) {
+    return (lt_attention_shape){heads, kv_heads, dim, dim, kv_heads * dim};
+}
+
+static int list_sequences(const paged_shape *shape, sequence *sequences) {
+    int count = 0;
+    for (; count < LISTED && shape->listed[count].length >= 0; count++)
+        sequences[count] = shape->listed[count];
+    for (int i = 0; i < shape->crowd; i++)
+        sequences[count++] = (sequence){1, 1 + i * 37 % 97};
+    return count;
+}
+
+/* Scatters the sequences' rows over pages. All other rows stay NaN, and so does page 0. */
+static void make_cache(rig *r, const sequence *sequences, int count, bool far_pages, lt_paged_rows *cache,
+                       lt_attention_batch *batch) {
+    cache->page_count = 2;
+    for (int s = 0; s < count; s++) {
+        int pages = (int)lt_ceil_div(sequences[s].length, cache->page_size);
+        cache->page_count += pages;
+        batch->table_stride = LT_MAX(batch->table_stride, pages + 1);
+    }
+    size_t row_bytes = (size_t)cache->width * lt_dtype_bytes(cache->dtype);
+    size_t kept = lt_device_align(row_bytes * (size_t)cache->page_size + 1) + 128;
+    cache->page_bytes =
+        (int64_t)(kept + (far_pages ? lt_device_align(5 * LT_GIB / (size_t)cache->page_count) : 0));
+    cache->data = rig_pages(r, cache->page_count, kept, (size_t)cache->page_bytes);
+
+    size_t table_bytes = (size_t)count * (size_t)batch->table_stride * sizeof(int32_t);
+    batch->page_tables = rig_memory(r, table_bytes);
+    int32_t *tables = memset(rig_host(r, batch->page_tables), 0x7f, table_bytes);
+    int32_t *order = rig_permutation(r, cache->page_count - 1), *next = order;
+    for (int s = 0; s < count; s++) {
+        int32_t *table = tables + (int64_t)(count - 1 - s) * batch->table_stride;
+        for (int first = 0; first < sequences[s].length; first += cache->page_size) {
+            int rows = LT_MIN(cache->page_size, sequences[s].length - first);
+            *table = 1 + *next++;
+            rig_randomize(r, rig_host(r, lt_paged_row(cache, *table++, 0)), cache->dtype,
+                          (size_t)rows * (size_t)cache->width, 0, 1);
+        }
+    }
+    free(order);
+}
+
+static const lt_visible *make_visible(rig *r, const sequence *sequences, int count, int tokens, int window) {
+    const lt_visible *device = rig_memory(r, (size_t)tokens * sizeof *device);
+    lt_visible *visible = rig_host(r, device);
+    for (int s = 0; s < count; s++)
+        for (int q = 0; q < sequences[s].queries; q++) {
+            int end = LT_MAX(sequences[s].length - sequences[s].queries + q + 1, 0);
+            *visible++ = (lt_visible){window ? LT_MAX(end - window, 0) : 0, end};
+        }
+    return device;
+}
+
+static void make_batch(rig *r, const sequence *sequences, int count, int window, lt_attention_batch *batch) {
+    int32_t starts[MAX_SEQUENCES + 1] = {0}, lengths[MAX_SEQUENCES], seats[MAX_SEQUENCES];
+    for (int s = 0; s < count; s++) {
+        starts[s + 1] = batch->tokens += sequences[s].queries;
+        lengths[s] = sequences[s].length;
+        seats[s] = count - 1 - s;
+        batch->max_queries = LT_MAX(batch->max_queries, sequences[s].queries);
+    }
+    batch->sequences = count;
+    batch->query_starts = rig_copy(r, starts, (size_t)(count + 1) * sizeof *starts);
+    batch->lengths = rig_copy(r, lengths, (size_t)count * sizeof *lengths);
+    batch->seats = rig_copy(r, seats, (size_t)count * sizeof *seats);
+    batch->visible = make_visible(r, sequences, count, batch->tokens, window);
+}
+
+/* The LSE comes from fp32 sums of exact products, so bf16 leaves it nearly as it is. */
+static float *make_lse(rig *r, int tokens, int heads) {
+    return rig_table(r, tokens, heads, LT_F32, r->dtype == LT_F32 ? 2e-5f : 1e-3f);
+}
+
+static void paged_case(rig *r, const void *parameters) {
+    const paged_shape *p = parameters;
+    lt_attention_shape shape = p->shape;
+    /* Scores with a deviation of 2, so that a few keys matter most. */
+    lt_attend_paged_args args = {.shape = shape, .scale = 2 / sqrtf((float)shape.key_dim)};
+    args.cache = (lt_paged_rows){.dtype = rig_cache_dtype(r, p->fp32_cache ? LT_F32 : LT_BF16),
+                                 .width = shape.value_offset ? 2 * shape.value_offset : shape.key_dim,
+                                 .page_size = p->page_size};
+    int expanded = shape.value_offset ? 0 : shape.value_dim / 4;
+    if (!rig_accepts(
+            r, &(lt_attention_needs){shape, expanded, expanded, r->dtype, args.cache.dtype, p->page_size}))
+        return;
+    sequence sequences[MAX_SEQUENCES];
+    int count = list_sequences(p, sequences);
+    make_cache(r, sequences, count, p->far_pages, &args.cache, &args.batch);
+    make_batch(r, sequences, count, p->window, &args.batch);
+    if (p->nan) { /* in the first row of the second sequence */
+        const int32_t *table =
+            rig_host(r, args.batch.page_tables + (int64_t)(count - 2) * args.batch.table_stride);
+        lt_store(rig_host(r, lt_paged_row(&args.cache, table[0], 0)), args.cache.dtype, 0, NAN);
+    }
+    int tokens = args.batch.tokens;
+    args.queries = rig_input(r, tokens, shape.heads * shape.key_dim, r->dtype, 1);
+    args.output = rig_output(r, tokens, shape.heads * shape.value_dim, r->dtype, rig_tolerance(r));
+    args.lse = p->no_lse || p->nan ? NULL : make_lse(r, tokens, shape.heads);
+    rig_scratch(r, lt_attention_scratch(r->target));
+    double rows = 0, pairs = 0;
+    for (int s = 0; s < count; s++) {
+        rows += sequences[s].length;
+        pairs += (double)sequences[s].queries * (sequences[s].length - (sequences[s].queries - 1) / 2.0);
+    }
+    rig_work(r, rows * args.cache.width * lt_dtype_bytes(args.cache.dtype),
+             2 * pairs * shape.heads * (shape.key_dim + shape.value_dim));
+    while (rig_repeat(r))
+        r->attention->attend_paged(r->exec, &args);
+}
+
+typedef struct expanded_shape {
+    const char *name;
+    int heads, nope_dim, rope_dim, value_dim;
+    struct {
+        sequence whole;
+        int position, keys; /* the part of it in the slice */
+    } segments[4];
+    int window;
+    bool partial; /* fp32 output and an LSE, ready for a merge */
+    rig_size size;
+} expanded_shape;
+
+/* The slice's queries follow three others, which must stay untouched. Returns the number of tokens. */
+static int make_slice(const expanded_shape *p, lt_slice *slice, sequence *sequences) {
+    int tokens = 3, rows = 0;
+    sequences[0] = (sequence){tokens, tokens};
+    for (slice->count = 0; p->segments[slice->count].keys; slice->count++) {
+        int s = slice->count;
+        sequences[s + 1] = p->segments[s].whole;
+        slice->segments[s] = (lt_segment){
+            0, tokens, sequences[s + 1].queries, rows, p->segments[s].keys, p->segments[s].position};
+        tokens += sequences[s + 1].queries;
+        rows += p->segments[s].keys;
+    }
+    return tokens;
+}
+
+static int slice_rows(const lt_slice *slice) {
+    return slice->segments[slice->count - 1].key_start + slice->segments[slice->count - 1].key_count;
+}
+
+static void expanded_case(rig *r, const void *parameters) {
+    const expanded_shape *p = parameters;
+    lt_attention_needs needs = {
+        mla(p->heads, 512, p->rope_dim), p->nope_dim, p->value_dim, r->dtype, r->dtype, 64};
+    if (!rig_accepts(r, &needs))
+        return;
+    lt_slice slice = {0};
+    sequence sequences[LISTED];
+    int tokens = make_slice(p, &slice, sequences), rows = slice_rows(&slice);
+    lt_attend_expanded_args args = {.heads = p->heads, .nope_dim = p->nope_dim, .rope_dim = p->rope_dim};
+    args.value_dim = p->value_dim;
+    args.scale = 2 / sqrtf((float)(p->nope_dim + p->rope_dim));
+    args.slice = &slice;
+    args.visible = make_visible(r, sequences, slice.count + 1, tokens, p->window);
+    args.queries = rig_input(r, tokens, p->heads * (p->nope_dim + p->rope_dim), r->dtype, 1);
+    args.keys_values = rig_input(r, rows, p->heads * (p->nope_dim + p->value_dim), r->dtype, 1);
+    args.rope_keys = rig_input(r, rows, p->rope_dim, r->dtype, 1);
+    if (slice.count > 2) /* the second segment's queries get NaN, and no others */
+        for (int i = 0; i < p->heads * (p->nope_dim + p->value_dim); i++)
+            rig_set(r, args.keys_values, slice.segments[1].key_start, i, NAN);
+    args.output =
+        rig_output(r, tokens, p->heads * p->value_dim, p->partial ? LT_F32 : r->dtype, rig_tolerance(r));
+    args.lse = p->partial ? make_lse(r, tokens, p->heads) : NULL;
+    rig_scratch(r, lt_attention_scratch(r->target));
+    rig_work(r, (double)rows * (double)args.keys_values.stride * lt_dtype_bytes(r->dtype),
+             2.0 * tokens * rows * p->heads * (p->nope_dim + p->rope_dim + p->value_dim));
+    while (rig_repeat(r))
+        r->attention->attend_expanded(r->exec, &args);
+}
+
+static void gather_case(rig *r, const void *parameters) {
+    const paged_shape *p = parameters;
+    static const sequence sequences[] = {{0, 300}, {0, 70}};
+    static const lt_slice slice = {2, {{1, 0, 1, 0, 201, 99}, {0, 1, 1, 201, 70, 0}}};
+    lt_gather_args args = {.slice = &slice};
+    args.cache = (lt_paged_rows){.dtype = rig_cache_dtype(r, p->fp32_cache ? LT_F32 : LT_BF16),
+                                 .width = p->shape.key_dim,
+                                 .page_size = p->page_size};
+    if (!rig_accepts(r, &(lt_attention_needs){p->shape, 128, 128, r->dtype, args.cache.dtype, p->page_size}))
+        return;
+    lt_attention_batch batch = {0};
+    make_cache(r, sequences, LT_COUNT(sequences), p->far_pages, &args.cache, &batch);
+    args.page_tables = batch.page_tables;
+    args.table_stride = batch.table_stride;
+    args.output = rig_output(r, slice_rows(&slice), args.cache.width, r->dtype, 0);
+    rig_scratch(r, lt_attention_scratch(r->target));
+    while (rig_repeat(r))
+        r->attention->gather(r->exec, &args);
+}
+
+static void merge_case(rig *r, const void *parameters) {
+    enum { TOKENS = 7, HEADS = 5 };
+    int dim = *(const int *)parameters;
+    lt_merge_args args = {.tokens = TOKENS, .heads = HEADS, .value_dim = dim};
+    if (!rig_accepts(r, &(lt_attention_needs){mla(HEADS, 512, 64), 128, 128, r->dtype, r->dtype, 64}))
+        return;
+    for (int part = 0; part < 2; part++) {
+        args.parts[part] = rig_input(r, TOKENS, HEADS * dim, LT_F32, 1);
+        args.part_lse[part] = rig_vector(r, (size_t)TOKENS * HEADS, 0, 3);
+        float *lse = rig_host(r, args.part_lse[part]);
+        lse[0] = lse[1 + part] = -INFINITY; /* both parts empty, then each alone */
+        rig_set(r, args.parts[part], 0, (1 + part) * dim, NAN);
+        lse[3 + part] = 200; /* very unequal mass */
+    }
+    args.output = rig_output(r, TOKENS, HEADS * dim, r->dtype, 2e-5f);
+    lt_merge_args in_place = args;
+    in_place.output = args.parts[0];
+    in_place.lse = (float *)args.part_lse[0];
+    rig_allow(r, in_place.output.data, LT_F32, 2e-5f);
+    rig_allow(r, in_place.lse, LT_F32, 1e-6f);
+    rig_scratch(r, lt_attention_scratch(r->target));
+    while (rig_repeat(r)) {
+        r->attention->merge(r->exec, &args);
+        r->attention->merge(r->exec, &in_place);
+    }
+}
+
+static void check_paged(paged_shape p) {
+    rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %d heads of %d, pages of %d", p.name,
+                        p.shape.heads, p.shape.key_dim, p.page_size);
+}
+
+static void check_paged_shapes(void) {
+    const sequence end = {0, -1};
+    static const int heads[] = {1, 4, 12, 16, 20, 40, 64, 96, 128}, page_sizes[] = {16, 64, 256, 1, 32};
+    for (size_t i = 0; i < LT_COUNT(heads); i++) {
+        lt_attention_shape shape = mla(heads[i], 512, 64);
+        check_paged((paged_shape){"empty sequences", shape, page_sizes[i % 3],
+                                  .listed = {{1, 5}, {1, 0}, {1, 1}, {0, 0}, {1, 130}, end}});
+        check_paged((paged_shape){"drafts", shape, page_sizes[i % 5],
+                                  .listed = {{2, 65}, {1, 64}, {3, 2}, end}, .fp32_cache = i % 2});
+        check_paged((paged_shape){"split", shape, page_sizes[(i + 1) % 3],
+                                  .listed = {{1, 4100}, {2, 700}, end},
+                                  .size = heads[i] > 16 ? RIG_LARGE : RIG_SMALL});
+    }
+    const lt_attention_shape shapes[] = {mla(16, 512, 64), mla(20, 256, 32), mla(3, 100, 10), gqa(9, 3, 64),
+                                         gqa(8, 1, 128),   gqa(4, 4, 128),   gqa(6, 2, 38)};
+    for (size_t i = 0; i < LT_COUNT(shapes); i++) {
+        lt_attention_shape shape = shapes[i];
+        check_paged((paged_shape){"decode", shape, 16, .listed = {{1, 33}, end}, .no_lse = true});
+        check_paged(
+            (paged_shape){"long decode", shape, 64, .listed = {{1, 3000}, {1, 0}, end}, .no_lse = true});
+        check_paged((paged_shape){"mixed", shape, 16, .listed = {{1, 200}, {7, 7}, {70, 90}, end},
+                                  .fp32_cache = i % 2});
+        check_paged((paged_shape){"crowd", shape, 16, .listed = {end}, .crowd = 150});
+        check_paged((paged_shape){"window", shape, 32, .listed = {{1, 700}, {20, 150}, end}, .window = 70});
+        check_paged(
+            (paged_shape){"far pages", shape, 64, .listed = {{1, 500}, {2, 100}, end}, .far_pages = true});
+        check_paged(
+            (paged_shape){"nan", shape, 16, .listed = {{1, 20}, {1, 300}, {2, 40}, end}, .nan = true});
+        check_paged(
+            (paged_shape){"append", shape, 64, .listed = {{1, 9}, {160, 420}, end}, .size = RIG_LARGE});
+    }
+    check_paged((paged_shape){"70,000 heads in all", mla(128, 512, 64), 16, .listed = {{550, 550}, end},
+                              .window = 3, .size = RIG_LARGE});
+    check_paged(
+        (paged_shape){"70,000 heads in all", gqa(64, 8, 64), 16, .listed = {{1100, 1100}, end}, .window = 3});
+    check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
+                              .size = RIG_LARGE});
+    check_paged(
+        (paged_shape){"long context", mla(16, 512, 64), 64, .listed = {{1, 40000}, end}, .size = RIG_LARGE});
+}
+
+void check_attention(void) {
+    check_paged_shapes();
+    static const expanded_shape expanded[] = {
+        {"one token", 2, 128, 64, 128, .segments = {{{1, 1}, 0, 1}}},
+        {"whole prompt", 3, 128, 64, 128, .segments = {{{300, 300}, 0, 300}}},
+        {"ragged", 2, 128, 64, 128, .segments = {{{130, 200}, 0, 200}, {{5, 40}, 0, 40}, {{64, 64}, 0, 64}}},
+        {"earlier slice", 1, 128, 64, 128, .segments = {{{40, 9000}, 512, 3000}}, .partial = true},
+        {"partly unseen slice", 2, 128, 64, 128, .segments = {{{200, 456}, 400, 56}}, .partial = true},
+        {"window", 2, 128, 64, 128, .segments = {{{150, 500}, 0, 500}}, .window = 100, .partial = true},
+        {"ragged", 2, 192, 64, 256, .segments = {{{140, 170}, 0, 170}, {{9, 9}, 0, 9}, {{3, 70}, 0, 70}}},
+        {"earlier slice", 1, 192, 64, 256, .segments = {{{20, 9000}, 0, 2100}}, .partial = true},
+        {"two prompts", 5, 64, 32, 64, .segments = {{{100, 100}, 0, 100}, {{70, 270}, 0, 270}},
+         .partial = true},
+        {"two prompts", 3, 36, 10, 27, .segments = {{{50, 50}, 0, 50}, {{33, 99}, 7, 92}}},
+        {"long prompt", 4, 128, 64, 128, .segments = {{{1100, 1100}, 0, 1100}}, .size = RIG_LARGE},
+        {"many heads", 128, 128, 64, 128, .segments = {{{140, 140}, 0, 140}}, .size = RIG_LARGE},
+        {"long slice", 2, 128, 64, 128, .segments = {{{140, 90000}, 0, 8192}}, .partial = true,
+         .size = RIG_LARGE},
+    };
+    for (const expanded_shape *p = expanded; p < expanded + LT_COUNT(expanded); p++)
+        rig_check_attention(expanded_case, p, p->size, "attend_expanded %s, %d heads of %d", p->name,
+                            p->heads, p->nope_dim + p->rope_dim);
+
+    const paged_shape gathers[] = {{.shape = mla(16, 512, 64), .page_size = 16, .far_pages = true},
+                                   {.shape = mla(3, 101, 10), .page_size = 1},
+                                   {.shape = mla(16, 256, 32), .page_size = 64, .fp32_cache = true}};
+    for (const paged_shape *p = gathers; p < gathers + LT_COUNT(gathers); p++)
+        rig_check_attention(gather_case, p, RIG_SMALL, "gather rows of %d", p->shape.key_dim);
+    static const int dims[] = {27, 128, 512};
+    for (size_t i = 0; i < LT_COUNT(dims); i++)
+        rig_check_attention(merge_case, &dims[i], RIG_SMALL, "merge %d", dims[i]);
+}

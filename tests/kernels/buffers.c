@@ -1,0 +1,182 @@
+/* Making a case's inputs and outputs. */
+#include "run.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+void *rig_need(void *memory) {
+    if (!memory) {
+        fputs("the kernel harness ran out of memory\n", stderr);
+        exit(1);
+    }
+    return memory;
+}
+
+static size_t allocation_bytes(const rig_buffer *buffer) {
+    return (size_t)buffer->rows * buffer->pitch + (size_t)2 * RIG_GUARD_BYTES;
+}
+
+static rig_buffer *add_buffer(rig *r, int rows, size_t row_bytes, size_t pitch) {
+    lt_device *device = r->run->device;
+    rig_buffer buffer = {.rows = rows, .row_bytes = row_bytes, .pitch = pitch};
+    size_t host_bytes = (size_t)rows * row_bytes + (size_t)2 * RIG_GUARD_BYTES;
+    buffer.allocation = rig_need(device->ops->allocate(device, allocation_bytes(&buffer)));
+    buffer.device = buffer.allocation + RIG_GUARD_BYTES;
+    buffer.host = (char *)memset(rig_need(malloc(host_bytes)), 0xff, host_bytes) + RIG_GUARD_BYTES;
+    rig_need(LT_VEC_PUSH(&r->run->buffers, buffer) ? r : NULL);
+    return &r->run->buffers.items[r->run->buffers.count - 1];
+}
+
+void rig_run_free(rig_run *run) {
+    for (size_t i = 0; i < run->buffers.count; i++) {
+        rig_buffer *buffer = &run->buffers.items[i];
+        run->device->ops->release(run->device, buffer->allocation, allocation_bytes(buffer));
+        free(buffer->host - RIG_GUARD_BYTES);
+        free(buffer->saved);
+    }
+    free(run->buffers.items);
+}
+
+static rig_buffer *find_buffer(rig *r, const void *address) {
+    for (size_t i = 0; i < r->run->buffers.count; i++) {
+        rig_buffer *buffer = &r->run->buffers.items[i];
+        if ((uintptr_t)address - (uintptr_t)buffer->allocation < allocation_bytes(buffer))
+            return buffer;
+    }
+    return rig_need(NULL);
+}
+
+void *rig_host(rig *r, const void *address) {
+    rig_buffer *buffer = find_buffer(r, address);
+    size_t offset = (size_t)((const char *)address - buffer->device), pitch = LT_MAX(buffer->pitch, 1);
+    return buffer->host + offset / pitch * buffer->row_bytes + offset % pitch;
+}
+
+void rig_allow(rig *r, const void *address, lt_dtype dtype, float tolerance) {
+    rig_buffer *buffer = find_buffer(r, address);
+    buffer->dtype = dtype;
+    /* A rounding can fall either way. */
+    buffer->tolerance = dtype == LT_BF16 && tolerance > 0 ? fmaxf(tolerance, 0x1p-7f) : tolerance;
+}
+
+int rig_tokens(rig *r, int tokens) {
+    r->run->periodic = true;
+    return r->run->is_definition ? LT_MIN(tokens, RIG_PERIOD) : tokens;
+}
+
+lt_dtype rig_weight_dtype(const rig *r, lt_dtype wanted) {
+    return r->dtype == LT_BF16 ? LT_BF16 : wanted;
+}
+
+lt_dtype rig_cache_dtype(const rig *r, lt_dtype wanted) {
+    return r->target.kind == LT_DEVICE_CUDA ? r->dtype : wanted;
+}
+
+float rig_tolerance(const rig *r) {
+    return r->dtype == LT_F32 ? 2e-5f : 2e-2f;
+}
+
+uint32_t rig_random(rig *r, uint32_t below) {
+    return (uint32_t)(lt_mix64(r->run->seed++) % below);
+}
+
+int32_t *rig_permutation(rig *r, int count) {
+    int32_t *order = rig_need(calloc((size_t)count + 1, sizeof *order));
+    for (int i = 0; i < count; i++) {
+        uint32_t other = rig_random(r, (uint32_t)i + 1);
+        order[i] = order[other];
+        order[other] = i;
+    }
+    return order;
+}
+
+void rig_randomize(rig *r, void *host, lt_dtype dtype, size_t count, float mean, float deviation) {
+    uint64_t seed = lt_mix64(r->run->seed++);
+    if (dtype == LT_F16) { /* any sign and mantissa, and an exponent near the deviation's */
+        int exponent = LT_MAX(ilogbf(deviation) + 15, 1);
+        for (size_t i = 0; i < count; i++) {
+            uint64_t bits = lt_mix64(seed + i);
+            ((uint16_t *)host)[i] = (uint16_t)((bits & 0x83ff) | (exponent - (bits >> 63)) << 10);
+        }
+        return;
+    }
+    const lt_kernels *kernels = count > 1 << 20 ? lt_cpu_kernels() : lt_reference_kernels();
+    kernels->fill_random((lt_exec){.device = r->run->host}, host, dtype, count, seed, mean, deviation);
+}
+
+void *rig_memory(rig *r, size_t bytes) {
+    return add_buffer(r, 1, bytes, bytes)->device;
+}
+
+void *rig_pages(rig *r, int count, size_t bytes, size_t pitch) {
+    return add_buffer(r, count, bytes, pitch)->device;
+}
+
+void *rig_copy(rig *r, const void *values, size_t bytes) {
+    rig_buffer *buffer = add_buffer(r, 1, bytes, bytes);
+    memcpy(buffer->host, values, bytes);
+    return buffer->device;
+}
+
+float *rig_vector(rig *r, size_t count, float mean, float deviation) {
+    float *vector = rig_memory(r, count * sizeof *vector);
+    rig_randomize(r, rig_host(r, vector), LT_F32, count, mean, deviation);
+    return vector;
+}
+
+lt_norm rig_norm(rig *r, int width) {
+    return (lt_norm){rig_vector(r, (size_t)width, 1, 0.25f), 1e-3f};
+}
+
+lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype) {
+    size_t elements = (size_t)count * (size_t)rows * (size_t)columns;
+    /* A mapped file promises no more than the alignment of an element. */
+    size_t shift = r->target.kind == LT_DEVICE_CPU ? lt_dtype_bytes(dtype) : 0;
+    char *data = (char *)rig_memory(r, shift + elements * lt_dtype_bytes(dtype)) + shift;
+    rig_randomize(r, rig_host(r, data), dtype, elements, 0, 1 / sqrtf((float)columns));
+    return (lt_weight){data, dtype, rows, columns};
+}
+
+static lt_rows add_rows(rig *r, int rows, int stride, lt_dtype dtype, float tolerance) {
+    size_t bytes = (size_t)stride * lt_dtype_bytes(dtype);
+    rig_buffer *buffer = add_buffer(r, rows, bytes, bytes);
+    buffer->periodic = r->run->periodic;
+    rig_allow(r, buffer->device, dtype, tolerance);
+    return (lt_rows){buffer->device, dtype, stride};
+}
+
+void *rig_table(rig *r, int rows, int width, lt_dtype dtype, float tolerance) {
+    return add_rows(r, rows, width, dtype, tolerance).data;
+}
+
+lt_rows rig_output(rig *r, int rows, int width, lt_dtype dtype, float tolerance) {
+    return add_rows(r, rows, width + 64, dtype, tolerance);
+}
+
+lt_rows rig_input(rig *r, int rows, int width, lt_dtype dtype, float deviation) {
+    lt_rows input = rig_output(r, rows, width, dtype, 0);
+    uint64_t seed = r->run->seed;
+    for (int row = 0; row < rows; row++) {
+        r->run->seed = lt_mix64(seed) + (uint64_t)(r->run->periodic ? row % RIG_PERIOD : row);
+        rig_randomize(r, rig_host(r, lt_row(input, row)), dtype, (size_t)width, 0, deviation);
+    }
+    r->run->seed = seed + 1;
+    return input;
+}
+
+void rig_set(rig *r, lt_rows rows, int row, int column, float value) {
+    const rig_buffer *buffer = find_buffer(r, rows.data);
+    for (; row < buffer->rows; row += buffer->periodic ? RIG_PERIOD : buffer->rows)
+        lt_store(rig_host(r, lt_row(rows, row)), rows.dtype, column, value);
+}
+
+void rig_scratch(rig *r, size_t bytes) {
+    /* Only the guard bands need a host copy: the rest is filled on the device. */
+    r->exec.scratch_bytes = r->run->is_definition ? 0 : bytes;
+    r->exec.scratch = rig_pages(r, 1, 0, r->exec.scratch_bytes);
+}
+
+void rig_work(rig *r, double bytes, double operations) {
+    r->run->bytes = bytes;
+    r->run->operations = operations;
+}

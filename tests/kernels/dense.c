@@ -1,0 +1,128 @@
+/* Embedding, normalisation, linear layers and the small utilities. */
+#include "rig.h"
+
+typedef struct linear_shape {
+    int tokens, columns, rows[LT_MAX_PROJECTIONS];
+    lt_dtype weights;
+    bool norm, bias, accumulate, fp32_output, nan;
+} linear_shape;
+
+static void linear_case(rig *r, const void *parameters) {
+    const linear_shape *shape = parameters;
+    int tokens = rig_tokens(r, shape->tokens);
+    /* The residual stream is fp32. A query latent, the other input that gets a norm, is not. */
+    lt_dtype input_dtype = shape->norm && shape->rows[1] ? LT_F32 : r->dtype;
+    lt_linear_args args = {.tokens = tokens,
+                           .dtype = r->dtype,
+                           .input = rig_input(r, tokens, shape->columns, input_dtype, shape->norm ? 3 : 1),
+                           .accumulate = shape->accumulate};
+    if (shape->norm)
+        args.norm = rig_norm(r, shape->columns);
+    if (shape->nan)
+        rig_set(r, args.input, 1, 3, NAN);
+    double bytes = 0, products = 0;
+    for (; args.count < LT_MAX_PROJECTIONS && shape->rows[args.count]; args.count++) {
+        int rows = shape->rows[args.count];
+        lt_projection *projection = &args.projections[args.count];
+        projection->weight = rig_weights(r, 1, rows, shape->columns, rig_weight_dtype(r, shape->weights));
+        projection->bias = shape->bias ? rig_vector(r, (size_t)rows, 0, 1) : NULL;
+        projection->output = shape->accumulate
+                                 ? rig_input(r, tokens, rows, LT_F32, 1)
+                                 : rig_output(r, tokens, rows, shape->fp32_output ? LT_F32 : r->dtype, 0);
+        rig_allow(r, projection->output.data, projection->output.dtype, rig_tolerance(r));
+        bytes += (double)lt_weight_bytes(projection->weight);
+        products += (double)tokens * rows * shape->columns;
+    }
+    rig_scratch(r, lt_linear_scratch(r->target, tokens, shape->columns));
+    rig_work(r, bytes, 2 * products);
+    while (rig_repeat(r))
+        r->kernels->linear(r->exec, &args);
+}
+
+static void check_linear(linear_shape s, rig_size size) {
+    rig_check(linear_case, &s, size, "linear %d x %d -> %d+%d %s%s%s%s%s", s.tokens, s.columns, s.rows[0],
+              s.rows[1], lt_dtype_name(s.weights), s.norm ? " norm" : "", s.bias ? " bias" : "",
+              s.accumulate ? " accumulate" : "", s.nan ? " nan" : "");
+}
+
+static void rms_norm_case(rig *r, const void *parameters) {
+    int width = *(const int *)parameters;
+    static const int32_t select[] = {4, 0, 8};
+    lt_rms_norm_args all = {.tokens = 9, .width = width, .input = rig_input(r, 9, width, LT_F32, 0.05f)};
+    all.norm = rig_norm(r, width);
+    all.output = rig_output(r, 9, width, r->dtype, 2e-5f);
+    lt_rms_norm_args some = all;
+    some.tokens = LT_COUNT(select);
+    some.select = rig_copy(r, select, sizeof select);
+    some.output = rig_output(r, some.tokens, width, r->dtype, 2e-5f);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r)) {
+        r->kernels->rms_norm(r->exec, &all);
+        r->kernels->rms_norm(r->exec, &some);
+    }
+}
+
+static void embed_case(rig *r, const void *parameters) {
+    const linear_shape *shape = parameters;
+    static const int32_t ids[] = {3, ~1, 0, 49, ~0}, latest[] = {17, 8};
+    lt_embed_args args = {.tokens = LT_COUNT(ids), .ids = rig_copy(r, ids, sizeof ids)};
+    args.latest = rig_copy(r, latest, sizeof latest);
+    args.table = rig_weights(r, 1, 50, shape->columns, rig_weight_dtype(r, shape->weights));
+    args.output = rig_output(r, args.tokens, shape->columns, LT_F32, 0);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->embed(r->exec, &args);
+}
+
+static void utilities_case(rig *r, const void *parameters) {
+    (void)parameters;
+    enum { CHANGES = 700, ELEMENTS = 100003, READ_BYTES = 4096 * 300 };
+    lt_table_change changes[CHANGES];
+    for (int i = 0; i < CHANGES; i++)
+        changes[i] = (lt_table_change){i * 3 % 1000, i};
+    const lt_table_change *device_changes = rig_copy(r, changes, sizeof changes);
+    int32_t *table = rig_memory(r, 1000 * sizeof *table);
+    void *wide = rig_table(r, 1, ELEMENTS, LT_F32, 1e-6f),
+         *narrow = rig_table(r, 1, ELEMENTS, LT_BF16, 1e-6f);
+    float *data = rig_vector(r, READ_BYTES / sizeof *data, 0, 1);
+    uint32_t *checksum = rig_memory(r, sizeof *checksum);
+    while (rig_repeat(r)) {
+        r->kernels->change_table(r->exec, table, device_changes, CHANGES);
+        r->kernels->change_table(r->exec, table, device_changes, 0);
+        r->kernels->fill_random(r->exec, wide, LT_F32, ELEMENTS, 5, 1, 0.5f);
+        r->kernels->fill_random(r->exec, narrow, LT_BF16, ELEMENTS, 6, 0, 2);
+        r->kernels->read_through(r->exec, data, READ_BYTES, checksum);
+    }
+}
+
+void check_dense(void) {
+    /* Both sides of the counts at which kernels change their method. */
+    static const int counts[] = {0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 1100};
+    for (size_t i = 0; i < LT_COUNT(counts); i++) {
+        int n = counts[i];
+        lt_dtype stored = (lt_dtype)(i % 3);
+        check_linear((linear_shape){n, 256, {384, 576}, LT_BF16, .norm = true, .nan = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 1088, {200}, LT_BF16, .accumulate = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 200, {72, 40, 40}, stored, .norm = true, .bias = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 128, {320}, stored, .norm = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 77, {33, 1, 2, 16, 5, 4}, stored, .bias = true, .nan = true},
+                     RIG_SMALL);
+        check_linear((linear_shape){n, 192, {509}, stored, .fp32_output = true}, RIG_SMALL);
+    }
+    static const int real_counts[] = {1, 8, 64, 512};
+    for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+        int n = real_counts[i];
+        check_linear((linear_shape){n, 2048, {3072, 576}, LT_BF16, .norm = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 2048, {2048}, LT_BF16, .accumulate = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 16384, {1024}, LT_BF16, .accumulate = true}, RIG_LARGE);
+    }
+    check_linear((linear_shape){1, 2048, {102400}, LT_BF16, .fp32_output = true}, RIG_LARGE);
+
+    static const int widths[] = {1, 77, 576, 7168};
+    for (size_t i = 0; i < LT_COUNT(widths); i++) {
+        rig_check(rms_norm_case, &widths[i], RIG_SMALL, "rms_norm %d", widths[i]);
+        linear_shape table = {.columns = widths[i], .weights = (lt_dtype)((i + 1) % 3)};
+        rig_check(embed_case, &table, RIG_SMALL, "embed %d", widths[i]);
+    }
+    rig_check(utilities_case, NULL, RIG_SMALL, "change_table, fill_random, read_through");
+}

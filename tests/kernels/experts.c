@@ -1,0 +1,157 @@
+/* Routing and feed-forward layers. */
+#include "rig.h"
+
+#include <stdlib.h>
+
+typedef struct route_shape {
+    int hidden, experts;
+    lt_dtype stored;
+    lt_router router;
+    bool ties; /* every expert has the same weights */
+    int tokens;
+} route_shape;
+
+/* A NaN token may go to any distinct experts, with any shares. Replaces its choice with a verdict. */
+static void judge_nan_tokens(rig *r, const lt_route_args *args) {
+    int chosen = args->router.chosen;
+    for (int64_t t = 1; t < args->tokens; t += RIG_PERIOD) {
+        int32_t *ids = rig_host(r, args->ids + t * chosen);
+        bool valid = true;
+        for (int j = 0; j < chosen; j++)
+            for (int k = 0; k <= j; k++)
+                valid =
+                    valid && ids[j] >= 0 && ids[j] < args->router.weight.rows && (k == j || ids[k] != ids[j]);
+        memset(ids, valid, (size_t)chosen * sizeof *ids);
+        memset(rig_host(r, args->shares + t * chosen), 0, (size_t)chosen * sizeof *args->shares);
+    }
+}
+
+static void route_case(rig *r, const void *parameters) {
+    const route_shape *shape = parameters;
+    lt_route_args args = {.tokens = rig_tokens(r, shape->tokens), .router = shape->router};
+    args.input = rig_input(r, args.tokens, shape->hidden, LT_F32, 3);
+    rig_set(r, args.input, 1, 0, NAN);
+    args.norm = rig_norm(r, shape->hidden);
+    args.router.weight = rig_weights(r, 1, shape->experts, shape->hidden, shape->stored);
+    if (shape->ties)
+        memset(rig_host(r, args.router.weight.data), 0, lt_weight_bytes(args.router.weight));
+    else if (shape->router.sigmoid)
+        args.router.bias = rig_vector(r, (size_t)shape->experts, -0.5f, 0.15f);
+    args.hidden = rig_output(r, args.tokens, shape->hidden, r->dtype, 2e-5f);
+    args.ids = rig_table(r, args.tokens, args.router.chosen, LT_F32, 0);
+    args.shares = rig_table(r, args.tokens, args.router.chosen, LT_F32, r->dtype == LT_F32 ? 2e-5f : 1e-3f);
+    rig_scratch(r, lt_route_scratch(r->target, args.tokens, shape->hidden, shape->experts));
+    rig_work(r, (double)lt_weight_bytes(args.router.weight),
+             2.0 * args.tokens * shape->experts * shape->hidden);
+    while (rig_repeat(r))
+        r->kernels->route(r->exec, &args);
+    judge_nan_tokens(r, &args);
+}
+
+typedef struct layer_shape {
+    int tokens, hidden, shared_width, expert_width, experts, chosen;
+    lt_dtype stored;
+    bool crowded; /* every token takes the same experts */
+} layer_shape;
+
+static void make_mlps(rig *r, int count, int hidden, int width, lt_dtype dtype, lt_mlp *mlps) {
+    lt_weight gate = rig_weights(r, count, width, hidden, dtype);
+    lt_weight up = rig_weights(r, count, width, hidden, dtype);
+    lt_weight down = rig_weights(r, count, hidden, width, dtype);
+    for (int i = 0; i < count; i++) {
+        mlps[i] = (lt_mlp){gate, up, down};
+        gate.data = (const char *)gate.data + lt_weight_bytes(gate);
+        up.data = (const char *)up.data + lt_weight_bytes(up);
+        down.data = (const char *)down.data + lt_weight_bytes(down);
+    }
+}
+
+static void choose_experts(rig *r, const layer_shape *shape, lt_feed_forward_args *args) {
+    args->ids = rig_table(r, args->tokens, shape->chosen, LT_F32, 0);
+    args->shares = rig_table(r, args->tokens, shape->chosen, LT_F32, 0);
+    int32_t *ids = rig_host(r, args->ids);
+    float *shares = rig_host(r, args->shares);
+    for (int first = 0; first < RIG_PERIOD; first++) {
+        int32_t *order = rig_permutation(r, shape->crowded ? shape->chosen : shape->experts);
+        for (int t = first; t < args->tokens; t += RIG_PERIOD)
+            for (int j = 0; j < shape->chosen; j++) {
+                ids[t * shape->chosen + j] = order[j];
+                shares[t * shape->chosen + j] = 1 / (float)(1 + j + first % 3);
+            }
+        free(order);
+    }
+}
+
+static void feed_forward_case(rig *r, const void *parameters) {
+    const layer_shape *shape = parameters;
+    lt_dtype dtype = rig_weight_dtype(r, shape->stored);
+    lt_mlp experts[LT_MAX_EXPERTS];
+    lt_feed_forward_args args = {.tokens = rig_tokens(r, shape->tokens)};
+    args.input = rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
+    rig_set(r, args.input, 1, 0, NAN);
+    args.output = rig_input(r, args.tokens, shape->hidden, LT_F32, 0.3f);
+    rig_allow(r, args.output.data, LT_F32, rig_tolerance(r));
+    if (shape->shared_width)
+        make_mlps(r, 1, shape->hidden, shape->shared_width, dtype, &args.shared);
+    uint64_t read = 0;
+    if (shape->experts) {
+        make_mlps(r, shape->experts, shape->hidden, shape->expert_width, dtype, experts);
+        args.experts = experts;
+        args.expert_count = shape->experts;
+        args.chosen = shape->chosen;
+        args.experts_read = rig_copy(r, &read, sizeof read);
+        choose_experts(r, shape, &args);
+    }
+    rig_scratch(r, lt_feed_forward_scratch(r->target, args.tokens, shape->hidden, shape->shared_width,
+                                           shape->expert_width, shape->experts, shape->chosen));
+    while (rig_repeat(r)) {
+        r->kernels->feed_forward(r->exec, &args);
+        read = shape->experts ? *(uint64_t *)rig_host(r, args.experts_read) : 0;
+        double column = 3.0 * shape->hidden;
+        rig_work(r,
+                 column * (shape->shared_width + (double)read * shape->expert_width) * lt_dtype_bytes(dtype),
+                 2 * column * args.tokens * (shape->shared_width + shape->chosen * shape->expert_width));
+    }
+}
+
+static void check_layer(layer_shape s, rig_size size) {
+    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s", s.tokens,
+              s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width, lt_dtype_name(s.stored),
+              s.crowded ? " crowded" : "");
+}
+
+void check_experts(void) {
+    static const route_shape routers[] = {
+        {2048, 64, LT_BF16,
+         .router = {.chosen = 6, .groups = 1, .chosen_groups = 1, .group_votes = 1, .scale = 1}},
+        {256, 160, LT_F16,
+         .router = {.chosen = 6, .groups = 8, .chosen_groups = 3, .group_votes = 1, .scale = 16}},
+        {448, 256, LT_BF16, .router = {{0}, NULL, true, true, 8, 8, 4, 2, 2.5f}},
+        {200, 896, LT_F32, .router = {{0}, NULL, true, true, 16, 1, 1, 2, 1.8f}},
+        {77, 6, LT_BF16, .router = {{0}, NULL, false, true, 6, 1, 1, 1, 1}},
+        {64, 48, LT_BF16, .router = {{0}, NULL, true, false, 7, 4, 2, 2, 1}, .ties = true},
+    };
+    static const int route_counts[] = {0, 1, 9, 64, 300};
+    for (size_t i = 0; i < LT_COUNT(routers) * LT_COUNT(route_counts); i++) {
+        route_shape s = routers[i / LT_COUNT(route_counts)];
+        s.tokens = route_counts[i % LT_COUNT(route_counts)];
+        rig_check(route_case, &s, RIG_SMALL, "route %d x %d, %d of %d", s.tokens, s.hidden, s.router.chosen,
+                  s.experts);
+    }
+
+    static const int counts[] = {0, 1, 2, 5, 8, 9, 17, 33, 64, 65, 130, 300, 1100};
+    for (size_t i = 0; i < LT_COUNT(counts); i++) {
+        int n = counts[i];
+        lt_dtype stored = (lt_dtype)(i % 3);
+        check_layer((layer_shape){n, 256, 256, 128, 16, 4, LT_BF16, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 192, 0, 64, 8, 2, LT_BF16, true}, RIG_SMALL);
+        check_layer((layer_shape){n, 200, 72, 72, 6, 3, stored, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 51, 35, 21, 300, 8, stored, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, 704, 0, 0, 0, stored, false}, RIG_SMALL);
+    }
+    static const int real_counts[] = {1, 8, 64, 512};
+    for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+        check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, LT_BF16, false}, RIG_LARGE);
+        check_layer((layer_shape){real_counts[i], 2048, 10944, 0, 0, 0, LT_BF16, false}, RIG_LARGE);
+    }
+}

@@ -1,0 +1,150 @@
+/* Rotary positions, cache updates and MLA's absorbed projections. */
+#include "rig.h"
+
+#include <stdlib.h>
+
+static void rotations_case(rig *r, const void *parameters) {
+    (void)parameters;
+    enum { PAIRS = 36 };
+    static const int32_t positions[] = {0, 1, 5000, 163839, 1048575};
+    float frequencies[PAIRS];
+    for (int i = 0; i < PAIRS; i++)
+        frequencies[i] = powf(10000, (float)-i / PAIRS);
+    lt_rotations_args args = {.tokens = LT_COUNT(positions), .pairs = PAIRS, .scale = 1.3f};
+    args.positions = rig_copy(r, positions, sizeof positions);
+    args.frequencies = rig_copy(r, frequencies, sizeof frequencies);
+    args.output = rig_table(r, args.tokens, 2 * PAIRS, LT_F32, 1e-6f);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->rotations(r->exec, &args);
+}
+
+typedef struct head_shape {
+    int tokens, heads, head_dim, norm_dim, rope_dim;
+    bool interleaved;
+    int plain;             /* elements after the heads in a cache row */
+    int latent, value_dim; /* for the up-projection */
+    lt_dtype stored;
+    int page_size;
+    size_t page_gap;
+} head_shape;
+
+static lt_head_transform make_transform(rig *r, const head_shape *shape, int tokens) {
+    lt_head_transform transform = {shape->heads,    shape->head_dim,    {0}, shape->norm_dim,
+                                   shape->rope_dim, shape->interleaved, NULL};
+    if (shape->norm_dim)
+        transform.norm = rig_norm(r, shape->norm_dim);
+    if (!shape->rope_dim)
+        return transform;
+    transform.rotations = rig_table(r, tokens, shape->rope_dim, LT_F32, 0);
+    float *rotations = rig_host(r, transform.rotations);
+    for (int t = 0; t < tokens; t++)
+        for (int i = 0; i < shape->rope_dim; i++)
+            *rotations++ = 0.6f * lt_random_element((uint64_t)(t % RIG_PERIOD) << 32, (uint64_t)i);
+    return transform;
+}
+
+static void transform_case(rig *r, const void *parameters) {
+    const head_shape *shape = parameters;
+    lt_transform_args args = {.tokens = rig_tokens(r, shape->tokens)};
+    args.rows = rig_input(r, args.tokens, shape->heads * shape->head_dim, r->dtype, 2);
+    rig_allow(r, args.rows.data, r->dtype, rig_tolerance(r));
+    args.transform = make_transform(r, shape, args.tokens);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->transform(r->exec, &args);
+}
+
+static void cache_update_case(rig *r, const void *parameters) {
+    const head_shape *shape = parameters;
+    lt_paged_rows cache = {.dtype = rig_cache_dtype(r, shape->stored),
+                           .width = shape->heads * shape->head_dim + shape->plain,
+                           .page_size = shape->page_size,
+                           .page_count = shape->tokens / shape->page_size + 3};
+    size_t bytes = (size_t)cache.page_size * (size_t)cache.width * lt_dtype_bytes(cache.dtype);
+    size_t kept = lt_device_align(bytes + 1);
+    cache.page_bytes = (int64_t)(kept + shape->page_gap);
+    cache.data = rig_pages(r, cache.page_count, kept, (size_t)cache.page_bytes);
+    rig_allow(r, cache.data, cache.dtype, rig_tolerance(r));
+
+    lt_cache_update_args args = {.tokens = shape->tokens, .cache = cache};
+    args.input = rig_input(r, args.tokens, cache.width, r->dtype, 2);
+    args.transform = make_transform(r, shape, args.tokens);
+    int32_t *slots = rig_permutation(r, cache.page_count * cache.page_size);
+    for (int t = 2; t < args.tokens; t += 5)
+        slots[t] = -1;
+    args.slots = rig_copy(r, slots, (size_t)args.tokens * sizeof *slots);
+    free(slots);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->cache_update(r->exec, &args);
+}
+
+static lt_up_projection make_up(rig *r, const head_shape *shape, int tokens) {
+    lt_up_projection up = {.heads = shape->heads, .value_dim = shape->value_dim};
+    up.nope_dim = shape->head_dim - shape->rope_dim - shape->plain;
+    up.weight = rig_weights(r, 1, up.heads * (up.nope_dim + up.value_dim), shape->latent,
+                            rig_weight_dtype(r, shape->stored));
+    rig_scratch(r, lt_linear_scratch(r->target, tokens, LT_MAX(shape->latent, shape->head_dim)));
+    rig_work(r, (double)lt_weight_bytes(up.weight) / 2, (double)tokens * up.weight.rows * shape->latent);
+    return up;
+}
+
+static void absorb_case(rig *r, const void *parameters) {
+    const head_shape *shape = parameters;
+    lt_absorb_args args = {.tokens = rig_tokens(r, shape->tokens)};
+    args.input = rig_input(r, args.tokens, shape->heads * shape->head_dim, r->dtype, 1);
+    rig_set(r, args.input, 1, 0, NAN);
+    args.transform = make_transform(r, shape, args.tokens);
+    args.up = make_up(r, shape, args.tokens);
+    int width = shape->heads * (shape->latent + shape->head_dim - args.up.nope_dim);
+    args.output = rig_output(r, args.tokens, width, r->dtype, rig_tolerance(r));
+    while (rig_repeat(r))
+        r->kernels->absorb(r->exec, &args);
+}
+
+static void expand_values_case(rig *r, const void *parameters) {
+    const head_shape *shape = parameters;
+    lt_expand_values_args args = {.tokens = rig_tokens(r, shape->tokens)};
+    args.input = rig_input(r, args.tokens, shape->heads * shape->latent, r->dtype, 1);
+    rig_set(r, args.input, 1, 0, NAN);
+    args.up = make_up(r, shape, args.tokens);
+    args.output = rig_output(r, args.tokens, shape->heads * shape->value_dim, r->dtype, rig_tolerance(r));
+    while (rig_repeat(r))
+        r->kernels->expand_values(r->exec, &args);
+}
+
+void check_heads(void) {
+    rig_check(rotations_case, NULL, RIG_SMALL, "rotations");
+    static const head_shape rows[] = {
+        {70, 1, 576, 512, 64, true, .stored = LT_BF16, .page_size = 16},
+        {1, 1, 288, 256, 32, false, .stored = LT_F32, .page_size = 64},
+        {9, 1, 576, 512, 0, false, .stored = LT_BF16, .page_size = 1},
+        {40, 1, 576, 512, 64, true, .stored = LT_BF16, .page_size = 16, .page_gap = 1100 * LT_MIB},
+        {300, 2, 128, 128, 128, false, .plain = 256, .stored = LT_BF16, .page_size = 256},
+        {33, 3, 64, 0, 64, false, .plain = 192, .stored = LT_F32, .page_size = 16},
+        {5, 5, 38, 27, 6, true, .plain = 3, .stored = LT_BF16, .page_size = 4},
+        {4200, 16, 24, 0, 8, true, .stored = LT_BF16, .page_size = 64},
+        {0, 1, 64, 0, 64, false, .stored = LT_BF16, .page_size = 16},
+    };
+    for (const head_shape *s = rows; s < rows + LT_COUNT(rows); s++) {
+        rig_check(transform_case, s, RIG_SMALL, "transform %d x %d x %d", s->tokens, s->heads, s->head_dim);
+        rig_check(cache_update_case, s, RIG_SMALL, "cache_update %d x %d x %d, pages of %d", s->tokens,
+                  s->heads, s->head_dim, s->page_size);
+    }
+    static const head_shape projections[] = {
+        {1, 16, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
+        {8, 4, 256, 0, 64, true, 0, 512, 256, .stored = LT_BF16},
+        {17, 20, 96, 0, 32, false, 0, 256, 64, .stored = LT_F16},
+        {64, 4, 192, 0, 0, false, 64, 512, 128, .stored = LT_F32},
+        {300, 3, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
+        {6, 5, 46, 0, 10, true, 0, 100, 27, .stored = LT_BF16},
+        {0, 1, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
+        {64, 128, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
+    };
+    for (const head_shape *s = projections; s < projections + LT_COUNT(projections); s++) {
+        rig_size size = s->heads > 100 ? RIG_LARGE : RIG_SMALL;
+        rig_check(absorb_case, s, size, "absorb %d x %d x %d", s->tokens, s->heads, s->latent);
+        rig_check(expand_values_case, s, size, "expand_values %d x %d x %d", s->tokens, s->heads, s->latent);
+    }
+}
