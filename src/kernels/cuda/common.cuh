@@ -24,8 +24,9 @@ constexpr unsigned LT_ALL_LANES = 0xffffffffu;
 
 struct lt_grid {
     dim3 blocks, threads;
-    size_t shared_bytes = 0; /* dynamic */
-    unsigned cluster = 1;    /* blocks along x; more than one needs sm_90 */
+    size_t shared_bytes = 0;  /* dynamic */
+    unsigned cluster = 1;     /* blocks along x; more than one needs sm_90 */
+    bool cooperative = false; /* all blocks run at once, so they may wait for each other */
 };
 
 /* Queues `kernel`, unless the grid is empty. A failure sticks to the device. */
@@ -36,12 +37,20 @@ static void lt_launch(lt_device *device, void (*kernel)(Parameters...), lt_grid 
         return;
     if (grid.shared_bytes)
         lt_cuda_allow_shared(device, (const void *)kernel, grid.shared_bytes);
-    cudaLaunchAttribute attributes[2] = {};
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-    unsigned count = device->compute_capability < 90 ? 0 : grid.cluster > 1 ? 2 : 1;
+    cudaLaunchAttribute attributes[3] = {};
+    unsigned count = 0;
+    if (device->compute_capability >= 90) {
+        attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
+    }
+    if (grid.cooperative) {
+        attributes[count].id = cudaLaunchAttributeCooperative;
+        attributes[count++].val.cooperative = 1;
+    }
     cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, lt_cuda(device)->stream,
                                  attributes,  count};
     lt_cuda_note(device, cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");

@@ -9,9 +9,13 @@
 
 enum { LT_WARPGROUP = 128, LT_WARPGROUP_WARPS = 4 };
 
-/* The shuffle tells the compiler that a warp agrees on the value. */
+/* Tells the compiler that a warp agrees on `value`, which can then live in a uniform register. */
+LT_DEVICE int lt_uniform(int value) {
+    return __shfl_sync(LT_ALL_LANES, value, 0);
+}
+
 LT_DEVICE int lt_warp_index() {
-    return __shfl_sync(LT_ALL_LANES, threadIdx.x / LT_WARP, 0);
+    return lt_uniform(threadIdx.x / LT_WARP);
 }
 
 /* True in one lane of a converged warp. */
@@ -120,6 +124,10 @@ LT_DEVICE void lt_fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+LT_DEVICE void lt_prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 LT_DEVICE void lt_prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
@@ -185,6 +193,20 @@ LT_DEVICE void lt_store_matrices(uint32_t address, const uint32_t (&matrices)[4]
                  : "memory");
 }
 
+/* One `a` operand of 64 x 16 by itself, unpermuted: columns 0 to 7 of every row, and then columns 8 to 15. */
+enum { LT_PLAIN_MATRIX_BYTES = 2048 };
+
+LT_DEVICE uint64_t lt_plain_matrix(uint32_t address) {
+    return (uint32_t)lt_matrix(address, 0, LT_PLAIN_MATRIX_BYTES / 2) | (uint64_t)(LT_ATOM_ROWS * 16 >> 4)
+                                                                            << 32;
+}
+
+/* A warpgroup writes there an operand that it has in registers. */
+LT_DEVICE void lt_store_plain_matrix(uint32_t address, const uint32_t (&a)[4]) {
+    int row = threadIdx.x % LT_WARPGROUP / LT_WARP * 16 + threadIdx.x % 16;
+    lt_store_matrices(address + threadIdx.x / 16 % 2 * (LT_PLAIN_MATRIX_BYTES / 2) + row * 16, a);
+}
+
 /* Matrix products. They run in the background: lt_wgmma_begin, some lt_wgmma, lt_wgmma_commit, and then
  * lt_wgmma_wait and lt_pin before their registers are touched again. */
 
@@ -214,12 +236,12 @@ template <int count> LT_DEVICE void lt_pin(float (&sums)[count]) {
 #define LT_OPERANDS_64                                                                                       \
     LT_OPERANDS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
                    "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define LT_OPERANDS_128                                                                                     \
-    LT_OPERANDS_64                                                                                          \
-        ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
-        "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
-        "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "  \
-        "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LT_OPERANDS_128                                                                                 \
+    LT_OPERANDS_64                                                                                      \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+    "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, " \
+    "%102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, "  \
+    "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define LT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define LT_SUMS_16(i) LT_SUMS_4(i), LT_SUMS_4(i + 4), LT_SUMS_4(i + 8), LT_SUMS_4(i + 12)
 #define LT_SUMS_32 LT_SUMS_16(0), LT_SUMS_16(16)
