@@ -4,6 +4,8 @@
 
 #include "base/status.h"
 
+#include <string.h>
+
 /* LT_VEC(int32_t) tokens = {0};  if (!LT_VEC_PUSH(&tokens, 7)) ...;  free(tokens.items); */
 #define LT_VEC(type)             \
     struct {                     \
@@ -17,6 +19,15 @@
      lt_grow(&(vec)->items, &(vec)->capacity, total, sizeof *(vec)->items))
 #define LT_VEC_PUSH(vec, ...) \
     (LT_VEC_RESERVE(vec, (vec)->count + 1) && ((vec)->items[(vec)->count++] = (__VA_ARGS__), true))
+
+/* Both keep the order, and read `index` more than once. There must be room for an insertion. */
+#define LT_VEC_INSERT(vec, index, ...)                           \
+    (memmove((vec)->items + (index) + 1, (vec)->items + (index), \
+             ((vec)->count++ - (index)) * sizeof *(vec)->items), \
+     (void)((vec)->items[index] = (__VA_ARGS__)))
+#define LT_VEC_REMOVE(vec, index)                                      \
+    ((void)memmove((vec)->items + (index), (vec)->items + (index) + 1, \
+                   (--(vec)->count - (index)) * sizeof *(vec)->items))
 
 /* `items` is the address of the array's pointer. */
 bool lt_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes);

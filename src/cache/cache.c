@@ -1,0 +1,305 @@
+#include "cache/cache.h"
+
+#include <stdlib.h>
+
+static const lt_state NO_STATE = {.slot = -1, .position = -1};
+
+latens_status lt_cache_init(lt_cache *cache, const lt_geometry *geometry, int32_t pages, bool enabled,
+                            latens_error *error) {
+    *cache = (lt_cache){.enabled = enabled,
+                        .tree = {.memory = &cache->memory, .page_tokens = geometry->page_tokens},
+                        .eviction = {.tree = &cache->tree}};
+    return lt_pages_init(&cache->memory, pages, geometry->pages_per_state, error);
+}
+
+void lt_cache_free(lt_cache *cache) {
+    lt_tree_clear(&cache->tree);
+    lt_pages_free(&cache->memory);
+}
+
+static int32_t pages_for(const lt_cache *cache, int32_t length) {
+    return (length + cache->tree.page_tokens - 1) / cache->tree.page_tokens;
+}
+
+/* Looking up. */
+
+lt_match lt_cache_match(const lt_cache *cache, lt_salt salt, const int32_t *tokens, int32_t count) {
+    lt_match match = {.salt = salt};
+    lt_node *node = lt_tree_root(&cache->tree, salt);
+    if (!node)
+        return match;
+    while (match.seen == node->end && match.seen < count) {
+        lt_node *child = lt_node_child(node, tokens[match.seen]);
+        if (!child)
+            break;
+        node = child;
+        match.seen = lt_node_match(node, tokens, count);
+        if (node->resident)
+            match.rows = match.seen;
+    }
+    match.resume = lt_tree_resume_point(&cache->tree, node, match.rows);
+    while (node->parent && node->start >= match.resume)
+        node = node->parent;
+    match.node = node;
+    return match;
+}
+
+int32_t lt_lease_cost(const lt_cache *cache, const lt_match *match, int32_t length) {
+    const lt_pages *memory = &cache->memory;
+    int page_tokens = cache->tree.page_tokens;
+    int32_t cost =
+        pages_for(cache, length) + (match->resume % page_tokens != 0) + 2 * memory->pages_per_state;
+    for (const lt_node *node = match->node; node && node->parent; node = node->parent) {
+        int32_t first = node->start / page_tokens, end = LT_MIN(node->end, match->resume) / page_tokens;
+        const int32_t *pages = lt_node_page(&cache->tree, node, first);
+        for (int32_t i = 0; i < end - first; i++)
+            cost -= memory->pages.holders[pages[i]] >= LT_HELD_BY_REQUEST;
+    }
+    return cost;
+}
+
+/* Holding memory. */
+
+static void pin(lt_cache *cache, lt_lease *lease, lt_node *node) {
+    lease->node = node;
+    node->pins++;
+    lt_eviction_update(&cache->eviction, node);
+}
+
+static void unpin(lt_cache *cache, lt_node *node) {
+    bool is_root = !node->parent;
+    node->pins--;
+    lt_eviction_update(&cache->eviction, node);
+    if (!is_root)
+        lt_tree_merge_down(&cache->tree, node);
+}
+
+static void drop_state(lt_cache *cache, lt_state *state) {
+    if (state->slot >= 0)
+        lt_slot_drop(&cache->memory, state->slot, LT_HELD_BY_REQUEST);
+    *state = NO_STATE;
+}
+
+static void drop_copy_source(lt_cache *cache, lt_lease *lease) {
+    if (lease->copy_source >= 0)
+        lt_page_drop(&cache->memory, lease->copy_source, LT_HELD_BY_REQUEST);
+    lease->copy_source = -1;
+}
+
+static void release(lt_cache *cache, lt_lease *lease) {
+    while (lease->pages.count)
+        lt_page_drop(&cache->memory, lease->pages.items[--lease->pages.count], LT_HELD_BY_REQUEST);
+    drop_copy_source(cache, lease);
+    drop_state(cache, &lease->state);
+    drop_state(cache, &lease->spare);
+    for (size_t i = 0; i < lease->marks.count; i++)
+        drop_state(cache, &lease->marks.items[i].state);
+    if (lease->node)
+        unpin(cache, lease->node);
+    free(lease->pages.items);
+    free(lease->marks.items);
+    *lease = (lt_lease){0};
+}
+
+/* Takes hold of all that the tree has for the tokens up to the lease's node. */
+static void hold_prefix(lt_cache *cache, lt_lease *lease) {
+    const lt_tree *tree = &cache->tree;
+    const lt_node *last = lease->node;
+    lease->pages.count = (size_t)(last->end / tree->page_tokens);
+    for (const lt_node *node = last; node->parent; node = node->parent) {
+        int32_t first = node->start / tree->page_tokens, end = node->end / tree->page_tokens;
+        const int32_t *pages = lt_node_page(tree, node, first);
+        for (int32_t number = first; number < end; number++) {
+            lease->pages.items[number] = *pages;
+            lt_page_hold(&cache->memory, *pages++, LT_HELD_BY_REQUEST);
+        }
+    }
+    if (last->end % tree->page_tokens) {
+        lease->copy_source = lt_tree_partial_page(tree, last);
+        lt_page_hold(&cache->memory, lease->copy_source, LT_HELD_BY_REQUEST);
+    }
+    if (last->checkpoint.slot >= 0) {
+        lease->state = (lt_state){last->checkpoint.slot, last->end};
+        lt_slot_hold(&cache->memory, lease->state.slot, LT_HELD_BY_REQUEST);
+    }
+}
+
+static void count_hit(lt_cache *cache, lt_node *last) {
+    lt_eviction *eviction = &cache->eviction;
+    eviction->clock++;
+    for (lt_node *node = last; node->parent; node = node->parent)
+        lt_eviction_use(eviction, node);
+    lt_checkpoint *checkpoint = &last->checkpoint;
+    if (checkpoint->slot < 0)
+        return;
+    /* Its writer and the next turn make two uses. A third shows that more than one sequence goes on from
+     * here. */
+    checkpoint->usage = (lt_usage){eviction->clock, LT_MIN(checkpoint->usage.count, INT32_MAX - 1) + 1};
+    checkpoint->kind =
+        LT_MAX(checkpoint->kind, checkpoint->usage.count > 2 ? LT_CHECKPOINT_FORK : LT_CHECKPOINT_TURN);
+    lt_eviction_update(eviction, last);
+}
+
+latens_status lt_lease_open(lt_cache *cache, lt_lease *lease, const lt_match *match, int32_t length,
+                            int32_t max_length, bool *opened, latens_error *error) {
+    *lease = (lt_lease){.copy_source = -1, .state = NO_STATE, .spare = NO_STATE};
+    *opened = false;
+    if (!LT_VEC_RESERVE(&lease->pages, (size_t)pages_for(cache, max_length)))
+        return LT_FAIL_MEMORY(error);
+    if (cache->enabled) {
+        lt_node *node = match->node ? lt_tree_split(&cache->tree, match->node, match->resume)
+                                    : lt_tree_add_root(&cache->tree, match->salt);
+        if (!node) {
+            release(cache, lease);
+            return LT_FAIL_MEMORY(error);
+        }
+        pin(cache, lease, node);
+        hold_prefix(cache, lease);
+        count_hit(cache, node);
+    }
+    *opened = lt_lease_reserve(cache, lease, length);
+    if (!*opened)
+        release(cache, lease);
+    return LATENS_OK;
+}
+
+int32_t lt_cache_take_slot(lt_cache *cache) {
+    bool room = lt_eviction_make_room(&cache->eviction, cache->memory.pages_per_state);
+    return room ? lt_slot_take(&cache->memory) : -1;
+}
+
+bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length) {
+    if (length > (int32_t)lease->pages.count * cache->tree.page_tokens) {
+        int32_t missing = pages_for(cache, length) - (int32_t)lease->pages.count;
+        if (!lt_eviction_make_room(&cache->eviction, missing))
+            return false;
+        while (missing--)
+            lease->pages.items[lease->pages.count++] = lt_page_take(&cache->memory);
+    }
+    if (!lt_cache_has_states(cache))
+        return true;
+    if (lease->state.slot < 0)
+        lease->state.slot = lt_cache_take_slot(cache);
+    if (lease->spare.slot < 0 || cache->memory.slots.holders[lease->spare.slot] != LT_HELD_BY_REQUEST) {
+        drop_state(cache, &lease->spare);
+        lease->spare.slot = lt_cache_take_slot(cache);
+    }
+    return lease->state.slot >= 0 && lease->spare.slot >= 0;
+}
+
+/* Checkpoints. */
+
+latens_status lt_lease_mark(const lt_cache *cache, lt_lease *lease, int32_t position, lt_checkpoint_kind kind,
+                            latens_error *error) {
+    if (!lt_cache_has_states(cache) || !lease->node || position <= lease->node->end)
+        return LATENS_OK;
+    size_t index = lease->marks.count;
+    while (index && lease->marks.items[index - 1].state.position >= position)
+        index--;
+    if (index < lease->marks.count && lease->marks.items[index].state.position == position) {
+        lease->marks.items[index].kind = LT_MAX(lease->marks.items[index].kind, kind);
+        return LATENS_OK;
+    }
+    if (!LT_VEC_RESERVE(&lease->marks, lease->marks.count + 1))
+        return LT_FAIL_MEMORY(error);
+    LT_VEC_INSERT(&lease->marks, index, (lt_mark){{.slot = -1, .position = position}, kind});
+    return LATENS_OK;
+}
+
+static void add_checkpoint(lt_cache *cache, lt_node *node, int32_t slot, lt_checkpoint_kind kind) {
+    lt_checkpoint *checkpoint = &node->checkpoint;
+    if (checkpoint->slot < 0) {
+        checkpoint->slot = slot;
+        lt_slot_hold(&cache->memory, slot, LT_HELD_BY_TREE);
+    }
+    int32_t known_uses = kind == LT_CHECKPOINT_FORK ? 2 : 1;
+    checkpoint->kind = LT_MAX(checkpoint->kind, kind);
+    checkpoint->usage = (lt_usage){cache->eviction.clock, LT_MAX(checkpoint->usage.count, known_uses)};
+    lt_eviction_update(&cache->eviction, node);
+}
+
+void lt_lease_keep_state(lt_cache *cache, lt_lease *lease, lt_checkpoint_kind kind) {
+    lt_node *node = lease->node;
+    if (!node)
+        return;
+    const lt_state *state = lease->state.position == node->end ? &lease->state : &lease->spare;
+    if (state->position == node->end)
+        add_checkpoint(cache, node, state->slot, kind);
+}
+
+static void supersede_earlier_turns(lt_cache *cache, lt_node *last, int32_t turn_start) {
+    if (lt_tree_resume_point(&cache->tree, last, last->end) < turn_start)
+        return; /* this turn left none to replace them */
+    for (lt_node *node = last; node; node = node->parent) {
+        if (node->end < turn_start && node->checkpoint.kind == LT_CHECKPOINT_TURN) {
+            node->checkpoint.kind = LT_CHECKPOINT_SUPERSEDED;
+            lt_eviction_update(&cache->eviction, node);
+        }
+    }
+}
+
+void lt_lease_close(lt_cache *cache, lt_lease *lease, int32_t turn_start) {
+    if (lease->node) {
+        lt_lease_keep_state(cache, lease, LT_CHECKPOINT_TURN);
+        supersede_earlier_turns(cache, lease->node, turn_start);
+        lease->node->usage.last = cache->eviction.clock;
+    }
+    release(cache, lease);
+}
+
+/* Publishing. */
+
+/* The lease computed rows that the tree has already: it reads the tree's from now on, and frees its own. */
+static void adopt_pages(lt_cache *cache, lt_lease *lease, const lt_node *node) {
+    int32_t first = node->start / cache->tree.page_tokens, end = node->end / cache->tree.page_tokens;
+    for (int32_t number = first; number < end; number++) {
+        lt_page_drop(&cache->memory, lease->pages.items[number], LT_HELD_BY_REQUEST);
+        lease->pages.items[number] = *lt_node_page(&cache->tree, node, number);
+        lt_page_hold(&cache->memory, lease->pages.items[number], LT_HELD_BY_REQUEST);
+        lease->pages_sent = LT_MIN(lease->pages_sent, number);
+    }
+}
+
+/* Whether the lease alone has ever used its node, which can then simply grow. */
+static bool can_extend(const lt_node *node) {
+    return node->usage.count == 1 && !node->children.count && node->checkpoint.slot < 0;
+}
+
+static latens_status publish_rows(lt_cache *cache, lt_lease *lease, const int32_t *tokens, int32_t end,
+                                  latens_error *error) {
+    lt_tree *tree = &cache->tree;
+    while (lease->node->end < end) {
+        lt_node *node = lease->node;
+        if (can_extend(node))
+            return lt_tree_extend(tree, node, tokens, lease->pages.items, end) ? LATENS_OK
+                                                                               : LT_FAIL_MEMORY(error);
+        lt_node *next = lt_node_child(node, tokens[node->end]);
+        next = next ? lt_tree_split(tree, next, lt_node_match(next, tokens, end))
+                    : lt_tree_add_ghost(tree, node, tokens, end);
+        if (!next)
+            return LT_FAIL_MEMORY(error);
+        if (next->resident)
+            adopt_pages(cache, lease, next);
+        else
+            lt_tree_revive(tree, next, lease->pages.items);
+        lt_eviction_use(&cache->eviction, next);
+        pin(cache, lease, next);
+        unpin(cache, node);
+    }
+    return LATENS_OK;
+}
+
+latens_status lt_lease_publish(lt_cache *cache, lt_lease *lease, const int32_t *tokens, int32_t end,
+                               latens_error *error) {
+    drop_copy_source(cache, lease);
+    while (lease->marks.count && lease->marks.items[0].state.position <= end) {
+        lt_mark *mark = &lease->marks.items[0];
+        if (lease->node && mark->state.slot >= 0) {
+            LT_TRY(publish_rows(cache, lease, tokens, mark->state.position, error));
+            add_checkpoint(cache, lease->node, mark->state.slot, mark->kind);
+        }
+        drop_state(cache, &mark->state);
+        LT_VEC_REMOVE(&lease->marks, 0);
+    }
+    return lease->node ? publish_rows(cache, lease, tokens, end, error) : LATENS_OK;
+}

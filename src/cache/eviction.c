@@ -1,0 +1,101 @@
+#include "cache/eviction.h"
+
+#include "base/util.h"
+
+#include <math.h>
+
+/* The tree remembers this many times the tokens that the cache can hold, so T follows the workload over the
+ * same span. A token takes 4 bytes of host memory, and a node as much as NODE_TOKENS. */
+enum { HISTORY_FACTOR = 16, MAX_GHOST_TOKENS = 32 << 20, NODE_TOKENS = 64 };
+
+static int64_t history_tokens(const lt_tree *tree) {
+    int64_t capacity = (int64_t)tree->memory->pages.count * tree->page_tokens;
+    return LT_MIN(capacity * HISTORY_FACTOR, capacity + MAX_GHOST_TOKENS);
+}
+
+void lt_eviction_use(lt_eviction *eviction, lt_node *node) {
+    if (node->usage.count) {
+        double tokens = node->end - node->start, wait = (double)(eviction->clock - node->usage.last);
+        eviction->wait_tokens = fmin(eviction->wait_tokens + tokens, (double)history_tokens(eviction->tree));
+        eviction->mean_wait += (wait - eviction->mean_wait) * tokens / eviction->wait_tokens;
+    }
+    node->usage.count += node->usage.count < INT32_MAX;
+    node->usage.last = eviction->clock;
+}
+
+/* `yield` is the tokens saved for each token's worth of memory: 1 for rows that need no state. */
+static double rank(const lt_eviction *eviction, lt_usage usage, double yield) {
+    return (double)usage.last + fmax(eviction->mean_wait, 1) * log(usage.count * yield);
+}
+
+static bool can_lose_rows(const lt_node *node) {
+    return lt_node_is_leaf(node) && !node->pins;
+}
+
+static double worth(const lt_eviction *eviction, const lt_node *node) {
+    const lt_tree *tree = eviction->tree;
+    double state_tokens = (double)tree->memory->pages_per_state * tree->page_tokens;
+    /* Without this node's checkpoint, a hit falls back to the resume point before it. */
+    double saved = node->end - lt_tree_resume_point(tree, node->parent, node->start);
+    if (!can_lose_rows(node)) {
+        bool superseded = node->checkpoint.kind == LT_CHECKPOINT_SUPERSEDED;
+        return superseded ? -INFINITY : rank(eviction, node->checkpoint.usage, saved / state_tokens);
+    }
+    if (lt_tree_resume_point(tree, node, node->end) < node->end)
+        return -INFINITY; /* rows that no state follows save nothing */
+    return rank(eviction, node->usage, saved / (saved + state_tokens));
+}
+
+void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
+    lt_heap_remove(&node->link);
+    if (!node->parent) {
+        if (!node->children.count && !node->pins)
+            lt_tree_remove(eviction->tree, node);
+    } else if (can_lose_rows(node) || node->checkpoint.slot >= 0) {
+        lt_heap_insert(&eviction->residents, &node->link, worth(eviction, node));
+    } else if (!node->resident && !node->children.count) {
+        lt_heap_insert(&eviction->ghosts, &node->link, rank(eviction, node->usage, 1));
+    }
+}
+
+static void forget_ghosts(lt_eviction *eviction) {
+    lt_tree *tree = eviction->tree;
+    while (eviction->ghosts.least &&
+           tree->token_count + tree->node_count * NODE_TOKENS > history_tokens(tree)) {
+        lt_node *ghost = (lt_node *)eviction->ghosts.least, *parent = ghost->parent;
+        lt_tree_remove(tree, ghost);
+        if (!parent->resident || !parent->parent)
+            lt_eviction_update(eviction, parent);
+    }
+}
+
+/* Takes the leaf's last `pages` if a hit could resume before them, and otherwise all of it. */
+static void evict_rows(lt_eviction *eviction, lt_node *leaf, int32_t pages) {
+    lt_tree *tree = eviction->tree;
+    int32_t cut = LT_MAX(lt_node_page_end(tree, leaf) - pages, 0) * tree->page_tokens;
+    if (lt_tree_resume_point(tree, leaf, cut) > leaf->start)
+        lt_tree_split(tree, leaf, cut); /* if the host has no memory for that, the whole leaf goes */
+    lt_tree_evict(tree, leaf);
+    lt_eviction_update(eviction, leaf->parent);
+    lt_eviction_update(eviction, leaf);
+    lt_tree_merge_down(tree, leaf);
+}
+
+bool lt_eviction_make_room(lt_eviction *eviction, int32_t pages) {
+    const lt_pages *memory = eviction->tree->memory;
+    if (pages > memory->pages.count - lt_pages_in_use(memory))
+        return false;
+    while (lt_pages_unheld(memory) < pages && eviction->residents.least) {
+        lt_node *node = (lt_node *)eviction->residents.least;
+        if (worth(eviction, node) > node->link.key) { /* as when the checkpoint before it has gone */
+            lt_eviction_update(eviction, node);
+        } else if (can_lose_rows(node)) {
+            evict_rows(eviction, node, pages - lt_pages_unheld(memory));
+            forget_ghosts(eviction);
+        } else {
+            lt_tree_drop_checkpoint(eviction->tree, node);
+            lt_eviction_update(eviction, node);
+        }
+    }
+    return lt_pages_unheld(memory) >= pages;
+}

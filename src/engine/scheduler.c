@@ -1,0 +1,275 @@
+/* The scheduling policy. Each step is made in three passes.
+ *
+ * 1. Memory. Running requests, oldest first, reserve what their next token needs. One that cannot preempts
+ *    the youngest; if it is the youngest itself, it sits the step out. So the oldest always finishes.
+ * 2. Admission. Waiting requests, oldest first, take a seat and the pages for all of their prompt. One whose
+ *    prefix is about to be computed by another waits for that. Short ones may pass one that lacks memory.
+ * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves, and
+ * all that remains goes to those with the least to do, so that a short turn never waits for a long prompt. */
+#include "engine/scheduler_state.h"
+
+#include <stdlib.h>
+
+/* Waiting for another request costs two steps, which a shorter common prefix does not repay. */
+enum { MIN_SHARED_TOKENS = 32 };
+
+/* The tokens that the request could compute now. That is 1 when the next is being drawn by a step in flight.
+ */
+static int32_t tokens_ready(const lt_request *request) {
+    if (request->scheduled == request->final_length)
+        return 0;
+    return LT_MAX((int32_t)request->tokens.count - request->scheduled, 1);
+}
+
+/* Pass 1: memory. */
+
+/* Sets each running request's `chunk` to what it is ready and has memory for. False if memory ran short. */
+static bool reserve_for_running(lt_scheduler *scheduler) {
+    const lt_queue *running = &scheduler->queues[LT_RUNNING];
+    bool plenty = true;
+    for (size_t i = 0; i < running->count; i++) {
+        lt_request *request = running->items[i];
+        request->awaited = 0;
+        request->chunk = tokens_ready(request);
+        while (request->chunk &&
+               !lt_lease_reserve(&scheduler->cache, &request->lease, request->scheduled + 1)) {
+            plenty = false;
+            lt_request *youngest = running->items[running->count - 1];
+            if (youngest == request) {
+                request->chunk = 0;
+            } else {
+                lt_request_stop(scheduler, youngest, LT_WAITING);
+                scheduler->stats.preemptions++;
+            }
+        }
+    }
+    return plenty;
+}
+
+/* Pass 2: admission. */
+
+/* What the resume point will be for the first `common` tokens of a running request once it has published
+ * them. A state that is not yet scheduled can be had anywhere, by asking. */
+static int32_t coming_resume_point(const lt_scheduler *scheduler, const lt_request *leader, int32_t common) {
+    if (!lt_cache_has_states(&scheduler->cache) || common > leader->scheduled)
+        return common;
+    int32_t point = 0;
+    for (size_t i = 0; i < leader->lease.marks.count; i++) {
+        lt_state state = leader->lease.marks.items[i].state;
+        if (state.slot >= 0 && state.position <= common)
+            point = state.position;
+    }
+    return point;
+}
+
+/* Finds the running request that would let this one resume furthest beyond its match. Raises *fork to the
+ * longest prefix in common with any of them, if a checkpoint might be wanted there. */
+static lt_leader find_leader(const lt_scheduler *scheduler, const lt_request *request, const lt_match *match,
+                             int32_t *fork) {
+    const lt_queue *running = &scheduler->queues[LT_RUNNING];
+    const int32_t *tokens = request->tokens.items;
+    lt_leader best = {0};
+    for (size_t i = 0; i < running->count; i++) {
+        const lt_request *other = running->items[i];
+        if (!other->lease.node || lt_salt_compare(other->salt, request->salt) != 0)
+            continue;
+        /* What neither has in the tree is compared first: it tells most requests apart at once. */
+        int32_t from = LT_MAX(match->resume, other->lease.node->end);
+        int32_t end = LT_MIN(lt_request_hit_limit(request), (int32_t)other->tokens.count);
+        if (from >= end || tokens[from] != other->tokens.items[from])
+            continue;
+        int32_t common = from + lt_common_prefix(tokens + from, other->tokens.items + from, end - from);
+        int32_t point = coming_resume_point(scheduler, other, common);
+        bool leads = point > best.position && point >= match->resume + MIN_SHARED_TOKENS;
+        if ((!leads && common <= *fork) || lt_common_prefix(tokens, other->tokens.items, from) < from)
+            continue;
+        *fork = LT_MAX(*fork, common);
+        if (leads)
+            best = (lt_leader){.seat = other->seat, .arrival = other->arrival, .position = point};
+    }
+    return best;
+}
+
+/* Whether the request's leader has yet to publish what they share. If so, it is asked to hurry there and to
+ * leave a checkpoint. */
+static latens_status follow_leader(lt_scheduler *scheduler, lt_request *request, bool *following,
+                                   latens_error *error) {
+    int32_t position = request->leader.position;
+    lt_request *leader = scheduler->occupants[request->leader.seat];
+    *following = position && leader && leader->arrival == request->leader.arrival && leader->lease.node &&
+                 leader->lease.node->end < position;
+    if (!*following || position <= leader->scheduled)
+        return LATENS_OK;
+    leader->awaited = leader->awaited ? LT_MIN(leader->awaited, position) : position;
+    return lt_lease_mark(&scheduler->cache, &leader->lease, position, LT_CHECKPOINT_FORK, error);
+}
+
+/* The checkpoints of a prompt. Those at intervals are added as chunks are written, and the one at the end of
+ * the reply when the lease closes. */
+static latens_status mark_checkpoints(const lt_cache *cache, lt_request *request, int32_t fork,
+                                      latens_error *error) {
+    lt_lease *lease = &request->lease;
+    /* A resend has to compute its last token. */
+    LT_TRY(lt_lease_mark(cache, lease, request->prompt_count - 1, LT_CHECKPOINT_TURN, error));
+    /* The next turn's template may rewrite everything after this. */
+    LT_TRY(lt_lease_mark(cache, lease, request->stable_count, LT_CHECKPOINT_TURN, error));
+    if (fork < lt_request_hit_limit(request))
+        LT_TRY(lt_lease_mark(cache, lease, fork, LT_CHECKPOINT_FORK, error));
+    return LATENS_OK;
+}
+
+static void count_lookup(lt_scheduler *scheduler, lt_request *request, const lt_match *match) {
+    latens_stats *stats = &scheduler->stats;
+    request->was_admitted = true;
+    request->cached_tokens = match->resume;
+    stats->prompt_tokens += (uint64_t)request->prompt_count;
+    if (!scheduler->cache.enabled || request->prompt_logprobs >= 0)
+        return;
+    stats->prefix_queries += (uint64_t)request->prompt_count;
+    stats->prefix_hits += (uint64_t)match->resume;
+    stats->missed_no_state += (uint64_t)(match->rows - match->resume);
+    stats->missed_evicted += (uint64_t)(match->seen - match->rows);
+    stats->missed_unseen += (uint64_t)(request->prompt_count - match->seen);
+}
+
+/* By the request's last lookup. A page is kept back for each running request, or the newcomer would soon be
+ * preempted. A prompt is short if one step can compute what it misses. */
+static bool may_enter(const lt_scheduler *scheduler, const lt_request *request, bool only_short) {
+    int32_t spare = lt_cache_available(&scheduler->cache) - (int32_t)scheduler->queues[LT_RUNNING].count;
+    return request->pages_wanted <= spare &&
+           (!only_short || request->tokens_missing <= scheduler->limits.tokens);
+}
+
+typedef enum admission { ADMITTED, FOLLOWING, BLOCKED } admission;
+
+static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, bool only_short,
+                                  admission *outcome, latens_error *error) {
+    lt_cache *cache = &scheduler->cache;
+    bool following, opened;
+    LT_TRY(follow_leader(scheduler, request, &following, error));
+    *outcome = following ? FOLLOWING : BLOCKED;
+    if (following || !may_enter(scheduler, request, only_short))
+        return LATENS_OK;
+
+    lt_match match =
+        lt_cache_match(cache, request->salt, request->tokens.items, lt_request_hit_limit(request));
+    int32_t fork = match.seen, length = (int32_t)request->tokens.count;
+    request->leader = find_leader(scheduler, request, &match, &fork);
+    if (request->leader.position) {
+        *outcome = FOLLOWING;
+        return follow_leader(scheduler, request, &following, error);
+    }
+
+    request->pages_wanted = lt_lease_cost(cache, &match, length);
+    request->tokens_missing = length - match.resume;
+    if (!may_enter(scheduler, request, only_short))
+        return LATENS_OK;
+    LT_TRY(lt_lease_open(cache, &request->lease, &match, length, request->final_length, &opened, error));
+    if (!opened)
+        return LATENS_OK;
+    *outcome = ADMITTED;
+    if (!request->was_admitted)
+        count_lookup(scheduler, request, &match);
+    lt_request_start(scheduler, request, match.resume);
+    request->chunk = tokens_ready(request);
+    return mark_checkpoints(cache, request, fork, error);
+}
+
+static latens_status admit_waiting(lt_scheduler *scheduler, latens_error *error) {
+    const lt_queue *waiting = &scheduler->queues[LT_WAITING], *running = &scheduler->queues[LT_RUNNING];
+    size_t max_running = (size_t)LT_MIN(scheduler->limits.seats, scheduler->limits.tokens);
+    bool passing = false;
+    for (size_t i = 0; i < waiting->count && running->count < max_running;) {
+        lt_request *request = waiting->items[i];
+        admission outcome;
+        LT_TRY(try_to_admit(scheduler, request, passing, &outcome, error));
+        /* A request may be passed only while it has to wait for its elders anyway, which bounds its wait. */
+        if (outcome == BLOCKED && (!running->count || running->items[0]->arrival > request->arrival))
+            break;
+        passing |= outcome == BLOCKED;
+        i += outcome != ADMITTED;
+    }
+    return LATENS_OK;
+}
+
+/* Pass 3: tokens. */
+
+/* A request that others wait for counts only what they wait for. */
+static int32_t work_left(const lt_request *request) {
+    return request->awaited ? request->awaited - request->scheduled : tokens_ready(request);
+}
+
+static int compare(int32_t a_key, int32_t b_key, const lt_request *a, const lt_request *b) {
+    return a_key != b_key ? (a_key > b_key) - (a_key < b_key)
+                          : (a->arrival > b->arrival) - (a->arrival < b->arrival);
+}
+
+static int by_work_left(const void *left, const void *right) {
+    const lt_request *a = *(lt_request *const *)left, *b = *(lt_request *const *)right;
+    return compare(work_left(a), work_left(b), a, b);
+}
+
+static int by_chunk(const void *left, const void *right) {
+    const lt_request *a = *(lt_request *const *)left, *b = *(lt_request *const *)right;
+    return compare(a->chunk, b->chunk, a, b);
+}
+
+/* Adds up to `tokens` to the request's chunk, and says how many. */
+static int32_t grant(lt_request *request, int32_t tokens) {
+    int32_t granted = LT_MIN(tokens, tokens_ready(request) - request->chunk);
+    request->chunk += granted;
+    return granted;
+}
+
+/* Leaves the prefills in the order of their chunks. */
+static void divide_among_prefills(lt_queue *prefills, int32_t budget) {
+    budget -= grant(prefills->items[0], (budget + 1) / 2);
+    qsort(prefills->items, prefills->count, sizeof *prefills->items, by_work_left);
+    for (size_t i = 0; i < prefills->count; i++)
+        budget -= grant(prefills->items[i], budget);
+    qsort(prefills->items, prefills->count, sizeof *prefills->items, by_chunk);
+}
+
+static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
+    const lt_queue *running = &scheduler->queues[LT_RUNNING];
+    lt_queue *prefills = &scheduler->prefills;
+    prefills->count = 0;
+    for (size_t i = 0; i < running->count; i++) {
+        lt_request *request = running->items[i];
+        if (request->chunk == 1) {
+            LT_TRY(lt_request_emit(scheduler, request, step, error));
+        } else if (request->chunk) {
+            request->chunk = 0;
+            prefills->items[prefills->count++] = request;
+        }
+    }
+    if (prefills->count)
+        divide_among_prefills(prefills, scheduler->limits.tokens - (int32_t)step->tokens.count);
+    for (size_t i = 0; i < prefills->count; i++) {
+        if (prefills->items[i]->chunk)
+            LT_TRY(lt_request_emit(scheduler, prefills->items[i], step, error));
+    }
+    return LATENS_OK;
+}
+
+static latens_status make_step(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
+    if (reserve_for_running(scheduler))
+        LT_TRY(admit_waiting(scheduler, error));
+    return fill_step(scheduler, step, error);
+}
+
+latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
+    lt_step_clear(step);
+    uint64_t in_flight = scheduler->stats.steps - scheduler->steps_completed;
+    if (in_flight == LT_STEPS_IN_FLIGHT)
+        return LATENS_OK;
+    LT_TRY(make_step(scheduler, step, error));
+    bool has_work = scheduler->queues[LT_RUNNING].count || scheduler->queues[LT_WAITING].count;
+    if (has_work && !step->sequences.count && !in_flight) {
+        /* One request needs the whole cache, even the page that the tree keeps at the end of its prefix. */
+        lt_scheduler_reset_prefix_cache(scheduler);
+        LT_TRY(make_step(scheduler, step, error));
+    }
+    scheduler->stats.steps += step->sequences.count > 0;
+    return LATENS_OK;
+}

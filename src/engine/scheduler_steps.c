@@ -1,0 +1,186 @@
+/* Writing a request's part of a step, and reading its results. */
+#include "engine/scheduler_state.h"
+
+#include <stdlib.h>
+
+#define PUSH(vec, ...)                      \
+    do {                                    \
+        if (!LT_VEC_PUSH(vec, __VA_ARGS__)) \
+            return LT_FAIL_MEMORY(error);   \
+    } while (0)
+
+static latens_status emit_seating(lt_request *request, lt_step *step, latens_error *error) {
+    PUSH(&step->seatings, (lt_seating){.seat = request->seat, .prompt_count = request->prompt_count});
+    lt_seating *seating = &step->seatings.items[step->seatings.count - 1];
+    seating->sampling = calloc(1, sizeof *seating->sampling);
+    if (!seating->sampling)
+        return LT_FAIL_MEMORY(error);
+    memcpy(seating->sampling, request->sampling, lt_sampling_bytes(request->sampling));
+    if (lt_has_penalties(seating->sampling)) {
+        size_t bytes = request->tokens.count * sizeof *seating->history;
+        seating->history = malloc(bytes);
+        if (!seating->history)
+            return LT_FAIL_MEMORY(error);
+        memcpy(seating->history, request->tokens.items, bytes);
+        seating->history_count = (int32_t)request->tokens.count;
+    }
+    request->seated = true;
+    if (request->first_scheduled == 0)
+        request->first_scheduled = lt_now();
+    return LATENS_OK;
+}
+
+static latens_status emit_pages(const lt_scheduler *scheduler, lt_request *request, lt_step *step,
+                                latens_error *error) {
+    lt_lease *lease = &request->lease;
+    int page_tokens = scheduler->cache.tree.page_tokens;
+    int32_t end = request->scheduled + request->chunk,
+            table = request->seat * scheduler->limits.pages_per_seat;
+    for (; lease->pages_sent * page_tokens < end; lease->pages_sent++)
+        PUSH(&step->page_changes,
+             (lt_table_change){table + lease->pages_sent, lease->pages.items[lease->pages_sent]});
+    if (!request->seated && lease->copy_source >= 0)
+        PUSH(&step->copies,
+             (lt_page_copy){lease->copy_source, lease->pages.items[request->scheduled / page_tokens]});
+    return LATENS_OK;
+}
+
+static latens_status emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *step,
+                                     latens_error *error) {
+    const int32_t *pages = lt_slot_pages(memory, slot);
+    for (int piece = 0; piece < memory->pages_per_state; piece++)
+        PUSH(&step->slot_changes, (lt_table_change){slot * memory->pages_per_state + piece, pages[piece]});
+    return LATENS_OK;
+}
+
+/* The token at position p is the step's number `offset + p`. A snapshot that finds no room is left out. */
+static latens_status emit_saves(lt_scheduler *scheduler, lt_request *request, int32_t offset, lt_step *step,
+                                latens_error *error) {
+    lt_cache *cache = &scheduler->cache;
+    lt_lease *lease = &request->lease;
+    int32_t start = request->scheduled, end = start + request->chunk;
+    int64_t interval = scheduler->retention_interval;
+    for (int64_t at = interval ? lt_round_up(start + 1, interval) : INT64_MAX; at <= end; at += interval)
+        LT_TRY(lt_lease_mark(cache, lease, (int32_t)at, LT_CHECKPOINT_PERIODIC, error));
+
+    for (size_t i = 0; i < lease->marks.count && lease->node; i++) {
+        lt_state *snapshot = &lease->marks.items[i].state;
+        if (snapshot->position == end) {
+            snapshot->slot = lease->spare.slot;
+            lt_slot_hold(&cache->memory, snapshot->slot, LT_HELD_BY_REQUEST);
+        } else if (snapshot->position > start && snapshot->position < end) {
+            snapshot->slot = lt_cache_take_slot(cache);
+            if (snapshot->slot < 0)
+                continue;
+            LT_TRY(emit_slot_pages(&cache->memory, snapshot->slot, step, error));
+            PUSH(&step->saves, (lt_state_save){offset + snapshot->position - 1, snapshot->slot});
+        }
+    }
+
+    lt_state written = {lease->spare.slot, end};
+    if (lease->spare.position < 0)
+        LT_TRY(emit_slot_pages(&cache->memory, written.slot, step, error));
+    PUSH(&step->saves, (lt_state_save){offset + end - 1, written.slot});
+    lease->spare = lease->state;
+    lease->state = written;
+    return LATENS_OK;
+}
+
+static latens_status emit_draws(const lt_request *request, int32_t offset, lt_part *part, lt_step *step,
+                                latens_error *error) {
+    const int32_t *tokens = request->tokens.items;
+    int32_t scores_end = LT_MIN(part->end, request->prompt_count - 1);
+    part->first_draw = (int32_t)step->draws.count;
+    for (int32_t at = LT_MAX(request->scheduled, request->scored); at < scores_end; at++) {
+        lt_draw score = {request->seat, at + 1, tokens[at + 1], request->prompt_logprobs};
+        PUSH(&step->draws, (lt_step_draw){offset + at, score});
+        part->score_count++;
+    }
+    part->generates = request->max_tokens > 0 && part->end >= (int32_t)request->tokens.count;
+    if (!part->score_count || scores_end < part->end) {
+        /* Where no token is wanted, the logits still tell whether the chunk's rows are fit to be shared. */
+        lt_draw last = {request->seat, part->end, .given = part->generates ? -1 : 0,
+                        .top_count = part->generates ? request->logprobs : -1};
+        PUSH(&step->draws, (lt_step_draw){offset + part->end - 1, last});
+    }
+    part->draw_count = (int32_t)step->draws.count - part->first_draw;
+    return LATENS_OK;
+}
+
+latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_step *step,
+                              latens_error *error) {
+    int32_t start = request->scheduled, offset = (int32_t)step->tokens.count - start;
+    lt_part part = {.request = request, .end = start + request->chunk};
+    LT_TRY(emit_pages(scheduler, request, step, error));
+    if (!request->seated)
+        LT_TRY(emit_seating(request, step, error));
+    int32_t resume_slot = start ? request->lease.state.slot : -1;
+    PUSH(&step->sequences, (lt_step_sequence){request->seat, start, request->chunk, resume_slot});
+    for (int32_t at = start; at < part.end; at++)
+        PUSH(&step->tokens, at < (int32_t)request->tokens.count ? request->tokens.items[at] : ~request->seat);
+    if (lt_cache_has_states(&scheduler->cache))
+        LT_TRY(emit_saves(scheduler, request, offset, step, error));
+    LT_TRY(emit_draws(request, offset, &part, step, error));
+
+    size_t lane = scheduler->stats.steps % LT_STEPS_IN_FLIGHT;
+    PUSH(&scheduler->flights[lane], part);
+    request->parts[lane] = (int32_t)scheduler->flights[lane].count - 1;
+    request->scheduled = part.end;
+    return LATENS_OK;
+}
+
+static latens_status take_token(lt_scheduler *scheduler, lt_request *request, int32_t token,
+                                latens_error *error) {
+    PUSH(&request->tokens, token);
+    scheduler->stats.generated_tokens++;
+    const lt_node *node = request->lease.node;
+    if (node && node->children.count && !lt_node_child(node, token)) /* the reply parts from an earlier one */
+        lt_lease_keep_state(&scheduler->cache, &request->lease, LT_CHECKPOINT_FORK);
+    return LATENS_OK;
+}
+
+static latens_status complete_part(lt_scheduler *scheduler, const lt_part *part,
+                                   const latens_logprobs *results, lt_request_update *update,
+                                   latens_error *error) {
+    lt_request *request = part->request;
+    *update = (lt_request_update){.user = request->user};
+    for (int32_t i = 0; i < part->draw_count; i++)
+        update->not_finite |= results[i].token == LT_TOKEN_NOT_FINITE;
+    if (update->not_finite)
+        return LATENS_OK;
+    LT_TRY(lt_lease_publish(&scheduler->cache, &request->lease, request->tokens.items, part->end, error));
+    update->scores = part->score_count ? results : NULL;
+    update->score_count = part->score_count;
+    request->scored += part->score_count;
+    update->at_length = part->end == request->final_length;
+    if (!part->generates)
+        return LATENS_OK;
+    update->token = &results[part->draw_count - 1];
+    return take_token(scheduler, request, update->token->token, error);
+}
+
+latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logprobs *results,
+                                    const lt_request_update **updates, size_t *update_count,
+                                    latens_error *error) {
+    *updates = scheduler->updates;
+    *update_count = 0;
+    if (scheduler->steps_completed == scheduler->stats.steps)
+        return LT_FAIL(error, LATENS_INTERNAL, "no step is in flight");
+    size_t lane = scheduler->steps_completed++ % LT_STEPS_IN_FLIGHT;
+    lt_flight *flight = &scheduler->flights[lane];
+    for (size_t i = 0; i < flight->count; i++) {
+        const lt_part *part = &flight->items[i];
+        lt_request *request = part->request;
+        if (!request)
+            continue;
+        lt_request_update *update = &scheduler->updates[*update_count];
+        request->parts[lane] = -1;
+        LT_TRY(complete_part(scheduler, part, results + part->first_draw, update, error));
+        bool ended = update->at_length || update->not_finite;
+        if (ended)
+            lt_request_stop(scheduler, request, LT_ENDED);
+        *update_count += ended || update->token || update->score_count;
+    }
+    flight->count = 0;
+    return LATENS_OK;
+}
