@@ -20,11 +20,7 @@ struct latens_chat {
 };
 
 /* Where a byte of the prompt came from, from the most trusted to the least. */
-enum {
-    LT_FROM_TEMPLATE,
-    LT_FROM_CLIENT,  /* the system prompt, the model's own replies, tool definitions and variables */
-    LT_FROM_OUTSIDER /* a user or a tool */
-};
+enum { LT_FROM_TEMPLATE, LT_FROM_ASSISTANT, LT_FROM_OTHERS };
 
 /* Checks the conversation and makes the template's variables of it, all but add_generation_prompt. The
  * caller releases *variables, whatever the result. */

@@ -94,22 +94,23 @@ static bool quotes(const char *source, const char *word) {
 }
 
 /* Some templates build a special token of the role, so it counts as the template's own text. It must
- * therefore be one of the usual four, or a word that the template itself names. */
+ * therefore be one of the usual five, or a word that the template itself names. */
 static latens_status prepare_role(const lt_chat_template *template, json_object *message, const char *name,
                                   latens_error *error) {
     json_object *role;
     LT_TRY(require_field(message, name, "role", json_type_string, &role, error));
     const char *word = json_object_get_string(role);
-    bool from_client =
-        lt_json_is(role, "system") || lt_json_is(role, "developer") || lt_json_is(role, "assistant");
+    bool usual = lt_json_is(role, "system") || lt_json_is(role, "developer") || lt_json_is(role, "user") ||
+                 lt_json_is(role, "assistant") || lt_json_is(role, "tool");
     bool named =
         strspn(word, "abcdefghijklmnopqrstuvwxyz_") == string_length(role) && quotes(template->source, word);
-    if (!from_client && !named && !lt_json_is(role, "user") && !lt_json_is(role, "tool"))
+    if (!usual && !named)
         return LT_FAIL_JSON(error, role, path_of("%s.role", name).text,
                             "system, developer, user, assistant or tool");
     if (lt_json_is(role, "developer") && !named && !json_object_set_string(role, "system"))
         return LT_FAIL_MEMORY(error);
-    lt_jinja_set_origin(message, from_client ? LT_FROM_CLIENT : LT_FROM_OUTSIDER);
+    if (lt_json_is(role, "assistant"))
+        lt_jinja_set_origin(message, LT_FROM_ASSISTANT);
     lt_jinja_set_origin(role, LT_FROM_TEMPLATE);
     return LATENS_OK;
 }
@@ -296,11 +297,10 @@ latens_status lt_chat_variables(const latens_chat *chat, const latens_conversati
                                 latens_error *error) {
     const char *given = conversation->variables ? conversation->variables : "{}";
     LT_TRY(parse(given, strlen(given), json_type_object, "chat_template_kwargs", variables, error));
-    lt_jinja_set_origin(*variables, LT_FROM_CLIENT);
+    lt_jinja_set_origin(*variables, LT_FROM_OTHERS);
     LT_TRY(add_named_tokens(chat->tokenizer, *variables, error));
     if (!lt_json_get(*variables, "documents"))
         LT_TRY(put_none(*variables, "documents", error));
-    lt_jinja_set_origin(lt_json_get(*variables, "documents"), LT_FROM_OUTSIDER);
     LT_TRY(add_tools(*variables, conversation->tools, error));
     *chosen = lt_json_get(*variables, "tools") && chat->with_tools.source ? &chat->with_tools : &chat->plain;
     return add_messages(*chosen, *variables, conversation->messages, error);

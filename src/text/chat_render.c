@@ -81,8 +81,23 @@ static latens_status find_generation_prefix(rendering *r, size_t *start, latens_
     return status;
 }
 
+/* The model writes these as tokens, so in its own messages they become tokens again. They forge no turn. */
+static void release_reasoning_tags(lt_jinja_output *output) {
+    static const char *const tags[] = {"<think>", "</think>"};
+    const char *text = output->text.data, *end = text + output->text.length;
+    for (size_t i = 0; i < LT_COUNT(tags); i++) {
+        size_t length = strlen(tags[i]);
+        for (const char *at = text; (at = memmem(at, (size_t)(end - at), tags[i], length)); at += length) {
+            char *origins = output->origins.data + (at - text);
+            if (!memchr(origins, LT_FROM_OTHERS, length))
+                memset(origins, LT_FROM_TEMPLATE, length);
+        }
+    }
+}
+
 /* The runs of text that came from the conversation. */
 static latens_status find_plain_spans(rendering *r, latens_error *error) {
+    release_reasoning_tags(&r->output);
     const char *origins = r->output.origins.data;
     for (size_t start = 0, end = 0; start < r->output.text.length; start = end) {
         while (end < r->output.text.length && origins[end] == origins[start])

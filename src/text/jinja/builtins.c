@@ -109,6 +109,21 @@ static lt_jvalue make_dict(const lt_jcall *call) {
     return dict;
 }
 
+/* A joiner's object lists what it will give: "" once, and then its separator every time. */
+static lt_jvalue next_joint(const lt_jcall *call) {
+    lt_jlist *joints = call->self.list;
+    lt_jvalue joint = lt_jlist_at(joints, 0);
+    if (joints->count > 1)
+        lt_jlist_remove(call->vm, joints, 0);
+    return joint;
+}
+
+static lt_jvalue make_joiner(const lt_jcall *call) {
+    static const lt_jbuiltin joiner = {"joiner", next_joint, "", 0};
+    lt_jvalue separator = lt_jor(call->arg[0], lt_jstring(call->vm, lt_jstr_of(", ")));
+    return lt_jbind(call->vm, &joiner, lt_jpair(call->vm, lt_jstring(call->vm, lt_jstr_of("")), separator));
+}
+
 static lt_jvalue raise_exception(const lt_jcall *call) {
     lt_jstr message = lt_jto_str(call->vm, call->arg[0]);
     lt_jfail(call->vm, "%.*s", LT_JSHOW(message));
@@ -120,13 +135,14 @@ static lt_jvalue strftime_now(const lt_jcall *call) {
     struct tm local;
     if (!localtime_r(&now, &local))
         lt_jfail(call->vm, "the local time cannot be read");
-    size_t size = 32 * format.length + 1; /* no two-byte field is wider than 64 */
+    size_t size = 32 * format.length + 1; /* a field such as %c takes under 64 bytes */
     char *text = lt_jalloc(call->vm, size, 1);
     size_t length = strftime(text, size, lt_jstr_terminated(call->vm, format), &local);
     return lt_jstring(call->vm, (lt_jstr){.bytes = text, .length = length});
 }
 
 const lt_jbuiltin lt_jglobals[] = {{"dict", make_dict, NULL, LT_JDICT},
+                                   {"joiner", make_joiner, "sep?", 0},
                                    {"namespace", make_dict, NULL, LT_JNAMESPACE},
                                    {"raise_exception", raise_exception, "message", 0},
                                    {"range", make_range, "start stop? step?", 0},

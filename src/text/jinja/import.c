@@ -19,10 +19,12 @@ static lt_jvalue import_string(lt_jvm *vm, const char *text, size_t length, uint
     return lt_jstring(vm, lt_jstr_copy(vm, text, length, origin));
 }
 
-static lt_jvalue import_integer(const json_object *json) {
-    uint64_t huge = json_object_get_uint64(json);
-    return huge > INT64_MAX ? (lt_jvalue){.kind = LT_JHUGE, .huge = huge}
-                            : lt_jint(json_object_get_int64(json));
+/* The parser turns an integer beyond 64 bits into a double, but keeps its spelling. */
+static lt_jvalue import_double(lt_jvm *vm, json_object *json) {
+    const char *spelling = json_object_get_userdata(json);
+    if (spelling && !spelling[strspn(spelling, "-0123456789")])
+        return (lt_jvalue){.kind = LT_JHUGE, .digits = lt_jstr_terminated(vm, lt_jstr_of(spelling))};
+    return lt_jfloat(json_object_get_double(json));
 }
 
 static lt_jvalue import_array(lt_jvm *vm, const json_object *json, uint8_t origin) {
@@ -50,9 +52,9 @@ lt_jvalue lt_jimport(lt_jvm *vm, json_object *json, uint8_t origin) {
     case json_type_boolean:
         return lt_jbool(json_object_get_boolean(json));
     case json_type_int:
-        return import_integer(json);
+        return lt_jint(json_object_get_int64(json));
     case json_type_double:
-        return lt_jfloat(json_object_get_double(json));
+        return import_double(vm, json);
     case json_type_string:
         return import_string(vm, json_object_get_string(json), (size_t)json_object_get_string_len(json),
                              origin);

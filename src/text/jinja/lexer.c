@@ -1,6 +1,8 @@
 /* Source to tokens, with Jinja's trim_blocks and lstrip_blocks on. */
 #include "text/jinja/parser.h"
 
+#include "base/utf8.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <utf8proc.h>
@@ -282,8 +284,17 @@ static lexer start_lexer(lt_jvm *vm, lt_jstr source) {
     return (lexer){.vm = vm, .source = copy, .at = copy, .end = end};
 }
 
+static void require_utf8(lexer *l) {
+    const char *valid_end = l->source + lt_utf8_valid_prefix(l->source, (size_t)(l->end - l->source));
+    if (valid_end == l->end)
+        return;
+    advance(l, valid_end);
+    lt_jfail(l->vm, "the template is not UTF-8; save it in that encoding");
+}
+
 const lt_jtoken *lt_jtokenize(lt_jvm *vm, lt_jstr source) {
     lexer l = start_lexer(vm, source);
+    require_utf8(&l);
     for (;;) {
         const char *tag = next_tag(&l);
         lex_text(&l, tag);

@@ -21,13 +21,22 @@ static void put(printer *p, const char *text) {
     lt_jstr_puts(p->vm, &p->text, text);
 }
 
+/* Writes "D.DDDe+XX", and returns whether that reads back as `real`. Doubles lie closer together below a
+ * power of two than above it, so there the next decimal up can do so when the nearest does not. */
+static bool round_trips(double real, int decimals, char *text, size_t size) {
+    snprintf(text, size, "%.*e", decimals, real);
+    char *last_digit = strchr(text, 'e') - 1;
+    if (fabs(strtod(text, NULL)) < fabs(real) && *last_digit != '9')
+        ++*last_digit;
+    return strtod(text, NULL) == real;
+}
+
 /* The fewest digits that read back as the same double, laid out as Python does. */
 static void print_finite(printer *p, double real) {
     char text[40];
     int decimals = 0;
-    do
-        snprintf(text, sizeof text, "%.*e", decimals, real);
-    while (strtod(text, NULL) != real && ++decimals < 17);
+    while (!round_trips(real, decimals, text, sizeof text) && decimals < 16)
+        decimals++;
     lt_jspend(p->vm, 32 * (size_t)(decimals + 1));
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
@@ -46,12 +55,9 @@ static void print_float(printer *p, double real) {
         put(p, p->json ? "Infinity" : "inf");
 }
 
-static void print_integer(printer *p, lt_jvalue value) {
+static void print_integer(printer *p, int64_t integer) {
     char text[24];
-    if (value.kind == LT_JHUGE)
-        snprintf(text, sizeof text, "%" PRIu64, value.huge);
-    else
-        snprintf(text, sizeof text, "%" PRId64, value.integer);
+    snprintf(text, sizeof text, "%" PRId64, integer);
     put(p, text);
 }
 
@@ -169,8 +175,10 @@ static void print_value(printer *p, lt_jvalue value) {
         put(p, p->json ? "true" : "True");
     else if (value.kind == LT_JBOOL)
         put(p, p->json ? "false" : "False");
-    else if (value.kind == LT_JINT || value.kind == LT_JHUGE)
-        print_integer(p, value);
+    else if (value.kind == LT_JINT)
+        print_integer(p, value.integer);
+    else if (value.kind == LT_JHUGE)
+        put(p, value.digits);
     else if (value.kind == LT_JFLOAT)
         print_float(p, value.real);
     else if (value.kind == LT_JSTRING)

@@ -1,6 +1,8 @@
 /* Types, truth, iteration, indexing and slicing. */
 #include "text/jinja/value.h"
 
+#include <stdlib.h>
+
 lt_jvalue lt_jstring(lt_jvm *vm, lt_jstr text) {
     lt_jstr *string = LT_JNEW(vm, lt_jstr);
     *string = text;
@@ -10,7 +12,7 @@ lt_jvalue lt_jstring(lt_jvm *vm, lt_jstr text) {
 const char *lt_jtype_name(lt_jvalue value) {
     static const char *const names[] = {[LT_JABSENT] = "nothing", [LT_JUNDEFINED] = "an undefined value",
                                         [LT_JNONE] = "none",      [LT_JBOOL] = "a boolean",
-                                        [LT_JINT] = "an integer", [LT_JHUGE] = "an integer beyond 63 bits",
+                                        [LT_JINT] = "an integer", [LT_JHUGE] = "an integer beyond 64 bits",
                                         [LT_JFLOAT] = "a float",  [LT_JSTRING] = "a string",
                                         [LT_JLIST] = "a list",    [LT_JTUPLE] = "a tuple",
                                         [LT_JRANGE] = "a range",  [LT_JVIEW] = "a view of a dict",
@@ -41,7 +43,7 @@ double lt_jas_float(lt_jvm *vm, lt_jvalue value) {
     if (!lt_jis_number(value))
         lt_jmismatch(vm, "a number", value);
     return value.kind == LT_JFLOAT  ? value.real
-           : value.kind == LT_JHUGE ? (double)value.huge
+           : value.kind == LT_JHUGE ? strtod(value.digits, NULL)
                                     : (double)value.integer;
 }
 

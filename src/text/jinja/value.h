@@ -10,7 +10,7 @@ typedef enum lt_jkind {
     LT_JNONE,
     LT_JBOOL,
     LT_JINT,
-    LT_JHUGE, /* a JSON integer from 2^63 up: printed exactly, and a float in arithmetic */
+    LT_JHUGE, /* a JSON integer beyond 64 bits: printed exactly, and a float in arithmetic */
     LT_JFLOAT,
     LT_JSTRING,
     /* These five hold a list. */
@@ -32,8 +32,8 @@ typedef struct lt_jvalue {
     lt_jkind kind;
     bool markup; /* a string that went through `safe` or `escape` */
     union {
-        int64_t integer; /* also a bool */
-        uint64_t huge;
+        int64_t integer;    /* also a bool */
+        const char *digits; /* of a huge integer */
         double real;
         const lt_jstr *string;
         const lt_jstr *missing; /* undefined: the name that was looked for, or NULL */
