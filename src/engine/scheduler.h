@@ -11,8 +11,6 @@
 #include "cache/registry.h"
 #include "engine/step.h"
 
-enum { LT_STEPS_IN_FLIGHT = 2 };
-
 typedef struct lt_scheduler lt_scheduler;
 typedef struct lt_request lt_request;
 

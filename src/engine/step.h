@@ -11,6 +11,8 @@
 #include "base/containers.h"
 #include "kernels/kernels.h"
 
+enum { LT_STEPS_IN_FLIGHT = 2 };
+
 /* A request takes a seat, for the first time or after preemption. The step owns copies of both arrays. */
 typedef struct lt_seating {
     int32_t seat;

@@ -100,4 +100,14 @@ static inline void *lt_scratch_take(lt_exec *exec, size_t bytes) {
     return taken;
 }
 
+/* Activations whose rows each start on a 16-byte boundary, and the scratch that they take. */
+static inline size_t lt_rows_bytes(int rows, int width, lt_dtype dtype) {
+    return lt_device_align((size_t)rows * (size_t)lt_round_up(width, 8) * lt_dtype_bytes(dtype));
+}
+
+static inline lt_rows lt_take_rows(lt_exec *exec, int rows, int width, lt_dtype dtype) {
+    lt_rows taken = {lt_scratch_take(exec, lt_rows_bytes(rows, width, dtype)), dtype, lt_round_up(width, 8)};
+    return taken;
+}
+
 #endif

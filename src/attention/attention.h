@@ -1,0 +1,49 @@
+/* The two operations through which a model attends, the same on every back end.
+ *
+ * lt_cache_update writes the step's rows. lt_attend then reads the cache alone, so it sees every row as
+ * stored, and cutting a prompt into chunks cannot change what rounding does. */
+#ifndef LT_ATTENTION_ATTENTION_H
+#define LT_ATTENTION_ATTENTION_H
+
+#include "kernels/scratch.h"
+
+/* The transforms get their rotations from the step. */
+typedef struct lt_attention_layer {
+    lt_attention_shape shape; /* for MLA, that of the absorbed form */
+    float scale;
+    lt_head_transform row_transform, query_transform;
+    lt_up_projection up; /* MLA only; otherwise zero */
+} lt_attention_layer;
+
+/* One step, as all attention layers see it. */
+typedef struct lt_attention_step {
+    const lt_kernels *kernels;
+    const lt_attention_backend *backend;
+    lt_target target;
+    int max_tokens; /* of any step */
+    lt_attention_batch batch;
+    const int32_t *slots;   /* [tokens] */
+    const float *rotations; /* [tokens][rope_dim] */
+    /* Host copies of the batch's arrays. Sequences with fewer queries come first. When each has one, the work
+     * queued does not depend on these, so a graph can hold it. */
+    const int32_t *host_query_starts, *host_lengths, *host_seats;
+} lt_attention_step;
+
+/* `rows` is [tokens][cache.width], before the row transform. */
+void lt_cache_update(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+                     lt_paged_rows cache, lt_rows rows);
+
+/* `queries` is [tokens][heads][head_dim], before the query transform, and is overwritten. `output` is
+ * [tokens][heads][value_dim]; for MLA those are the expanded sizes. */
+void lt_attend(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+               lt_paged_rows cache, lt_rows queries, lt_rows output);
+
+/* The scratch that those two need. */
+size_t lt_attend_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+
+/* The fastest back end that serves the layer, or the one called `name` unless that is NULL. */
+latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,
+                                  lt_dtype dtype, lt_paged_rows cache, const lt_attention_backend **backend,
+                                  latens_error *error);
+
+#endif

@@ -1,0 +1,182 @@
+/* The cache holds one latent for each token, from which every head's key and value are linear maps.
+ *
+ * The *absorbed* form moves those maps onto the query and the output, and attends to the latents as they lie
+ * in their pages. The *expanded* form applies the maps to the context, which costs a fixed amount for each
+ * row but makes every (query, key) pair about three times cheaper. At DeepSeek's sizes it wins from about 170
+ * queries, or whenever most of the context is new. */
+#include "attention/latent.h"
+
+typedef struct call {
+    const lt_attention_step *step;
+    const lt_attention_layer *layer;
+    lt_paged_rows cache;
+    lt_rows queries, output;
+} call;
+
+/* Multiply-adds that the expanded form saves on a sequence, for each head. Often negative. */
+static double saving_if_expanded(const lt_attention_layer *layer, int queries, int length) {
+    double pairs = queries * (length - (queries - 1) / 2.0);
+    double map = (double)layer->shape.value_dim * (layer->up.nope_dim + layer->up.value_dim);
+    double absorbed = pairs * (layer->shape.key_dim + layer->shape.value_dim) + queries * map;
+    double expanded = pairs * (layer->query_transform.head_dim + layer->up.value_dim) + length * map;
+    return absorbed - expanded;
+}
+
+/* How many of the leading sequences to absorb. Those with one query always are. */
+static int count_absorbed(const call *c) {
+    const lt_attention_step *step = c->step;
+    int best = step->batch.sequences;
+    double saving = 0, best_saving = 0;
+    for (int s = step->batch.sequences - 1; s >= 0; s--) {
+        int queries = step->host_query_starts[s + 1] - step->host_query_starts[s];
+        if (queries == 1)
+            break;
+        saving += saving_if_expanded(c->layer, queries, step->host_lengths[s]);
+        if (saving > best_saving) {
+            best_saving = saving;
+            best = s;
+        }
+    }
+    return best;
+}
+
+static void attend_absorbed(lt_exec exec, const call *c, int sequences) {
+    const lt_attention_step *step = c->step;
+    const lt_attention_layer *layer = c->layer;
+    lt_attention_batch batch = step->batch;
+    batch.sequences = sequences;
+    batch.tokens = step->host_query_starts[sequences];
+    batch.max_queries = batch.tokens - step->host_query_starts[sequences - 1];
+
+    lt_attention_shape shape = layer->shape;
+    lt_rows queries = lt_take_rows(&exec, batch.tokens, shape.heads * shape.key_dim, step->target.dtype);
+    lt_rows latents = lt_take_rows(&exec, batch.tokens, shape.heads * shape.value_dim, step->target.dtype);
+    lt_head_transform transform = lt_step_transform(step, layer->query_transform, 0);
+    step->kernels->absorb(exec, &(lt_absorb_args){batch.tokens, c->queries, transform, layer->up, queries});
+    step->backend->attend_paged(
+        exec, &(lt_attend_paged_args){shape, layer->scale, batch, c->cache, queries, latents, NULL});
+    step->kernels->expand_values(exec, &(lt_expand_values_args){batch.tokens, latents, layer->up, c->output});
+}
+
+static int expanded_width(const lt_attention_layer *layer) {
+    return layer->up.heads * (layer->up.nope_dim + layer->up.value_dim);
+}
+
+/* The most rows expanded at once: enough to make the merges cheap, within a bound on memory. */
+static int slice_capacity(lt_target target, const lt_attention_layer *layer, int max_tokens) {
+    size_t budget = (target.kind == LT_DEVICE_CUDA ? 256 : 16) * LT_MIB;
+    int64_t rows = (int64_t)(budget / lt_rows_bytes(1, expanded_width(layer), target.dtype));
+    return (int)lt_round_up(LT_MAX(LT_MIN(rows, 4 * (int64_t)max_tokens), 1), 128);
+}
+
+static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_rows output, float *lse) {
+    const lt_attention_step *step = c->step;
+    const lt_attention_layer *layer = c->layer;
+    const lt_segment *last = &slice->segments[slice->count - 1];
+    int count = last->key_start + last->key_count, latent = layer->shape.value_dim;
+    lt_dtype dtype = step->target.dtype;
+    lt_rows rows = lt_take_rows(&exec, count, c->cache.width, dtype);
+    lt_rows keys_values = lt_take_rows(&exec, count, expanded_width(layer), dtype);
+
+    step->backend->gather(
+        exec, &(lt_gather_args){slice, step->batch.page_tables, step->batch.table_stride, c->cache, rows});
+    step->kernels->linear(exec, &(lt_linear_args){.tokens = count,
+                                                  .dtype = dtype,
+                                                  .input = rows,
+                                                  .count = 1,
+                                                  .projections = {{layer->up.weight, NULL, keys_values}}});
+    step->backend->attend_expanded(exec, &(lt_attend_expanded_args){
+                                             .heads = layer->up.heads,
+                                             .nope_dim = layer->up.nope_dim,
+                                             .rope_dim = c->cache.width - latent,
+                                             .value_dim = layer->up.value_dim,
+                                             .scale = layer->scale,
+                                             .slice = slice,
+                                             .visible = step->batch.visible,
+                                             .queries = c->queries,
+                                             .keys_values = keys_values,
+                                             .rope_keys = lt_rows_at(rows, 0, latent),
+                                             .output = output,
+                                             .lse = lse,
+                                         });
+}
+
+static lt_segment whole_segment(const lt_attention_step *step, int s, int key_start) {
+    const int32_t *starts = step->host_query_starts;
+    return (lt_segment){step->host_seats[s],   starts[s], starts[s + 1] - starts[s], key_start,
+                        step->host_lengths[s], 0};
+}
+
+/* A context longer than a slice. Part 0 is the running result, and part 1 the newest slice's. */
+static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capacity) {
+    lt_slice slice = {1, {whole_segment(c->step, sequence, 0)}};
+    lt_segment *segment = &slice.segments[0];
+    int heads = c->layer->up.heads, length = segment->key_count, first = segment->query_start;
+    int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)), 128);
+
+    lt_merge_args merge = {
+        .tokens = segment->query_count, .heads = heads, .value_dim = c->layer->up.value_dim};
+    lt_rows parts[2];
+    float *lse[2];
+    for (int i = 0; i < 2; i++) {
+        parts[i] = lt_take_rows(&exec, first + merge.tokens, heads * merge.value_dim, LT_F32);
+        lse[i] = lt_take_rows(&exec, first + merge.tokens, heads, LT_F32).data;
+        merge.parts[i] = lt_rows_at(parts[i], first, 0);
+        merge.part_lse[i] = lse[i] + (int64_t)first * heads;
+    }
+    merge.lse = lse[0] + (int64_t)first * heads;
+
+    for (; segment->position < length; segment->position += size) {
+        int part = segment->position > 0;
+        segment->key_count = LT_MIN(size, length - segment->position);
+        attend_slice(exec, c, &slice, parts[part], lse[part]);
+        merge.output = segment->position + size < length ? merge.parts[0] : lt_rows_at(c->output, first, 0);
+        if (part)
+            c->step->backend->merge(exec, &merge);
+    }
+}
+
+static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
+    const lt_attention_step *step = c->step;
+    int first = step->host_query_starts[first_sequence], sequences = step->batch.sequences;
+    step->kernels->transform(
+        exec, &(lt_transform_args){step->batch.tokens - first, lt_rows_at(c->queries, first, 0),
+                                   lt_step_transform(step, c->layer->query_transform, first)});
+
+    int capacity = slice_capacity(step->target, c->layer, step->max_tokens);
+    for (int s = first_sequence; s < sequences;) {
+        lt_slice slice = {0};
+        for (int rows = 0;
+             s < sequences && slice.count < LT_MAX_SEGMENTS && step->host_lengths[s] <= capacity - rows;
+             rows += step->host_lengths[s++])
+            slice.segments[slice.count++] = whole_segment(step, s, rows);
+        if (slice.count)
+            attend_slice(exec, c, &slice, c->output, NULL);
+        else
+            attend_in_slices(exec, c, s++, capacity);
+    }
+}
+
+void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+                      lt_paged_rows cache, lt_rows queries, lt_rows output) {
+    call c = {step, layer, cache, queries, output};
+    int absorbed = count_absorbed(&c);
+    if (absorbed > 0)
+        attend_absorbed(exec, &c, absorbed);
+    if (absorbed < step->batch.sequences)
+        attend_expanded(exec, &c, absorbed);
+}
+
+size_t lt_attend_latent_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens) {
+    lt_attention_shape shape = layer->shape;
+    int capacity = slice_capacity(target, layer, max_tokens);
+    size_t absorbed = lt_rows_bytes(max_tokens, shape.heads * shape.key_dim, target.dtype) +
+                      lt_rows_bytes(max_tokens, shape.heads * shape.value_dim, target.dtype);
+    size_t expanded = lt_rows_bytes(capacity, shape.key_dim, target.dtype) +
+                      lt_rows_bytes(capacity, expanded_width(layer), target.dtype) +
+                      2 * lt_rows_bytes(max_tokens, shape.heads * layer->up.value_dim, LT_F32) +
+                      2 * lt_rows_bytes(max_tokens, shape.heads, LT_F32);
+    size_t linear = lt_linear_scratch(target, LT_MAX(capacity, max_tokens),
+                                      LT_MAX(shape.value_dim, layer->query_transform.head_dim));
+    return LT_MAX(absorbed, expanded) + LT_MAX(linear, lt_attention_scratch(target));
+}

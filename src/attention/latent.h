@@ -1,0 +1,19 @@
+/* Latent attention (MLA), in its two forms. */
+#ifndef LT_ATTENTION_LATENT_H
+#define LT_ATTENTION_LATENT_H
+
+#include "attention/attention.h"
+
+void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+                      lt_paged_rows cache, lt_rows queries, lt_rows output);
+size_t lt_attend_latent_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+
+/* `transform` for the step's tokens from `first` on. */
+static inline lt_head_transform lt_step_transform(const lt_attention_step *step, lt_head_transform transform,
+                                                  int first) {
+    if (transform.rope_dim)
+        transform.rotations = step->rotations + (int64_t)first * transform.rope_dim;
+    return transform;
+}
+
+#endif

@@ -1,0 +1,130 @@
+/* The engine's loop: take in what callers left, keep two steps in flight, and hand out the older one's
+ * tokens. */
+#include "engine/engine.h"
+
+#include <sys/eventfd.h>
+
+static void append_outputs(lt_output_list *list, lt_output *first, lt_output *last) {
+    *(list->last ? &list->last->next : &list->first) = first;
+    list->last = last;
+}
+
+/* The functions down to `publish` are called with the lock held. */
+
+static void retire(latens_engine *engine, lt_job *job) {
+    if (job->request && !engine->failure.status)
+        lt_scheduler_finish(engine->scheduler, job->request);
+    *(job->previous ? &job->previous->next : &engine->oldest) = job->next;
+    *(job->next ? &job->next->previous : &engine->newest) = job->previous;
+    lt_job_destroy(job);
+}
+
+/* `error` is NULL for a cancellation. */
+static void abandon(latens_engine *engine, lt_job *job, const latens_error *error) {
+    lt_output *output = lt_job_abandon(job, error);
+    append_outputs(&engine->unpublished, output, output);
+    retire(engine, job);
+}
+
+static void take_arrivals(latens_engine *engine) {
+    if (engine->wants_reset)
+        lt_scheduler_reset_prefix_cache(engine->scheduler);
+    for (lt_job *job = engine->arrivals, *next; job; job = next) {
+        latens_error error;
+        next = job->next;
+        if (lt_job_start(job, engine->scheduler, &error) != LATENS_OK)
+            abandon(engine, job, &error);
+    }
+    for (lt_job *job = engine->oldest, *next; job && engine->has_cancellations; job = next) {
+        next = job->next;
+        if (job->cancelled)
+            abandon(engine, job, NULL);
+    }
+    engine->arrivals = NULL;
+    engine->arrival_count = 0;
+    engine->wants_reset = engine->has_cancellations = false;
+}
+
+/* Statistics go out with the outputs, so a caller who has seen a request end finds it counted. */
+static void publish(latens_engine *engine) {
+    if (!engine->failure.status)
+        lt_scheduler_stats(engine->scheduler, &engine->stats);
+    engine->stats.experts_read = engine->experts_read;
+    if (!engine->unpublished.first)
+        return;
+    if (!engine->outputs.first)
+        eventfd_write(engine->output_fd, 1);
+    append_outputs(&engine->outputs, engine->unpublished.first, engine->unpublished.last);
+    engine->unpublished = (lt_output_list){0};
+    pthread_cond_broadcast(&engine->has_outputs);
+}
+
+static latens_status fill_pipeline(latens_engine *engine, latens_error *error) {
+    while (lt_pipeline_in_flight(engine->pipeline) < LT_STEPS_IN_FLIGHT) {
+        lt_step *step = lt_pipeline_vacant(engine->pipeline);
+        LT_TRY(lt_scheduler_schedule(engine->scheduler, step, error));
+        if (!step->sequences.count)
+            break;
+        lt_pipeline_submit(engine->pipeline);
+    }
+    return LATENS_OK;
+}
+
+static latens_status complete_step(latens_engine *engine, latens_error *error) {
+    const lt_step_result *result;
+    const lt_request_update *updates;
+    size_t count;
+    LT_TRY(lt_pipeline_collect(engine->pipeline, &result, error));
+    LT_TRY(lt_scheduler_complete(engine->scheduler, result->draws, &updates, &count, error));
+    engine->experts_read = result->experts_read;
+    for (size_t i = 0; i < count; i++) {
+        lt_job *job = updates[i].user;
+        lt_output *output = lt_job_advance(job, &updates[i]);
+        if (!output)
+            continue;
+        append_outputs(&engine->unpublished, output, output);
+        if (output->output.finish) {
+            pthread_mutex_lock(&engine->lock);
+            retire(engine, job);
+            pthread_mutex_unlock(&engine->lock);
+        }
+    }
+    return LATENS_OK;
+}
+
+static latens_status take_turn(latens_engine *engine, latens_error *error) {
+    LT_TRY(fill_pipeline(engine, error));
+    if (!lt_pipeline_in_flight(engine->pipeline))
+        return LT_FAIL(error, LATENS_INTERNAL, "the scheduler has requests but no step for them");
+    pthread_mutex_lock(&engine->lock); /* a step can be long: show what it is running */
+    publish(engine);
+    pthread_mutex_unlock(&engine->lock);
+    return complete_step(engine, error);
+}
+
+void *lt_engine_loop(void *argument) {
+    latens_engine *engine = argument;
+    latens_error error = {0};
+    engine->blueprint.device->ops->attach_thread(engine->blueprint.device);
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping && !error.status) {
+        take_arrivals(engine);
+        publish(engine);
+        if (!engine->oldest && !lt_pipeline_in_flight(engine->pipeline)) {
+            pthread_cond_wait(&engine->has_work, &engine->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&engine->lock);
+        take_turn(engine, &error);
+        pthread_mutex_lock(&engine->lock);
+    }
+    engine->failure = error;
+    engine->arrival_count = 0;
+    for (lt_job *job = engine->oldest, *next; job; job = next) {
+        next = job->next;
+        abandon(engine, job, error.status ? &error : NULL);
+    }
+    publish(engine);
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}

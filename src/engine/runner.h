@@ -1,0 +1,37 @@
+/* The runner carries out steps on the device. It owns the cache memory and the workspace, both allocated at
+ * load, and knows nothing of requests. */
+#ifndef LT_ENGINE_RUNNER_H
+#define LT_ENGINE_RUNNER_H
+
+#include "engine/options.h"
+#include "engine/step.h"
+#include "model/model.h"
+
+typedef struct lt_runner lt_runner;
+
+/* The device memory that a runner takes beside the cache. */
+size_t lt_runner_workspace_bytes(const lt_model *model, const lt_geometry *geometry,
+                                 const lt_step_limits *limits);
+
+/* The model need not be loaded until the first step, and must outlive the runner. */
+latens_status lt_runner_create(lt_device *device, const lt_model *model, const lt_geometry *geometry,
+                               const lt_step_limits *limits, const latens_options *options,
+                               lt_runner **runner, latens_error *error);
+void lt_runner_destroy(lt_runner *runner);
+
+const char *lt_runner_backend_name(const lt_runner *runner);
+
+/* Steps take turns in LT_STEPS_IN_FLIGHT lanes, and a lane is used again only after lt_runner_wait. One
+ * thread may launch while another waits. On the CPU, launching runs the whole step. */
+latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error);
+
+typedef struct lt_step_result {
+    uint64_t experts_read; /* by all steps so far */
+    latens_logprobs draws[];
+} lt_step_result;
+
+/* The result lasts until the lane's next launch. */
+latens_status lt_runner_wait(lt_runner *runner, int lane_index, const lt_step_result **result,
+                             latens_error *error);
+
+#endif

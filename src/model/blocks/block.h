@@ -1,0 +1,68 @@
+/* A block reads the residual stream and adds to it. A layer is two: one that mixes tokens, and one that does
+ * not. Blocks are written once, over the kernel table, for all devices. */
+#ifndef LT_MODEL_BLOCKS_BLOCK_H
+#define LT_MODEL_BLOCKS_BLOCK_H
+
+#include "model/model.h"
+
+enum { LT_MAX_ACTIVATIONS = 8 };
+
+typedef struct lt_block lt_block;
+
+/* `activations` are the block's, each [tokens][its width], and `exec` has the scratch that is left. */
+typedef void lt_block_run(const lt_block *block, const lt_forward *forward, lt_exec exec,
+                          const lt_rows *activations);
+
+/* The first member of each kind's own struct. */
+struct lt_block {
+    lt_block_run *run;
+    int widths[LT_MAX_ACTIVATIONS];
+    size_t scratch_bytes; /* beyond the activations */
+};
+
+/* What a block is made from. The loader's prefix is the layer's. */
+typedef struct lt_builder {
+    lt_model *model;
+    const lt_model_spec *spec;
+    lt_loader *loader;
+    int layer;
+} lt_builder;
+
+/* Each appends one block to the model, or fails the loader. */
+void lt_add_gqa(const lt_builder *builder);
+void lt_add_mla(const lt_builder *builder);
+void lt_add_kda(const lt_builder *builder);
+void lt_add_feed_forward(const lt_builder *builder);
+
+/* Appends a zeroed block of `bytes`. NULL on failure. */
+void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run);
+
+/* Registers a cache of this layer, and returns its entry. */
+int lt_register_cache(const lt_builder *builder, lt_cache_entry entry);
+
+/* Registers the rows that `attention` reads, which the block must keep alive. */
+int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_attention_layer *attention,
+                          const char *name, int width, lt_split split);
+
+/* Makes the scratch enough for an operation, or for projecting inputs of this width. */
+void lt_block_needs(lt_block *block, size_t bytes);
+void lt_block_projects(const lt_builder *builder, lt_block *block, int columns);
+
+static inline lt_projection lt_into(lt_projection projection, lt_rows output) {
+    projection.output = output;
+    return projection;
+}
+
+/* LT_PROJECT(forward, exec, input, norm, lt_into(a, x), lt_into(b, y)) is x = a * norm(input), and y
+ * likewise. */
+#define LT_PROJECT(forward, exec, input, norm, ...)                              \
+    lt_project(forward, exec, input, norm, (const lt_projection[]){__VA_ARGS__}, \
+               (int)(sizeof((const lt_projection[]){__VA_ARGS__}) / sizeof(lt_projection)))
+#define LT_NO_NORM ((lt_norm){0})
+void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
+                const lt_projection *projections, int count);
+
+/* residual += projection * input. */
+void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection);
+
+#endif

@@ -1,0 +1,63 @@
+/* Grouped-query attention. A cached row is a token's keys, then its values. */
+#include "model/blocks/block.h"
+
+enum { QUERIES, ROWS, HEADS };
+
+typedef struct gqa_block {
+    lt_block base;
+    lt_norm norm;
+    lt_projection query, key, value, output;
+    lt_attention_layer attention;
+    int cache;
+} gqa_block;
+
+static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+    const gqa_block *b = (const gqa_block *)block;
+    lt_paged_rows cache = lt_forward_rows(forward, b->cache);
+    LT_PROJECT(forward, exec, forward->residual, b->norm, lt_into(b->query, x[QUERIES]),
+               lt_into(b->key, x[ROWS]),
+               lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
+    lt_cache_update(exec, &forward->attention, &b->attention, cache, x[ROWS]);
+    lt_attend(exec, &forward->attention, &b->attention, cache, x[QUERIES], x[HEADS]);
+    lt_add_projected(forward, exec, x[HEADS], b->output);
+}
+
+static lt_head_transform load_transform(const lt_builder *builder, int heads, const char *norm_name) {
+    const lt_model_spec *spec = builder->spec;
+    int dim = spec->gqa.head_dim;
+    lt_head_transform transform = {.heads = heads,
+                                   .head_dim = dim,
+                                   .rope_dim = spec->rope.dim,
+                                   .rope_interleaved = spec->rope.interleaved};
+    if (spec->gqa.head_norms) {
+        transform.norm = lt_load_norm(builder->loader, dim, spec->epsilon, norm_name);
+        transform.norm_dim = dim;
+    }
+    return transform;
+}
+
+void lt_add_gqa(const lt_builder *builder) {
+    gqa_block *b = lt_new_block(builder, sizeof *b, run);
+    if (!b)
+        return;
+    lt_loader *loader = builder->loader;
+    lt_gqa_spec gqa = builder->spec->gqa;
+    int hidden = builder->spec->hidden, width = gqa.heads * gqa.head_dim,
+        kv_width = gqa.kv_heads * gqa.head_dim;
+
+    b->norm = lt_load_norm(loader, hidden, builder->spec->epsilon, "input_layernorm");
+    b->query = lt_load_projection(loader, width, hidden, gqa.input_bias, "self_attn.q_proj");
+    b->key = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.k_proj");
+    b->value = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.v_proj");
+    b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
+    b->attention.shape = (lt_attention_shape){gqa.heads, gqa.kv_heads, gqa.head_dim, gqa.head_dim, kv_width};
+    b->attention.scale = 1 / sqrtf((float)gqa.head_dim);
+    b->attention.query_transform = load_transform(builder, gqa.heads, "self_attn.q_norm");
+    b->attention.row_transform = load_transform(builder, gqa.kv_heads, "self_attn.k_norm");
+    b->cache = lt_register_attention(builder, &b->base, &b->attention, "keys and values", 2 * kv_width,
+                                     LT_SPLIT_BY_HEAD);
+
+    b->base.widths[QUERIES] = b->base.widths[HEADS] = width;
+    b->base.widths[ROWS] = 2 * kv_width;
+    lt_block_projects(builder, &b->base, LT_MAX(hidden, width));
+}

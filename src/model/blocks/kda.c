@@ -1,0 +1,90 @@
+/* Kimi Delta Attention (Kimi Linear, section 4). The recurrence is stated at lt_kda_args; the decay and the
+ * output gate each come through a projection of low rank. */
+#include "model/blocks/block.h"
+
+enum { INPUTS, DECAY_LATENTS, GATE_LATENTS, BETAS, DECAYS, GATES, HEADS };
+
+typedef struct kda_block {
+    lt_block base;
+    lt_norm norm;
+    lt_projection query, key, value, decay_down, decay_up, gate_down, gate_up, beta, output;
+    lt_kda_args kda; /* the sizes and the weights */
+    int cache;
+} kda_block;
+
+static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+    const kda_block *b = (const kda_block *)block;
+    int64_t width = block->widths[HEADS];
+    LT_PROJECT(forward, exec, forward->residual, b->norm, lt_into(b->query, x[INPUTS]),
+               lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
+               lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)),
+               lt_into(b->decay_down, x[DECAY_LATENTS]), lt_into(b->gate_down, x[GATE_LATENTS]),
+               lt_into(b->beta, x[BETAS]));
+    LT_PROJECT(forward, exec, x[DECAY_LATENTS], LT_NO_NORM, lt_into(b->decay_up, x[DECAYS]));
+    LT_PROJECT(forward, exec, x[GATE_LATENTS], LT_NO_NORM, lt_into(b->gate_up, x[GATES]));
+
+    lt_kda_args kda = b->kda;
+    kda.tokens = forward->tokens;
+    kda.sequences = forward->attention.batch.sequences;
+    kda.query_starts = forward->attention.batch.query_starts;
+    kda.resume_slots = forward->resume_slots;
+    kda.save_slots = forward->save_slots;
+    kda.states = lt_forward_states(forward, b->cache);
+    kda.input = x[INPUTS];
+    kda.decay = x[DECAYS];
+    kda.gate = x[GATES];
+    kda.beta = x[BETAS];
+    kda.output = x[HEADS];
+    forward->kernels->kda(exec, &kda);
+    lt_add_projected(forward, exec, x[HEADS], b->output);
+}
+
+static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, float epsilon) {
+    lt_kda_args kda = {.heads = spec.heads, .head_dim = spec.head_dim, .taps = spec.taps};
+    int width = spec.heads * spec.head_dim;
+    lt_loader_begin_run(loader);
+    kda.convolution = lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.q_conv1d.weight");
+    lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.k_conv1d.weight");
+    lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.v_conv1d.weight");
+    lt_loader_end_run(loader);
+    kda.a_log = lt_load_vector(loader, spec.heads, 0.5f, 0.7f, "self_attn.A_log");
+    kda.decay_bias = lt_load_vector(loader, width, -4.5f, 1.5f, "self_attn.dt_bias");
+    kda.norm = lt_load_norm(loader, spec.head_dim, epsilon, "self_attn.o_norm");
+    return kda;
+}
+
+void lt_add_kda(const lt_builder *builder) {
+    kda_block *b = lt_new_block(builder, sizeof *b, run);
+    if (!b)
+        return;
+    lt_loader *loader = builder->loader;
+    lt_kda_spec kda = builder->spec->kda;
+    int hidden = builder->spec->hidden, width = kda.heads * kda.head_dim, *widths = b->base.widths;
+    widths[INPUTS] = 3 * width;
+    widths[DECAY_LATENTS] = widths[GATE_LATENTS] = kda.head_dim;
+    widths[BETAS] = kda.heads;
+    widths[DECAYS] = widths[GATES] = widths[HEADS] = width;
+
+    b->norm = lt_load_norm(loader, hidden, builder->spec->epsilon, "input_layernorm");
+    b->query = lt_load_projection(loader, width, hidden, false, "self_attn.q_proj");
+    b->key = lt_load_projection(loader, width, hidden, false, "self_attn.k_proj");
+    b->value = lt_load_projection(loader, width, hidden, false, "self_attn.v_proj");
+    b->decay_down = lt_load_projection(loader, kda.head_dim, hidden, false, "self_attn.f_a_proj");
+    b->decay_up = lt_load_projection(loader, width, kda.head_dim, false, "self_attn.f_b_proj");
+    b->gate_down = lt_load_projection(loader, kda.head_dim, hidden, false, "self_attn.g_a_proj");
+    b->gate_up = lt_load_projection(loader, width, kda.head_dim, false, "self_attn.g_b_proj");
+    b->beta = lt_load_projection(loader, kda.heads, hidden, false, "self_attn.b_proj");
+    b->kda = load_recurrence(loader, kda, builder->spec->epsilon);
+    b->output = lt_load_projection(loader, hidden, width, false, "self_attn.o_proj");
+
+    size_t state_bytes = lt_kda_state_bytes(kda.heads, kda.head_dim, kda.taps);
+    b->cache = lt_register_cache(builder, (lt_cache_entry){.name = "recurrent state",
+                                                           .kind = LT_CACHE_STATE,
+                                                           .dtype = LT_F32,
+                                                           .elements = (int64_t)(state_bytes / sizeof(float)),
+                                                           .split = LT_SPLIT_BY_HEAD});
+    const lt_model_settings *settings = &builder->model->settings;
+    lt_block_projects(builder, &b->base, LT_MAX(hidden, width));
+    lt_block_needs(&b->base, lt_kda_scratch(settings->target, settings->max_tokens, settings->max_sequences,
+                                            kda.heads, kda.head_dim));
+}

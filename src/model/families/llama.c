@@ -1,0 +1,49 @@
+/* Llama and Qwen: grouped-query attention and dense feed-forward blocks. */
+#include "model/families/family.h"
+
+static latens_status read_grouped(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    lt_gqa_spec *gqa = &spec->gqa;
+    bool sliding[LT_MAX_LAYERS];
+    LT_TRY(lt_read_decoder(config, spec, error));
+    LT_TRY(lt_refuse_switch(config, "use_sliding_window", error));
+    LT_TRY(lt_read_layer_list(config, "layer_types", "full_attention", NULL, spec->layers, sliding, error));
+    LT_TRY(lt_read_size(config, "num_attention_heads", 512, &gqa->heads, error));
+    gqa->kv_heads = gqa->heads;
+    if (!gqa->head_dim)
+        gqa->head_dim = spec->hidden / gqa->heads;
+    LT_TRY(lt_json_get_int(config, "num_key_value_heads", 1, gqa->heads, &gqa->kv_heads, error));
+    LT_TRY(lt_json_get_int(config, "head_dim", 2, LT_MAX_ROPE_DIM, &gqa->head_dim, error));
+    if (gqa->heads % gqa->kv_heads)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "num_key_value_heads",
+                             "num_key_value_heads (%d) must divide num_attention_heads (%d)", gqa->kv_heads,
+                             gqa->heads);
+    if (gqa->head_dim < 2 || gqa->head_dim > LT_MAX_ROPE_DIM)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "head_dim", "a head_dim of %d is not supported",
+                             gqa->head_dim);
+    return lt_read_rope(config, gqa->head_dim, false, spec, error);
+}
+
+static latens_status read_attention_bias(const json_object *config, lt_gqa_spec *gqa, latens_error *error) {
+    LT_TRY(lt_json_get_bool(config, "attention_bias", &gqa->input_bias, error));
+    gqa->output_bias = gqa->input_bias;
+    return LATENS_OK;
+}
+
+latens_status lt_read_llama(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 2048;
+    LT_TRY(read_attention_bias(config, &spec->gqa, error));
+    return read_grouped(config, spec, error);
+}
+
+latens_status lt_read_qwen2(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 32768;
+    spec->gqa.input_bias = true;
+    return read_grouped(config, spec, error);
+}
+
+latens_status lt_read_qwen3(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 32768;
+    spec->gqa = (lt_gqa_spec){.head_dim = 128, .head_norms = true};
+    LT_TRY(read_attention_bias(config, &spec->gqa, error));
+    return read_grouped(config, spec, error);
+}

@@ -1,0 +1,89 @@
+/* A decoder: an embedding, blocks that add to a residual stream, and a head. */
+#ifndef LT_MODEL_MODEL_H
+#define LT_MODEL_MODEL_H
+
+#include "attention/attention.h"
+#include "cache/registry.h"
+#include "model/loader.h"
+#include "model/spec.h"
+
+typedef struct lt_model_settings {
+    lt_target target;
+    lt_dtype cache_dtype;
+    int max_tokens, max_sequences; /* of a step */
+} lt_model_settings;
+
+typedef struct lt_model {
+    /* What the engine reads. */
+    const char *model_type;
+    int vocab, max_length;
+    lt_registry registry;
+    uint64_t weight_bytes;
+    uint64_t sparse_bytes; /* of which a step reads only part: routed experts, and an untied embedding */
+    uint64_t expert_bytes; /* one routed expert */
+    size_t scratch_bytes;  /* for lt_model_run */
+    /* One attention layer and its rows. All are alike, so it chooses the back end. */
+    const lt_attention_layer *attention;
+    int attention_entry;
+
+    lt_model_settings settings;
+    lt_model_spec spec;
+    lt_weight embedding, head;
+    lt_norm final_norm;
+    const float *frequencies;
+    struct lt_block *blocks[2 * LT_MAX_LAYERS];
+    int block_count;
+    lt_arena arena;
+
+    lt_device *device; /* NULL until loaded */
+    void *memory;
+    size_t memory_bytes;
+} lt_model;
+
+/* Works out the model's sizes and caches, and checks `weights` against the config unless that is NULL. It
+ * touches no device. */
+latens_status lt_model_describe(const json_object *config, const lt_weights *weights,
+                                lt_model_settings settings, const latens_observer *observer, lt_model **model,
+                                latens_error *error);
+
+/* With `weights` NULL it makes random ones from `seed`. The device and the weights must outlive the model. */
+latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights *weights, uint64_t seed,
+                            const latens_observer *observer, latens_error *error);
+void lt_model_destroy(lt_model *model);
+
+/* One step. Arrays are on the device. */
+typedef struct lt_forward {
+    const lt_kernels *kernels;
+    int tokens;
+    const int32_t *ids, *positions; /* [tokens] */
+    lt_attention_step attention;
+    const int32_t *resume_slots, *save_slots; /* as in lt_kda_args */
+
+    /* The cache. */
+    const lt_registry *registry;
+    lt_geometry geometry;
+    void *pages;
+    int page_count;
+    const int32_t *slot_pages;
+
+    const int32_t *draw_tokens; /* [sample.count]: whose logits each draw takes */
+    lt_sample_args sample;      /* but for the logits */
+    uint64_t *experts_read;
+
+    lt_rows residual; /* set by lt_model_run */
+} lt_forward;
+
+/* Queues the whole step, up to the sampled tokens. */
+void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward);
+
+static inline lt_paged_rows lt_forward_rows(const lt_forward *forward, int entry) {
+    return lt_registry_rows(forward->registry, &forward->geometry, entry, forward->pages,
+                            forward->page_count);
+}
+
+static inline lt_paged_states lt_forward_states(const lt_forward *forward, int entry) {
+    return lt_registry_states(forward->registry, &forward->geometry, entry, forward->pages,
+                              forward->slot_pages);
+}
+
+#endif

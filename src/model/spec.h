@@ -1,0 +1,64 @@
+/* A model's architecture in our own terms. Each family translates its config.json into this. */
+#ifndef LT_MODEL_SPEC_H
+#define LT_MODEL_SPEC_H
+
+#include "base/json.h"
+#include "kernels/kernels.h"
+
+enum { LT_MAX_LAYERS = 512, LT_MAX_ROPE_DIM = 512, LT_MAX_WIDTH = 1 << 20 };
+
+typedef enum lt_mixer { LT_MIXER_GQA, LT_MIXER_MLA, LT_MIXER_KDA } lt_mixer;
+
+typedef struct lt_rope_spec {
+    int dim; /* 0 for no rotation */
+    bool interleaved;
+    float frequencies[LT_MAX_ROPE_DIM / 2];
+    float scale;        /* of cosines and sines */
+    float latent_boost; /* of MLA's softmax scale, from YaRN's mscale_all_dim */
+} lt_rope_spec;
+
+typedef struct lt_gqa_spec {
+    int heads, kv_heads, head_dim;
+    bool input_bias, output_bias, head_norms;
+} lt_gqa_spec;
+
+typedef struct lt_mla_spec {
+    int heads, query_rank, latent, nope_dim, rope_dim, value_dim; /* query_rank 0: one full projection */
+    bool bias;
+} lt_mla_spec;
+
+typedef struct lt_kda_spec {
+    int heads, head_dim, taps;
+} lt_kda_spec;
+
+/* Tensor names: the module within a layer, and a routed expert's three matrices. */
+typedef struct lt_expert_names {
+    const char *module, *gate, *up, *down;
+} lt_expert_names;
+
+typedef struct lt_experts_spec {
+    int count, shared, width;
+    lt_router router; /* without its tensors */
+    bool has_bias;
+    lt_expert_names names;
+} lt_experts_spec;
+
+typedef struct lt_model_spec {
+    const char *model_type;
+    int layers, hidden, vocab, dense_width, max_length;
+    float epsilon;
+    bool tied_embeddings;
+    lt_dtype stored_dtype; /* what the config says of the weights */
+    lt_mixer mixers[LT_MAX_LAYERS];
+    bool routed[LT_MAX_LAYERS]; /* experts, not a dense feed-forward block */
+    lt_rope_spec rope;
+    lt_gqa_spec gqa;
+    lt_mla_spec mla;
+    lt_kda_spec kda;
+    lt_experts_spec experts;
+} lt_model_spec;
+
+/* Whatever the config asks for that is not implemented is refused by name. */
+latens_status lt_model_spec_read(const json_object *config, lt_model_spec *spec, latens_error *error);
+
+#endif
