@@ -2,12 +2,20 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
+#include "text/tokenizer/stand_ins.h"
 
 #include <string.h>
 
 static const char gpt2_pattern[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 static const char punctuation_pattern[] = "[!-/:-@\\[-`{-~\\p{P}]";
+
+static bool names_only_ascii(const char *pattern) {
+    for (const char *at = pattern; *at; at++)
+        if ((uint8_t)*at >= 0x80)
+            return false;
+    return !strstr(pattern, "\\u") && !strstr(pattern, "\\x{");
+}
 
 /* `pattern` may be NULL. */
 static latens_status add_rule(lt_splitter *splitter, lt_split_rule rule, const char *pattern, bool literal,
@@ -16,6 +24,7 @@ static latens_status add_rule(lt_splitter *splitter, lt_split_rule rule, const c
         return LT_FAIL(error, LATENS_UNSUPPORTED, "it has more than %d steps", LT_MAX_SPLIT_RULES);
     if (pattern)
         LT_TRY(lt_pattern_compile(pattern, literal, &rule.pattern, error));
+    rule.by_category = pattern && names_only_ascii(pattern);
     splitter->rules[splitter->rule_count++] = rule;
     return LATENS_OK;
 }
@@ -95,8 +104,9 @@ typedef struct splitting {
 typedef struct cutter {
     const lt_split_rule *rule;
     const char *text;
-    size_t length, end; /* `end` is the piece's offset in the whole text, plus its length */
-    size_t start, done; /* bytes [start, done) are the part that may still grow */
+    const char *subject; /* what the pattern sees in its place */
+    size_t length, end;  /* `end` is the piece's offset in the whole text, plus its length */
+    size_t start, done;  /* bytes [start, done) are the part that may still grow */
     bool after_match;
 } cutter;
 
@@ -140,10 +150,10 @@ static latens_status take(const splitting *job, cutter *piece, size_t until, boo
 /* *bounds is NULL when there is no match from `from` on. */
 static latens_status search(const splitting *job, const cutter *piece, size_t from, const size_t **bounds) {
     lt_split_scratch *scratch = job->scratch;
-    int result = pcre2_match(piece->rule->pattern, (PCRE2_SPTR)piece->text, piece->length, from,
+    int result = pcre2_match(piece->rule->pattern, (PCRE2_SPTR)piece->subject, piece->length, from,
                              PCRE2_NO_UTF_CHECK, scratch->match, scratch->limits);
     if (result == PCRE2_ERROR_JIT_STACKLIMIT) /* the interpreter backtracks on the heap */
-        result = pcre2_match(piece->rule->pattern, (PCRE2_SPTR)piece->text, piece->length, from,
+        result = pcre2_match(piece->rule->pattern, (PCRE2_SPTR)piece->subject, piece->length, from,
                              PCRE2_NO_UTF_CHECK | PCRE2_NO_JIT, scratch->match, scratch->limits);
     *bounds = result >= 0 ? pcre2_get_ovector_pointer(scratch->match) : NULL;
     if (result >= 0 || result == PCRE2_ERROR_NOMATCH)
@@ -195,8 +205,10 @@ static latens_status split(const splitting *job, const lt_split_rule *rule, cons
     }
     if (!rule->pattern)
         return split(job, rule + 1, text, length, end);
-    cutter piece = {.rule = rule, .text = text, .length = length, .end = end};
-    return cut_at_matches(job, &piece);
+    cutter piece = {.rule = rule, .text = text, .subject = text, .length = length, .end = end};
+    if (rule->by_category)
+        piece.subject = lt_with_stand_ins(text, length, &job->scratch->subjects[rule - job->splitter->rules]);
+    return piece.subject ? cut_at_matches(job, &piece) : LT_FAIL_MEMORY(job->error);
 }
 
 latens_status lt_splitter_split(const lt_splitter *splitter, const char *text, size_t length,
@@ -218,4 +230,6 @@ void lt_split_scratch_free(lt_split_scratch *scratch) {
     pcre2_match_data_free(scratch->match);
     pcre2_match_context_free(scratch->limits);
     lt_buffer_free(&scratch->spaced);
+    for (size_t i = 0; i < LT_COUNT(scratch->subjects); i++)
+        lt_buffer_free(&scratch->subjects[i]);
 }

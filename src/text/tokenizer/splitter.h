@@ -18,6 +18,7 @@ typedef enum lt_split_behavior {
 typedef struct lt_split_rule {
     pcre2_code *pattern; /* NULL leaves pieces whole */
     lt_split_behavior behavior;
+    bool by_category;  /* the pattern names no character beyond ASCII, so it can be shown stand-ins */
     bool invert;       /* the text between matches counts as the matches */
     bool prefix_space; /* first give each piece a leading space; only in the last rule */
 } lt_split_rule;
@@ -45,6 +46,7 @@ typedef struct lt_split_scratch {
     pcre2_match_data *match;
     pcre2_match_context *limits;
     lt_buffer spaced;
+    lt_buffer subjects[LT_MAX_SPLIT_RULES];
 } lt_split_scratch;
 
 /* Takes a word, whose last byte comes before offset `end` of the text. False means out of memory. */
