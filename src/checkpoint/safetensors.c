@@ -133,16 +133,16 @@ static latens_status check_coverage(parser *file, size_t first, latens_error *er
 static const char *diagnose(const char *data, size_t length) {
     static const char pickle[] = "is a PyTorch pickle, not safetensors: load it with transformers and save "
                                  "it again with save_pretrained";
-    if (length >= 4 && memcmp(data, "GGUF", 4) == 0)
-        return "is a GGUF file, not safetensors: use the model's original checkpoint";
-    if (length >= 4 && memcmp(data, "PK\3\4", 4) == 0) /* torch.save writes a zip archive */
-        return pickle;
-    if (length >= 2 && (uint8_t)data[0] == 0x80 && data[1] >= 2 && data[1] <= 5)
-        return pickle;
-    if (length && data[0] == '<')
-        return "is a web page, not safetensors: download it again";
-    if (length <= LENGTH_BYTES || data[LENGTH_BYTES] == '{')
+    if (length <= LENGTH_BYTES || memcmp(data + LENGTH_BYTES / 2, "\0\0\0\0{", 5) == 0)
         return "is truncated: download it again";
+    if (memcmp(data, "GGUF", 4) == 0)
+        return "is a GGUF file, not safetensors: use the model's original checkpoint";
+    if (memcmp(data, "PK\3\4", 4) == 0) /* torch.save writes a zip archive */
+        return pickle;
+    if ((uint8_t)data[0] == 0x80 && data[1] >= 2 && data[1] <= 5)
+        return pickle;
+    if (data[0] == '<')
+        return "is a web page, not safetensors: download it again";
     return "is not a safetensors file";
 }
 
