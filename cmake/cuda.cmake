@@ -41,5 +41,6 @@ if(TARGET latens_sm90)
   target_compile_options(latens_sm90 PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a$<COMMA>code=sm_90a>")
 endif()
+set_target_properties(latens PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_definitions(latens PUBLIC LATENS_WITH_CUDA)
 target_link_libraries(latens PUBLIC CUDA::cudart_static stdc++)

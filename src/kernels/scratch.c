@@ -40,8 +40,10 @@ size_t lt_kda_scratch(lt_target target, int tokens, int sequences, int heads, in
 }
 
 size_t lt_sample_scratch(lt_target target, int count, int vocab) {
-    return lt_base_scratch(target) + (size_t)count * 4096 +
-           (on_gpu(target) ? 0 : (size_t)target.threads * (size_t)vocab * 8);
+    /* For each row a GPU keeps the adjusted logits, and summaries of under a byte a token. */
+    if (on_gpu(target))
+        return lt_base_scratch(target) + (size_t)LT_MIN(count, LT_GPU_SAMPLE_ROWS) * (size_t)vocab * 5;
+    return lt_base_scratch(target) + (size_t)count * 4096 + (size_t)target.threads * (size_t)vocab * 8;
 }
 
 size_t lt_attention_scratch(lt_target target) {

@@ -24,6 +24,9 @@ size_t lt_route_scratch(lt_target target, int tokens, int hidden, int experts);
 size_t lt_feed_forward_scratch(lt_target target, int tokens, int hidden, int shared_width, int expert_width,
                                int experts, int chosen);
 size_t lt_kda_scratch(lt_target target, int tokens, int sequences, int heads, int head_dim);
+
+/* A GPU samples this many rows at a time. */
+enum { LT_GPU_SAMPLE_ROWS = 128 };
 size_t lt_sample_scratch(lt_target target, int count, int vocab);
 
 /* For attend_paged and attend_expanded, whatever the number of tokens. */

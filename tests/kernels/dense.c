@@ -116,6 +116,13 @@ void check_dense(void) {
         check_linear((linear_shape){n, 2048, {2048}, LT_BF16, .accumulate = true}, RIG_LARGE);
         check_linear((linear_shape){n, 16384, {1024}, LT_BF16, .accumulate = true}, RIG_LARGE);
     }
+    /* Wide weights, which a GPU cuts into its largest tiles. */
+    for (int n = 40; n < 300; n += 105) {
+        check_linear((linear_shape){n, 200, {23000, 72}, LT_BF16, .norm = true, .nan = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 328, {23000}, LT_BF16, .accumulate = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 328, {23000}, LT_BF16, .fp32_output = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 328, {23001}, LT_BF16, .bias = true}, RIG_LARGE);
+    }
     check_linear((linear_shape){1, 2048, {102400}, LT_BF16, .fp32_output = true}, RIG_LARGE);
 
     static const int widths[] = {1, 77, 576, 7168};

@@ -1,0 +1,220 @@
+/* Dense and mixture-of-experts layers, with no trip to the host:
+ *
+ *     sort       (token, choice) pairs by expert, in runs that fit a tile
+ *     product    inner = silu(gate * x) . (up * x), for the shared and the routed experts at once
+ *     product    each expert's down * inner, kept apart
+ *     combine    output += their weighted sum, in a fixed order
+ *
+ * A dense layer adds its second product straight to the output. */
+#include "kernels/cuda/octets.cuh"
+#include "kernels/cuda/operations.h"
+#include "kernels/cuda/product.cuh"
+#include "tune.h"
+
+/* So few tokens seldom share an expert, and sorting would cost more than reading one twice. */
+enum { UNSORTED_TOKENS = 2 };
+enum { SORT_THREADS = LT_MAX_EXPERTS, COMBINE_THREADS = 128 };
+
+/* The sum of `value` over the threads before this one. `total` gets the sum over all SORT_THREADS. */
+LT_DEVICE int2 sum_before(int2 value, int2 &total) {
+    __shared__ int2 warp_totals[LT_WARP];
+    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    int2 sum = value;
+    for (int distance = 1; distance < LT_WARP; distance *= 2) {
+        int2 other = {__shfl_up_sync(LT_ALL_LANES, sum.x, distance),
+                      __shfl_up_sync(LT_ALL_LANES, sum.y, distance)};
+        if (lane >= distance)
+            sum = {sum.x + other.x, sum.y + other.y};
+    }
+    if (lane == LT_WARP - 1)
+        warp_totals[warp] = sum;
+    __syncthreads();
+    int2 other = warp_totals[lane];
+    total = {__reduce_add_sync(LT_ALL_LANES, other.x), __reduce_add_sync(LT_ALL_LANES, other.y)};
+    return {sum.x - value.x + __reduce_add_sync(LT_ALL_LANES, lane < warp ? other.x : 0),
+            sum.y - value.y + __reduce_add_sync(LT_ALL_LANES, lane < warp ? other.y : 0)};
+}
+
+/* A counting sort in one block, where thread e stands for expert e. The order among an expert's pairs varies
+ * from call to call, and no result depends on it. */
+static __global__ void __launch_bounds__(SORT_THREADS)
+    sort_pairs(lt_routing routing, int run_length, int32_t *order, lt_expert_run *runs,
+               uint64_t *experts_read) {
+    __shared__ int places[LT_MAX_EXPERTS];
+    lt_let_next_start();
+    int expert = threadIdx.x;
+    places[expert] = 0;
+    __syncthreads();
+    lt_wait_for_inputs();
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < routing.pairs; pair += SORT_THREADS)
+        atomicAdd(&places[routing.ids[pair]], 1);
+    __syncthreads();
+
+    int count = places[expert];
+    int2 total, first = sum_before({count, (count + run_length - 1) / run_length}, total);
+    places[expert] = first.x;
+    for (int done = 0, run = first.y; done < count; done += run_length)
+        runs[run++] = {expert, first.x + done, min(run_length, count - done)};
+    for (int run = total.y + threadIdx.x; run < routing.run_count; run += SORT_THREADS)
+        runs[run] = {};
+    int distinct = __syncthreads_count(count);
+    if (experts_read && threadIdx.x == 0)
+        atomicAdd((unsigned long long *)experts_read, distinct);
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < routing.pairs; pair += SORT_THREADS)
+        order[atomicAdd(&places[routing.ids[pair]], 1)] = pair;
+}
+
+struct combine_args {
+    int tokens, hidden, chosen;
+    lt_rows shared, routed; /* [tokens][hidden] or NULL, and [pairs][hidden], of one type */
+    const float *shares;
+    const int32_t *ids;
+    uint64_t *experts_read; /* NULL if the sort has counted them */
+    lt_rows output;
+};
+
+/* For at most one pair a thread. */
+LT_DEVICE void count_experts(const combine_args &args) {
+    __shared__ int32_t ids[COMBINE_THREADS];
+    bool first = threadIdx.x < args.tokens * args.chosen;
+    if (first)
+        ids[threadIdx.x] = args.ids[threadIdx.x];
+    __syncthreads();
+    for (int earlier = 0; first && earlier < threadIdx.x; earlier++)
+        first = ids[earlier] != ids[threadIdx.x];
+    int distinct = __syncthreads_count(first);
+    if (threadIdx.x == 0)
+        atomicAdd((unsigned long long *)args.experts_read, distinct);
+}
+
+/* x is the token and y a run of its columns. An extra x counts the experts. */
+static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args) {
+    constexpr int IN_FLIGHT = 8;
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    int token = blockIdx.x, column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * LT_OCTET;
+    if (token == args.tokens) {
+        if (blockIdx.y == 0)
+            count_experts(args);
+        return;
+    }
+    float sums[LT_OCTET] = {};
+    auto add = [&](const lt_octet &octet, lt_dtype dtype, float share) {
+        float values[LT_OCTET];
+        lt_unpack_octet(octet, dtype, values);
+#pragma unroll
+        for (int i = 0; i < LT_OCTET; i++)
+            sums[i] += share * values[i];
+    };
+    lt_octet before = lt_fetch_octet(lt_row(args.output, token), LT_F32, column, args.hidden);
+    lt_octet shared = lt_fetch_octet(lt_row(args.shared, token), args.shared.dtype, column,
+                                     args.shared.data ? args.hidden : 0);
+    for (int first = 0; first < args.chosen; first += IN_FLIGHT) {
+        lt_octet octets[IN_FLIGHT];
+        float shares[IN_FLIGHT];
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++) {
+            bool present = first + j < args.chosen;
+            int pair = token * args.chosen + first + j;
+            shares[j] = present ? args.shares[pair] : 0;
+            octets[j] = lt_fetch_octet(lt_row(args.routed, pair), args.routed.dtype, column,
+                                       present ? args.hidden : 0);
+        }
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++)
+            add(octets[j], args.routed.dtype, shares[j]);
+    }
+    add(shared, args.shared.dtype, 1);
+    add(before, LT_F32, 1);
+    lt_store_octet(lt_row(args.output, token), LT_F32, column, args.hidden, sums);
+}
+
+static lt_rows take_rows(lt_exec &exec, int rows, int width, lt_dtype dtype) {
+    int64_t stride = lt_round_up(width, 64);
+    return {lt_scratch_take(&exec, rows * stride * lt_dtype_bytes(dtype)), dtype, stride};
+}
+
+/* The two products of a layer. */
+struct mlp_products {
+    lt_product inner, down;
+};
+
+/* Adds `experts` MLPs that lie back to back, or with 0 one that all tokens visit. */
+static void add_mlps(lt_exec &exec, mlp_products &products, const lt_feed_forward_args &args,
+                     const lt_mlp &mlp, int experts, lt_rows output) {
+    lt_rows inner =
+        take_rows(exec, args.tokens * (experts ? args.chosen : 1), mlp.gate.rows, args.input.dtype);
+    lt_product_part &first = lt_add_part(products.inner, mlp.gate, args.input, inner);
+    lt_product_part &second = lt_add_part(products.down, mlp.down, inner, output);
+    first.up = mlp.up.data;
+    if (!experts)
+        return;
+    first.groups = second.groups = experts;
+    first.weight_step = second.weight_step = (int64_t)mlp.gate.rows * mlp.gate.columns;
+    first.pairs_per_input = args.chosen;
+    second.pairs_per_input = 1;
+}
+
+static void run_dense(lt_exec exec, const lt_feed_forward_args &args) {
+    mlp_products products = {{args.tokens}, {args.tokens, true}};
+    add_mlps(exec, products, args, args.shared, 0, args.output);
+    lt_multiply(exec.device, lt_choose_product_kernel(exec.device, products.inner), products.inner);
+    lt_multiply(exec.device, lt_choose_product_kernel(exec.device, products.down), products.down);
+}
+
+static void sort_by_expert(lt_exec &exec, const lt_feed_forward_args &args, int run_length,
+                           lt_routing &routing) {
+    /* Each expert that is chosen has at most one run that is not full. */
+    int partial_runs = LT_MIN(args.expert_count, routing.pairs);
+    int full_runs = args.tokens > run_length ? (routing.pairs - partial_runs) / run_length : 0;
+    routing.run_count = partial_runs + full_runs;
+    int32_t *order = (int32_t *)lt_scratch_take(&exec, routing.pairs * sizeof *order);
+    lt_expert_run *runs = (lt_expert_run *)lt_scratch_take(&exec, routing.run_count * sizeof *runs);
+    lt_launch(exec.device, sort_pairs, {1, SORT_THREADS}, routing, run_length, order, runs,
+              args.experts_read);
+    routing.order = order;
+    routing.runs = runs;
+}
+
+static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
+    int hidden = args.experts[0].gate.columns, pairs = args.tokens * args.chosen;
+    lt_dtype kept = args.input.dtype;
+    combine_args sum = {
+        args.tokens, hidden,   args.chosen,       {NULL, kept}, take_rows(exec, pairs, hidden, kept),
+        args.shares, args.ids, args.experts_read, args.output};
+    mlp_products products = {{args.tokens}, {args.tokens}};
+    /* The shared expert comes first: its blocks can fetch weights before the routing is known. */
+    if (args.shared.gate.data) {
+        sum.shared = take_rows(exec, args.tokens, hidden, kept);
+        add_mlps(exec, products, args, args.shared, 0, sum.shared);
+    }
+    add_mlps(exec, products, args, args.experts[0], args.expert_count, sum.routed);
+
+    /* Runs are cut for one kernel, so both products take that of the more demanding. If both suit tensor
+     * cores, the width that the first writes is aligned, since the second sums over it. */
+    lt_routing routing = products.inner.routing = products.down.routing = {pairs, pairs, args.ids};
+    lt_product_kernel kernel = lt_choose_product_kernel(
+        exec.device, lt_suits_tensor_cores(products.inner) ? products.down : products.inner);
+    if (args.tokens > UNSORTED_TOKENS) {
+        sort_by_expert(exec, args, kernel.tokens, routing);
+        sum.experts_read = NULL;
+    }
+    products.inner.routing = products.down.routing = routing;
+    products.down.routing.settled = true;
+    lt_multiply(exec.device, kernel, products.inner);
+    lt_multiply(exec.device, kernel, products.down);
+    dim3 blocks(args.tokens + (sum.experts_read ? 1 : 0), lt_blocks_for(hidden, COMBINE_THREADS * LT_OCTET));
+    lt_launch(exec.device, combine, {blocks, COMBINE_THREADS}, sum);
+}
+
+void lt_cuda_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
+    static_assert(UNSORTED_TOKENS * LT_MAX_CHOSEN_EXPERTS <= COMBINE_THREADS, "count_experts");
+    if (!args->tokens)
+        return;
+    if (args->chosen)
+        run_experts(exec, *args);
+    else if (args->shared.gate.data)
+        run_dense(exec, *args);
+}

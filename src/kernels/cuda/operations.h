@@ -1,0 +1,27 @@
+/* The entries of the CUDA kernel table. */
+#ifndef LT_KERNELS_CUDA_OPERATIONS_H
+#define LT_KERNELS_CUDA_OPERATIONS_H
+
+#include "kernels/kernels.h"
+
+LT_BEGIN_C
+
+void lt_cuda_embed(lt_exec exec, const lt_embed_args *args);
+void lt_cuda_rms_norm(lt_exec exec, const lt_rms_norm_args *args);
+void lt_cuda_linear(lt_exec exec, const lt_linear_args *args);
+void lt_cuda_rotations(lt_exec exec, const lt_rotations_args *args);
+void lt_cuda_transform(lt_exec exec, const lt_transform_args *args);
+void lt_cuda_cache_update(lt_exec exec, const lt_cache_update_args *args);
+void lt_cuda_absorb(lt_exec exec, const lt_absorb_args *args);
+void lt_cuda_expand_values(lt_exec exec, const lt_expand_values_args *args);
+void lt_cuda_route(lt_exec exec, const lt_route_args *args);
+void lt_cuda_feed_forward(lt_exec exec, const lt_feed_forward_args *args);
+void lt_cuda_kda(lt_exec exec, const lt_kda_args *args);
+void lt_cuda_sample(lt_exec exec, const lt_sample_args *args);
+void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
+void lt_cuda_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
+                         float deviation);
+void lt_cuda_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum);
+
+LT_END_C
+#endif

@@ -1,0 +1,74 @@
+/* Choosing a kernel for a product, and cutting the product into that kernel's tiles. */
+#include "kernels/cuda/product.cuh"
+#include "tune.h"
+
+/* Every block normalises all tokens for itself, and keeps them in shared memory. */
+enum { FUSED_NORM_TOKENS = 2, FUSED_NORM_COLUMNS = 8192 };
+
+bool lt_suits_tensor_cores(const lt_product &product) {
+    for (int p = 0; p < product.part_count; p++) {
+        const lt_product_part &part = product.parts[p];
+        bool weights = part.weight.dtype == LT_BF16 && !part.transposed && part.weight.columns % 8 == 0 &&
+                       ((uintptr_t)part.weight.data | (uintptr_t)part.up) % 16 == 0;
+        bool inputs = part.input.dtype == LT_BF16 && lt_rows_aligned(part.input) && part.input_step % 8 == 0;
+        if (!weights || !(inputs || product.norm.weight))
+            return false;
+    }
+    return true;
+}
+
+bool lt_fuses_norm(const lt_product &product) {
+    return product.tokens <= FUSED_NORM_TOKENS && product.parts[0].weight.columns <= FUSED_NORM_COLUMNS &&
+           lt_suits_tensor_cores(product);
+}
+
+static void cut_into_tiles(lt_product &product, lt_product_kernel kernel) {
+    product.tile_count = 0;
+    for (int p = 0; p < product.part_count; p++) {
+        lt_product_part &part = product.parts[p];
+        part.row_tiles = lt_blocks_for(part.weight.rows, lt_tile_outputs(part, kernel.rows));
+        part.token_tiles = part.pairs_per_input ? product.routing.run_count
+                                                : part.groups * lt_blocks_for(product.tokens, kernel.tokens);
+        product.tile_count += part.row_tiles * part.token_tiles;
+    }
+}
+
+/* Larger tiles read less through the L2 cache, but there must be enough of them to go round. */
+static bool fills_device(const lt_device *device, lt_product product, lt_product_kernel kernel) {
+    cut_into_tiles(product, kernel);
+    return 3 * product.tile_count >= 2 * (unsigned)device->processors;
+}
+
+/* An expert's weights are read once if its tokens fit a tile, so the tile leaves room above the mean. */
+static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product, int experts) {
+    int mean = product.routing.pairs / experts;
+    if (product.tokens <= TUNE("E8", 2))
+        return lt_mma_product_kernel(LT_MMA_8_TOKENS);
+    if (mean <= TUNE("E16", 12))
+        return lt_mma_product_kernel(LT_MMA_16_TOKENS);
+    if (TUNE("WG", 1) && lt_suits_wgmma(device, product))
+        return lt_wgmma_product_kernel();
+    return lt_mma_product_kernel(mean <= TUNE("E64", 48) ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
+}
+
+lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
+    if (!lt_suits_tensor_cores(product))
+        return lt_scalar_product_kernel();
+    for (int p = 0; p < product.part_count; p++)
+        if (product.parts[p].pairs_per_input)
+            return choose_for_experts(device, product, product.parts[p].groups);
+    if (TUNE("WG", 1) && product.tokens > 16 && lt_suits_wgmma(device, product) &&
+        fills_device(device, product, lt_wgmma_product_kernel()))
+        return lt_wgmma_product_kernel();
+    if (product.tokens > 64 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS)))
+        return lt_mma_product_kernel(LT_MMA_128_TOKENS);
+    if (product.tokens > 16 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS)))
+        return lt_mma_product_kernel(LT_MMA_64_TOKENS);
+    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS);
+}
+
+void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product) {
+    cut_into_tiles(product, kernel);
+    if (product.tile_count)
+        kernel.launch(device, product);
+}

@@ -1,0 +1,172 @@
+/* One description for every product of weights and activations, and the kernels that compute it.
+ *
+ * A *product* is one launch, made of *parts* that each have their own weight: the projections that share an
+ * input, or the shared and the routed experts. A kernel cuts each part into *tiles* of weight rows by tokens
+ * and sums a tile over all columns in one block, so results do not depend on scheduling. */
+#ifndef LT_KERNELS_CUDA_PRODUCT_CUH
+#define LT_KERNELS_CUDA_PRODUCT_CUH
+
+#include "kernels/cuda/common.cuh"
+#include "kernels/kernels.h"
+
+/* output = weight * input + bias, or with `up`, silu(weight * input) . (up * input). */
+struct lt_product_part {
+    lt_weight weight; /* the first group's */
+    const void *up;
+    const float *bias;
+    lt_rows input, output;
+    bool transposed; /* the weight is stored [columns][rows] */
+
+    /* Groups are heads, which all tokens visit, or experts. Steps are in elements, from group to group. */
+    int groups;
+    int64_t weight_step;
+    int input_step, output_step;
+    /* 0 unless the groups are experts. Then the part works on (token, choice) pairs: pair p reads input row
+     * p / pairs_per_input and writes output row p. */
+    int pairs_per_input;
+
+    int row_tiles, token_tiles; /* set by lt_multiply */
+};
+
+/* Some of an expert's pairs: entries `first` and up of the order. A run that is not needed has count 0. */
+struct __align__(16) lt_expert_run {
+    int expert, first, count;
+};
+
+struct lt_routing {
+    int pairs, run_count;
+    const int32_t *ids; /* [pairs] */
+    /* Pairs sorted by expert, in runs no longer than the kernel's tile. If NULL, each pair is its own run. */
+    const int32_t *order;
+    const lt_expert_run *runs;
+    /* Whether all this may be read before the wait for inputs. That holds right after another product with
+     * the same routing, which lets its successor start only once its own wait is over. */
+    bool settled;
+};
+
+struct lt_product {
+    int tokens;
+    bool accumulate;
+    lt_norm norm; /* of the input, which all parts then share: only where lt_fuses_norm allows */
+    lt_routing routing;
+    int part_count;
+    lt_product_part parts[LT_MAX_PROJECTIONS];
+    unsigned tile_count; /* set by lt_multiply */
+};
+
+struct lt_product_kernel {
+    int rows, tokens; /* of a tile. With `up`, half the rows are the gate's and half are up's. */
+    void (*launch)(lt_device *device, const lt_product &product);
+};
+
+static inline lt_product_part &lt_add_part(lt_product &product, lt_weight weight, lt_rows input,
+                                           lt_rows output) {
+    lt_product_part &part = product.parts[product.part_count++];
+    part = {weight, NULL, NULL, input, output, false, 1};
+    return part;
+}
+
+/* Whether weights and inputs are bf16 in aligned rows. */
+bool lt_suits_tensor_cores(const lt_product &product);
+
+/* The fastest kernel that can compute the product. */
+lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product);
+
+/* Whether that kernel can also normalise an input of any type into bf16. */
+bool lt_fuses_norm(const lt_product &product);
+
+void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product);
+
+/* The kernels to choose from. */
+lt_product_kernel lt_scalar_product_kernel();
+enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
+lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
+lt_product_kernel lt_wgmma_product_kernel();
+bool lt_suits_wgmma(const lt_device *device,
+                    const lt_product &product); /* given that it suits tensor cores */
+
+/* Inside kernels. */
+
+struct lt_tile {
+    const lt_product_part *part;
+    int first_row, token_tile; /* from lt_locate_tile */
+    int group, first, count;   /* from lt_find_tokens: `count` tokens, or entries of the order */
+};
+
+/* Output rows in a tile of `rows` weight rows. */
+LT_INLINE int lt_tile_outputs(const lt_product_part &part, int rows) {
+    return part.up ? rows / 2 : rows;
+}
+
+/* Tiles are numbered in bands of token tiles, tokens fastest, so that blocks which run together share both
+ * weights and inputs through the L2 cache. */
+LT_DEVICE lt_tile lt_locate_tile(const lt_product &product, unsigned index, int rows) {
+    constexpr unsigned BAND = 16;
+    const lt_product_part *part = product.parts;
+    for (; index >= (unsigned)part->row_tiles * part->token_tiles; part++)
+        index -= part->row_tiles * part->token_tiles;
+    unsigned band_start = index / (BAND * part->row_tiles) * BAND;
+    unsigned band = min(BAND, part->token_tiles - band_start);
+    index -= band_start * part->row_tiles;
+    return {part, (int)(index / band) * lt_tile_outputs(*part, rows), (int)(band_start + index % band)};
+}
+
+LT_DEVICE void lt_find_tokens(const lt_product &product, lt_tile &tile, int tokens) {
+    const lt_routing &routing = product.routing;
+    int4 run;
+    if (!tile.part->pairs_per_input) {
+        int tiles = (product.tokens + tokens - 1) / tokens, first = tile.token_tile % tiles * tokens;
+        run = {tile.token_tile / tiles, first, min(tokens, product.tokens - first)};
+    } else if (routing.runs) {
+        run = __ldcg((const int4 *)routing.runs + tile.token_tile);
+    } else {
+        run = {__ldcg(routing.ids + tile.token_tile), tile.token_tile, 1};
+    }
+    tile.group = run.x, tile.first = run.y, tile.count = run.z;
+}
+
+/* The output row of the tile's token i. */
+LT_DEVICE int lt_tile_target(const lt_product &product, const lt_tile &tile, int i) {
+    bool sorted = tile.part->pairs_per_input && product.routing.order;
+    return sorted ? __ldcg(product.routing.order + tile.first + i) : tile.first + i;
+}
+
+/* The input that belongs to that output row. */
+LT_DEVICE lt_rows lt_tile_input(const lt_tile &tile, int target) {
+    const lt_product_part &part = *tile.part;
+    return lt_rows_at(part.input, target / max(part.pairs_per_input, 1), tile.group * part.input_step);
+}
+
+/* Where row i of a tile of `rows` starts. Rows past the weight's end repeat its last. */
+LT_DEVICE const void *lt_tile_weights(const lt_tile &tile, int i, int rows) {
+    const lt_product_part &part = *tile.part;
+    bool up = part.up && i >= rows / 2;
+    int64_t row = min(tile.first_row + (up ? i - rows / 2 : i), part.weight.rows - 1);
+    int64_t element = tile.group * part.weight_step + row * (part.transposed ? 1 : part.weight.columns);
+    return (const char *)(up ? part.up : part.weight.data) + element * lt_dtype_bytes(part.weight.dtype);
+}
+
+LT_DEVICE float lt_swiglu(float gate, float up) {
+    return __fdividef(gate, 1 + __expf(-gate)) * up;
+}
+
+/* The whole block writes a tile out. sum(i, row) is the sum for token i, whose output row is targets[i]. */
+template <int ROWS, typename Sum>
+LT_DEVICE void lt_write_tile(const lt_product &product, const lt_tile &tile, const int *targets, Sum sum) {
+    const lt_product_part &part = *tile.part;
+    int outputs = lt_tile_outputs(part, ROWS), own = threadIdx.x & (outputs - 1), row = tile.first_row + own;
+    if (row >= part.weight.rows)
+        return;
+    lt_rows output = lt_rows_at(part.output, 0, tile.group * part.output_step + row);
+    float bias = part.bias ? part.bias[row] : 0;
+    for (int i = threadIdx.x / outputs, step = blockDim.x / outputs; i < tile.count; i += step) {
+        float value = part.up ? lt_swiglu(sum(i, own), sum(i, own + ROWS / 2)) : sum(i, own) + bias;
+        /* An element has one writer. The atomic only spares it the trip to read the old value. */
+        if (product.accumulate)
+            atomicAdd((float *)output.data + targets[i] * output.stride, value);
+        else
+            lt_write(output, targets[i], 0, value);
+    }
+}
+
+#endif

@@ -1,0 +1,243 @@
+/* bf16 products on the tensor cores of sm_80 and later, one tile for each block.
+ *
+ * Weights are the 16-row operand of the instruction and tokens the 8-row one, so few tokens waste little.
+ * Both stream through a ring of stages in shared memory. Tiles for few tokens are short and deep, and their
+ * warps split the columns: that gives even a small weight enough blocks, each with most of its bytes in
+ * flight at once. A block fills its ring with weights before it waits for the kernel that computes its input.
+ */
+#include "kernels/cuda/octets.cuh"
+#include "kernels/cuda/product.cuh"
+#include "tune.h"
+
+enum { WARPS = 8, THREADS = WARPS * LT_WARP };
+
+/* A stage holds COLUMNS columns of the tile. The warps form a ROW_WARPS x TOKEN_WARPS x COLUMN_WARPS grid. */
+template <int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_, int TOKEN_WARPS_> struct tiling {
+    static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, COLUMNS = COLUMNS_, STAGES = STAGES_;
+    static constexpr int ROW_WARPS = ROW_WARPS_, TOKEN_WARPS = TOKEN_WARPS_;
+    static constexpr int COLUMN_WARPS = WARPS / ROW_WARPS / TOKEN_WARPS;
+    static constexpr int ROW_FRAGMENTS = ROWS / ROW_WARPS / 16, TOKEN_FRAGMENTS = TOKENS / TOKEN_WARPS / 8;
+    static constexpr int OCTETS = COLUMNS / LT_OCTET, ROW_BYTES = 2 * COLUMNS;
+    static constexpr int ROWS_PER_COPY = THREADS / OCTETS; /* when each thread copies one octet */
+    static constexpr int SUM_PITCH = ROWS + 4;
+    static constexpr bool FUSES_NORM = TOKENS == 8;
+
+    /* Where an octet lies within a stage. The XOR puts eight rows' octets in different banks. */
+    LT_DEVICE int offset(int row, int octet) {
+        return row * ROW_BYTES + (octet ^ row % 8) * 16;
+    }
+};
+
+/* Shared memory is the weights' ring, then the inputs'. A normalised input has a stage for every step. */
+struct ring_layout {
+    int input_offset; /* bytes */
+    int token_rows;   /* in a stage: no tile has more tokens */
+};
+
+/* One thread's share in filling a ring with up to ROWS rows. */
+template <typename T, int ROWS> struct ring_filler {
+    static constexpr int COPIES = (ROWS + T::ROWS_PER_COPY - 1) / T::ROWS_PER_COPY;
+    const lt_bf16 *sources[COPIES];
+    uint32_t ring;
+    int stage_bytes, rows, columns;
+
+    template <typename Source>
+    __device__ ring_filler(uint32_t ring, int stage_rows, int rows, int columns, Source source)
+        : ring(ring), stage_bytes(stage_rows * T::ROW_BYTES), rows(rows), columns(columns) {
+#pragma unroll
+        for (int i = 0; i < COPIES; i++)
+            sources[i] = row(i) < rows ? (const lt_bf16 *)source(row(i)) : NULL;
+    }
+
+    LT_DEVICE int row(int copy) {
+        return threadIdx.x / T::OCTETS + copy * T::ROWS_PER_COPY;
+    }
+
+    __device__ __forceinline__ void fill(int step) const {
+        if (step * T::COLUMNS >= columns)
+            return;
+        int octet = threadIdx.x % T::OCTETS, column = step * T::COLUMNS + octet * LT_OCTET;
+        uint32_t stage = ring + step % T::STAGES * stage_bytes;
+        bool present = column < columns;
+#pragma unroll
+        for (int i = 0; i < COPIES; i++)
+            if (row(i) < rows)
+                lt_copy_async(stage + T::offset(row(i), octet), sources[i] + (present ? column : 0), present);
+    }
+};
+
+/* One warp's part of the tile. */
+template <typename T> struct warp_sums {
+    float sums[T::ROW_FRAGMENTS][T::TOKEN_FRAGMENTS][4] = {};
+    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    int first_row = warp % T::ROW_WARPS * T::ROW_FRAGMENTS * 16;
+    int first_token = warp / T::ROW_WARPS % T::TOKEN_WARPS * T::TOKEN_FRAGMENTS * 8;
+    int slice = warp / (T::ROW_WARPS * T::TOKEN_WARPS); /* of a stage's columns */
+
+    /* Tokens past `count` repeat the last. A token's sums depend on no other's row. */
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count) {
+        constexpr int SLICE_OCTETS = T::OCTETS / T::COLUMN_WARPS;
+        if (first_token >= count)
+            return;
+#pragma unroll
+        for (int k = 0; k < SLICE_OCTETS; k += 4) {
+            int octet = slice * SLICE_OCTETS + k;
+            uint32_t a[4], b[T::TOKEN_FRAGMENTS][4];
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                lt_load_matrices(b[t], inputs + T::offset(min(first_token + 8 * t + lane % 8, count - 1),
+                                                          octet + lane / 8));
+#pragma unroll
+            for (int half = 0; half < 4; half += 2)
+#pragma unroll
+                for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
+                    lt_load_matrices(a, weights + (first_row + 16 * r) * T::ROW_BYTES +
+                                            T::offset(lane % 16, octet + half + lane / 16));
+#pragma unroll
+                    for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                        lt_mma(sums[r][t], a, b[t][half], b[t][half + 1]);
+                }
+        }
+    }
+
+    /* `to` is [COLUMN_WARPS][count][SUM_PITCH]. */
+    __device__ __forceinline__ void store(float *to, int count) const {
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++)
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    int token = first_token + 8 * t + lane % 4 * 2 + i % 2;
+                    int row = first_row + 16 * r + lane / 4 + i / 2 * 8;
+                    if (token < count)
+                        to[(slice * count + token) * T::SUM_PITCH + row] = sums[r][t][i];
+                }
+    }
+};
+
+/* Waits for the input, then writes all of it, normalised, as consecutive stages. */
+template <typename T> LT_DEVICE void normalize_inputs(const lt_product &product, char *stages) {
+    const lt_product_part &part = product.parts[0];
+    int columns = part.weight.columns, padded = (columns + T::COLUMNS - 1) / T::COLUMNS * T::COLUMNS;
+    lt_normalizer<THREADS, 1> normalizer(product.norm, columns);
+    lt_wait_for_inputs();
+    for (int token = 0; token < product.tokens; token++) {
+        auto place = [&](int column) -> uint4 & {
+            return *(uint4 *)(stages + column / T::COLUMNS * product.tokens * T::ROW_BYTES +
+                              T::offset(token, column % T::COLUMNS / LT_OCTET));
+        };
+        for (int column = columns + threadIdx.x * LT_OCTET; column < padded; column += THREADS * LT_OCTET)
+            place(column) = {};
+        normalizer.run(lt_rows_at(part.input, token, 0), [&](int column, const float(&values)[LT_OCTET]) {
+            place(column) = lt_pack_octet(values);
+        });
+    }
+}
+
+template <typename T>
+static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
+    multiply(const __grid_constant__ lt_product product, ring_layout layout) {
+    extern __shared__ __align__(128) char rings[];
+    __shared__ int targets[T::TOKENS];
+    bool unsettled = product.routing.pairs && !product.routing.settled;
+    if (!unsettled)
+        lt_let_next_start();
+    lt_tile tile = lt_locate_tile(product, blockIdx.x, T::ROWS);
+    if (unsettled && tile.part->pairs_per_input)
+        lt_wait_for_inputs();
+    lt_find_tokens(product, tile, T::TOKENS);
+    if (!tile.count) {
+        lt_wait_for_inputs();
+        return;
+    }
+
+    int columns = tile.part->weight.columns;
+    ring_filler<T, T::ROWS> weights(lt_shared_address(rings), T::ROWS, T::ROWS, columns,
+                                    [&](int row) { return lt_tile_weights(tile, row, T::ROWS); });
+#pragma unroll
+    for (int step = 0; step < T::STAGES; step++)
+        weights.fill(step);
+    if (threadIdx.x < tile.count)
+        targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
+    __syncthreads();
+    bool normalized = T::FUSES_NORM && product.norm.weight;
+    ring_filler<T, T::TOKENS> inputs(weights.ring + layout.input_offset, layout.token_rows,
+                                     normalized ? 0 : tile.count, columns,
+                                     [&](int i) { return lt_tile_input(tile, targets[i]).data; });
+    if (normalized)
+        normalize_inputs<T>(product, rings + layout.input_offset);
+    else
+        lt_wait_for_inputs();
+    if (unsettled)
+        lt_let_next_start();
+#pragma unroll
+    for (int step = 0; step < T::STAGES; step++) {
+        inputs.fill(step);
+        lt_commit_copies();
+    }
+
+    warp_sums<T> own;
+    for (int step = 0; step * T::COLUMNS < columns; step++) {
+        int stage = step % T::STAGES;
+        lt_wait_for_copies<T::STAGES - 1>();
+        __syncthreads();
+        own.add(weights.ring + stage * weights.stage_bytes,
+                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count);
+        __syncthreads();
+        weights.fill(step + T::STAGES);
+        inputs.fill(step + T::STAGES);
+        lt_commit_copies();
+    }
+
+    float *sums = (float *)rings;
+    own.store(sums, tile.count);
+    __syncthreads();
+    lt_write_tile<T::ROWS>(product, tile, targets, [&](int i, int row) {
+        float sum = 0;
+#pragma unroll
+        for (int slice = 0; slice < T::COLUMN_WARPS; slice++)
+            sum += sums[(slice * tile.count + i) * T::SUM_PITCH + row];
+        return sum;
+    });
+}
+
+/* Blocks take no more shared memory than they use, which leaves room for the next kernel's to start. */
+template <typename T> static void launch(lt_device *device, const lt_product &product) {
+    int steps = 0;
+    for (int p = 0; p < product.part_count; p++)
+        steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
+    int stages = LT_MIN(steps, T::STAGES);
+    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
+    size_t input_bytes = (product.norm.weight ? steps : stages) * layout.token_rows * T::ROW_BYTES;
+    size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);
+    lt_launch(device, multiply<T>,
+              {product.tile_count, THREADS, LT_MAX(layout.input_offset + input_bytes, sum_bytes)}, product,
+              layout);
+}
+
+template <typename T> static lt_product_kernel kernel_for() {
+    return {T::ROWS, T::TOKENS, launch<T>};
+}
+
+/* None needs more than 96 KiB, which every GPU from sm_80 on can give a block. */
+lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile) {
+    switch (tile) {
+    case LT_MMA_8_TOKENS:
+        if (TUNE("A", 0) == 1)
+            return kernel_for<tiling<16, 8, 512, 3, 1, 1>>();
+        if (TUNE("A", 0) == 2)
+            return kernel_for<tiling<16, 8, 512, 2, 1, 1>>();
+        return kernel_for<tiling<16, 8, 512, 4, 1, 1>>();
+    case LT_MMA_16_TOKENS:
+        if (TUNE("B", 0) == 1)
+            return kernel_for<tiling<32, 16, 256, 2, 2, 1>>();
+        if (TUNE("B", 0) == 2)
+            return kernel_for<tiling<64, 16, 128, 3, 4, 1>>();
+        return kernel_for<tiling<32, 16, 256, 3, 2, 1>>();
+    case LT_MMA_64_TOKENS:
+        return kernel_for<tiling<64, 64, 128, 3, 2, 2>>();
+    default:
+        return kernel_for<tiling<128, 128, 64, 3, 2, 4>>();
+    }
+}

@@ -1,0 +1,58 @@
+/* Products in true fp32, for any type, size and alignment. */
+#include "kernels/cuda/product.cuh"
+
+/* A thread sums one row for PER_THREAD tokens. */
+enum { ROWS = LT_WARP, TOKENS = 32, COLUMNS = 64, WARPS = 8, PER_THREAD = TOKENS / WARPS };
+
+static __global__ void __launch_bounds__(WARPS *LT_WARP)
+    multiply(const __grid_constant__ lt_product product) {
+    __shared__ float weights[ROWS][COLUMNS + 1], inputs[TOKENS][COLUMNS];
+    __shared__ int targets[TOKENS];
+    lt_wait_for_inputs();
+    lt_tile tile = lt_locate_tile(product, blockIdx.x, ROWS);
+    lt_find_tokens(product, tile, TOKENS);
+    if (!tile.count)
+        return;
+    if (threadIdx.x < tile.count)
+        targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
+    __syncthreads();
+
+    const lt_weight &weight = tile.part->weight;
+    int64_t column_stride = tile.part->transposed ? weight.rows : 1;
+    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    float sums[PER_THREAD] = {};
+    for (int first = 0; first < weight.columns; first += COLUMNS) {
+        int own = threadIdx.x % COLUMNS, column = first + own;
+        bool present = column < weight.columns;
+#pragma unroll 4
+        for (int i = threadIdx.x / COLUMNS; i < ROWS; i += WARPS * LT_WARP / COLUMNS) {
+            const void *row = lt_tile_weights(tile, i, ROWS);
+            weights[i][own] = present ? lt_read(row, weight.dtype, column * column_stride) : 0;
+            inputs[i][own] =
+                present && i < tile.count ? lt_read(lt_tile_input(tile, targets[i]), 0, column) : 0;
+        }
+        __syncthreads();
+        /* Summing each run of columns on its own keeps the rounding error of long rows small. */
+        float run[PER_THREAD] = {};
+#pragma unroll 8
+        for (int k = 0; k < COLUMNS; k++)
+            for (int t = 0; t < PER_THREAD; t++)
+                run[t] += weights[lane][k] * inputs[warp * PER_THREAD + t][k];
+        for (int t = 0; t < PER_THREAD; t++)
+            sums[t] += run[t];
+        __syncthreads();
+    }
+    for (int t = 0; t < PER_THREAD; t++)
+        inputs[warp * PER_THREAD + t][lane] = sums[t];
+    __syncthreads();
+    lt_write_tile<ROWS>(product, tile, targets, [&](int i, int row) { return inputs[i][row]; });
+}
+
+static void launch(lt_device *device, const lt_product &product) {
+    static_assert(ROWS == TOKENS, "one loop stages both");
+    lt_launch(device, multiply, {product.tile_count, WARPS * LT_WARP}, product);
+}
+
+lt_product_kernel lt_scalar_product_kernel() {
+    return {ROWS, TOKENS, launch};
+}

@@ -1,0 +1,92 @@
+/* Operations that pass once over rows or arrays. */
+#include "kernels/cuda/octets.cuh"
+#include "kernels/cuda/operations.h"
+
+enum { THREADS = 256, BLOCKS_PER_PROCESSOR = 8 };
+
+static __global__ void embed(lt_embed_args args) {
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    int32_t id = args.ids[blockIdx.x];
+    if (id < 0)
+        id = args.latest[~id];
+    lt_rows table = {(void *)args.table.data, args.table.dtype, args.table.columns};
+    lt_copy_elements(lt_rows_at(args.output, blockIdx.x, 0), lt_rows_at(table, id, 0), 0, args.table.columns,
+                     threadIdx.x, THREADS);
+}
+
+void lt_cuda_embed(lt_exec exec, const lt_embed_args *args) {
+    lt_launch(exec.device, embed, {(unsigned)args->tokens, THREADS}, *args);
+}
+
+static __global__ void __launch_bounds__(THREADS) rms_norm(lt_rms_norm_args args) {
+    lt_let_next_start();
+    lt_normalizer<THREADS, 1> normalizer(args.norm, args.width);
+    lt_wait_for_inputs();
+    int token = blockIdx.x, source = args.select ? args.select[token] : token;
+    normalizer.run(lt_rows_at(args.input, source, 0), [&](int column, const float(&values)[LT_OCTET]) {
+        lt_store_octet(lt_row(args.output, token), args.output.dtype, column, args.width, values);
+    });
+}
+
+void lt_cuda_rms_norm(lt_exec exec, const lt_rms_norm_args *args) {
+    lt_launch(exec.device, rms_norm, {(unsigned)args->tokens, THREADS}, *args);
+}
+
+static __global__ void change_table(int32_t *table, const lt_table_change *changes, int count) {
+    lt_wait_for_inputs();
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    if (i < count)
+        table[changes[i].index] = changes[i].value;
+}
+
+void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count) {
+    lt_launch(exec.device, change_table, {lt_blocks_for(count, THREADS), THREADS}, table, changes, count);
+}
+
+/* This kernel writes weights, which the next may read without waiting. So it never lets the next start
+ * early, and publishes its writes before it ends. */
+static __global__ void fill_random(void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
+                                   float deviation) {
+    lt_wait_for_inputs();
+    size_t step = (size_t)gridDim.x * THREADS;
+    for (size_t octet = blockIdx.x * THREADS + threadIdx.x; octet * LT_OCTET < count; octet += step) {
+        size_t first = octet * LT_OCTET;
+        float values[LT_OCTET];
+#pragma unroll
+        for (int i = 0; i < LT_OCTET; i++)
+            values[i] = __fadd_rn(mean, __fmul_rn(deviation, lt_random_element(seed, first | i)));
+        lt_store_octet((char *)data + first * lt_dtype_bytes(dtype), dtype, 0,
+                       (int)min(count - first, (size_t)LT_OCTET), values);
+    }
+    __threadfence();
+}
+
+void lt_cuda_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
+                         float deviation) {
+    unsigned blocks = LT_MIN(lt_blocks_for((int64_t)count, THREADS * LT_OCTET),
+                             (unsigned)exec.device->processors * BLOCKS_PER_PROCESSOR);
+    lt_launch(exec.device, fill_random, {blocks, THREADS}, data, dtype, count, seed, mean, deviation);
+}
+
+enum { READS_PER_THREAD = 16 };
+
+static __global__ void read_through(const uint4 *data, size_t count, uint32_t *checksum) {
+    lt_wait_for_inputs();
+    size_t first = (size_t)blockIdx.x * THREADS * READS_PER_THREAD + threadIdx.x;
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < READS_PER_THREAD; i++) {
+        uint4 words = first + i * THREADS < count ? data[first + i * THREADS] : uint4{};
+        bits ^= words.x ^ words.y ^ words.z ^ words.w;
+    }
+    bits = __reduce_xor_sync(LT_ALL_LANES, bits);
+    if (threadIdx.x % LT_WARP == 0)
+        atomicXor(checksum, bits);
+}
+
+void lt_cuda_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum) {
+    size_t count = bytes / sizeof(uint4);
+    lt_launch(exec.device, read_through, {lt_blocks_for((int64_t)count, THREADS * READS_PER_THREAD), THREADS},
+              (const uint4 *)data, count, checksum);
+}

@@ -1,0 +1,23 @@
+#include "kernels/cuda/operations.h"
+
+const lt_kernels *lt_cuda_kernels(void) {
+    static const lt_kernels table = {
+        .name = "cuda",
+        .embed = lt_cuda_embed,
+        .rms_norm = lt_cuda_rms_norm,
+        .linear = lt_cuda_linear,
+        .rotations = lt_cuda_rotations,
+        .transform = lt_cuda_transform,
+        .cache_update = lt_cuda_cache_update,
+        .absorb = lt_cuda_absorb,
+        .expand_values = lt_cuda_expand_values,
+        .route = lt_cuda_route,
+        .feed_forward = lt_cuda_feed_forward,
+        .kda = lt_cuda_kda,
+        .sample = lt_cuda_sample,
+        .change_table = lt_cuda_change_table,
+        .fill_random = lt_cuda_fill_random,
+        .read_through = lt_cuda_read_through,
+    };
+    return &table;
+}
