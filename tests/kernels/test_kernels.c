@@ -1,6 +1,7 @@
 /* test_kernels [--device cpu|cuda] [--table NAME] [--shard I/N] [--small] [--time] [FILTER]
  *
  * Runs the cases whose name contains FILTER. Exits with 77 when the device is absent. */
+#include "kernels/cpu/dispatch.h"
 #include "kernels/measure.h"
 #include "run.h"
 
@@ -9,6 +10,9 @@
 #include <stdlib.h>
 
 enum { MAX_TABLES = 4, EXIT_SKIPPED = 77 };
+
+/* How the CPU kernels cut up work depends on the threads, so checks use the same number everywhere. */
+enum { CHECK_THREADS = 3 };
 
 static struct {
     const char *table, *filter;
@@ -49,7 +53,8 @@ static void check_dtype(rig_case *body, const void *parameters, bool attention, 
                         const char *name) {
     rig_run definition = {.device = suite.blank.host, .host = suite.blank.host, .is_definition = true};
     for (int i = 0; i < MAX_TABLES && (attention ? !!suite.backends[i] : !!suite.tables[i]); i++) {
-        const char *table = attention ? suite.backends[i]->name : suite.tables[i]->name;
+        bool gpu = suite.blank.device->kind == LT_DEVICE_CUDA; /* the CPU's back ends share one name */
+        const char *table = attention && gpu ? suite.backends[i]->name : suite.tables[i]->name;
         if (!strstr(table, suite.table))
             continue;
         rig_run run = suite.blank;
@@ -120,10 +125,12 @@ static bool read_arguments(char **arguments) {
 
 static latens_status open_device(bool gpu, latens_error *error) {
     rig_run *blank = &suite.blank;
-    LT_TRY(lt_cpu_device_create(gpu ? 1 : 0, &blank->host, error));
+    LT_TRY(lt_cpu_device_create(gpu ? 1 : suite.time ? 0 : CHECK_THREADS, &blank->host, error));
     blank->device = blank->host;
-    suite.tables[0] = lt_cpu_kernels();
-    suite.backends[0] = lt_cpu_attention();
+    for (int i = 0; !gpu && lt_cpu_variant_at(i); i++) {
+        suite.tables[i] = &lt_cpu_variant_at(i)->kernels;
+        suite.backends[i] = &lt_cpu_variant_at(i)->attention;
+    }
     if (gpu) {
         LT_TRY(lt_cuda_device_create(&blank->device, error));
 #ifdef LATENS_WITH_CUDA

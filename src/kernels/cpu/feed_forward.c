@@ -1,0 +1,157 @@
+/* Dense and expert MLPs. Tokens are sorted by expert, so an expert's weights are read once for all of its
+ * tokens. A *piece* is one MLP with a block of tokens, and a *wave* is as many pieces as keep their
+ * intermediate results in cache. A wave takes three jobs:
+ *
+ *     pack       each piece's tokens
+ *     activate   silu(gate * x) . (up * x), by piece and block of rows
+ *     add down   by block of output columns, through the pieces in order
+ *
+ * So no two tasks add to the same output, and the order of the sum does not depend on the threads. */
+#include "kernels/cpu/multiply.h"
+
+enum { MAX_PIECES = 64 };
+
+typedef struct piece {
+    const lt_mlp *mlp;
+    const lt_scaled_row *inputs, *outputs; /* [tokens]; an output's scale is the expert's share */
+    lt_panels input, inner;
+} piece;
+
+typedef struct wave {
+    char *workspaces;
+    lt_exec all, left; /* the scratch for pieces, and what they have not taken */
+    int count, row_block;
+    piece pieces[MAX_PIECES];
+} wave;
+
+static void pack(const void *shared, int task, int thread) {
+    (void)thread;
+    const piece *p = ((const wave *)shared)->pieces;
+    int first = task * PANEL_LANES;
+    for (; first >= p->input.tokens; p++)
+        first -= (int)lt_round_up(p->input.tokens, PANEL_LANES);
+    lt_panels part = lt_panels_part(&p->input, first, PANEL_LANES);
+    lt_pack(&part, p->mlp->gate.columns, p->inputs + first, NULL);
+}
+
+static void activate(const void *shared, int task, int thread) {
+    const wave *w = shared;
+    const piece *p = w->pieces;
+    int first = task * w->row_block;
+    for (; first >= p->mlp->gate.rows; p++)
+        first -= (int)lt_round_up(p->mlp->gate.rows, w->row_block);
+    int rows = LT_MIN(w->row_block, p->mlp->gate.rows - first), tokens = p->input.tokens,
+        lanes = p->input.lanes;
+
+    lt_exec workspace = lt_workspace(w->workspaces, thread);
+    lt_panels gates = lt_take_panels(&workspace, tokens, lanes, rows),
+              ups = lt_take_panels(&workspace, tokens, lanes, rows);
+    lt_multiply(lt_weight_rows(p->mlp->gate, first, rows), &p->input, &gates);
+    lt_multiply(lt_weight_rows(p->mlp->up, first, rows), &p->input, &ups);
+    for (int t = 0; t < tokens; t += lanes) {
+        const float *gate = lt_panel_element(&gates, t, 0), *up = lt_panel_element(&ups, t, 0);
+        float *inner = lt_panel_element(&p->inner, t, first);
+        for (int i = 0; i < rows * lanes; i += LANES)
+            vec_store(inner + i, vec_silu(vec_load(gate + i)) * vec_load(up + i));
+    }
+}
+
+static void add_down(const void *shared, int task, int thread) {
+    const wave *w = shared;
+    int first = task * w->row_block;
+    for (const piece *p = w->pieces; p < w->pieces + w->count; p++) {
+        lt_exec workspace = lt_workspace(w->workspaces, thread);
+        lt_weight down = lt_weight_rows(p->mlp->down, first, w->row_block);
+        lt_panels sums = lt_take_panels(&workspace, p->inner.tokens, p->inner.lanes, down.rows);
+        lt_multiply(down, &p->inner, &sums);
+        lt_unpack(&sums, down.rows, p->outputs, first, true);
+    }
+}
+
+static void run_wave(wave *w) {
+    if (!w->count)
+        return;
+    lt_device *device = w->all.device;
+    int64_t panels = 0, rows = 0, row_blocks = 0;
+    for (int i = 0; i < w->count; i++) {
+        panels += lt_ceil_div(w->pieces[i].input.tokens, PANEL_LANES);
+        rows += w->pieces[i].mlp->gate.rows;
+    }
+    lt_cpu_run(device, (int)panels, pack, w);
+
+    w->row_block = lt_rows_per_task(device, rows);
+    for (int i = 0; i < w->count; i++)
+        row_blocks += lt_ceil_div(w->pieces[i].mlp->gate.rows, w->row_block);
+    lt_cpu_run(device, (int)row_blocks, activate, w);
+
+    int hidden = w->pieces[0].mlp->down.rows;
+    w->row_block = lt_rows_per_task(device, hidden);
+    lt_cpu_run(device, (int)lt_ceil_div(hidden, w->row_block), add_down, w);
+    w->count = 0;
+    w->left = w->all;
+}
+
+/* A wave's last piece may go past its budget, and the scratch has room for that. */
+static bool wave_is_full(const wave *w) {
+    size_t budget = (size_t)w->all.device->processors * LT_CPU_WORKSPACE_BYTES;
+    return w->count == MAX_PIECES || w->all.scratch_bytes - w->left.scratch_bytes >= budget;
+}
+
+static void add_mlp(wave *w, const lt_mlp *mlp, const lt_scaled_row *inputs, const lt_scaled_row *outputs,
+                    int count) {
+    if (!count)
+        return;
+    for (int first = 0, block = lt_token_block(count, LT_CPU_TOKEN_BLOCK); first < count; first += block) {
+        int tokens = LT_MIN(block, count - first), lanes = lt_lanes_for(tokens);
+        piece *p = &w->pieces[w->count++];
+        *p = (piece){.mlp = mlp, .inputs = inputs + first, .outputs = outputs + first};
+        p->input = lt_take_panels(&w->left, tokens, lanes, mlp->gate.columns);
+        p->inner = lt_take_panels(&w->left, tokens, lanes, mlp->gate.rows);
+        if (wave_is_full(w))
+            run_wave(w);
+    }
+}
+
+/* A counting sort of the (token, expert) pairs. Expert e's rows end at ends[e], which is zero on entry. */
+static void sort_by_expert(const lt_feed_forward_args *args, lt_scaled_row *inputs, lt_scaled_row *outputs,
+                           int *ends) {
+    int pairs = args->tokens * args->chosen;
+    for (int pair = 0; pair < pairs; pair++)
+        ends[args->ids[pair]]++;
+    for (int e = 0, start = 0; e < args->expert_count; e++) {
+        int count = ends[e];
+        ends[e] = start;
+        start += count;
+    }
+    for (int pair = 0; pair < pairs; pair++) {
+        int place = ends[args->ids[pair]]++, t = pair / args->chosen;
+        inputs[place] = (lt_scaled_row){lt_row(args->input, t), 1};
+        outputs[place] = (lt_scaled_row){lt_row(args->output, t), args->shares[pair]};
+    }
+}
+
+static void add_experts(wave *w, const lt_feed_forward_args *args, lt_scaled_row *inputs,
+                        lt_scaled_row *outputs) {
+    int ends[LT_MAX_EXPERTS] = {0};
+    sort_by_expert(args, inputs, outputs, ends);
+    for (int e = 0, start = 0; e < args->expert_count; start = ends[e++]) {
+        add_mlp(w, &args->experts[e], inputs + start, outputs + start, ends[e] - start);
+        if (args->experts_read)
+            *args->experts_read += ends[e] > start;
+    }
+}
+
+void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
+    /* The shared MLP's rows, then the experts'. */
+    size_t list_bytes = (size_t)args->tokens * (size_t)(1 + args->chosen) * sizeof(lt_scaled_row);
+    lt_scaled_row *inputs = lt_scratch_take(&exec, list_bytes), *outputs = lt_scratch_take(&exec, list_bytes);
+    wave w = {.workspaces = lt_take_workspaces(&exec)};
+    w.all = w.left = exec;
+    if (args->shared.gate.data) {
+        lt_list_rows(args->input, args->tokens, inputs);
+        lt_list_rows(args->output, args->tokens, outputs);
+        add_mlp(&w, &args->shared, inputs, outputs, args->tokens);
+    }
+    add_experts(&w, args, inputs + args->tokens, outputs + args->tokens);
+    run_wave(&w);
+}

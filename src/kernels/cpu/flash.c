@@ -1,0 +1,204 @@
+#include "kernels/cpu/flash.h"
+
+#include "kernels/cpu/arrays.h"
+#include "kernels/cpu/tile.h"
+
+#include <float.h>
+
+enum {
+    /* Together these stay within a second-level cache of 512 KiB. */
+    LANE_BYTES = 256 << 10, /* for a block's queries and outputs */
+    ROW_BYTES = 128 << 10,  /* for the rows that are widened at a time */
+    MAX_ROWS = 16 * TILE_ROWS,
+};
+
+/* A block in progress. */
+typedef struct running {
+    const lt_flash *flash;
+    const lt_flash_block *block;
+    lt_panels queries, outputs; /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
+    lt_panels rows;             /* narrow: the keys and values in hand */
+    lt_panels scores;           /* [lanes][rows], which become the weights */
+    /* Each lane's largest score, its sum of exp(score - top), and the positions that it sees. */
+    float tops[FLASH_MAX_LANES], sums[FLASH_MAX_LANES];
+    int32_t firsts[FLASH_MAX_LANES], ends[FLASH_MAX_LANES];
+    lt_visible seen[FLASH_MAX_LANES / PANEL_LANES]; /* by any lane of a panel */
+    lt_prefetch_queue queue;
+} running;
+
+int lt_flash_lanes(const lt_flash *flash) {
+    int panels = LANE_BYTES / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
+    return LT_MIN(panels * PANEL_LANES, FLASH_MAX_LANES);
+}
+
+lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int first, int count) {
+    lt_visible seen = {INT32_MAX, 0};
+    for (int t = lt_lane_token(flash, block, first); t <= lt_lane_token(flash, block, first + count - 1);
+         t++) {
+        lt_visible own = {LT_MAX(flash->visible[t].first, block->keys.first),
+                          LT_MIN(flash->visible[t].end, block->keys.end)};
+        if (own.first < own.end)
+            seen = (lt_visible){LT_MIN(seen.first, own.first), LT_MAX(seen.end, own.end)};
+    }
+    return seen.end ? seen : (lt_visible){0, 0};
+}
+
+static void take_buffers(running *r, lt_exec *workspace) {
+    const lt_flash *flash = r->flash;
+    int lanes = r->block->lanes, width = 0;
+    for (int i = 0; i < flash->run_count; i++)
+        width += flash->runs[i].count;
+    int rows = (int)(ROW_BYTES / sizeof(float) / lt_padded_columns(width)) / TILE_ROWS * TILE_ROWS;
+    r->rows = lt_take_panels(workspace, LT_MIN(rows, MAX_ROWS), 1, width);
+    r->scores = lt_take_panels(workspace, lanes, PANEL_LANES, r->rows.tokens);
+    r->queries = lt_take_panels(workspace, lanes, PANEL_LANES, flash->key_dim);
+    r->outputs = lt_take_panels(workspace, lanes, PANEL_LANES, flash->value_dim);
+    memset(r->outputs.data, 0, lt_panels_bytes(lanes, PANEL_LANES, flash->value_dim));
+}
+
+static void begin_lanes(running *r) {
+    const lt_flash *flash = r->flash;
+    const lt_flash_block *block = r->block;
+    lt_scaled_row queries[FLASH_MAX_LANES];
+    for (int lane = 0; lane < lt_round_up(block->lanes, LANES); lane++) {
+        int like = LT_MIN(lane, block->lanes - 1), t = lt_lane_token(flash, block, like);
+        lt_rows query = lt_rows_at(flash->queries, t, lt_lane_head(flash, block, like) * flash->key_dim);
+        queries[lane] = (lt_scaled_row){query.data, flash->scale};
+        r->firsts[lane] = flash->visible[t].first;
+        r->ends[lane] = flash->visible[t].end;
+        r->tops[lane] = -FLT_MAX; /* finite, so that -infinity less it is not NaN */
+        r->sums[lane] = 0;
+    }
+    lt_pack(&r->queries, flash->key_dim, queries, NULL);
+    for (int lane = 0; lane < block->lanes; lane += PANEL_LANES)
+        r->seen[lane / PANEL_LANES] =
+            lt_flash_seen(flash, block, lane, LT_MIN(PANEL_LANES, block->lanes - lane));
+}
+
+static const char *run_at(const running *r, const lt_run *run, int position) {
+    const lt_flash_block *block = r->block;
+    const char *head = run->data + block->kv_head * run->head_bytes;
+    if (!block->page_table)
+        return head + (position + block->row_offset) * run->row_bytes;
+    int shift = r->flash->page_shift;
+    return head + block->page_table[position >> shift] * run->page_bytes +
+           (position & ((1 << shift) - 1)) * run->row_bytes;
+}
+
+/* Widens a tile of stored rows, from `position`, into the rows in hand from `row`, and queues the next tile.
+ */
+static void load_tile(running *r, int position, int row) {
+    const lt_flash *flash = r->flash;
+    int end = r->block->keys.end;
+    lt_prefetch_clear(&r->queue);
+    for (int i = 0; i < LT_MIN(TILE_ROWS, end - position); i++) {
+        float *to = lt_panel_element(&r->rows, row + i, 0);
+        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count) {
+            lt_widen(to, run_at(r, run, position + i), flash->dtype, run->count);
+            if (position + i + TILE_ROWS < end)
+                lt_prefetch_add(&r->queue, run_at(r, run, position + i + TILE_ROWS),
+                                run->count * (int64_t)lt_dtype_bytes(flash->dtype));
+        }
+    }
+}
+
+/* How many of the `count` rows from `position` the panel of `lane` needs. */
+static int rows_needed(const running *r, int lane, int position, int count) {
+    lt_visible seen = r->seen[lane / PANEL_LANES];
+    return position + count <= seen.first ? 0 : LT_MIN(count, seen.end - position);
+}
+
+static void score_rows(running *r, int position, int count) {
+    int lanes = r->block->lanes;
+    for (int row = 0; row < count; row += TILE_ROWS) {
+        load_tile(r, position + row, row);
+        lt_strided keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, 1, TILE_ROWS,
+                           r->flash->key_dim};
+        for (int lane = 0; lane < lanes; lane += PANEL_LANES)
+            if (row < rows_needed(r, lane, position, count))
+                lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes - lane,
+                                  lt_panel_element(&r->scores, lane, row), false, &r->queue);
+    }
+}
+
+/* The next three work on one vector of lanes, from `lane`. */
+static void hide_unseen(running *r, int lane, int position, int count) {
+    ivec firsts = (ivec)vec_load(r->firsts + lane), ends = (ivec)vec_load(r->ends + lane);
+    if (!vec_any((firsts > position) | (ends < position + count)))
+        return;
+    float *score = lt_panel_element(&r->scores, lane, 0);
+    for (int at = position; at < position + count; at++, score += PANEL_LANES)
+        vec_store(score, vec_select((firsts <= at) & (ends > at), vec_load(score), vec_splat(-INFINITY)));
+}
+
+/* Restates what has been summed for new tops. After the first rows this is rarely needed. */
+static void raise_tops(running *r, int lane, vec tops) {
+    vec previous = vec_load(r->tops + lane);
+    if (!vec_any(tops != previous))
+        return;
+    vec fade = vec_exp(previous - tops);
+    vec_store(r->tops + lane, tops);
+    vec_store(r->sums + lane, vec_load(r->sums + lane) * fade);
+    float *output = lt_panel_element(&r->outputs, lane, 0);
+    for (int i = r->flash->value_dim; i > 0; i--, output += PANEL_LANES)
+        vec_store(output, vec_load(output) * fade);
+}
+
+static void weigh_scores(running *r, int lane, int count) {
+    float *scores = lt_panel_element(&r->scores, lane, 0);
+    vec tops = vec_load(r->tops + lane), sum = {0};
+    for (int64_t row = 0; row < count; row++)
+        tops = vec_max(tops, vec_load(scores + row * PANEL_LANES));
+    raise_tops(r, lane, tops);
+    for (int64_t row = 0; row < count; row++) {
+        vec weight = vec_exp(vec_load(scores + row * PANEL_LANES) - tops);
+        vec_store(scores + row * PANEL_LANES, weight);
+        sum += weight;
+    }
+    vec_store(r->sums + lane, vec_load(r->sums + lane) + sum);
+}
+
+static void add_values(running *r, int position, int count) {
+    int lanes = r->block->lanes;
+    for (int lane = 0; lane < lanes; lane += PANEL_LANES) {
+        int needed = rows_needed(r, lane, position, count);
+        if (needed <= 0)
+            continue;
+        for (int part = lane; part < LT_MIN(lane + PANEL_LANES, lanes); part += LANES) {
+            hide_unseen(r, part, position, needed);
+            weigh_scores(r, part, needed);
+        }
+        lt_strided values = {r->rows.data + r->flash->value_column, 1, r->rows.pitch, r->flash->value_dim,
+                             needed};
+        lt_multiply_panel(&values, lt_panel_element(&r->scores, lane, 0), lanes - lane,
+                          lt_panel_element(&r->outputs, lane, 0), true, &r->queue);
+    }
+}
+
+static void finish_lanes(const running *r, const lt_flash_result *results) {
+    lt_scaled_row outputs[FLASH_MAX_LANES];
+    for (int lane = 0; lane < r->block->lanes; lane++)
+        outputs[lane] = (lt_scaled_row){results[lane].output, 1 / r->sums[lane]};
+    lt_unpack(&r->outputs, r->flash->value_dim, outputs, 0, false);
+    for (int lane = 0; lane < r->block->lanes; lane++) {
+        if (r->sums[lane] == 0)
+            memset(results[lane].output, 0, (size_t)r->flash->value_dim * sizeof(float));
+        if (results[lane].lse)
+            *results[lane].lse = r->tops[lane] + logf(r->sums[lane]);
+    }
+}
+
+void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const lt_flash_result *results,
+                     lt_exec workspace) {
+    running *r = lt_scratch_take(&workspace, sizeof *r);
+    r->flash = flash;
+    r->block = block;
+    take_buffers(r, &workspace);
+    begin_lanes(r);
+    for (int position = block->keys.first; position < block->keys.end; position += r->rows.tokens) {
+        int count = LT_MIN(r->rows.tokens, block->keys.end - position);
+        score_rows(r, position, count);
+        add_values(r, position, count);
+    }
+    finish_lanes(r, results);
+}

@@ -1,0 +1,67 @@
+/* Attention with a running softmax, for paged and expanded keys alike.
+ *
+ * Every (query, head) that shares a KV head is a *lane* of a wide panel, so a cached row is read and widened
+ * once for all of them. Both products are then the register tile of tile.h, with keys and values broadcast,
+ * and the softmax runs down the lanes with no sum across a vector. */
+#ifndef LT_KERNELS_CPU_FLASH_H
+#define LT_KERNELS_CPU_FLASH_H
+
+#include "kernels/cpu/panels.h"
+
+/* The most that key_dim + value_dim may be, and the most lanes in a block. */
+enum { FLASH_MAX_DIMS = 4096, FLASH_MAX_LANES = 192 };
+
+/* Some elements of each stored row, for each KV head. */
+typedef struct lt_run {
+    const char *data;
+    int64_t page_bytes, row_bytes, head_bytes;
+    int count;
+} lt_run;
+
+typedef struct lt_flash {
+    int heads, group; /* `group` consecutive heads share a KV head */
+    int key_dim, value_dim;
+    float scale;
+    /* The runs, end to end, start with the key and have the value at `value_column`. */
+    lt_run runs[3];
+    int run_count, value_column;
+    lt_dtype dtype;
+    int page_shift; /* log2 of the rows in a page */
+    const lt_visible *visible;
+    lt_rows queries, output;
+    float *lse; /* or NULL */
+} lt_flash;
+
+/* Lanes of one sequence and KV head, with the keys that they are to meet. Lane l is token l / group. */
+typedef struct lt_flash_block {
+    int kv_head, first_lane, lanes;
+    lt_visible keys;
+    const int32_t *page_table; /* NULL when rows are not paged: position p is then row p + row_offset */
+    int row_offset;
+} lt_flash_block;
+
+/* Where a lane's result goes. `lse` may be NULL. */
+typedef struct lt_flash_result {
+    float *output, *lse;
+} lt_flash_result;
+
+static inline int lt_lane_token(const lt_flash *flash, const lt_flash_block *block, int lane) {
+    return (block->first_lane + lane) / flash->group;
+}
+
+static inline int64_t lt_lane_head(const lt_flash *flash, const lt_flash_block *block, int lane) {
+    return (int64_t)block->kv_head * flash->group + (block->first_lane + lane) % flash->group;
+}
+
+/* The most lanes, in whole panels, whose queries and outputs stay in cache. */
+int lt_flash_lanes(const lt_flash *flash) PER_VARIANT(lt_flash_lanes);
+
+/* The least range that holds every key of the block that `count` lanes from `first` see. Empty if none. */
+lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int first, int count)
+    PER_VARIANT(lt_flash_seen);
+
+/* Runs on the calling thread. `results` is [block->lanes]. */
+void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const lt_flash_result *results,
+                     lt_exec workspace) PER_VARIANT(lt_flash_attend);
+
+#endif

@@ -1,0 +1,163 @@
+/* Sampling, one row to a task. Nothing is sorted: top-k and top-p each become a floor under the logits. */
+#include "kernels/cpu/arrays.h"
+#include "kernels/cpu/operations.h"
+
+enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
+
+typedef struct sample_job {
+    const lt_sample_args *args;
+    float *buffers; /* [threads][2][vocab] */
+} sample_job;
+
+/* One row on its way to a token. */
+typedef struct candidates {
+    int vocab;
+    float *logits; /* after biases and penalties */
+    float *masses;
+    float top, floor; /* tokens below the floor are out */
+} candidates;
+
+static void adjust(candidates *c, const lt_sampling *settings, const uint16_t *counts, int position) {
+    for (int i = 0; i < settings->bias_count; i++)
+        c->logits[settings->biases[i].token] += settings->biases[i].bias;
+    if (lt_has_penalties(settings))
+        for (int token = 0; token < c->vocab; token++)
+            if (counts[token])
+                c->logits[token] = lt_penalize(settings, c->logits[token], counts[token]);
+    for (int i = 0; position < settings->barred_until && i < settings->barred_count; i++)
+        c->logits[settings->barred[i]] = -INFINITY;
+}
+
+/* Integers in the order of the floats, with the larger float first. It is its own inverse. */
+static uint32_t descending(uint32_t bits) {
+    return bits ^ (((bits >> 31) - 1) >> 1);
+}
+
+/* The first digit by which the bins hold `*wanted`, which becomes what is wanted of that bin. If they hold
+ * less, the last that holds any. */
+static uint32_t find_digit(const double *bins, double *wanted) {
+    uint32_t found = 0;
+    double before = 0, sum = 0;
+    for (uint32_t digit = 0; digit < DIGITS && (sum == 0 || sum < *wanted); digit++)
+        if (bins[digit] > 0) {
+            found = digit;
+            before = sum;
+            sum += bins[digit];
+        }
+    *wanted -= before;
+    return found;
+}
+
+/* Raises the floor as far as keeps `wanted` of the mass. This is a radix selection: each pass sums the masses
+ * by the next digit of the logits that match the floor so far. */
+static void raise_floor(candidates *c, double wanted) {
+    uint64_t prefix = 0;
+    for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        double bins[DIGITS] = {0};
+        for (int token = 0; token < c->vocab; token++) {
+            uint64_t key = descending(lt_float_bits(c->logits[token])) >> shift;
+            if (key >> DIGIT_BITS == prefix && c->logits[token] >= c->floor)
+                bins[key % DIGITS] += c->masses[token];
+        }
+        prefix = prefix << DIGIT_BITS | find_digit(bins, &wanted);
+    }
+    c->floor = lt_float_from_bits(descending((uint32_t)prefix));
+}
+
+static void keep_top_k(candidates *c, int k) {
+    for (int token = 0; token < c->vocab; token += LANES)
+        vec_store_up_to(c->masses + token, vec_splat(1), c->vocab - token);
+    raise_floor(c, k);
+}
+
+static void keep_top_p(candidates *c, float p, float temperature) {
+    lt_exponentiate(c->masses, c->logits, c->vocab, c->top, temperature);
+    double total = 0;
+    for (int token = 0; token < c->vocab; token++)
+        if (c->logits[token] >= c->floor)
+            total += c->masses[token];
+    raise_floor(c, p * total);
+}
+
+/* At least lt_gumbel_noise, without its logarithms. The noise is below -ln(uniform), and a uniform whose bits
+ * start with n zeros is above 2^-(n + 1). */
+static float noise_bound(uint64_t stream, int32_t token) {
+    uint64_t bits = lt_mix64(stream + (uint64_t)token) | (uint64_t)1 << 31;
+    return 0.7f * (float)(__builtin_clzll(bits) + 1);
+}
+
+static int draw_token(const candidates *c, float temperature, uint64_t stream) {
+    int best = 0;
+    float best_score = -INFINITY;
+    for (int token = 0; token < c->vocab; token++) {
+        if (c->logits[token] < c->floor)
+            continue;
+        float score = (c->logits[token] - c->top) / temperature;
+        if (score + noise_bound(stream, token) < best_score)
+            continue;
+        score += lt_gumbel_noise(stream, token);
+        if (score > best_score) {
+            best_score = score;
+            best = token;
+        }
+    }
+    return best;
+}
+
+static int choose(candidates *c, const lt_sampling *settings, int position) {
+    c->top = lt_largest(c->logits, c->vocab);
+    if (settings->temperature == 0 || !isfinite(c->top)) {
+        int32_t best = 0;
+        lt_find_largest(c->logits, c->vocab, 1, &best);
+        return best;
+    }
+    c->floor = settings->min_p > 0 ? c->top + settings->temperature * logf(settings->min_p) : -INFINITY;
+    if (settings->top_k > 0)
+        keep_top_k(c, settings->top_k);
+    if (settings->top_p < 1)
+        keep_top_p(c, settings->top_p, settings->temperature);
+    return draw_token(c, settings->temperature, lt_noise_stream(settings->seed, position));
+}
+
+static int sample_seat(const lt_sample_args *args, const lt_draw *draw, const float *logits, float *buffer) {
+    const lt_sampling *settings = &args->settings[draw->seat];
+    uint16_t *counts = args->counts + (int64_t)draw->seat * args->vocab;
+    candidates c = {.vocab = args->vocab, .logits = buffer, .masses = buffer + args->vocab};
+    memcpy(c.logits, logits, (size_t)c.vocab * sizeof *logits);
+    adjust(&c, settings, counts, draw->position);
+    int token = choose(&c, settings, draw->position);
+    if (lt_has_penalties(settings))
+        counts[token] += (counts[token] & LT_COUNT_MASK) != LT_COUNT_MASK;
+    return token;
+}
+
+static void report(const float *logits, int vocab, float top, int top_count, float *buffer,
+                   latens_logprobs *result) {
+    double log_sum = top + log(lt_exponentiate(buffer, logits, vocab, top, 1));
+    result->logprob = (float)(logits[result->token] - log_sum);
+    result->top_count = lt_find_largest(logits, vocab, top_count, result->top_tokens);
+    for (int i = 0; i < result->top_count; i++)
+        result->top_logprobs[i] = (float)(logits[result->top_tokens[i]] - log_sum);
+}
+
+static void sample_row(const void *shared, int row, int thread) {
+    const sample_job *job = shared;
+    const lt_sample_args *args = job->args;
+    const lt_draw *draw = &args->draws[row];
+    const float *logits = lt_row(args->logits, row);
+    float *buffer = job->buffers + (int64_t)thread * 2 * args->vocab, top = lt_largest(logits, args->vocab);
+    latens_logprobs *result = &args->results[row];
+    *result = (latens_logprobs){.token = LT_TOKEN_NOT_FINITE};
+    if (isfinite(top)) {
+        result->token = draw->given < 0 ? sample_seat(args, draw, logits, buffer) : draw->given;
+        if (draw->top_count >= 0)
+            report(logits, args->vocab, top, draw->top_count, buffer, result);
+    }
+    if (draw->given < 0)
+        args->latest[draw->seat] = LT_MAX(result->token, 0);
+}
+
+void lt_cpu_sample(lt_exec exec, const lt_sample_args *args) {
+    sample_job job = {args, lt_take_floats(&exec, (int64_t)exec.device->processors * 2 * args->vocab)};
+    lt_cpu_run(exec.device, args->count, sample_row, &job);
+}

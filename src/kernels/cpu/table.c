@@ -1,0 +1,37 @@
+#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/operations.h"
+#include "kernels/ref/ref.h"
+
+extern const lt_cpu_variant lt_cpu_table PER_VARIANT(lt_cpu_table);
+
+/* Rotations and table changes are made once a step, and their definitions are fast enough. */
+const lt_cpu_variant lt_cpu_table = {
+    .kernels =
+        {
+            .name = LT_VARIANT,
+            .embed = lt_cpu_embed,
+            .rms_norm = lt_cpu_rms_norm,
+            .linear = lt_cpu_linear,
+            .rotations = lt_ref_rotations,
+            .transform = lt_cpu_transform,
+            .cache_update = lt_cpu_cache_update,
+            .absorb = lt_cpu_absorb,
+            .expand_values = lt_cpu_expand_values,
+            .route = lt_cpu_route,
+            .feed_forward = lt_cpu_feed_forward,
+            .kda = lt_cpu_kda,
+            .sample = lt_cpu_sample,
+            .change_table = lt_ref_change_table,
+            .fill_random = lt_cpu_fill_random,
+            .read_through = lt_cpu_read_through,
+        },
+    .attention =
+        {
+            .name = "cpu",
+            .refusal = lt_cpu_refusal,
+            .attend_paged = lt_cpu_attend_paged,
+            .gather = lt_cpu_gather,
+            .attend_expanded = lt_cpu_attend_expanded,
+            .merge = lt_cpu_merge,
+        },
+};

@@ -1,0 +1,44 @@
+/* The register tile that does nearly all arithmetic on many tokens: for weights, and for attention's keys and
+ * values. TILE_ROWS broadcast numbers meet the two vectors of a wide panel's column, which takes 15 of 16
+ * registers and makes 12 multiply-adds for 8 loads. */
+#ifndef LT_KERNELS_CPU_TILE_H
+#define LT_KERNELS_CPU_TILE_H
+
+#include "kernels/cpu/panels.h"
+
+enum { TILE_ROWS = 6, PREFETCH_CAPACITY = 256 };
+
+/* Cache lines that will be needed next. The tile requests them a few at a time while it computes: requested
+ * at once, they would fill the processor's miss buffers and stall it. */
+typedef struct lt_prefetch_queue {
+    const char *lines[PREFETCH_CAPACITY];
+    int next, count;
+} lt_prefetch_queue;
+
+static inline void lt_prefetch_clear(lt_prefetch_queue *queue) {
+    queue->next = queue->count = 0;
+}
+
+/* What does not fit is left to the hardware. */
+static inline void lt_prefetch_add(lt_prefetch_queue *queue, const char *from, int64_t bytes) {
+    int count = queue->count;
+    for (int64_t at = -(int64_t)((uintptr_t)from % CACHE_LINE); at < bytes && count < PREFETCH_CAPACITY;
+         at += CACHE_LINE)
+        queue->lines[count++] = from + at;
+    queue->count = count;
+}
+
+/* A matrix whose element (row, k) is data[row * row_stride + k * step], so it may be a transpose. Rows are
+ * read in whole tiles: those past `rows` must be readable, and give sums that mean nothing. */
+typedef struct lt_strided {
+    const float *data;
+    int64_t row_stride, step;
+    int rows, depth;
+} lt_strided;
+
+/* sums[row][lane] (+)= the sum over k of matrix(row, k) * panel[k][lane], for one wide panel each. Lanes from
+ * `tokens` on may be skipped. */
+void lt_multiply_panel(const lt_strided *matrix, const float *panel, int tokens, float *sums, bool accumulate,
+                       lt_prefetch_queue *queue) PER_VARIANT(lt_multiply_panel);
+
+#endif

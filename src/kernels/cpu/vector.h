@@ -1,0 +1,117 @@
+/* The vector layer. A `vec` is LANES floats, and takes C's arithmetic and comparison operators. The header
+ * of the instruction set being compiled supplies it, with these primitives:
+ *
+ *     vec_splat(x)          x in every lane
+ *     vec_fma(a, b, c)      a * b + c
+ *     vec_max(a, b)         NaN where b is NaN, and either operand where only a is
+ *     vec_sum(x)            the sum of the lanes
+ *     vec_load_bf16(from)   LANES elements, widened; likewise vec_load_f16
+ *     vec_transpose(rows)   of a square of LANES vectors
+ *
+ * No load or store needs alignment. */
+#ifndef LT_KERNELS_CPU_VECTOR_H
+#define LT_KERNELS_CPU_VECTOR_H
+
+#include LT_VECTOR_HEADER
+
+#include <math.h>
+
+/* Follows the declaration of a name that files share, and gives it a symbol for each instruction set. */
+#define PER_VARIANT(name) __asm__(#name "_" LT_VARIANT)
+
+/* A function that is copied into each caller, so that its constant arguments shape its loops. Those over
+ * arrays of vectors are UNROLLED, which lets the arrays live in registers. */
+#define SPECIALIZED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum { CACHE_LINE = 64 };
+
+/* What comparisons give: -1 in the lanes where they hold, and 0 in the others. */
+typedef int32_t ivec __attribute__((vector_size(sizeof(vec))));
+typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+
+static inline vec vec_load(const void *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+static inline void vec_store(void *to, vec x) {
+    memcpy(to, &x, sizeof x);
+}
+
+/* From element `index` of an array. */
+SPECIALIZED vec vec_load_as(const void *data, lt_dtype dtype, int64_t index) {
+    const char *from = (const char *)data + index * (int64_t)lt_dtype_bytes(dtype);
+    return dtype == LT_BF16 ? vec_load_bf16(from) : dtype == LT_F16 ? vec_load_f16(from) : vec_load(from);
+}
+
+/* For loops over arrays of any length: `left` elements remain. Lanes past them load as zero. */
+static inline vec vec_load_up_to(const float *from, int left) {
+    if (__builtin_expect(left >= LANES, 1))
+        return vec_load(from);
+    vec x = {0};
+    for (int lane = 0; lane < left; lane++)
+        x[lane] = from[lane];
+    return x;
+}
+
+static inline void vec_store_up_to(float *to, vec x, int left) {
+    if (__builtin_expect(left >= LANES, 1))
+        vec_store(to, x);
+    else
+        for (int lane = 0; lane < left; lane++)
+            to[lane] = x[lane];
+}
+
+static inline vec vec_select(ivec mask, vec where_set, vec elsewhere) {
+    return (vec)((mask & (ivec)where_set) | (~mask & (ivec)elsewhere));
+}
+
+static inline bool vec_any(ivec mask) {
+    return vec_sum((vec)(mask & (ivec)vec_splat(1))) != 0;
+}
+
+/* The polynomial with these coefficients, highest power first. */
+SPECIALIZED vec vec_polynomial(vec x, const float *coefficients, int count) {
+    vec sum = vec_splat(coefficients[0]);
+    UNROLLED
+    for (int i = 1; i < count; i++)
+        sum = vec_fma(sum, x, vec_splat(coefficients[i]));
+    return sum;
+}
+
+/* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is zero below e^-80, which keeps slow subnormal
+ * numbers out of the products that follow. NaN stays NaN. */
+static inline vec vec_exp(vec x) {
+    static const float taylor[] = {1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    /* Adding this leaves n + 127, a float's biased exponent, in the low bits. */
+    const vec rounder = vec_splat(0x1.8p23f + 127);
+    vec biased = vec_fma(x, vec_splat((float)M_LOG2E), rounder), n = biased - rounder;
+    /* ln(2) comes in two parts, the first so short that its product with n is exact. */
+    vec r = vec_fma(n, vec_splat(-0x1.7f7d1cp-20f), vec_fma(n, vec_splat(-0x1.62e4p-1f), x));
+    vec power = vec_polynomial(r, taylor, LT_COUNT(taylor)) * (vec)((uvec)biased << 23);
+    return (vec)((ivec)power & ~(x < vec_splat(-80)));
+}
+
+static inline vec vec_exp_minus_abs(vec x) {
+    return vec_exp((vec)((uvec)x | 0x80000000u));
+}
+
+static inline vec vec_sigmoid(vec x) {
+    vec small = vec_exp_minus_abs(x);
+    return vec_select(x < vec_splat(0), small, vec_splat(1)) / (1 + small);
+}
+
+static inline vec vec_silu(vec x) {
+    return x * vec_sigmoid(x);
+}
+
+/* ln(1 + e^x) = max(x, 0) + ln(1 + y) for y = e^-|x|, and ln(1 + y) = 2 atanh(y / (2 + y)). */
+static inline vec vec_softplus(vec x) {
+    static const float series[] = {2 / 15.f, 2 / 13.f, 2 / 11.f, 2 / 9.f, 2 / 7.f, 2 / 5.f, 2 / 3.f, 2};
+    vec y = vec_exp_minus_abs(x), z = y / (2 + y);
+    return vec_fma(z, vec_polynomial(z * z, series, LT_COUNT(series)), vec_max(vec_splat(0), x));
+}
+
+#endif

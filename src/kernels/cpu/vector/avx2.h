@@ -1,0 +1,62 @@
+/* The primitives of kernels/cpu/vector.h for AVX2 with FMA and F16C. */
+#ifndef LT_KERNELS_CPU_VECTOR_AVX2_H
+#define LT_KERNELS_CPU_VECTOR_AVX2_H
+
+#include "base/dtype.h"
+
+#include <immintrin.h>
+
+enum { LANES = 8 };
+typedef float vec __attribute__((vector_size(32)));
+
+static inline vec vec_splat(float x) {
+    return _mm256_set1_ps(x);
+}
+
+static inline vec vec_fma(vec a, vec b, vec c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_max(vec a, vec b) {
+    return _mm256_max_ps(a, b);
+}
+
+static inline float vec_sum(vec x) {
+    __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+/* The broadcast is part of the load, so this costs the vector units one shuffle. Widening and shifting would
+ * cost two operations. */
+static inline vec vec_load_bf16(const void *from) {
+    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, /* low half */
+                                             -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), spread);
+}
+
+static inline vec vec_load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+static inline void vec_transpose(vec rows[LANES]) {
+    vec quads[LANES];
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        vec low01 = _mm256_unpacklo_ps(rows[i], rows[i + 1]),
+            low23 = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
+        vec high01 = _mm256_unpackhi_ps(rows[i], rows[i + 1]),
+            high23 = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
+        quads[i] = _mm256_shuffle_ps(low01, low23, 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
+        quads[i + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
+        quads[i + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+#endif
