@@ -25,8 +25,8 @@ typedef struct totals {
     double prefill_seconds;     /* until the last first token of every batch */
     double decode_seconds;      /* of every request */
     double decode_tokens, decode_requests;
-    double rows_read; /* the context lengths of those tokens */
-    double steps, experts_read;
+    double rows_read;                   /* the context lengths of those tokens */
+    double experts_read, routed_tokens; /* by the engine's counters, which move together */
 } totals;
 
 /* Where one request stood when decoding began to be timed. */
@@ -153,7 +153,7 @@ static latens_status collect_batch(bench *b, int64_t cached, double start, total
         latens_output_destroy(output);
     }
     latens_engine_stats(b->engine, &after);
-    sums->steps += (double)(after.steps - before.steps);
+    sums->routed_tokens += (double)(after.generated_tokens - before.generated_tokens);
     sums->experts_read += (double)(after.experts_read - before.experts_read);
     return status;
 }
@@ -259,7 +259,7 @@ static void summarise_speeds(const bench *b, results *r) {
         t->rows_read / t->decode_tokens * (double)b->plan.token_bytes + (double)b->plan.state_bytes;
     r->step_seconds = t->decode_seconds / t->decode_tokens;
     r->decode_tokens_per_second = sequences / r->step_seconds;
-    r->step_experts = t->experts_read / LT_MAX(t->steps, 1);
+    r->step_experts = sequences * t->experts_read / LT_MAX(t->routed_tokens, 1);
     r->step_bytes = (double)b->plan.step_bytes + r->step_experts * (double)b->plan.expert_bytes +
                     sequences * sequence_bytes;
     r->bandwidth_share = r->step_bytes / r->step_seconds / b->bandwidth;

@@ -181,20 +181,35 @@ def test_run_says_what_the_server_says(latens, toy_checkpoint, serve_toy):
     assert run("dog", "--chat-template", "{{ bos_token }}--{{ messages[0].content }}") == continued + "\n"
 
 
-@pytest.mark.parametrize("depth", [0, 100])
-def test_bench_latency(latens, toy_checkpoint, tmp_path, depth):
-    shape = ["--input-len", 5, "--output-len", 200, "--batch-size", 3, "--depth", depth]
+@pytest.mark.parametrize(("batch", "depth"), [(1, 0), (3, 100)])
+def test_bench_latency(latens, tmp_path, batch, depth):
+    experts = {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 32,
+    }
+    latent = {
+        "kv_lora_rank": 64,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 32,
+    }
+    family = {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"], "num_hidden_layers": 2}
+    config = toy_model.CONFIG | experts | latent | family | {"first_k_dense_replace": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = ["--model", tmp_path, "--load-format", "dummy", "--max-model-len", 512, *toy_model.FLAGS]
+    shape = ["--input-len", 5, "--output-len", 100, "--batch-size", batch, "--depth", depth]
     rounds = ["--num-iters", 4, "--num-iters-warmup", 1, "--output-json", tmp_path / "out.json"]
-    assert (
-        "Avg latency"
-        in latens("bench", "latency", "--model", toy_checkpoint, *toy_model.FLAGS, *shape, *rounds).stdout
-    )
+    assert "Avg latency" in latens("bench", "latency", *model, *shape, *rounds).stdout
+
     result = json.loads((tmp_path / "out.json").read_text())
     latencies = result["latencies"]
+    percentiles = {str(p): np.percentile(latencies, p) for p in (10, 25, 50, 75, 90, 99)}
     assert len(latencies) == 4 and result["avg_latency"] == pytest.approx(np.mean(latencies))
-    assert result["percentiles"] == pytest.approx(
-        {str(p): np.percentile(latencies, p) for p in (10, 25, 50, 75, 90, 99)}
-    )
-    assert result["tokens_per_second"] == pytest.approx(3 * 200 / result["avg_latency"])
-    assert result["decode_tokens_per_second"] == pytest.approx(3 / result["decode_step_seconds"])
-    assert result["decode_step_bytes"] > 3 * (depth + 100) * 2 * toy_model.WIDTH * 4  # the rows alone
+    assert result["percentiles"] == pytest.approx(percentiles)
+    assert result["tokens_per_second"] == pytest.approx(batch * 100 / result["avg_latency"])
+    assert result["decode_tokens_per_second"] == pytest.approx(batch / result["decode_step_seconds"])
+    assert 2 * 2 <= result["decode_step_experts"] <= 2 * 2 * batch
+    assert result["decode_step_bytes"] > batch * (depth + 50) * 2 * (64 + 32) * 4  # the rows alone

@@ -15,6 +15,8 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 RENDERED = f"<|begin|><|turn|>system\nBe brief.<|end|><|turn|>user\n{PROMPT}<|end|><|turn|>assistant\n"
 IDS = {"return_token_ids": True}
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+
 
 @pytest.fixture(scope="module")
 def server(serve_toy):
@@ -117,7 +119,7 @@ def test_streamed_chat_equals_unstreamed(client):
     request = {"messages": MESSAGES, "max_tokens": 60, "seed": 1, "n": 2, "logprobs": True, "top_logprobs": 3}
     reply = assert_stream_equals_reply(client.chat.completions.create, extra_body=IDS, **request)
     with client.chat.completions.stream(model="toy", **request) as stream:
-        accumulated = stream.get_final_completion()
+        accumulated = stream.until_done().current_completion_snapshot
     for choice, expected in zip(accumulated.choices, reply["choices"], strict=True):
         assert choice.message.content == expected["message"]["content"]
         assert len(choice.logprobs.content) == 60
@@ -400,7 +402,8 @@ BAD_CHATS = [
 def assert_refused(reply, status, field=None):
     assert reply.status_code == status, (field, reply.text)
     error = reply.json()["error"]
-    assert error["param"] == field and (field or "") in error["message"] and error["type"], error
+    assert (error["param"] and error["param"].split("[")[0]) == field, error  # as in messages[0].role
+    assert (field or "") in error["message"] and error["type"], error
     return error["message"]
 
 

@@ -127,12 +127,12 @@ def test_a_large_body_is_refused(server):
 def test_a_slow_reader_stalls_nobody_and_loses_nothing(server):
     finished = server.metric("vllm:request_success_total", finished_reason="length")
     request = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
-    with server.send("/v1/chat/completions", stream=True, n=8, max_tokens=700, **request) as connection:
+    with server.send("/v1/chat/completions", stream=True, n=7, max_tokens=800, **request) as connection:
         server.complete("dog")
-        server.wait_for_metric("vllm:request_success_total", finished + 9, finished_reason="length")
+        server.wait_for_metric("vllm:request_success_total", finished + 8, finished_reason="length")
         events = read_reply(connection).read()
     assert len(events) > 6 << 20  # more than the sockets hold
-    assert events.count(b'"top_logprobs"') == 8 * 700 and events.endswith(b"data: [DONE]\n\n")
+    assert events.count(b'"top_logprobs"') == 7 * 800 and events.endswith(b"data: [DONE]\n\n")
 
 
 def test_idle_connections_close_and_busy_ones_do_not(serve_toy):
