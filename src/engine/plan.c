@@ -28,14 +28,16 @@ latens_status lt_device_open(const latens_options *options, lt_device **device, 
     return lt_cpu_device_create(options->threads, device, error);
 }
 
-static lt_model_settings choose_settings(const latens_options *options, lt_device_kind kind, int threads) {
-    bool gpu = kind == LT_DEVICE_CUDA;
+static lt_model_settings choose_settings(const latens_options *options, const lt_device *device) {
+    static const lt_device absent_gpu = {.kind = LT_DEVICE_CUDA};
+    device = device ? device : &absent_gpu;
+    bool gpu = device->kind == LT_DEVICE_CUDA;
     lt_dtype dtype = options->float32 ? LT_F32 : LT_BF16;
     int tokens = options->max_num_batched_tokens ? options->max_num_batched_tokens : gpu ? 8192 : 512;
     int sequences = options->max_num_seqs ? options->max_num_seqs : gpu ? 256 : 64;
     if (!options->max_num_batched_tokens)
         tokens = LT_MAX(tokens, sequences);
-    return (lt_model_settings){.target = {kind, threads, gpu ? dtype : LT_F32},
+    return (lt_model_settings){.target = lt_target_of(device, dtype),
                                .cache_dtype = dtype,
                                .max_tokens = tokens,
                                .max_sequences = LT_MIN(sequences, tokens)};
@@ -190,7 +192,7 @@ latens_status lt_blueprint_make(const char *model, const latens_options *options
     if (!device_bytes)
         device->ops->memory(device, &free_bytes, &blueprint->plan.device_bytes);
     lt_model_settings settings =
-        choose_settings(options, device ? device->kind : LT_DEVICE_CUDA, device ? device->processors : 0);
+        choose_settings(options, device);
 
     if (files == LT_HUB_WEIGHTS) { /* a model that cannot run here is refused before its download */
         latens_options quiet = *options;
@@ -229,7 +231,7 @@ latens_status lt_model_registry(const char *model, const latens_options *options
     lt_blueprint blueprint = {0};
     latens_status status = read_config(model, options, LT_HUB_CONFIG, &blueprint, error);
     if (status == LATENS_OK)
-        status = lt_model_describe(blueprint.config, NULL, choose_settings(options, LT_DEVICE_CUDA, 0), NULL,
+        status = lt_model_describe(blueprint.config, NULL, choose_settings(options, NULL), NULL,
                                    &blueprint.model, error);
     if (status == LATENS_OK) {
         *registry = blueprint.model->registry;

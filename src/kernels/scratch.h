@@ -15,6 +15,12 @@ typedef struct lt_target {
     lt_dtype dtype; /* of activations */
 } lt_target;
 
+/* `dtype` is that of the caches. The CPU keeps activations in fp32 whatever it is. */
+static inline lt_target lt_target_of(const lt_device *device, lt_dtype dtype) {
+    lt_target target = {device->kind, device->processors, device->kind == LT_DEVICE_CPU ? LT_F32 : dtype};
+    return target;
+}
+
 /* For any operation that is not listed below. */
 size_t lt_base_scratch(lt_target target);
 

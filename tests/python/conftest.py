@@ -1,5 +1,10 @@
 """Options and fixtures shared by the Python tests."""
 
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +17,13 @@ ROOT = Path(__file__).resolve().parents[2]
 def pytest_addoption(parser):
     parser.addoption("--build-dir", default=ROOT / "build", help="the folder that holds the built programs")
     parser.addoption("--data-dir", help="a folder of public configs, chat templates and request traces")
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for the tests marked `device`")
+
+
+def pytest_generate_tests(metafunc):
+    if "fast_backend" in metafunc.fixturenames:
+        on_gpu = metafunc.config.getoption("--device") == "cuda"
+        metafunc.parametrize("fast_backend", ["cuda", "hopper"] if on_gpu else ["cpu"])
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +48,36 @@ def toy_checkpoint(tmp_path_factory):
 def serve_toy(build_dir, toy_checkpoint):
     """Makes a Server of the toy model, with further flags."""
     return lambda *flags, **more: Server(build_dir, toy_checkpoint, *toy_model.FLAGS, *flags, **more)
+
+
+@pytest.fixture(scope="session")
+def device(request, build_dir, toy_checkpoint):
+    name = request.config.getoption("--device")
+    command = [build_dir / "latens", "plan", toy_checkpoint, "--device", name]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode and name == "cuda":
+        pytest.skip(result.stderr.strip())
+    return name
+
+
+@pytest.fixture(scope="session")
+def oracle(build_dir):
+    """The folder of the oracle's checkpoints, kept for as long as their recipe stays the same."""
+    script = Path(__file__).with_name("oracle.py")
+    recipe = hashlib.sha256(script.read_bytes() + script.with_name("oracle_models.py").read_bytes())
+    folder = Path(os.environ.get("LATENS_TEST_CACHE", build_dir / "oracle")) / recipe.hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "complete").exists():
+            subprocess.run([sys.executable, script, folder], check=True)
+            (folder / "complete").touch()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def serve(build_dir, device):
+    """Makes a Server in float32 whose unused memory holds NaN. Later flags override these."""
+    flags = ["--device", device, "--dtype", "float32", "--poison-memory", "--threads", 2]
+    flags += ["--kv-cache-memory-bytes", 128 << 20, "--max-model-len", 2048, "--max-num-batched-tokens", 1024]
+    return lambda model, *more: Server(build_dir, model, *flags, *more)

@@ -1,0 +1,203 @@
+"""Tiny random checkpoints, spelled as their publishers spell real ones, and what transformers makes of them.
+
+    oracle.py FOLDER [NAME...]
+
+FOLDER/NAME gets the checkpoint and expected.json: greedy tokens and top log-probabilities, computed in fp32
+from the files as reloaded. Whichever of the two is there already is kept, as both follow from a seed.
+"""
+
+import copy
+import json
+import math
+import multiprocessing
+import os
+import random
+import re
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from oracle_models import MODELS, STEPS, TOP, VOCAB
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+MIN_MARGIN = 0.02  # prompts are redrawn until every greedy step wins by this much
+SCORE_STD, LOGIT_STD = 2.0, 2.5  # the spread of attention scores and of logits
+SPECIALS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>"]
+
+# The mean and standard deviation of the tensors that are not plain matrices, by name.
+VECTORS = {
+    r"e_score_correction_bias": (0.0, 0.15),
+    r"A_log": (0.5, 0.7),
+    r"dt_bias": (-4.5, 1.5),
+    r"conv1d": (0.0, 0.5),
+    r"\.bias$": (0.0, 0.5),
+    r"q_norm": (SCORE_STD, 0.25 * SCORE_STD),
+    r"^model\.norm": (0.0, 1.0),  # mixed signs stop a tied head from echoing its input
+    r"norm": (1.0, 0.25),
+}
+KEPT_IN_FP32 = r"A_log|dt_bias|(?<!block_sparse_moe)\.gate\.e_score"
+
+CORPUS = """The engine reads a prompt, cuts it into tokens and answers one token at a time.
+Latent attention keeps a single compressed vector for every position, shared between the heads.
+A sparse indexer chooses which earlier positions matter; a router chooses the experts.
+Linear layers carry a recurrent state instead, and a short convolution remembers recent inputs.
+Requests with the same prefix reuse cached blocks, which saves both memory and work.
+It's 2026, we've measured 1234567 steps, and they'll print: for (int i = 0; i < n; i++) sum += x[i];
+Über café naïve 你好世界 привет мир 🙂"""
+# The pre-tokenizer pattern that Llama 3 publishes.
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|' + m['role'] + '|>\\n' + m['content'] }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+
+
+def build_tokenizer():
+    bpe = Tokenizer(models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLIT), "isolated"), byte_level])
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=SPECIALS, show_progress=False, initial_alphabet=byte_level.alphabet()
+    )
+    bpe.train_from_iterator([CORPUS], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token=SPECIALS[0], eos_token=SPECIALS[1], chat_template=CHAT_TEMPLATE
+    )
+
+
+def distribution(name, fan_in, config):
+    """The mean and standard deviation of one tensor, which keep activations near unit size."""
+    for pattern, moments in VECTORS.items():
+        if re.search(pattern, name):
+            return moments
+    gain = 1.0
+    if "lm_head" in name or ("embed_tokens" in name and config["tie_word_embeddings"]):
+        gain = LOGIT_STD
+    elif "embed_tokens" in name:
+        gain = math.sqrt(fan_in)
+    elif re.search(r"self_attn\.q(_b)?_proj", name):
+        scaling = config.get("rope_scaling") or {}
+        mscale = 1 + 0.1 * scaling.get("mscale_all_dim", 0) * math.log(scaling.get("factor", 1))
+        gain = SCORE_STD / mscale**2
+    elif ".experts.down_proj" in name:
+        gain = 1 / config["routed_scaling_factor"]
+    return 0.0, gain / math.sqrt(fan_in)
+
+
+def configure(config):
+    """transformers knows Kimi K2 only as the DeepSeek V3 that it is."""
+    model_type = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    return AutoConfig.for_model(**copy.deepcopy(config) | {"model_type": model_type})
+
+
+def save_shards(weights, out, shards):
+    names = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    files = {tensor: names[i % shards] for i, tensor in enumerate(sorted(weights))}
+    for name in names:
+        save_file({t: weights[t] for t in weights if files[t] == name}, out / name, metadata={"format": "pt"})
+    (out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (out / "model.safetensors").unlink()
+
+
+def write_checkpoint(spec, out):
+    config = spec["config"]
+    dtype = getattr(torch, config["torch_dtype"])
+    model = AutoModelForCausalLM.from_config(configure(config), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in sorted(model.state_dict().items()):
+        mean, std = distribution(name, tensor.shape[-1], config)
+        # Sums of uniform integers are the same on every processor, which torch.randn's values are not.
+        draws = torch.randint(-1000, 1001, (3, *tensor.shape), generator=generator).sum(0)
+        tensor.copy_((mean + std / 1000 * draws.double()).to(dtype))
+    model.save_pretrained(out)
+
+    weights = {}
+    for name, tensor in load_file(out / "model.safetensors").items():
+        # save_pretrained misnames Kimi's dense layers.
+        name = re.sub(r"block_sparse_moe\.(gate|up|down)_proj", r"mlp.\1_proj", name)
+        weights[name] = tensor if re.search(KEPT_IN_FP32, name) else tensor.to(dtype)
+    save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
+    if spec["shards"] > 1:
+        save_shards(weights, out, spec["shards"])
+    build_tokenizer().save_pretrained(out)
+    (out / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | config, indent=2))
+    (out / "complete").touch()
+
+
+def load(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=configure(json.loads((folder / "config.json").read_text())),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def continue_clearly(model, prompt):
+    """Each step of greedy decoding, or None at a near-tie, a special token or a short loop."""
+    steps, tokens, cache = [], prompt, None
+    for _ in range(STEPS):
+        result = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        values, ids = (x.tolist() for x in result.logits[0, -1].log_softmax(-1).topk(TOP))
+        if values[0] - values[1] < MIN_MARGIN or ids[0] < len(SPECIALS):
+            return None
+        steps.append({"top_ids": ids, "top_logprobs": [round(value, 6) for value in values]})
+        tokens, cache = ids[:1], result.past_key_values
+    return steps if len({step["top_ids"][0] for step in steps}) >= STEPS // 2 else None
+
+
+def draw_case(model, draw):
+    for _ in range(100):
+        case = draw()
+        if steps := continue_clearly(model, case["prompt"]):
+            return case | {"output": [step["top_ids"][0] for step in steps], "steps": steps}
+    raise RuntimeError("found no prompt with clear margins")
+
+
+def write_expected(out):
+    model, tokenizer, rng = load(out), build_tokenizer(), random.Random(0)
+
+    def prompt(count, start=()):
+        return lambda: {"prompt": [*start, *(rng.randrange(len(SPECIALS), VOCAB) for _ in range(count))]}
+
+    def chat():
+        messages = [
+            {"role": "system", "content": "Answer in one line."},
+            {"role": "user", "content": f"What comes after {rng.randrange(10000)}?"},
+        ]
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return {"messages": messages, "prompt": tokenizer.encode(text)}
+
+    cases = {f"len{n}": draw_case(model, prompt(n)) for n in (1, 7, 50, 70, 300, 1300)}
+    trunk = cases["len300"]["prompt"]
+    for name, offset in (("fork1", 1), ("fork2", 2)):  # all three part after exactly 200 tokens
+        cases[name] = draw_case(model, prompt(30, [*trunk[:200], (trunk[200] + offset) % VOCAB]))
+    cases["chat"] = draw_case(model, chat)
+    (out / "expected.json").write_text(json.dumps(cases))
+
+
+def write(folder, name):
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if not (folder / name / "complete").exists():
+        write_checkpoint(MODELS[name], folder / name)
+    if not (folder / name / "expected.json").exists():
+        write_expected(folder / name)
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        pool.starmap(write, [(Path(sys.argv[1]), name) for name in sys.argv[2:] or MODELS], chunksize=1)

@@ -1,0 +1,128 @@
+"""The configs of the oracle's checkpoints. They keep the quirks of real ones: head_dim and KV heads
+mean nothing under MLA, and some sigmoid routers do not say so."""
+
+VOCAB, STEPS, TOP = 512, 24, 5
+
+
+def yarn(mscale, all_dims):
+    scaling = dict(type="yarn", factor=40, original_max_position_embeddings=4096, beta_fast=32, beta_slow=1)
+    scaling |= dict(mscale=mscale, mscale_all_dim=all_dims)
+    return dict(rope_theta=10000, rope_scaling=scaling, max_position_embeddings=163840)
+
+
+def heads(count, kv_count=None):
+    return dict(num_attention_heads=count, num_key_value_heads=kv_count or count)
+
+
+def model(model_type, *parts, shards=1, **fields):
+    config = BASE | dict(model_type=model_type)
+    for part in (*parts, fields):
+        config |= part
+    return dict(config=config, shards=shards)
+
+
+BASE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidden_layers=3, hidden_act="silu")
+BASE |= dict(
+    rms_norm_eps=1e-6, tie_word_embeddings=False, torch_dtype="bfloat16", max_position_embeddings=8192
+)
+BASE |= dict(bos_token_id=0, eos_token_id=1, pad_token_id=None)
+
+MLA = heads(8) | dict(
+    q_lora_rank=128, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
+)
+NARROW_MLA = dict(q_lora_rank=96, kv_lora_rank=256, qk_nope_head_dim=64, qk_rope_head_dim=32, v_head_dim=64)
+ODD_WIDTHS = dict(hidden_size=200, intermediate_size=330, moe_intermediate_size=72, vocab_size=VOCAB + 3)
+
+MOE = dict(
+    n_routed_experts=8, num_experts_per_tok=3, n_shared_experts=1, moe_intermediate_size=128, n_group=1
+)
+MOE |= dict(topk_group=1, first_k_dense_replace=1, norm_topk_prob=True, routed_scaling_factor=2.5)
+MOE |= dict(topk_method="noaux_tc")
+GROUPS = dict(n_routed_experts=16, num_experts_per_tok=4, n_group=4, topk_group=2)
+SOFTMAX = dict(scoring_func="softmax", topk_method="greedy", norm_topk_prob=False, n_shared_experts=2)
+SIGMOID = dict(scoring_func="sigmoid", num_nextn_predict_layers=0)
+
+KIMI = dict(num_hidden_layers=4, head_dim=32, q_lora_rank=None, mla_use_nope=True, rms_norm_eps=1e-5)
+KIMI |= dict(model_max_length=8192, first_k_dense_replace=1, moe_intermediate_size=128, num_experts=8)
+KIMI |= dict(
+    num_experts_per_token=3, num_shared_experts=1, num_expert_group=1, topk_group=1, moe_renormalize=True
+)
+KIMI |= dict(moe_router_activation_func="sigmoid", routed_scaling_factor=2.446)
+
+
+def kda(layers, count, dim, taps):
+    full = [layer for layer in range(1, 5) if layer not in layers]
+    linear = dict(kda_layers=layers, full_attn_layers=full, num_heads=count, head_dim=dim)
+    return dict(linear_attn_config=linear | dict(short_conv_kernel_size=taps))
+
+
+LLAMA3 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0)
+LLAMA3 |= dict(original_max_position_embeddings=256)
+QWEN_YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=2048, rope_theta=1e6)
+PLAIN_ROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1600000))
+
+MODELS = {
+    "llama": model(
+        "llama", heads(8, 2), head_dim=64, rms_norm_eps=1e-5, rope_theta=500000.0, rope_scaling=LLAMA3
+    ),
+    "qwen2": model("qwen2", heads(4, 2), rope_theta=1e6, use_sliding_window=False, sliding_window=32),
+    "qwen3": model("qwen3", heads(4, 2), head_dim=128, tie_word_embeddings=True, rope_theta=1000000),
+    "deepseek_v2": model(
+        "deepseek_v2", MLA, MOE, SOFTMAX, yarn(0.707, 0.707), q_lora_rank=None, routed_scaling_factor=1.0
+    ),
+    "deepseek_v3": model("deepseek_v3", MLA, MOE, GROUPS, SIGMOID, yarn(1.0, 1.0)),
+    "youtu": model("youtu", MLA, PLAIN_ROPE, rope_interleave=True, tie_word_embeddings=True),
+    "glm4_moe_lite": model(
+        "glm4_moe_lite",
+        MLA,
+        MOE,
+        heads(6),
+        qk_nope_head_dim=192,
+        v_head_dim=256,
+        rms_norm_eps=1e-5,
+        routed_scaling_factor=1.8,
+        rope_theta=1000000,
+    ),
+    "kimi_linear": model("kimi_linear", MLA, KIMI, kda([1, 3], 4, 128, 4)),
+    # Other sizes, switches and file layouts.
+    "qwen2-odd": model(
+        "qwen2",
+        heads(5, 1),
+        hidden_size=190,
+        intermediate_size=333,
+        rope_parameters=QWEN_YARN,
+        torch_dtype="float32",
+    ),
+    "deepseek_v2-40-heads": model(
+        "deepseek_v2",
+        NARROW_MLA,
+        MOE,
+        GROUPS,
+        SOFTMAX,
+        ODD_WIDTHS,
+        heads(40),
+        yarn(1.0, 0.707),
+        topk_method="group_limited_greedy",
+        num_hidden_layers=2,
+        torch_dtype="float16",
+        shards=3,
+    ),
+    "kimi_k2-20-heads": model(
+        "kimi_k2",
+        MLA,
+        MOE,
+        SIGMOID,
+        ODD_WIDTHS,
+        heads(20),
+        yarn(1.0, 1.0),
+        num_hidden_layers=2,
+        rope_interleave=False,
+        attention_bias=True,
+        shards=2,
+    ),
+    "kimi_linear-odd": model(
+        "kimi_linear", NARROW_MLA, heads(5), KIMI, ODD_WIDTHS, kda([1, 2, 4], 3, 64, 3), q_lora_rank=40
+    ),
+}
+HYBRID = [name for name in MODELS if name.startswith("kimi_linear")]
+LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

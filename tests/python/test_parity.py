@@ -1,0 +1,95 @@
+"""Every family gives the answers of transformers through the HTTP API, however the work is cut up."""
+
+import json
+import statistics
+import subprocess
+
+import pytest
+from oracle_models import LATENT, MODELS, STEPS
+from parity import AS_IDS, check, check_together, errors, load_cases
+
+pytestmark = pytest.mark.device
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+def short(cases):
+    return [case for case in cases.values() if len(case["prompt"]) <= 300]
+
+
+@every_model
+def test_alone_and_in_a_crowd(serve, oracle, name):
+    cases = load_cases(oracle / name)
+    with serve(oracle / name, "--block-size", 16) as server:
+        for label, case in cases.items():
+            assert check(server, case, cache_salt=label) == 0
+        chat = cases["chat"]
+        fields = {"messages": chat["messages"], "max_tokens": STEPS, "temperature": 0} | AS_IDS
+        assert server.post("/v1/chat/completions", **fields)["choices"][0]["token_ids"] == chat["output"]
+        check_together(server, 2 * short(cases))
+
+
+@every_model
+@pytest.mark.parametrize("chunk, page", [(1, 64), (7, 16), (64, 64)])
+def test_in_chunks(serve, oracle, name, chunk, page):
+    cases = load_cases(oracle / name)
+    chosen = [cases["len1"], cases["len70"], cases["chat"]] if chunk == 1 else short(cases)
+    with serve(oracle / name, "--max-num-batched-tokens", chunk, "--block-size", page) as server:
+        check_together(server, chosen)
+
+
+@pytest.mark.parametrize("name", LATENT)
+def test_a_context_longer_than_one_expanded_slice(serve, oracle, name):
+    """A slice has four times the tokens of a step, so the last chunk's context takes two."""
+    with serve(oracle / name, "--max-num-batched-tokens", 260, "--enforce-eager") as server:
+        check(server, load_cases(oracle / name)["len1300"])
+
+
+@every_model
+def test_after_preemption(serve, oracle, build_dir, tmp_path, name):
+    """The cache holds the eight prompts, but not their replies."""
+    flags = ["--block-size", "16", "--dtype", "float32"]
+    command = [build_dir / "latens", "plan", oracle / name, "--device-memory", "8", *flags]
+    subprocess.run([*command, "--output-json", tmp_path / "plan.json"], check=True, capture_output=True)
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    state = plan["state_bytes"] and plan["state_bytes"] + 16 * plan["token_bytes"]
+    memory = 8 * 16 * plan["token_bytes"] + 8 * state
+    case = load_cases(oracle / name)["len7"]
+    with serve(oracle / name, *flags, "--max-model-len", 32, "--kv-cache-memory-bytes", memory) as server:
+        for _ in range(20):  # until they have overlapped enough
+            check_together(server, 8 * [case])
+            if server.metric("vllm:num_preemptions_total"):
+                break
+            server.http.post("/reset_prefix_cache")
+        assert server.metric("vllm:num_preemptions_total") > 0
+
+
+def mean_error(case, reported):
+    return statistics.mean(e for pair in zip(case["steps"], reported, strict=True) for e in errors(*pair))
+
+
+@every_model
+def test_bfloat16_fed_the_expected_tokens(serve, oracle, fast_backend, name):
+    cases = list(load_cases(oracle / name).values())
+    shape = MODELS[name]["config"]
+    if fast_backend == "hopper" and shape.get("kv_lora_rank") != 512:
+        pytest.skip("the Hopper back end serves latents of 512")
+    fields = {"logprobs": 20} | AS_IDS
+    with serve(oracle / name, "--dtype", "bfloat16", "--attention-backend", fast_backend) as server:
+        whole = server.complete([c["prompt"] + c["output"] for c in cases], max_tokens=0, echo=True, **fields)
+        # Each further prompt is a prefix hit and one token, which is a decode step.
+        steps = [
+            server.complete([c["prompt"] + c["output"][:i] for c in cases], max_tokens=1, **fields)
+            for i in range(STEPS)
+        ]
+    for i, case in enumerate(cases):
+        assert mean_error(case, whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:]) < 0.15
+        assert mean_error(case, [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps]) < 0.15
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v2"])
+def test_the_reference_back_end(serve, oracle, device, name):
+    if device != "cpu":
+        pytest.skip("it runs on the CPU")
+    with serve(oracle / name, "--attention-backend", "reference") as server:
+        check(server, load_cases(oracle / name)["len50"])
+        assert "attention back end reference" in server.log()
