@@ -19,13 +19,14 @@ typedef struct report {
 static const char *const suites[] = {"dense-decode", "dense-prefill"};
 
 static void add_row(report *r, const attention_shape *shape, const attention_timing *t, bool first) {
-    double us = t->seconds * 1e6, floor_us = 1e6 * fmax(t->bytes / r->bandwidth, t->operations / r->product_rate);
+    double us = t->seconds * 1e6,
+           floor_us = 1e6 * fmax(t->bytes / r->bandwidth, t->operations / r->product_rate);
     char context[16] = "ragged";
     if (shape->context)
         snprintf(context, sizeof context, "%d", shape->context);
-    printf("%-13s %5d %5d %5d %7s%c %-7s %9.1f %9.1f %4.0f%% %7.0f %7.1f", suites[shape->prefill], shape->heads,
-           shape->batch, shape->queries, context, shape->paged ? 'p' : ' ', t->backend, us, floor_us,
-           100 * floor_us / us, t->bytes / t->seconds / 1e9, t->operations / t->seconds / 1e12);
+    printf("%-13s %5d %5d %5d %7s%c %-7s %9.1f %9.1f %4.0f%% %7.0f %7.1f", suites[shape->prefill],
+           shape->heads, shape->batch, shape->queries, context, shape->paged ? 'p' : ' ', t->backend, us,
+           floor_us, 100 * floor_us / us, t->bytes / t->seconds / 1e9, t->operations / t->seconds / 1e12);
     if (shape->peer_us > 0) {
         printf("  %5.2f x %s's %.1f", shape->peer_us / us, shape->peer, shape->peer_us);
         r->log_speedups[shape->prefill] += log(shape->peer_us / us);
@@ -33,22 +34,23 @@ static void add_row(report *r, const attention_shape *shape, const attention_tim
     }
     putchar('\n');
     fflush(stdout);
-    lt_buffer_printf(&r->json,
-                     "%s\n    {\"suite\": \"%s\", \"heads\": %d, \"batch\": %d, \"s_q\": %d, \"context\": %d, "
-                     "\"paged\": %s, \"backend\": \"%s\", \"calls\": %d, \"us\": %.6g, \"floor_us\": %.6g, "
-                     "\"recorded_us\": %.6g}",
-                     first ? "" : ",", suites[shape->prefill], shape->heads, shape->batch, shape->queries,
-                     shape->context, shape->paged ? "true" : "false", t->backend, t->calls, us, floor_us,
-                     shape->peer_us);
+    lt_buffer_printf(
+        &r->json,
+        "%s\n    {\"suite\": \"%s\", \"heads\": %d, \"batch\": %d, \"s_q\": %d, \"context\": %d, "
+        "\"paged\": %s, \"backend\": \"%s\", \"calls\": %d, \"us\": %.6g, \"floor_us\": %.6g, "
+        "\"recorded_us\": %.6g}",
+        first ? "" : ",", suites[shape->prefill], shape->heads, shape->batch, shape->queries, shape->context,
+        shape->paged ? "true" : "false", t->backend, t->calls, us, floor_us, shape->peer_us);
 }
 
 static latens_status time_all(const attention_bench *bench, const attention_shapes *shapes, report *r,
                               latens_error *error) {
     LT_TRY(lt_measure_read_bandwidth(bench->device, &r->bandwidth, error));
     LT_TRY(lt_measure_product_rate(bench->device, bench->target, &r->product_rate, error));
-    printf("%s reads %.0f GB/s and multiplies matrices at %.2f TFLOP/s. Pages of %d.\n\n", bench->device->name,
-           r->bandwidth / 1e9, r->product_rate / 1e12, bench->page_size);
-    puts("suite         heads batch   s_q context  kernels        us  floor us share    GB/s TFLOP/s  against the "
+    printf("%s reads %.0f GB/s and multiplies matrices at %.2f TFLOP/s. Pages of %d.\n\n",
+           bench->device->name, r->bandwidth / 1e9, r->product_rate / 1e12, bench->page_size);
+    puts("suite         heads batch   s_q context  kernels        us  floor us share    GB/s TFLOP/s  "
+         "against the "
          "recorded peer");
     lt_buffer_puts(&r->json, "{\n  \"device\": ");
     lt_json_append_string(&r->json, bench->device->name, strlen(bench->device->name));
@@ -78,8 +80,8 @@ latens_status cli_bench_attention(cli_call *call, latens_error *error) {
     int64_t replays = 18;
     const cli_flag flags[] = {
         {"shapes", "FILE", "A tab-separated table of shapes, in place of the built-in ones.", .text = &path},
-        {"num-iters", "N", "Replays of each shape, of which the median counts.", .integer = &replays, .min = 1,
-         .max = LT_MAX_REPLAYS},
+        {"num-iters", "N", "Replays of each shape, of which the median counts.", .integer = &replays,
+         .min = 1, .max = LT_MAX_REPLAYS},
         {"output-json", "FILE", "Also write the results to this file.", .text = &output_json},
     };
     LT_TRY(cli_parse(call, &(cli_syntax){.flags = flags, LT_COUNT(flags), true}, error));

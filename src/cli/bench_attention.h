@@ -44,7 +44,7 @@ typedef struct attention_timing {
     double bytes, operations; /* the least that it must move and compute */
 } attention_timing;
 
-latens_status attention_time(const attention_bench *bench, const attention_shape *shape, attention_timing *timing,
-                             latens_error *error);
+latens_status attention_time(const attention_bench *bench, const attention_shape *shape,
+                             attention_timing *timing, latens_error *error);
 
 #endif

@@ -7,7 +7,8 @@
 
 enum { SUITE, HEADS, BATCH, QUERIES, CONTEXT, ATTENDED, PEER, PEER_US, COLUMNS, MAX_CELLS = 32 };
 
-static const char *const column_names[] = {"suite", "heads", "batch", "s_q", "context", "attended", "peer", "peer_us"};
+static const char *const column_names[] = {"suite",   "heads",    "batch", "s_q",
+                                           "context", "attended", "peer",  "peer_us"};
 
 static const char built_in[] = "suite\theads\tbatch\ts_q\tcontext\n"
                                "dense-decode\t16\t1\t1\t4096\n"
@@ -41,13 +42,15 @@ static latens_status read_header(const char *const *cells, int *places, latens_e
         while (places[column] < MAX_CELLS && strcasecmp(cells[places[column]], column_names[column]) != 0)
             places[column]++;
         if (places[column] == MAX_CELLS && column <= CONTEXT)
-            return LT_FAIL(error, LATENS_INVALID, "the header has no column '%s'; columns are separated by tabs",
+            return LT_FAIL(error, LATENS_INVALID,
+                           "the header has no column '%s'; columns are separated by tabs",
                            column_names[column]);
     }
     return LATENS_OK;
 }
 
-static latens_status read_count(const char *const *row, int column, long max, int *count, latens_error *error) {
+static latens_status read_count(const char *const *row, int column, long max, int *count,
+                                latens_error *error) {
     char *end;
     long value = strtol(row[column], &end, 10);
     if (*end || value < 1 || value > max)
@@ -57,14 +60,16 @@ static latens_status read_count(const char *const *row, int column, long max, in
     return LATENS_OK;
 }
 
-static latens_status read_row(const char *const *row, int line, attention_shapes *shapes, latens_error *error) {
+static latens_status read_row(const char *const *row, int line, attention_shapes *shapes,
+                              latens_error *error) {
     attention_shape shape = {.line = line, .prefill = strcmp(row[SUITE], "dense-prefill") == 0};
     if (strncmp(row[SUITE], "sparse-", strlen("sparse-")) == 0) {
         shapes->skipped++;
         return LATENS_OK;
     }
     if (!shape.prefill && strcmp(row[SUITE], "dense-decode") != 0)
-        return LT_FAIL(error, LATENS_INVALID, "suite must be dense-decode or dense-prefill, not '%.40s'", row[SUITE]);
+        return LT_FAIL(error, LATENS_INVALID, "suite must be dense-decode or dense-prefill, not '%.40s'",
+                       row[SUITE]);
     LT_TRY(read_count(row, HEADS, 512, &shape.heads, error));
     LT_TRY(read_count(row, BATCH, shape.prefill ? LT_MAX_SEGMENTS : 4096, &shape.batch, error));
     if (strcmp(row[CONTEXT], "ragged") != 0)
@@ -91,14 +96,16 @@ static latens_status read_table(char *text, const char *path, attention_shapes *
         split(line, cells);
         for (int column = 0; has_header && column < COLUMNS; column++)
             row[column] = cells[places[column]];
-        latens_status status = has_header ? read_row(row, number, shapes, error) : read_header(cells, places, error);
+        latens_status status =
+            has_header ? read_row(row, number, shapes, error) : read_header(cells, places, error);
         if (status != LATENS_OK) {
             lt_error_prefix(error, "%s, line %d", path, number);
             return status;
         }
         has_header = true;
     }
-    return shapes->list.count ? LATENS_OK : LT_FAIL(error, LATENS_INVALID, "%s has no dense shape to time", path);
+    return shapes->list.count ? LATENS_OK
+                              : LT_FAIL(error, LATENS_INVALID, "%s has no dense shape to time", path);
 }
 
 latens_status attention_shapes_read(const char *path, attention_shapes *shapes, latens_error *error) {
@@ -109,7 +116,8 @@ latens_status attention_shapes_read(const char *path, attention_shapes *shapes, 
     lt_buffer_puts(&text, path ? "" : built_in);
     if (status == LATENS_OK)
         status = text.failed ? LT_FAIL_MEMORY(error)
-                             : read_table(text.data + lt_byte_order_mark(text.data, text.length), path, shapes, error);
+                             : read_table(text.data + lt_byte_order_mark(text.data, text.length), path,
+                                          shapes, error);
     lt_buffer_free(&text);
     return status;
 }

@@ -1,5 +1,5 @@
-/* Times one shape: a replay is up to 32 calls on disjoint random inputs with randomly placed pages, as one graph
- * where the device has them. Caches are flushed before each replay, and the median counts. */
+/* Times one shape: a replay is up to 32 calls on disjoint random inputs with randomly placed pages, as one
+ * graph where the device has them. Caches are flushed before each replay, and the median counts. */
 #include "cli/bench_attention.h"
 
 #include "attention/attention.h"
@@ -50,7 +50,8 @@ static lt_rows random_rows(workload *w, int64_t rows, int width, lt_dtype dtype)
     size_t count = (size_t)w->calls * (size_t)rows * (size_t)width;
     void *memory = allocate(w, count * lt_dtype_bytes(dtype));
     if (memory)
-        lt_device_kernels(w->exec.device)->fill_random(w->exec, memory, dtype, count, (uint64_t)w->allocation_count << 40, 0, 1);
+        lt_device_kernels(w->exec.device)
+            ->fill_random(w->exec, memory, dtype, count, (uint64_t)w->allocation_count << 40, 0, 1);
     return (lt_rows){memory, dtype, width};
 }
 
@@ -74,8 +75,9 @@ static void count_work(workload *w, attention_timing *timing) {
     double row_width = shape->prefill ? shape->heads * (BENCH_NOPE + BENCH_VALUE) + BENCH_ROPE : ROW;
     lt_dtype dtype = w->bench->target.dtype;
     timing->operations = 2 * pairs * shape->heads * pair_width;
-    timing->bytes = w->rows * row_width * (double)lt_dtype_bytes(shape->prefill ? dtype : w->bench->cache_dtype) +
-                    (double)w->tokens * shape->heads * pair_width * (double)lt_dtype_bytes(dtype);
+    timing->bytes =
+        w->rows * row_width * (double)lt_dtype_bytes(shape->prefill ? dtype : w->bench->cache_dtype) +
+        (double)w->tokens * shape->heads * pair_width * (double)lt_dtype_bytes(dtype);
     /* Enough calls to hide the clock, within a few gigabytes and some milliseconds. */
     double scale = w->bench->target.kind == LT_DEVICE_CUDA ? 1 : 1e-3;
     w->calls = (int)fmax(1, fmin(MAX_CALLS, scale * fmin(8e9 / timing->bytes, 4e12 / timing->operations)));
@@ -134,7 +136,12 @@ static void make_inputs(workload *w) {
         return;
     }
     w->gathered = random_rows(w, w->rows, ROW, dtype);
-    w->expanded = (lt_attend_expanded_args){heads, BENCH_NOPE, BENCH_ROPE, BENCH_VALUE, w->paged.scale, &w->slice,
+    w->expanded = (lt_attend_expanded_args){heads,
+                                            BENCH_NOPE,
+                                            BENCH_ROPE,
+                                            BENCH_VALUE,
+                                            w->paged.scale,
+                                            &w->slice,
                                             .visible = w->paged.batch.visible};
     w->expanded.queries = random_rows(w, w->tokens, heads * (BENCH_NOPE + BENCH_ROPE), dtype);
     w->expanded.keys_values = random_rows(w, w->rows, heads * (BENCH_NOPE + BENCH_VALUE), dtype);
@@ -157,8 +164,8 @@ static void queue_call(const workload *w, int64_t call) {
     args.keys_values = lt_rows_at(args.keys_values, call * w->rows, 0);
     args.rope_keys = lt_rows_at(rows, 0, BENCH_LATENT);
     if (w->shape->paged)
-        w->backend->gather(w->exec, &(lt_gather_args){&w->slice, paged.batch.page_tables, paged.batch.table_stride,
-                                                      paged.cache, rows});
+        w->backend->gather(w->exec, &(lt_gather_args){&w->slice, paged.batch.page_tables,
+                                                      paged.batch.table_stride, paged.cache, rows});
     w->backend->attend_expanded(w->exec, &args);
 }
 
@@ -172,11 +179,13 @@ static latens_status time_workload(workload *w, attention_timing *timing, latens
     const attention_bench *bench = w->bench;
     w->paged.shape = (lt_attention_shape){w->shape->heads, 1, ROW, BENCH_LATENT, 0};
     w->paged.scale = 1 / sqrtf(BENCH_NOPE + BENCH_ROPE);
-    w->paged.cache = (lt_paged_rows){.dtype = bench->cache_dtype, .width = ROW, .page_size = bench->page_size};
+    w->paged.cache =
+        (lt_paged_rows){.dtype = bench->cache_dtype, .width = ROW, .page_size = bench->page_size};
     w->paged.cache.page_bytes = (int64_t)bench->page_size * ROW * (int64_t)lt_dtype_bytes(bench->cache_dtype);
-    lt_attention_layer layer = {.shape = w->paged.shape, .up = {.nope_dim = BENCH_NOPE, .value_dim = BENCH_VALUE}};
-    LT_TRY(lt_attention_choose(bench->device, bench->backend_name, &layer, bench->target.dtype, w->paged.cache,
-                               &w->backend, error));
+    lt_attention_layer layer = {.shape = w->paged.shape,
+                                .up = {.nope_dim = BENCH_NOPE, .value_dim = BENCH_VALUE}};
+    LT_TRY(lt_attention_choose(bench->device, bench->backend_name, &layer, bench->target.dtype,
+                               w->paged.cache, &w->backend, error));
     timing->backend = w->backend->name;
     count_work(w, timing);
     uint64_t free_bytes, total_bytes;
@@ -190,8 +199,8 @@ static latens_status time_workload(workload *w, attention_timing *timing, latens
     return LATENS_OK;
 }
 
-latens_status attention_time(const attention_bench *bench, const attention_shape *shape, attention_timing *timing,
-                             latens_error *error) {
+latens_status attention_time(const attention_bench *bench, const attention_shape *shape,
+                             attention_timing *timing, latens_error *error) {
     workload w = {.bench = bench, .shape = shape, .exec.device = bench->device};
     latens_status status = time_workload(&w, timing, error);
     for (int i = 0; i < w.allocation_count; i++)

@@ -18,6 +18,7 @@ static const command COMMANDS[] = {
     {"run", cli_run, "Streams one answer, or chats when no prompt is given."},
     {"plan", cli_plan, "Shows how memory would be divided, from the model's config alone."},
     {"bench latency", cli_bench_latency, "Times one batch of random prompts."},
+    {"bench attention", cli_bench_attention, "Times the attention kernels beside the device's limits."},
     {"bench kda", cli_bench_kda, "Times one layer of Kimi Delta Attention."},
 };
 

@@ -191,8 +191,7 @@ latens_status lt_blueprint_make(const char *model, const latens_options *options
     uint64_t free_bytes;
     if (!device_bytes)
         device->ops->memory(device, &free_bytes, &blueprint->plan.device_bytes);
-    lt_model_settings settings =
-        choose_settings(options, device);
+    lt_model_settings settings = choose_settings(options, device);
 
     if (files == LT_HUB_WEIGHTS) { /* a model that cannot run here is refused before its download */
         latens_options quiet = *options;

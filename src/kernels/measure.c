@@ -36,16 +36,17 @@ static void stopwatch_close(stopwatch *watch) {
 
 static void read_buffer(void *argument) {
     const stopwatch *watch = argument;
-    lt_device_kernels(watch->device)->read_through((lt_exec){.device = watch->device}, watch->buffer, watch->bytes,
-                                                   (uint32_t *)(watch->buffer + watch->bytes));
+    lt_device_kernels(watch->device)
+        ->read_through((lt_exec){.device = watch->device}, watch->buffer, watch->bytes,
+                       (uint32_t *)(watch->buffer + watch->bytes));
 }
 
 static int compare_times(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static latens_status time_replays(stopwatch *watch, void (*queue)(void *), void *work, bool flush, int replays,
-                                  latens_error *error) {
+static latens_status time_replays(stopwatch *watch, void (*queue)(void *), void *work, bool flush,
+                                  int replays, latens_error *error) {
     lt_device *device = watch->device;
     lt_graph *graph = NULL;
     if (device->ops->begin_graph) {
@@ -65,7 +66,8 @@ static latens_status time_replays(stopwatch *watch, void (*queue)(void *), void 
             queue(work);
         device->ops->record(device, watch->end);
         status = device->ops->wait(device, watch->end, error);
-        watch->times[i] = status == LATENS_OK ? device->ops->seconds_between(device, watch->start, watch->end) : 0;
+        watch->times[i] =
+            status == LATENS_OK ? device->ops->seconds_between(device, watch->start, watch->end) : 0;
     }
     if (graph)
         device->ops->destroy_graph(device, graph);
@@ -86,7 +88,8 @@ latens_status lt_measure_cold(lt_device *device, void (*queue)(void *work), void
 
 latens_status lt_measure_read_bandwidth(lt_device *device, double *bandwidth, latens_error *error) {
     stopwatch watch;
-    latens_status status = stopwatch_open(&watch, device, device->kind == LT_DEVICE_CUDA ? 4 * LT_GIB : LT_GIB, error);
+    latens_status status =
+        stopwatch_open(&watch, device, device->kind == LT_DEVICE_CUDA ? 4 * LT_GIB : LT_GIB, error);
     if (status == LATENS_OK)
         status = time_replays(&watch, read_buffer, &watch, false, PASSES, error);
     if (status == LATENS_OK)
@@ -105,15 +108,18 @@ static void multiply(void *argument) {
     lt_device_kernels(p->exec.device)->linear(p->exec, &p->args);
 }
 
-latens_status lt_measure_product_rate(lt_device *device, lt_target target, double *rate, latens_error *error) {
+latens_status lt_measure_product_rate(lt_device *device, lt_target target, double *rate,
+                                      latens_error *error) {
     int size = device->kind == LT_DEVICE_CUDA && target.dtype == LT_BF16 ? 8192 : 1024;
     size_t bytes = 3 * lt_rows_bytes(size, size, target.dtype) + lt_linear_scratch(target, size, size);
     stopwatch watch;
     latens_status status = stopwatch_open(&watch, device, lt_device_align(bytes), error);
     if (status == LATENS_OK) {
-        product p = {{device, watch.buffer, watch.bytes}, {.tokens = size, .dtype = target.dtype, .count = 1}};
+        product p = {{device, watch.buffer, watch.bytes},
+                     {.tokens = size, .dtype = target.dtype, .count = 1}};
         p.args.input = lt_take_rows(&p.exec, size, size, target.dtype);
-        p.args.projections[0].weight = (lt_weight){lt_take_rows(&p.exec, size, size, LT_BF16).data, LT_BF16, size, size};
+        p.args.projections[0].weight =
+            (lt_weight){lt_take_rows(&p.exec, size, size, LT_BF16).data, LT_BF16, size, size};
         p.args.projections[0].output = lt_take_rows(&p.exec, size, size, target.dtype);
         status = time_replays(&watch, multiply, &p, false, PASSES, error);
     }
