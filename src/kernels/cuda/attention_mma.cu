@@ -83,11 +83,6 @@ template <typename T> struct tile_copier {
     }
 };
 
-LT_DEVICE float fast_exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
 /* A warp's share of its team's rows. A lane has two of them, its `halves`: lane / 4 and eight further. */
 template <typename T> struct warp_rows {
     uint32_t queries[T::WARP_KEY / 16][4];
@@ -175,12 +170,12 @@ template <typename T> struct warp_rows {
         for (int i = 1; i < KEYS; i++)
             best = fmaxf(best, score(i));
         best = fmaxf(top[half], lt_warp_max(best, 4) * scale);
-        float shift = lt_softmax_shift(best), fade = fast_exp2(top[half] - shift);
+        float shift = lt_softmax_shift(best), fade = lt_fast_exp2(top[half] - shift);
         top[half] = best;
         sum[half] *= fade;
 #pragma unroll
         for (int i = 0; i < KEYS; i++) {
-            score(i) = fast_exp2(score(i) * scale - shift);
+            score(i) = lt_fast_exp2(score(i) * scale - shift);
             sum[half] += score(i);
         }
         return fade;
@@ -292,9 +287,9 @@ static lt_attention_launch head_launch(int key_dim, int value_dim, int64_t rows)
     if (key_dim <= 64 && value_dim <= 64)
         return launch_of<64, 64, 64, 4, 1, 64, 3, 3>();
     if (key_dim <= 96 && value_dim <= 64)
-        return launch_of<96, 64, 96, 8, 1, 64, 2, 2>();
+        return launch_of<96, 64, 96, 4, 1, 64, 2, 3>();
     if (key_dim <= 128 && value_dim <= 128)
-        return rows <= 64 ? launch_of<128, 128, 128, 4, 1, 64, 2, 3>()
+        return rows <= 64 ? launch_of<128, 128, 128, 4, 1, 32, 3, 3>()
                           : launch_of<128, 128, 128, 8, 1, 64, 2, 1>();
     if (key_dim <= 192 && value_dim <= 128)
         return launch_of<192, 128, 192, 8, 1, 64, 2, 1>();

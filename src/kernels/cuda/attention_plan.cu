@@ -11,7 +11,7 @@ struct merged {
 
 LT_DEVICE void add_part(merged &all, const merged &part) {
     float top = fmaxf(all.top, part.top), shift = lt_softmax_shift(top);
-    float old_weight = expf(all.top - shift), weight = expf(part.top - shift);
+    float old_weight = __expf(all.top - shift), weight = __expf(part.top - shift);
     all.top = top;
     all.sum = all.sum * old_weight + part.sum * weight;
     all.output.x = all.output.x * old_weight + part.output.x * weight;
@@ -20,11 +20,17 @@ LT_DEVICE void add_part(merged &all, const merged &part) {
     all.output.w = all.output.w * old_weight + part.output.w * weight;
 }
 
-LT_DEVICE merged from_other_lane(const merged &own, int distance) {
-    auto swap = [=](float value) { return __shfl_xor_sync(LT_ALL_LANES, value, distance); };
-    return {swap(own.top),
-            swap(own.sum),
-            {swap(own.output.x), swap(own.output.y), swap(own.output.z), swap(own.output.w)}};
+/* Adds up the threads that lie multiples of `width` apart, into the first `width`. */
+LT_DEVICE void add_across_block(merged &own, int width) {
+    __shared__ merged offers[MERGE_THREADS];
+    int thread = threadIdx.x;
+    for (int half = MERGE_THREADS / 2; half >= width; half /= 2) {
+        if (thread >= half && thread < 2 * half)
+            offers[thread] = own;
+        __syncthreads();
+        if (thread < half)
+            add_part(own, offers[thread + half]);
+    }
 }
 
 /* Sums parts `first`, `first + step` and so on of four columns, with several loads in flight. */
@@ -62,7 +68,7 @@ LT_DEVICE void write_merged(const lt_row_result &result, int column, int value_d
 
 /* The grid is (slots, bands, helpers). The blocks of a job's n slots each merge an n-th of its output from
  * all n parts, so every block reads the same amount however the jobs were cut. The fewer vectors of four
- * columns a block has, the more lanes share the parts of each. */
+ * columns a block has, the more threads share the parts of each. */
 static __global__ void __launch_bounds__(MERGE_THREADS)
     merge_parts(const lt_attention_problem problem, const lt_attention_plan plan) {
     lt_let_next_start();
@@ -76,16 +82,16 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
     int share = (rows.count * row_vectors + blocks - 1) / blocks;
     int first = (part.index * gridDim.z + blockIdx.z) * share;
     int end = min(first + share, rows.count * row_vectors);
-    int lanes = 1;
-    while (lanes < LT_WARP && 2 * lanes * share <= MERGE_THREADS)
-        lanes *= 2;
-    int way = threadIdx.x % lanes;
-    for (; first < end; first += MERGE_THREADS / lanes) {
-        int vector = first + threadIdx.x / lanes, row = vector / row_vectors,
+    int width = MERGE_THREADS;
+    while (width / 2 >= share)
+        width /= 2;
+    int way = threadIdx.x / width;
+    for (; first < end; first += MERGE_THREADS) {
+        int vector = first + threadIdx.x % width, row = vector / row_vectors,
             column = vector % row_vectors * 4;
-        merged all = sum_parts(plan, first_row + row, column, way, lanes, vector < end ? part.count : 0);
-        for (int distance = 1; distance < lanes; distance *= 2)
-            add_part(all, from_other_lane(all, distance));
+        merged all = sum_parts(plan, first_row + row, column, way, MERGE_THREADS / width,
+                               vector < end ? part.count : 0);
+        add_across_block(all, width);
         if (vector < end && way == 0)
             write_merged(lt_final_result(problem, rows, row), column, problem.value_dim, all);
     }
@@ -134,7 +140,7 @@ static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &pro
     int group = problem.heads / problem.kv_heads;
     lt_attention_plan plan = {};
     plan.block_rows = launch.block_rows;
-    plan.least_part_keys = launch.least_part_keys;
+    plan.most_parts_per_key = 1.0f / (float)launch.least_part_keys;
     plan.part_stride = (int)lt_round_up(problem.value_dim, 4);
     plan.bands_per_kv_head = (int)lt_ceil_div(group, launch.block_rows);
     plan.band_heads = (int)lt_ceil_div(group, plan.bands_per_kv_head);

@@ -39,10 +39,10 @@ struct __align__(16) lt_attention_part {
 struct lt_attention_plan {
     int block_rows, job_tokens;
     int band_heads, bands_per_kv_head, bands;
-    int items;           /* launched: more than there can be */
-    int slots;           /* the items to aim for; no more than this many are parts */
-    int least_part_keys; /* shorter parts would cost more to merge than they save */
-    int part_stride;     /* value_dim, rounded up to whole vectors */
+    int items;                /* launched: more than there can be */
+    int slots;                /* the items to aim for; no more than this many are parts */
+    float most_parts_per_key; /* shorter parts would cost more to merge than they save */
+    int part_stride;          /* value_dim, rounded up to whole vectors */
     int *part_count;
     lt_attention_part *parts; /* [slots] */
     float *part_lse;          /* [slots][bands][block_rows] */
@@ -115,15 +115,39 @@ LT_DEVICE int lt_job_count(const lt_attention_plan &plan, const lt_segment &sequ
     return (sequence.query_count + plan.job_tokens - 1) / plan.job_tokens;
 }
 
-/* Each job gets slots in proportion to its keys, rounded down. The half slot absorbs rounding errors. */
-LT_DEVICE float lt_slots_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
-    float keys = 0;
-#pragma unroll 4
+LT_DEVICE int lt_part_count(const lt_segment &sequence, float parts_per_key) {
+    return max(1, __float2int_ru((float)sequence.key_count * parts_per_key));
+}
+
+/* The sum of measure(sequence) over all jobs. Called by whole warps. */
+template <typename Measure>
+LT_DEVICE float lt_sum_over_jobs(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                 Measure measure) {
+    float sum = 0;
+#pragma unroll 2
     for (int s = threadIdx.x % LT_WARP; s < problem.batch.sequences; s += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, s);
-        keys += (float)lt_job_count(plan, sequence) * (float)sequence.key_count;
+        sum += (float)lt_job_count(plan, sequence) * (float)measure(sequence);
     }
-    return ((float)plan.slots + 0.5f) / fmaxf(lt_warp_sum(keys), 1);
+    return lt_warp_sum(sum);
+}
+
+/* Searches for the finest cut that leaves no more items than slots. The coarsest, into parts of two even
+ * shares, may leave more, but rounding up at most doubles a count: the jobs that it cuts still fit. */
+LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
+    float keys =
+        lt_sum_over_jobs(problem, plan, [](const lt_segment &sequence) { return sequence.key_count; });
+    float even = __fdividef((float)plan.slots, fmaxf(keys, 1));
+    float fine = fminf(even, plan.most_parts_per_key), coarse = fminf(even / 2, fine);
+    while (fine - coarse > even / 20) {
+        float middle = (fine + coarse) / 2;
+        auto parts = [=](const lt_segment &sequence) { return lt_part_count(sequence, middle); };
+        if (lt_sum_over_jobs(problem, plan, parts) <= (float)plan.slots)
+            coarse = middle;
+        else
+            fine = middle;
+    }
+    return coarse;
 }
 
 /* The sum of `value` over the lanes before `lane`. */
@@ -141,12 +165,11 @@ struct lt_item_place {
 /* Called by whole warps, which look at 32 sequences at a time. */
 LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const lt_attention_plan &plan,
                                       int item) {
-    float slots_per_key = lt_slots_per_key(problem, plan);
+    float parts_per_key = lt_parts_per_key(problem, plan);
     int lane = threadIdx.x % LT_WARP, slot = 0;
     for (int base = 0; base < problem.batch.sequences; base += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, base + lane);
-        int share = (int)((float)sequence.key_count * slots_per_key);
-        int parts = max(1, min(share, sequence.key_count / plan.least_part_keys));
+        int parts = lt_part_count(sequence, parts_per_key);
         int items = lt_job_count(plan, sequence) * parts, slots = parts > 1 ? items : 0;
         int all_items = lt_sum_before(items, LT_WARP);
         if (item < all_items) {

@@ -130,6 +130,12 @@ LT_DEVICE float2 lt_unpack_bf16(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
+/* One instruction, good to 22 bits. Results too small to be normal become zero. */
+LT_DEVICE float lt_fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* Reductions. Every thread gets the result. `lanes` is a power of two, and each aligned run of that many
  * lanes is reduced on its own. */
 

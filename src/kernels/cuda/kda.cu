@@ -2,7 +2,7 @@
  *
  * With S already decayed, the update is S += k u^T for u = beta (v - S^T k), and the output is then
  * S^T q + (k . q) u. So both products with S are taken before the update, in one pass. */
-#include "kernels/cuda/kda.cuh"
+#include "kernels/cuda/kda_chunks.cuh"
 
 /* A block has 4 * DIM threads. For the state they form GROUPS groups, each of which holds DIM / GROUPS rows,
  * four columns to a thread. For a token's inputs they form four roles, with a thread for each element: the
@@ -18,10 +18,6 @@ template <int DIM> struct step_shared {
     float *state_rows[DIM];
 };
 
-LT_DEVICE float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
 /* Also saves the channel's latest inputs in `slot`, unless that is -1. */
 LT_DEVICE float convolve(const lt_kda_args &args, const lt_kda_sequence &sequence, int t, int channel,
                          int slot) {
@@ -36,7 +32,7 @@ LT_DEVICE float convolve(const lt_kda_args &args, const lt_kda_sequence &sequenc
     for (int age = 1; age < LT_KDA_TAPS; age++)
         if (slot >= 0 && age < args.taps)
             *lt_kda_history(args, slot, age, channel) = inputs[age - 1];
-    return sum * sigmoid(sum);
+    return sum * lt_kda_sigmoid(sum);
 }
 
 LT_DEVICE float decay_factor(const lt_kda_args &args, int t, int head, int column) {
@@ -128,8 +124,8 @@ LT_DEVICE void step(const lt_kda_args &args, const lt_kda_sequence &sequence, in
     float beta, gate;
     float *state_row;
     if (role == GATES) {
-        beta = sigmoid(lt_read(args.beta, t, head));
-        gate = args.norm.weight[element] * sigmoid(lt_read(args.gate, t, column));
+        beta = lt_kda_sigmoid(lt_read(args.beta, t, head));
+        gate = args.norm.weight[element] * lt_kda_sigmoid(lt_read(args.gate, t, column));
         state_row = slot < 0 ? nullptr : lt_kda_state_row(args, slot, head, element);
         shared.inputs[role][element] = decay_factor(args, t, head, column);
     } else {
@@ -174,10 +170,27 @@ static __global__ void __launch_bounds__(4 * DIM, 2) kda_recurrent(const lt_kda_
         step(args, sequence, head, t, state, shared);
 }
 
+static bool can_chunk(const lt_kda_args &args) {
+    const lt_rows all[] = {args.input, args.decay, args.gate, args.output};
+    for (const lt_rows &rows : all)
+        if (rows.dtype != LT_BF16 || !lt_rows_aligned(rows))
+            return false;
+    return args.head_dim == LT_KDA_DIM;
+}
+
+static void run_chunks(lt_exec exec, const lt_kda_args &args) {
+    size_t records = (size_t)args.heads * args.tokens;
+    lt_kda_chunks chunks;
+    chunks.records = (lt_kda_record *)lt_scratch_take(&exec, records * sizeof *chunks.records);
+    chunks.decays = (float(*)[LT_KDA_DIM])lt_scratch_take(&exec, records * sizeof *chunks.decays);
+    lt_kda_prepare(exec.device, args, chunks);
+    lt_kda_scan(exec.device, args, chunks);
+}
+
 extern "C" void lt_cuda_kda(lt_exec exec, const lt_kda_args *args) {
-    bool chunked = args->tokens - args->sequences >= LT_KDA_SHORT && lt_kda_can_chunk(*args);
+    bool chunked = args->tokens - args->sequences >= LT_KDA_SHORT && can_chunk(*args);
     if (chunked)
-        lt_kda_chunked(exec, *args);
+        run_chunks(exec, *args);
     if (chunked && args->sequences == 1)
         return;
     auto kernel = args->head_dim == 128  ? kda_recurrent<128>

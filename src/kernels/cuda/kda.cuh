@@ -1,5 +1,5 @@
-/* What the two forms of Kimi Delta Attention share. kda.cu steps through tokens in fp32, and kda_chunked.cu
- * takes long bf16 sequences 16 tokens at a time on tensor cores. */
+/* What the two forms of Kimi Delta Attention share. kda.cu steps through tokens in fp32, and kda_chunks.cuh
+ * describes how long bf16 sequences go 16 tokens at a time on tensor cores. */
 #ifndef LT_KERNELS_CUDA_KDA_CUH
 #define LT_KERNELS_CUDA_KDA_CUH
 
@@ -9,15 +9,7 @@
 /* Convolutions with fewer taps get zeros in front. */
 enum { LT_KDA_TAPS = 4 };
 
-/* Sequences up to this long, decodes and drafts among them, always take the recurrent form. */
-enum { LT_KDA_SHORT = 8 };
-
 enum lt_kda_part { LT_KDA_QUERY, LT_KDA_KEY, LT_KDA_VALUE };
-
-bool lt_kda_can_chunk(const lt_kda_args &args);
-
-/* Computes the sequences that are longer than LT_KDA_SHORT. */
-void lt_kda_chunked(lt_exec exec, const lt_kda_args &args);
 
 struct lt_kda_sequence {
     int first, end, resume_slot;
@@ -55,6 +47,10 @@ LT_DEVICE float lt_kda_input(const lt_kda_args &args, const lt_kda_sequence &seq
 /* The weight of the input `age` tokens before the current one. */
 LT_DEVICE float lt_kda_tap(const lt_kda_args &args, int channel, int age) {
     return age < args.taps ? args.convolution[(channel + 1) * args.taps - 1 - age] : 0;
+}
+
+LT_DEVICE float lt_kda_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
 }
 
 LT_DEVICE float lt_kda_inverse_length(float squares) {
