@@ -11,7 +11,7 @@ INVALID, UNSUPPORTED, NOT_FOUND = 1, 2, 3
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|user|>", "<think>", "</think>"]
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CHATML = (
-    "{{ bos_token }}{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
 )
 DUMP = "{{ messages | tojson }}"
@@ -295,7 +295,7 @@ def test_a_role_that_the_template_names_is_kept(render, role):
 
 
 def test_arguments_stay_text_for_a_template_that_needs_it(render):
-    source = "{% for m in messages %}{% for c in m.tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}{% endfor %}"
+    source = "{% for c in messages[-1].tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}"
     calls = [call(1, "f", '{"a":  1}'), call(2, "f", {"b": "/"}), call(3, "f", None)]
     assert render(source, [message("assistant", "", tool_calls=calls)])["text"] == '={"a":  1}={"b":"/"}={}'
 

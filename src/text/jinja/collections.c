@@ -133,7 +133,7 @@ void lt_jdict_set(lt_jvm *vm, lt_jdict *dict, lt_jvalue key, lt_jvalue value) {
         entry->value = value;
         return;
     }
-    if (dict->count == dict->capacity) {
+    if (!dict->entries || dict->count == dict->capacity) {
         dict->entries = lt_jgrow(vm, dict->entries, dict->count, &dict->capacity, sizeof *dict->entries);
         index_entries(vm, dict);
     }

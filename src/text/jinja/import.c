@@ -2,6 +2,8 @@
 #include "base/json.h"
 #include "text/jinja/value.h"
 
+#include <xxhash.h>
+
 static const char origin_tags[UINT8_MAX + 1];
 
 /* json-c itself uses the user data of doubles. */
@@ -15,8 +17,24 @@ void lt_jinja_set_origin(json_object *value, uint8_t origin) {
         json_object_set_userdata(value, (void *)&origin_tags[origin], NULL);
 }
 
-static lt_jvalue import_string(lt_jvm *vm, const char *text, size_t length, uint8_t origin) {
-    return lt_jstring(vm, lt_jstr_copy(vm, text, length, origin));
+typedef struct importer {
+    lt_jvm *vm;
+    /* Short strings, by hash. Keys and roles recur in every message, and with one copy of each a template
+     * that scans the messages stays within the processor's cache. */
+    lt_jvalue recent[256];
+} importer;
+
+static lt_jvalue import_value(importer *im, json_object *json, uint8_t origin);
+
+static lt_jvalue import_string(importer *im, lt_jstr text, uint8_t origin) {
+    enum { SHORT = 32 };
+    lt_jvalue unshared = lt_jabsent(), *copy = &unshared;
+    if (text.length > 0 && text.length <= SHORT)
+        copy = &im->recent[(XXH3_64bits(text.bytes, text.length) + origin) % LT_COUNT(im->recent)];
+    if (copy->kind == LT_JABSENT || !lt_jstr_equal(*copy->string, text) ||
+        lt_jstr_origin(*copy->string, 0) != origin)
+        *copy = lt_jstring(im->vm, lt_jstr_copy(im->vm, text.bytes, text.length, origin));
+    return *copy;
 }
 
 /* The parser turns an integer beyond 64 bits into a double, but keeps its spelling. */
@@ -27,24 +45,24 @@ static lt_jvalue import_double(lt_jvm *vm, json_object *json) {
     return lt_jfloat(json_object_get_double(json));
 }
 
-static lt_jvalue import_array(lt_jvm *vm, const json_object *json, uint8_t origin) {
-    lt_jvalue list = lt_jlist_new(vm, LT_JLIST);
+static lt_jvalue import_array(importer *im, const json_object *json, uint8_t origin) {
+    lt_jvalue list = lt_jlist_new(im->vm, LT_JLIST);
     for (size_t i = 0; i < json_object_array_length(json); i++)
-        lt_jlist_push(vm, list.list, lt_jimport(vm, json_object_array_get_idx(json, i), origin));
+        lt_jlist_push(im->vm, list.list, import_value(im, json_object_array_get_idx(json, i), origin));
     return list;
 }
 
-static lt_jvalue import_object(lt_jvm *vm, const json_object *json, uint8_t origin) {
-    lt_jvalue dict = lt_jdict_new(vm, LT_JDICT);
+static lt_jvalue import_object(importer *im, const json_object *json, uint8_t origin) {
+    lt_jvalue dict = lt_jdict_new(im->vm, LT_JDICT);
     json_object_object_foreach(json, key, value) {
-        lt_jdict_set(vm, dict.dict, import_string(vm, key, strlen(key), origin),
-                     lt_jimport(vm, value, origin));
+        lt_jdict_set(im->vm, dict.dict, import_string(im, lt_jstr_of(key), origin),
+                     import_value(im, value, origin));
     }
     return dict;
 }
 
 /* The JSON parser has bounded the depth. */
-lt_jvalue lt_jimport(lt_jvm *vm, json_object *json, uint8_t origin) {
+static lt_jvalue import_value(importer *im, json_object *json, uint8_t origin) {
     const char *tag = can_have_origin(json) ? json_object_get_userdata(json) : NULL;
     if (tag)
         origin = (uint8_t)(tag - origin_tags);
@@ -54,17 +72,24 @@ lt_jvalue lt_jimport(lt_jvm *vm, json_object *json, uint8_t origin) {
     case json_type_int:
         return lt_jint(json_object_get_int64(json));
     case json_type_double:
-        return import_double(vm, json);
+        return import_double(im->vm, json);
     case json_type_string:
-        return import_string(vm, json_object_get_string(json), (size_t)json_object_get_string_len(json),
+        return import_string(im,
+                             (lt_jstr){.bytes = json_object_get_string(json),
+                                       .length = (size_t)json_object_get_string_len(json)},
                              origin);
     case json_type_array:
-        return import_array(vm, json, origin);
+        return import_array(im, json, origin);
     case json_type_object:
-        return import_object(vm, json, origin);
+        return import_object(im, json, origin);
     default:
         return lt_jnone();
     }
+}
+
+lt_jvalue lt_jimport(lt_jvm *vm, json_object *json, uint8_t origin) {
+    importer im = {.vm = vm};
+    return import_value(&im, json, origin);
 }
 
 /* Escapes blur where each byte came from, so all strings get the highest origin in the text. */

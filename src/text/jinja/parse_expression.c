@@ -242,8 +242,9 @@ static lt_jexpr *parse_signed(lt_jparser *p) {
 }
 
 lt_jexpr *lt_jparse_filter(lt_jparser *p, lt_jexpr *input) {
+    const lt_jbuiltin *builtin = lt_jfind_filter(p->token->text);
     lt_jexpr *filter = parse_named(p, LT_JEXPR_FILTER, input);
-    filter->builtin = lt_jfind_filter(*filter->value.string);
+    filter->builtin = builtin;
     if (lt_jaccept(p, "("))
         filter->items = lt_jparse_items(p, parse_argument, ")");
     return filter;
@@ -258,8 +259,9 @@ static bool at_test_argument(const lt_jparser *p) {
 
 static lt_jexpr *parse_test(lt_jparser *p, lt_jexpr *subject) {
     bool negated = lt_jaccept(p, "not");
+    const lt_jbuiltin *builtin = lt_jfind_test(p->token->text);
     lt_jexpr *test = parse_named(p, LT_JEXPR_TEST, subject);
-    test->builtin = lt_jfind_test(*test->value.string);
+    test->builtin = builtin;
     if (lt_jaccept(p, "("))
         test->items = lt_jparse_items(p, parse_argument, ")");
     else if (at_test_argument(p))

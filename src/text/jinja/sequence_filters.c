@@ -51,9 +51,11 @@ static lt_jvalue filter_list(const lt_jcall *call) {
     return lt_jlist_slice(call->vm, LT_JLIST, items, 0, items->count);
 }
 
-/* The variant is the index: 0 or -1. */
+/* The variant is the index: 0 or -1. A generator keeps what follows its first item. */
 static lt_jvalue filter_end_item(const lt_jcall *call) {
     lt_jvalue sequence = call->self.kind == LT_JSTRING ? call->self : filter_list(call);
+    if (call->self.kind == LT_JGENERATOR && call->variant == 0 && sequence.list->count)
+        *call->self.list = *lt_jlist_slice(call->vm, LT_JLIST, sequence.list, 1, sequence.list->count).list;
     return lt_jsubscript(call->vm, sequence, lt_jint(call->variant));
 }
 

@@ -1,14 +1,26 @@
 #include "text/jinja/vm.h"
 
 #include <json-c/json.h>
+#include <locale.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-latens_status lt_jrun(lt_jvm *vm, void (*work)(lt_jvm *vm, void *argument), void *argument) {
-    vm->line = 1;
+static void run_until_failure(lt_jvm *vm, void (*work)(lt_jvm *vm, void *argument), void *argument) {
     if (setjmp(vm->failure) == 0)
         work(vm, argument);
+}
+
+latens_status lt_jrun(lt_jvm *vm, void (*work)(lt_jvm *vm, void *argument), void *argument) {
+    /* Numbers and dates must not follow the locale of the program that embeds the library. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    if (!plain)
+        return LT_FAIL_MEMORY(vm->error);
+    locale_t previous = uselocale(plain);
+    vm->line = 1;
+    run_until_failure(vm, work, argument);
+    uselocale(previous);
+    freelocale(plain);
     json_object_put(vm->json);
     vm->json = NULL;
     return vm->status;
