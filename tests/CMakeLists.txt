@@ -27,3 +27,9 @@ foreach(source ${drivers})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE latens)
 endforeach()
+
+# On the GPU the definitions take most of the time, so the cases are shared out.
+foreach(shard RANGE 7)
+  add_test(NAME test_kernels_cuda_${shard} COMMAND test_kernels --device cuda --shard ${shard}/8)
+  set_tests_properties(test_kernels_cuda_${shard} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+endforeach()

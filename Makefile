@@ -1,0 +1,68 @@
+# A short front for CMake. Each target first installs the Debian or Ubuntu packages that it lacks.
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences what a cache is.
+
+VENV := .venv
+SOURCES = $(shell find include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+PYTEST = $(VENV)/bin/pytest -q --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
+
+.PHONY: all deps run test test-gpu lint format clean test-programs
+MAKEFLAGS += --no-print-directory
+
+all: deps
+	@cmake -B $(BUILD) -G Ninja --log-level WARNING $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS) --target latens_program
+
+deps:
+	@scripts/install-packages build
+
+run: all
+	$(BUILD)/latens run '$(MODEL)' '$(PROMPT)'
+
+$(VENV)/installed: tests/requirements.txt
+	@scripts/install-packages test
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+test-programs:
+	@scripts/install-packages test
+	@cmake -B $(BUILD) -G Ninja --log-level WARNING -DLATENS_TESTS=ON $(CMAKE_FLAGS)
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+# Everything that needs no GPU. The C tests run twice: as built, and under AddressSanitizer and UBSan.
+test:
+	@scripts/install-packages test
+	@$(MAKE) --jobs 2 test-programs $(VENV)/installed
+	@$(MAKE) test-programs BUILD=$(BUILD)/sanitized \
+		CMAKE_FLAGS='$(CMAKE_FLAGS) -DLATENS_CUDA=OFF -DLATENS_SANITIZE=address,undefined'
+	$(CTEST) $(BUILD) --label-exclude gpu
+	$(CTEST) $(BUILD)/sanitized --label-exclude gpu
+	$(PYTEST) --junitxml $(BUILD)/pytest.xml
+
+# The kernels and the parity cases on the GPU. Without one they are reported as skipped.
+test-gpu: test-programs $(VENV)/installed
+	$(CTEST) $(BUILD) --label-regex gpu
+	$(PYTEST) --device cuda -m device
+
+lint: test-programs $(VENV)/installed
+	@scripts/install-packages lint
+	@clang-format-14 --dry-run --Werror $(SOURCES)
+	scripts/tidy $(BUILD) $(JOBS)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+format: $(VENV)/installed
+	@scripts/install-packages lint
+	@clang-format-14 -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
+clean:
+	rm -rf $(BUILD)
