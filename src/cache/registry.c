@@ -47,7 +47,7 @@ static latens_status count_token_bytes(const lt_registry *registry, lt_geometry 
         const lt_cache_entry *entry = &registry->entries.items[i];
         if (entry->kind != LT_CACHE_ROWS)
             continue;
-        if (geometry->row_ranks > 1 && entry->split != LT_SPLIT_BY_TOKEN)
+        if (geometry->row_ranks > 1 && entry->split == LT_SPLIT_NONE)
             return LT_FAIL(error, LATENS_UNSUPPORTED,
                            "layer %d's %s cache cannot be split by token; use one context-parallel rank",
                            entry->layer, entry->name);

@@ -25,6 +25,7 @@ latens_status cli_bench_latency(cli_call *call, latens_error *error);
 latens_status cli_bench_attention(cli_call *call, latens_error *error);
 latens_status cli_bench_kda(cli_call *call, latens_error *error);
 latens_status cli_bench_replay(cli_call *call, latens_error *error);
+latens_status cli_bench_scheduler(cli_call *call, latens_error *error);
 
 /* Flags. */
 
@@ -43,9 +44,10 @@ typedef struct cli_flag {
     int64_t *integer;
     double *number;
     const char **text;
-    cli_list *list;  /* takes the arguments up to the next flag, and may be repeated */
-    double min, max; /* of an integer or a number, inclusive */
-    bool required;   /* for a text or a list */
+    cli_list *list;    /* takes the arguments up to the next flag, and may be repeated */
+    double min, max;   /* of an integer or a number, inclusive */
+    bool required;     /* for a text or a list */
+    const char *alias; /* a short form such as "tp", or NULL */
 } cli_flag;
 
 typedef struct cli_operand {

@@ -54,7 +54,7 @@ static bool target_at(const cli_syntax *syntax, size_t index, target *found, con
     if (index < syntax->flag_count) {
         const cli_flag *flag = &syntax->flags[index];
         *found = (target){flag->name, flag->value_name, flag};
-        *alias = NULL;
+        *alias = flag->alias;
         return true;
     }
     const latens_option_info *option =

@@ -20,6 +20,8 @@ static const command COMMANDS[] = {
     {"bench latency", cli_bench_latency, "Times one batch of random prompts."},
     {"bench attention", cli_bench_attention, "Times the attention kernels beside the device's limits."},
     {"bench kda", cli_bench_kda, "Times one layer of Kimi Delta Attention."},
+    {"bench replay", cli_bench_replay, "Measures prefix hit rates on request traces, with no weights."},
+    {"bench scheduler", cli_bench_scheduler, "Times prefix lookup and scheduling, with no weights."},
 };
 
 static void print_commands(void) {

@@ -106,15 +106,19 @@ static latens_status follow_leader(lt_scheduler *scheduler, lt_request *request,
 
 /* The checkpoints of a prompt. Those at intervals are added as chunks are written, and the one at the end of
  * the reply when the lease closes. */
-static latens_status mark_checkpoints(const lt_cache *cache, lt_request *request, int32_t fork,
-                                      latens_error *error) {
+static latens_status mark_checkpoints(const lt_cache *cache, lt_request *request, const lt_match *match,
+                                      int32_t fork, latens_error *error) {
     lt_lease *lease = &request->lease;
     /* A resend has to compute its last token. */
     LT_TRY(lt_lease_mark(cache, lease, request->prompt_count - 1, LT_CHECKPOINT_TURN, error));
     /* The next turn's template may rewrite everything after this. */
     LT_TRY(lt_lease_mark(cache, lease, request->stable_count, LT_CHECKPOINT_TURN, error));
-    if (fork < lt_request_hit_limit(request))
-        LT_TRY(lt_lease_mark(cache, lease, fork, LT_CHECKPOINT_FORK, error));
+    /* Where it parts from the tree, and from requests that are not in the tree yet. */
+    const int32_t forks[] = {match->seen, fork};
+    for (size_t i = 0; i < LT_COUNT(forks); i++) {
+        if (forks[i] < lt_request_hit_limit(request))
+            LT_TRY(lt_lease_mark(cache, lease, forks[i], LT_CHECKPOINT_FORK, error));
+    }
     return LATENS_OK;
 }
 
@@ -172,7 +176,7 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, 
         count_lookup(scheduler, request, &match);
     lt_request_start(scheduler, request, match.resume);
     request->chunk = tokens_ready(request);
-    return mark_checkpoints(cache, request, fork, error);
+    return mark_checkpoints(cache, request, &match, fork, error);
 }
 
 static latens_status admit_waiting(lt_scheduler *scheduler, latens_error *error) {

@@ -9,7 +9,7 @@ enum { MIN_RETENTION_INTERVAL = 1024 };
 
 static int automatic_interval(const lt_geometry *geometry) {
     int interval = MIN_RETENTION_INTERVAL;
-    while (interval < (int64_t)geometry->pages_per_state * geometry->page_tokens && interval < 1 << 30)
+    while (interval * geometry->token_bytes < geometry->state_bytes && interval < 1 << 30)
         interval *= 2;
     return interval;
 }

@@ -1,0 +1,96 @@
+#include "cli/weightless.h"
+
+#include "engine/plan.h"
+
+#include <stdlib.h>
+
+static latens_status default_registry(lt_registry *registry, latens_error *error) {
+    enum { LAYERS = 61, ROW = 576 };
+    int index;
+    for (int layer = 0; layer < LAYERS; layer++) {
+        lt_cache_entry latent = {"latent", layer, LT_CACHE_ROWS, LT_BF16, ROW, LT_SPLIT_BY_TOKEN};
+        LT_TRY(lt_registry_add(registry, latent, &index, error));
+    }
+    return LATENS_OK;
+}
+
+latens_status weightless_geometry(const char *model, const latens_options *options, int page_size,
+                                  int row_ranks, int head_ranks, lt_geometry *geometry, latens_error *error) {
+    lt_registry registry = {0};
+    latens_status status =
+        model ? lt_model_registry(model, options, &registry, error) : default_registry(&registry, error);
+    for (size_t i = 0; i < registry.entries.count; i++) {
+        lt_cache_entry *entry = &registry.entries.items[i];
+        if (entry->split == LT_SPLIT_BY_HEAD)
+            entry->elements = lt_ceil_div(entry->elements, head_ranks);
+    }
+    if (status == LATENS_OK)
+        status = lt_geometry_make(&registry, page_size, row_ranks, geometry, error);
+    lt_registry_free(&registry);
+    return status;
+}
+
+latens_status weightless_init(weightless *engine, lt_scheduler_config config, latens_error *error) {
+    lt_step_limits *limits = &config.limits;
+    limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, config.geometry.page_tokens);
+    limits->slots = config.geometry.pages_per_state ? limits->pages / config.geometry.pages_per_state : 0;
+    *engine = (weightless){.results = calloc((size_t)limits->seats, sizeof *engine->results),
+                           .requests = calloc((size_t)limits->seats, sizeof *engine->requests),
+                           .seats = limits->seats};
+    if (!engine->results || !engine->requests)
+        return LT_FAIL_MEMORY(error);
+    return lt_scheduler_create(&config, &engine->scheduler, error);
+}
+
+void weightless_free(weightless *engine) {
+    lt_scheduler_destroy(engine->scheduler);
+    lt_step_free(&engine->step);
+    free(engine->results);
+    free(engine->requests);
+}
+
+latens_status weightless_add(weightless *engine, const int32_t *prompt, int32_t count, int32_t stable_count,
+                             int32_t max_tokens, latens_error *error) {
+    static const lt_sampling greedy = {.repetition_penalty = 1};
+    lt_request **place = engine->requests;
+    while (*place)
+        place++;
+    lt_request_spec spec = {.user = place,
+                            .prompt = prompt,
+                            .prompt_count = count,
+                            .stable_count = stable_count,
+                            .max_tokens = max_tokens,
+                            .sampling = &greedy,
+                            .logprobs = -1,
+                            .prompt_logprobs = -1};
+    LT_TRY(lt_scheduler_add(engine->scheduler, &spec, place, error));
+    engine->unfinished++;
+    return LATENS_OK;
+}
+
+latens_status weightless_advance(weightless *engine, latens_error *error) {
+    for (; engine->in_flight < LT_STEPS_IN_FLIGHT; engine->in_flight++) {
+        LT_TRY(lt_scheduler_schedule(engine->scheduler, &engine->step, error));
+        if (!engine->step.sequences.count)
+            break;
+    }
+    const lt_request_update *updates;
+    size_t count;
+    LT_TRY(lt_scheduler_complete(engine->scheduler, engine->results, &updates, &count, error));
+    engine->in_flight--;
+    for (size_t i = 0; i < count; i++) {
+        lt_request **place = updates[i].user;
+        if (updates[i].at_length) {
+            lt_scheduler_finish(engine->scheduler, *place);
+            *place = NULL;
+            engine->unfinished--;
+        }
+    }
+    return LATENS_OK;
+}
+
+latens_stats weightless_stats(const weightless *engine) {
+    latens_stats stats = {.size = sizeof stats};
+    lt_scheduler_stats(engine->scheduler, &stats);
+    return stats;
+}
