@@ -53,7 +53,8 @@ static void print_heading(const char *title, bool markdown) {
 }
 
 static void print_flag(const cli_flag *flag, bool markdown) {
-    latens_option_info option = {.name = flag->name, .value_name = flag->value_name, .help = flag->help};
+    latens_option_info option = {
+        .name = flag->name, .alias = flag->alias, .value_name = flag->value_name, .help = flag->help};
     char digits[32];
     if (flag->integer || flag->number) {
         double value = flag->integer ? (double)*flag->integer : *flag->number;
