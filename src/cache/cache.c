@@ -128,16 +128,9 @@ static void count_hit(lt_cache *cache, lt_node *last) {
     lt_eviction *eviction = &cache->eviction;
     eviction->clock++;
     for (lt_node *node = last; node->parent; node = node->parent)
-        lt_eviction_use(eviction, node);
-    lt_checkpoint *checkpoint = &last->checkpoint;
-    if (checkpoint->slot < 0)
-        return;
-    /* Its writer and the next turn make two uses. A third shows that more than one sequence goes on from
-     * here. */
-    checkpoint->usage = (lt_usage){eviction->clock, LT_MIN(checkpoint->usage.count, INT32_MAX - 1) + 1};
-    checkpoint->kind =
-        LT_MAX(checkpoint->kind, checkpoint->usage.count > 2 ? LT_CHECKPOINT_FORK : LT_CHECKPOINT_TURN);
-    lt_eviction_update(eviction, last);
+        lt_eviction_use_rows(eviction, node);
+    if (last->checkpoint.slot >= 0)
+        lt_eviction_use_checkpoint(eviction, last);
 }
 
 latens_status lt_lease_open(lt_cache *cache, lt_lease *lease, const lt_match *match, int32_t length,
@@ -212,10 +205,7 @@ static void add_checkpoint(lt_cache *cache, lt_node *node, int32_t slot, lt_chec
         checkpoint->slot = slot;
         lt_slot_hold(&cache->memory, slot, LT_HELD_BY_TREE);
     }
-    int32_t known_uses = kind == LT_CHECKPOINT_FORK ? 2 : 1;
-    checkpoint->kind = LT_MAX(checkpoint->kind, kind);
-    checkpoint->usage = (lt_usage){cache->eviction.clock, LT_MAX(checkpoint->usage.count, known_uses)};
-    lt_eviction_update(&cache->eviction, node);
+    lt_eviction_keep_checkpoint(&cache->eviction, node, kind);
 }
 
 void lt_lease_keep_state(lt_cache *cache, lt_lease *lease, lt_checkpoint_kind kind) {
@@ -223,7 +213,7 @@ void lt_lease_keep_state(lt_cache *cache, lt_lease *lease, lt_checkpoint_kind ki
     if (!node)
         return;
     const lt_state *state = lease->state.position == node->end ? &lease->state : &lease->spare;
-    if (state->position == node->end)
+    if (state->position == node->end && (node->checkpoint.slot < 0 || node->checkpoint.kind < kind))
         add_checkpoint(cache, node, state->slot, kind);
 }
 
@@ -270,9 +260,11 @@ static latens_status publish_rows(lt_cache *cache, lt_lease *lease, const int32_
     lt_tree *tree = &cache->tree;
     while (lease->node->end < end) {
         lt_node *node = lease->node;
-        if (can_extend(node))
+        if (can_extend(node)) {
+            lt_eviction_grow_rows(&cache->eviction, end - node->end);
             return lt_tree_extend(tree, node, tokens, lease->pages.items, end) ? LATENS_OK
                                                                                : LT_FAIL_MEMORY(error);
+        }
         lt_node *next = lt_node_child(node, tokens[node->end]);
         next = next ? lt_tree_split(tree, next, lt_node_match(next, tokens, end))
                     : lt_tree_add_ghost(tree, node, tokens, end);
@@ -282,7 +274,7 @@ static latens_status publish_rows(lt_cache *cache, lt_lease *lease, const int32_
             adopt_pages(cache, lease, next);
         else
             lt_tree_revive(tree, next, lease->pages.items);
-        lt_eviction_use(&cache->eviction, next);
+        lt_eviction_use_rows(&cache->eviction, next);
         pin(cache, lease, next);
         unpin(cache, node);
     }

@@ -4,28 +4,86 @@
 
 #include <math.h>
 
-/* The tree remembers this many times the tokens that the cache can hold, so T follows the workload over the
+/* The tree remembers this many times the tokens that the cache can hold, and T follows the workload over the
  * same span. A token takes 4 bytes of host memory, and a node as much as NODE_TOKENS. */
 enum { HISTORY_FACTOR = 16, MAX_GHOST_TOKENS = 32 << 20, NODE_TOKENS = 64 };
+
+/* Tallies fade more slowly, since a use is counted well before the reuse that answers it. */
+enum { TALLY_HISTORIES = 8 };
 
 static int64_t history_tokens(const lt_tree *tree) {
     int64_t capacity = (int64_t)tree->memory->pages.count * tree->page_tokens;
     return LT_MIN(capacity * HISTORY_FACTOR, capacity + MAX_GHOST_TOKENS);
 }
 
-void lt_eviction_use(lt_eviction *eviction, lt_node *node) {
+/* The memory of one state, in tokens' rows. */
+static double state_tokens(const lt_tree *tree) {
+    return (double)tree->memory->pages_per_state * tree->page_tokens;
+}
+
+/* Measuring. */
+
+/* Few uses are told apart one by one, and many by powers of two. */
+static int use_class(int32_t uses) {
+    return uses < 8 ? uses : LT_MIN(5 + ilogb(uses), LT_USE_CLASSES - 1);
+}
+
+static void tally_use(const lt_eviction *eviction, lt_tally *tally, double tokens) {
+    tally->used += tokens;
+    if (tally->used > TALLY_HISTORIES * (double)history_tokens(eviction->tree))
+        *tally = (lt_tally){tally->used / 2, tally->reused / 2};
+}
+
+/* Until there is evidence, Laplace's rule of succession holds: odds of n to 1 after n uses. */
+static double odds(const lt_eviction *eviction, lt_tally tally, int32_t uses) {
+    double prior = (double)history_tokens(eviction->tree) / 1024 / (uses + 1.0);
+    return (tally.reused + prior * uses) / (fmax(tally.used - tally.reused, 0) + prior);
+}
+
+static void count_use(const lt_eviction *eviction, lt_usage *usage) {
+    *usage = (lt_usage){eviction->clock, usage->count + (usage->count < INT32_MAX)};
+}
+
+void lt_eviction_use_rows(lt_eviction *eviction, lt_node *node) {
+    double tokens = node->end - node->start, wait = (double)(eviction->clock - node->usage.last);
     if (node->usage.count) {
-        double tokens = node->end - node->start, wait = (double)(eviction->clock - node->usage.last);
+        eviction->rows[use_class(node->usage.count)].reused += tokens;
         eviction->wait_tokens = fmin(eviction->wait_tokens + tokens, (double)history_tokens(eviction->tree));
         eviction->mean_wait += (wait - eviction->mean_wait) * tokens / eviction->wait_tokens;
     }
-    node->usage.count += node->usage.count < INT32_MAX;
-    node->usage.last = eviction->clock;
+    count_use(eviction, &node->usage);
+    tally_use(eviction, &eviction->rows[use_class(node->usage.count)], tokens);
 }
 
+void lt_eviction_grow_rows(lt_eviction *eviction, int32_t tokens) {
+    tally_use(eviction, &eviction->rows[use_class(1)], tokens);
+}
+
+void lt_eviction_keep_checkpoint(lt_eviction *eviction, lt_node *node, lt_checkpoint_kind kind) {
+    lt_checkpoint *checkpoint = &node->checkpoint;
+    checkpoint->kind = LT_MAX(checkpoint->kind, kind);
+    count_use(eviction, &checkpoint->usage);
+    tally_use(eviction, &eviction->checkpoints[checkpoint->kind], state_tokens(eviction->tree));
+    lt_eviction_update(eviction, node);
+}
+
+void lt_eviction_use_checkpoint(lt_eviction *eviction, lt_node *node) {
+    eviction->checkpoints[node->checkpoint.kind].reused += state_tokens(eviction->tree);
+    /* Its writer and the next turn make two uses. A third shows that several sequences go on from here. */
+    bool forks = node->checkpoint.usage.count >= 2;
+    lt_eviction_keep_checkpoint(eviction, node, forks ? LT_CHECKPOINT_FORK : LT_CHECKPOINT_TURN);
+}
+
+/* Ranking. */
+
 /* `yield` is the tokens saved for each token's worth of memory: 1 for rows that need no state. */
-static double rank(const lt_eviction *eviction, lt_usage usage, double yield) {
-    return (double)usage.last + fmax(eviction->mean_wait, 1) * log(usage.count * yield);
+static double rank(const lt_eviction *eviction, lt_usage usage, lt_tally tally, double yield) {
+    return (double)usage.last +
+           fmax(eviction->mean_wait, 1) * log(odds(eviction, tally, usage.count) * yield);
+}
+
+static double rank_rows(const lt_eviction *eviction, const lt_node *node, double yield) {
+    return rank(eviction, node->usage, eviction->rows[use_class(node->usage.count)], yield);
 }
 
 static bool can_lose_rows(const lt_node *node) {
@@ -34,16 +92,17 @@ static bool can_lose_rows(const lt_node *node) {
 
 static double worth(const lt_eviction *eviction, const lt_node *node) {
     const lt_tree *tree = eviction->tree;
-    double state_tokens = (double)tree->memory->pages_per_state * tree->page_tokens;
-    /* Without this node's checkpoint, a hit falls back to the resume point before it. */
+    const lt_checkpoint *checkpoint = &node->checkpoint;
+    /* Without this node, or its checkpoint, a hit falls back to the resume point before it. */
     double saved = node->end - lt_tree_resume_point(tree, node->parent, node->start);
-    if (!can_lose_rows(node)) {
-        bool superseded = node->checkpoint.kind == LT_CHECKPOINT_SUPERSEDED;
-        return superseded ? -INFINITY : rank(eviction, node->checkpoint.usage, saved / state_tokens);
+    if (can_lose_rows(node)) {
+        bool resumable = lt_tree_resume_point(tree, node, node->end) == node->end;
+        return resumable ? rank_rows(eviction, node, saved / (saved + state_tokens(tree))) : -INFINITY;
     }
-    if (lt_tree_resume_point(tree, node, node->end) < node->end)
-        return -INFINITY; /* rows that no state follows save nothing */
-    return rank(eviction, node->usage, saved / (saved + state_tokens));
+    if (checkpoint->kind == LT_CHECKPOINT_SUPERSEDED)
+        return -INFINITY;
+    return rank(eviction, checkpoint->usage, eviction->checkpoints[checkpoint->kind],
+                saved / state_tokens(tree));
 }
 
 void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
@@ -54,9 +113,11 @@ void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
     } else if (can_lose_rows(node) || node->checkpoint.slot >= 0) {
         lt_heap_insert(&eviction->residents, &node->link, worth(eviction, node));
     } else if (!node->resident && !node->children.count) {
-        lt_heap_insert(&eviction->ghosts, &node->link, rank(eviction, node->usage, 1));
+        lt_heap_insert(&eviction->ghosts, &node->link, rank_rows(eviction, node, 1));
     }
 }
+
+/* Evicting. */
 
 static void forget_ghosts(lt_eviction *eviction) {
     lt_tree *tree = eviction->tree;

@@ -1,32 +1,47 @@
 /* What leaves the cache when memory is short.
  *
- * Suppose that the waits between uses of a prefix are exponential with mean T, and that the chance of its
- * coming back at all grows with the number of times that it has been used. What a byte spent on it is
- * expected to save is then proportional to
+ * Suppose that a prefix comes back with certain odds, and if so after an exponential wait with mean T. The
+ * odds that it will still come then fall by exp(-age / T), and a byte spent on it is worth
  *
- *     uses * (tokens saved per byte) * exp(-(now - last use) / T)
+ *     odds * exp(-(now - last use) / T) * (tokens saved per byte)
  *
  * The logarithm ranks in the same order, and does not change as time passes, so it can key a heap:
  *
- *     last use + T * ln(uses * tokens saved per byte)
+ *     last use + T * ln(odds * tokens saved per byte)
  *
- * T is measured as requests come, and counts outlive eviction in the tree's ghosts. */
+ * T and the odds are measured as requests come. Rows have odds for each number of uses so far, which the
+ * tree's ghosts remember after eviction; checkpoints have odds for each kind. Where the number of uses
+ * predicts nothing, the odds come out equal and this is LRU. */
 #ifndef LT_CACHE_EVICTION_H
 #define LT_CACHE_EVICTION_H
 
 #include "cache/tree.h"
 
+/* Recent tokens that were used while in one class, and how many of them were then used again. */
+typedef struct lt_tally {
+    double used, reused;
+} lt_tally;
+
+enum { LT_USE_CLASSES = 16 };
+
 typedef struct lt_eviction {
     lt_tree *tree;
+    lt_heap residents; /* leaves that are not pinned, and other nodes for their checkpoints */
+    lt_heap ghosts;    /* those without children */
+
     int64_t clock;      /* counts admitted requests */
-    lt_heap residents;  /* leaves that are not pinned, and other nodes for their checkpoints */
-    lt_heap ghosts;     /* those without children */
     double mean_wait;   /* T, in ticks of the clock */
     double wait_tokens; /* the reused tokens that it is the mean over */
+    lt_tally rows[LT_USE_CLASSES], checkpoints[LT_CHECKPOINT_FORK + 1];
 } lt_eviction;
 
-/* A request has come through the node. */
-void lt_eviction_use(lt_eviction *eviction, lt_node *node);
+/* A request has come through the node; or it has added tokens to a node that it alone has used. */
+void lt_eviction_use_rows(lt_eviction *eviction, lt_node *node);
+void lt_eviction_grow_rows(lt_eviction *eviction, int32_t tokens);
+
+/* A request has written the node's checkpoint, or has resumed from it. Both update the node. */
+void lt_eviction_keep_checkpoint(lt_eviction *eviction, lt_node *node, lt_checkpoint_kind kind);
+void lt_eviction_use_checkpoint(lt_eviction *eviction, lt_node *node);
 
 /* Files the node under its present worth. Call it after any change to a node; it frees a root that nothing
  * needs any more. */

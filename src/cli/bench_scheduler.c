@@ -1,12 +1,15 @@
 /* latens bench scheduler: the host's time for a long lookup and for a step of many decodes, each at two
- * sizes. */
+ * sizes.
+ *
+ * Ten engines take turns at the smaller size. Both sizes then walk the same amount of memory, so their ratio
+ * shows the algorithm's growth rather than the processor's caches. */
 #include "cli/cli.h"
 #include "cli/weightless.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LOOKUPS = 9, DECODE_STEPS = 512, DECODE_PROMPT = 1024, GROWTH = 10, STEP_TOKENS = 8192 };
+enum { LOOKUPS = 9, DECODE_STEPS = 128, DECODE_PROMPT = 1024, GROWTH = 10, STEP_TOKENS = 8192 };
 
 typedef struct bench {
     lt_geometry geometry;
@@ -29,26 +32,32 @@ static latens_status set_up(bench *b, int seats, int max_length, latens_error *e
     return weightless_init(&b->engine, (lt_scheduler_config){b->geometry, limits, true, -1}, error);
 }
 
-/* A cached prompt's whole stay: it is copied in, looked up, given its page table, and released. */
-static latens_status time_lookup(bench *b, double *seconds, latens_error *error) {
-    LT_TRY(set_up(b, 1, b->size + 1, error));
-    *seconds = 0;
-    for (int round = -1; round < LOOKUPS; round++) { /* the first fills the cache */
-        double start = lt_now();
-        LT_TRY(weightless_add(&b->engine, b->tokens, b->size, 0, 1, error));
-        while (b->engine.unfinished)
-            LT_TRY(weightless_advance(&b->engine, error));
-        *seconds += round < 0 ? 0 : (lt_now() - start) / LOOKUPS;
-    }
-    if (weightless_stats(&b->engine).prefix_hits != (uint64_t)LOOKUPS * (uint64_t)(b->size - 1))
-        return LT_FAIL(error, LATENS_INTERNAL, "a lookup missed the prompt that was just cached");
+static latens_status drain(bench *b, latens_error *error) {
+    while (b->engine.unfinished)
+        LT_TRY(weightless_advance(&b->engine, error));
     return LATENS_OK;
 }
 
-/* Scheduling one step and completing it. */
-static latens_status time_decodes(bench *b, double *seconds, latens_error *error) {
-    int max_tokens =
-        DECODE_STEPS + DECODE_PROMPT + LT_STEPS_IN_FLIGHT * 2; /* none ends while others prefill */
+static latens_status prepare_lookup(bench *b, latens_error *error) {
+    LT_TRY(set_up(b, 1, b->size + 1, error));
+    LT_TRY(weightless_add(&b->engine, b->tokens, b->size, 0, 1, error));
+    return drain(b, error);
+}
+
+/* Admitting a cached prompt: comparing its tokens, taking hold of its pages and writing its page table. */
+static latens_status time_lookup(bench *b, double *seconds, latens_error *error) {
+    uint64_t hits = weightless_stats(&b->engine).prefix_hits;
+    LT_TRY(weightless_add(&b->engine, b->tokens, b->size, 0, 1, error));
+    double start = lt_now();
+    LT_TRY(weightless_schedule(&b->engine, error));
+    *seconds = lt_now() - start;
+    if (weightless_stats(&b->engine).prefix_hits - hits != (uint64_t)b->size - 1)
+        return LT_FAIL(error, LATENS_INTERNAL, "a lookup missed the prompt that was just cached");
+    return drain(b, error);
+}
+
+static latens_status prepare_decodes(bench *b, latens_error *error) {
+    int max_tokens = DECODE_STEPS + 2 * DECODE_PROMPT; /* none ends while others prefill */
     LT_TRY(set_up(b, b->size, DECODE_PROMPT + max_tokens, error));
     for (int i = 0; i < b->size; i++) {
         b->tokens[0] = i;
@@ -57,37 +66,71 @@ static latens_status time_decodes(bench *b, double *seconds, latens_error *error
     do
         LT_TRY(weightless_advance(&b->engine, error));
     while (b->engine.step.tokens.count > (size_t)b->size);
+    return LATENS_OK;
+}
+
+/* Scheduling one step and completing one. */
+static latens_status time_decodes(bench *b, double *seconds, latens_error *error) {
     double start = lt_now();
-    for (int i = 0; i < DECODE_STEPS; i++)
-        LT_TRY(weightless_advance(&b->engine, error));
-    *seconds = (lt_now() - start) / DECODE_STEPS;
+    LT_TRY(weightless_advance(&b->engine, error));
+    *seconds = lt_now() - start;
     if (b->engine.step.sequences.count != (size_t)b->size)
         return LT_FAIL(error, LATENS_INTERNAL, "a timed step did not decode every request");
     return LATENS_OK;
 }
 
+typedef struct workload {
+    const char *name, *unit;
+    latens_status (*prepare)(bench *b, latens_error *error);
+    latens_status (*time)(bench *b, double *seconds, latens_error *error);
+    int rounds;
+} workload;
+
+static const workload LOOKUP = {"lookup", "tokens", prepare_lookup, time_lookup, LOOKUPS};
+static const workload STEP = {"step", "decodes", prepare_decodes, time_decodes, DECODE_STEPS};
+
+static int by_value(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static latens_status median_seconds(const workload *work, bench *benches, int count, double *median,
+                                    latens_error *error) {
+    double samples[GROWTH * DECODE_STEPS];
+    int total = work->rounds * count;
+    for (int i = 0; i < count; i++)
+        LT_TRY(work->prepare(&benches[i], error));
+    for (int i = 0; i < total; i++)
+        LT_TRY(work->time(&benches[i % count], &samples[i], error));
+    qsort(samples, (size_t)total, sizeof *samples, by_value);
+    *median = samples[total / 2];
+    return LATENS_OK;
+}
+
+static latens_status measure(const workload *work, const lt_geometry *geometry, int size, int engines,
+                             lt_buffer *json, latens_error *error) {
+    bench benches[GROWTH];
+    for (int i = 0; i < engines; i++)
+        benches[i] = (bench){.geometry = *geometry, .size = size};
+    double seconds = 0;
+    latens_status status = median_seconds(work, benches, engines, &seconds, error);
+    for (int i = 0; i < engines; i++) {
+        weightless_free(&benches[i].engine);
+        free(benches[i].tokens);
+    }
+    LT_TRY(status);
+    printf("%-6s of %9d %-8s%10.1f us %8.2f ns each\n", work->name, size, work->unit, seconds * 1e6,
+           seconds * 1e9 / size);
+    lt_buffer_printf(json, "%c\n  {\"name\": \"%s\", \"size\": %d, \"seconds\": %.9g}",
+                     json->length ? ',' : '[', work->name, size, seconds);
+    return LATENS_OK;
+}
+
 static latens_status measure_all(const lt_geometry *geometry, int prompt_tokens, int decodes, lt_buffer *json,
                                  latens_error *error) {
-    const struct {
-        const char *name, *unit;
-        latens_status (*time)(bench *b, double *seconds, latens_error *error);
-        int size;
-    } cases[] = {{"lookup", "tokens", time_lookup, prompt_tokens},
-                 {"lookup", "tokens", time_lookup, prompt_tokens * GROWTH},
-                 {"step", "decodes", time_decodes, decodes},
-                 {"step", "decodes", time_decodes, decodes * GROWTH}};
-    for (size_t i = 0; i < LT_COUNT(cases); i++) {
-        bench b = {.geometry = *geometry, .size = cases[i].size};
-        double seconds = 0;
-        latens_status status = cases[i].time(&b, &seconds, error);
-        weightless_free(&b.engine);
-        free(b.tokens);
-        LT_TRY(status);
-        printf("%-6s of %9d %-8s%10.1f us %8.2f ns each\n", cases[i].name, b.size, cases[i].unit,
-               seconds * 1e6, seconds * 1e9 / b.size);
-        lt_buffer_printf(json, "%c\n  {\"name\": \"%s\", \"size\": %d, \"seconds\": %.9g}", i ? ',' : '[',
-                         cases[i].name, b.size, seconds);
-    }
+    LT_TRY(measure(&LOOKUP, geometry, prompt_tokens, GROWTH, json, error));
+    LT_TRY(measure(&LOOKUP, geometry, prompt_tokens * GROWTH, 1, json, error));
+    LT_TRY(measure(&STEP, geometry, decodes, GROWTH, json, error));
+    LT_TRY(measure(&STEP, geometry, decodes * GROWTH, 1, json, error));
     lt_buffer_puts(json, "\n]\n");
     return LATENS_OK;
 }

@@ -68,12 +68,17 @@ latens_status weightless_add(weightless *engine, const int32_t *prompt, int32_t 
     return LATENS_OK;
 }
 
-latens_status weightless_advance(weightless *engine, latens_error *error) {
+latens_status weightless_schedule(weightless *engine, latens_error *error) {
     for (; engine->in_flight < LT_STEPS_IN_FLIGHT; engine->in_flight++) {
         LT_TRY(lt_scheduler_schedule(engine->scheduler, &engine->step, error));
         if (!engine->step.sequences.count)
             break;
     }
+    return LATENS_OK;
+}
+
+latens_status weightless_advance(weightless *engine, latens_error *error) {
+    LT_TRY(weightless_schedule(engine, error));
     const lt_request_update *updates;
     size_t count;
     LT_TRY(lt_scheduler_complete(engine->scheduler, engine->results, &updates, &count, error));

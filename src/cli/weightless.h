@@ -26,7 +26,10 @@ void weightless_free(weightless *engine);
 latens_status weightless_add(weightless *engine, const int32_t *prompt, int32_t count, int32_t stable_count,
                              int32_t max_tokens, latens_error *error);
 
-/* Schedules until two steps are in flight, completes the older, and finishes the requests that it ends. */
+/* Schedules until two steps are in flight, or there is nothing to schedule. */
+latens_status weightless_schedule(weightless *engine, latens_error *error);
+
+/* Schedules, completes the older step, and finishes the requests that it ends. */
 latens_status weightless_advance(weightless *engine, latens_error *error);
 
 latens_stats weightless_stats(const weightless *engine);

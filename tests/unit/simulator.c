@@ -93,6 +93,14 @@ void sim_audit(const simulator *sim) {
 
 /* Requests. */
 
+sim_text sim_text_of(int prefix, int shared, int text, int count) {
+    sim_text made = {.count = shared + count};
+    EXPECT(made.count <= (int)LT_COUNT(made.tokens));
+    for (int i = 0; i < made.count; i++)
+        made.tokens[i] = sim_token(i < shared ? prefix : text, i);
+    return made;
+}
+
 sim_request *sim_add(simulator *sim, sim_prompt prompt) {
     int32_t length = prompt.count + prompt.max_tokens;
     int32_t *tokens = zeroed((size_t)length, sizeof *tokens);

@@ -59,6 +59,18 @@ typedef struct simulator {
     sim_request **seated;
 } simulator;
 
+typedef struct sim_text {
+    int32_t tokens[2048], count;
+} sim_text;
+
+/* Texts with different numbers differ at every position, and from every reply. */
+static inline int32_t sim_token(int text, int position) {
+    return SIM_VOCAB + text * 1000 + position % 997;
+}
+
+/* The first `shared` tokens of one text, then `count` of another. */
+sim_text sim_text_of(int prefix, int shared, int text, int count);
+
 simulator *sim_create(sim_config config);
 
 /* Checks that nothing is in use if every request has ended. */

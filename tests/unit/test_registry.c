@@ -1,0 +1,110 @@
+/* The layout of rows and states in pages. */
+#include "cache/registry.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+static void add(lt_registry *registry, lt_cache_kind kind, lt_dtype dtype, int64_t elements) {
+    int index, expected = (int)registry->entries.count;
+    lt_split split = kind == LT_CACHE_ROWS ? LT_SPLIT_BY_TOKEN : LT_SPLIT_BY_HEAD;
+    lt_cache_entry entry = {"test", expected, kind, dtype, elements, split};
+    assert_int_equal(lt_registry_add(registry, entry, &index, NULL), LATENS_OK);
+    assert_int_equal(index, expected);
+}
+
+/* Kimi-Linear: 7 layers with a latent of 576, and 20 with 32 heads of 128 x (128 + 9) floats. */
+static void ranks_widen_pages_and_leave_states_alone(void **state) {
+    (void)state;
+    lt_registry registry = {0};
+    for (int layer = 0; layer < 27; layer++) {
+        if (layer % 4 == 3 || layer == 26)
+            add(&registry, LT_CACHE_ROWS, LT_BF16, 576);
+        else
+            add(&registry, LT_CACHE_STATE, LT_F32, 561152);
+    }
+    for (int ranks = 1; ranks <= 8; ranks *= 2) {
+        lt_geometry geometry;
+        assert_int_equal(lt_geometry_make(&registry, 16, ranks, &geometry, NULL), LATENS_OK);
+        assert_int_equal(geometry.page_tokens, 16 * ranks);
+        assert_int_equal(geometry.token_bytes, 8064);
+        assert_int_equal(geometry.page_bytes, 129024);
+        assert_int_equal(geometry.state_bytes, 44892160);
+        assert_int_equal(geometry.pages_per_state, 348);
+    }
+    lt_registry_free(&registry);
+}
+
+static void claim(char *bytes, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        assert_int_equal(bytes[i]++, 0);
+}
+
+/* Page 0 holds rows and the others one state, in reverse order. */
+static void claim_every_entry(const lt_registry *registry, const lt_geometry *geometry) {
+    char *pages = calloc((size_t)geometry->pages_per_state + 1, (size_t)geometry->page_bytes);
+    int32_t slot_pages[64];
+    assert_in_range(geometry->pages_per_state, 1, LT_COUNT(slot_pages));
+    for (int i = 0; i < geometry->pages_per_state; i++)
+        slot_pages[i] = geometry->pages_per_state - i;
+    for (int i = 0; i < (int)registry->entries.count; i++) {
+        const lt_cache_entry *entry = &registry->entries.items[i];
+        int64_t bytes = entry->elements * (int64_t)lt_dtype_bytes(entry->dtype);
+        if (entry->kind == LT_CACHE_ROWS) {
+            lt_paged_rows rows = lt_registry_rows(registry, geometry, i, pages, 1);
+            assert_int_equal(((char *)rows.data - pages) % 128, 0);
+            assert_true((char *)rows.data + bytes * rows.page_size <= pages + rows.page_bytes);
+            claim(lt_paged_row(&rows, 0, 0), bytes * rows.page_size);
+            continue;
+        }
+        lt_paged_states states = lt_registry_states(registry, geometry, i, pages, slot_pages);
+        assert_int_equal(states.offset % LT_STATE_GRAIN, 0);
+        for (uint32_t at = 0; at < bytes; at += LT_STATE_GRAIN)
+            claim((char *)lt_state_at(&states, 0, at), LT_MIN(LT_STATE_GRAIN, bytes - at));
+    }
+    free(pages);
+}
+
+static void odd_entries_are_aligned_and_never_overlap(void **state) {
+    (void)state;
+    lt_registry registry = {0};
+    add(&registry, LT_CACHE_STATE, LT_F32, 1001);
+    for (int round = 0; round < 3; round++) { /* at first there are no rows at all */
+        for (int page_size = 1; page_size <= 256; page_size *= 4) {
+            lt_geometry geometry;
+            assert_int_equal(lt_geometry_make(&registry, page_size, 1, &geometry, NULL), LATENS_OK);
+            assert_int_equal(geometry.page_bytes % 128, 0);
+            assert_int_equal(geometry.page_payload % LT_STATE_GRAIN, 0);
+            claim_every_entry(&registry, &geometry);
+        }
+        add(&registry, LT_CACHE_ROWS, round ? LT_F32 : LT_BF16, 37 + round);
+        add(&registry, LT_CACHE_STATE, LT_F32, 3 + 700 * round);
+    }
+    lt_registry_free(&registry);
+}
+
+static void impossible_layouts_are_refused(void **state) {
+    (void)state;
+    lt_registry registry = {0};
+    lt_geometry geometry;
+    assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_INVALID);
+    add(&registry, LT_CACHE_ROWS, LT_BF16, 576);
+    assert_int_equal(lt_geometry_make(&registry, 24, 1, &geometry, NULL), LATENS_INVALID);
+    assert_int_equal(lt_geometry_make(&registry, 16, 0, &geometry, NULL), LATENS_INVALID);
+    registry.entries.items[0].split = LT_SPLIT_NONE;
+    assert_int_equal(lt_geometry_make(&registry, 16, 2, &geometry, NULL), LATENS_UNSUPPORTED);
+    add(&registry, LT_CACHE_STATE, LT_F32, 1 << 30);
+    assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_UNSUPPORTED);
+    lt_registry_free(&registry);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(ranks_widen_pages_and_leave_states_alone),
+        cmocka_unit_test(odd_entries_are_aligned_and_never_overlap),
+        cmocka_unit_test(impossible_layouts_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
