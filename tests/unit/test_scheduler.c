@@ -54,7 +54,7 @@ static void a_cached_turn_passes_long_cold_prompts(void **state) {
 
 static void a_short_prompt_does_not_wait_for_a_leader_that_is_held_up(void **state) {
     (void)state;
-    simulator *sim = sim_create((sim_config){.max_length = LONG_PROMPT + 2});
+    simulator *sim = sim_create((sim_config){.pages = 1 << 17, .max_length = LONG_PROMPT + 2});
     add_long_prompt(sim, 1);
     add_long_prompt(sim, 2);
     sim_request *follower = add_text(sim, sim_text_of(2, 100, 3, 20), 1);

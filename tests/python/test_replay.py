@@ -1,0 +1,151 @@
+"""`latens bench replay` and `latens bench scheduler`: exact counts on small traces, and the public traces' rates."""
+
+import json
+import random
+import shutil
+import subprocess
+from collections import OrderedDict
+
+import pytest
+from serving import PATIENCE, environment
+
+
+@pytest.fixture
+def bench(build_dir, tmp_path):
+    def run(command, *flags, status=0):
+        output = tmp_path / "result.json"
+        arguments = [build_dir / "latens", "bench", command, *map(str, flags), "--output-json", output]
+        env = environment(HF_HUB_OFFLINE="1")
+        done = subprocess.run(
+            arguments, capture_output=True, text=True, timeout=PATIENCE, env=env, check=False
+        )
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else json.loads(output.read_text())
+
+    return run
+
+
+@pytest.fixture
+def kimi_linear(data_dir, tmp_path):
+    shutil.copy(data_dir / "configs" / "Kimi-Linear-48B-A3B-Instruct.json", tmp_path / "config.json")
+    return tmp_path
+
+
+def write_lines(path, requests):
+    lines = [{"input_length": length, "output_length": 700, "hash_ids": ids} for length, ids in requests]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def test_a_mooncake_trace_hits_to_the_token(bench, tmp_path):
+    requests = [(1100, [7, 8, 9]), (1100, [7, 8, 9]), (1600, [7, 8, 2**63, -1]), (600, [8, 7]), (0, [])]
+    result = bench("replay", "--trace", write_lines(tmp_path / "a.jsonl", requests))
+    assert result["hit_tokens"] == result["ideal_hit_tokens"] == 1099 + 1024
+    assert result["hit_rate"] == result["ideal_hit_rate"] == (1099 + 1024) / 4400
+    assert result["missed_unseen_tokens"] == 4400 - 1099 - 1024
+
+
+@pytest.mark.parametrize(("scope", "hits"), [("local", 2 * 192), ("global", 192 + 128 + 192 + 64)])
+def test_agent_traces_omit_tails_and_nest_subagents(bench, tmp_path, scope, hits):
+    subagent = {"type": "subagent", "requests": [{"in": 100, "out": 1, "hash_ids": [1]}]}
+    requests = [{"in": 150, "out": 5, "hash_ids": [1, 2]}, subagent, {"in": 200, "hash_ids": [1, 2, 3]}]
+    path = tmp_path / "agent.json"
+    path.write_text(json.dumps({"block_size": 64, "hash_id_scope": scope, "requests": requests}, indent=1))
+    result = bench("replay", "--trace", path, path)
+    assert (result["requests"], result["hit_tokens"], result["ideal_hit_tokens"]) == (6, hits, hits)
+
+
+def test_replies_take_room_only_when_charged(bench, tmp_path):
+    trace = write_lines(tmp_path / "a.jsonl", [(1024, [1, 2]), (512, [3]), (1024, [1, 2])])
+    flags = ["--trace", trace, "--cache-tokens", 1792]
+    assert bench("replay", *flags)["hit_tokens"] == 1023
+    assert bench("replay", *flags, "--charge-outputs")["missed_evicted_tokens"] > 0
+    assert bench("replay", "--trace", trace, "--concurrency", 3, "--charge-outputs")["hit_tokens"] == 1023
+
+
+def conversations(rng):
+    """Four turns each, so that many uses mean that a prefix is done with."""
+    timed = []
+    for start in range(600):
+        time, ids = start, [rng.getrandbits(60) for _ in range(rng.randint(2, 8))]
+        for _ in range(4):
+            timed.append((time, ids))
+            time, ids = time + rng.uniform(5, 40), [*ids, rng.getrandbits(60)]
+    return [ids for _, ids in sorted(timed)]
+
+
+def documents(rng):
+    """A question about one of many documents, a few of which are popular."""
+    texts = [[rng.getrandbits(60) for _ in range(rng.randint(2, 10))] for _ in range(1000)]
+    chosen = rng.choices(texts, [1 / (rank + 1) for rank in range(len(texts))], k=2500)
+    return [[*ids, rng.getrandbits(60)] for ids in chosen]
+
+
+def lru_hit_rate(prompts, capacity):
+    """vLLM's policy: least recently used blocks first, and a prompt's last before its first."""
+    blocks, hits = OrderedDict(), 0
+    for ids in prompts:
+        hits += sum(block in blocks for block in ids)
+        for block in reversed(ids):
+            blocks[block] = None
+            blocks.move_to_end(block)
+        while len(blocks) > capacity:
+            blocks.popitem(last=False)
+    return hits / sum(map(len, prompts))
+
+
+@pytest.mark.parametrize(("workload", "factor"), [(conversations, 0.97), (documents, 1.1)])
+def test_eviction_matches_lru_where_frequency_misleads_and_beats_it_elsewhere(
+    bench, tmp_path, workload, factor
+):
+    prompts = workload(random.Random(1))
+    trace = write_lines(tmp_path / "a.jsonl", [(512 * len(ids), ids) for ids in prompts])
+    result = bench("replay", "--trace", trace, "--cache-tokens", 512 * 500)
+    assert result["hit_rate"] >= factor * lru_hit_rate(prompts, 500)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no request"),
+        ('{"input_length": 5, "hash_ids": [1]}\n\n{"input_length": 5', "bad.json: line 3"),
+        ('{"input_length": -5, "hash_ids": [1]}', "input_length"),
+        ('{"input_length": 5, "hash_ids": ["a"]}', "hash_ids"),
+        ("[1, 2]", "input_length"),
+        ('{"requests": []}', "block_size"),
+        ('{"block_size": 64, "requests": [{"in": 3}]}', "request 1"),
+    ],
+)
+def test_a_bad_trace_gets_one_line(bench, tmp_path, text, message):
+    (tmp_path / "bad.json").write_text(text)
+    error = bench("replay", "--trace", tmp_path / "bad.json", status=1)
+    assert message in error and error.count("\n") == 1
+
+
+def test_a_small_cache_cuts_prompts_or_is_refused(bench, tmp_path):
+    trace = write_lines(tmp_path / "a.jsonl", [(1024, [1, 2])] * 2)
+    assert bench("replay", "--trace", trace, "--cache-tokens", 256)["prompt_tokens"] == 2048
+    assert "--cache-tokens" in bench("replay", "--trace", trace, "--cache-tokens", 5, status=1)
+
+
+def test_the_scheduler_benchmark_times_two_sizes(bench):
+    results = bench("scheduler", "--input-len", 1000, "--batch-size", 2)
+    sizes = [(result["name"], result["size"]) for result in results]
+    assert sizes == [("lookup", 1000), ("lookup", 10000), ("step", 2), ("step", 20)]
+
+
+@pytest.mark.parametrize(("cache_tokens", "target"), [(10**6, 0.10), (3 * 10**6, 0.17), (10**7, 0.29)])
+def test_hit_rate_of_the_conversation_trace(bench, data_dir, cache_tokens, target):
+    trace = data_dir / "traces" / "conversation_trace.jsonl"
+    result = bench("replay", "--trace", trace, "--cache-tokens", cache_tokens)
+    assert result["hit_rate"] >= target
+    assert round(result["ideal_hit_rate"], 3) == 0.374
+
+
+@pytest.mark.parametrize(("pattern", "target"), [("agent/*.json", 0.99), ("conversation_trace.jsonl", 0.95)])
+def test_a_hybrid_model_comes_near_the_ideal_on_any_ranks(bench, data_dir, kimi_linear, pattern, target):
+    flags = ["--model", kimi_linear, "--trace", *sorted((data_dir / "traces").glob(pattern))]
+    one, eight = (bench("replay", *flags, "-dcp", ranks) for ranks in (1, 8))
+    assert one["hit_rate"] >= target * one["ideal_hit_rate"]
+    assert one["missed_no_state_tokens"] > 0
+    assert one == eight
