@@ -1,4 +1,4 @@
-"""`latens bench replay` and `latens bench scheduler`: exact counts on small traces, and the public traces' rates."""
+"""The weightless benchmarks: exact counts on small traces, and hit rates on the public ones."""
 
 import json
 import random
