@@ -141,7 +141,6 @@ def test_idle_connections_close_and_busy_ones_do_not(serve_toy):
         with server.connect() as silent, server.connect() as unfinished:
             unfinished.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 5\r\n\r\n{")
             assert silent.recv(1) == unfinished.recv(1) == b""
-        server.http = type(server.http)(base_url=server.url, trust_env=False)  # its connection was idle too
         assert server.metric(RUNNING) == 1
 
 
