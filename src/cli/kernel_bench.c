@@ -1,5 +1,6 @@
 #include "cli/kernel_bench.h"
 
+#include "engine/plan.h"
 #include "kernels/measure.h"
 
 #include <stdlib.h>
@@ -9,23 +10,19 @@ enum { RUNS = 15 };
 static const size_t FLUSH_BYTES = 512 * LT_MIB;
 
 static latens_status create_device(const char *name, lt_device **device, latens_error *error) {
-    if (strcmp(name, "cuda") == 0)
-        return lt_cuda_device_create(device, error);
-    if (strcmp(name, "auto") == 0) {
-        latens_status status = lt_cuda_device_create(device, error);
-        if (status != LATENS_NOT_FOUND)
-            return status;
-    } else if (strcmp(name, "cpu") != 0) {
-        return LT_FAIL(error, LATENS_INVALID, "--device must be auto, cpu or cuda, not '%s'", name);
-    }
-    return lt_cpu_device_create(0, device, error);
+    latens_options *options;
+    LT_TRY(latens_options_create(NULL, &options, error));
+    latens_status status = latens_options_set(options, "device", name, error);
+    if (status == LATENS_OK)
+        status = lt_device_open(options, device, error);
+    latens_options_destroy(options);
+    return status;
 }
 
 latens_status cli_kernel_bench_open(cli_kernel_bench *bench, const char *device, latens_error *error) {
     LT_TRY(create_device(device, &bench->device, error));
-    lt_device_kind kind = bench->device->kind;
     bench->kernels = lt_device_kernels(bench->device);
-    bench->target = (lt_target){kind, bench->device->processors, kind == LT_DEVICE_CUDA ? LT_BF16 : LT_F32};
+    bench->target = lt_target_of(bench->device, LT_BF16);
     return lt_measure_read_bandwidth(bench->device, &bench->bandwidth, error);
 }
 

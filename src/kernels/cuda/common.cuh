@@ -165,6 +165,10 @@ LT_DEVICE float lt_block_sum(float value) {
     return lt_warp_sum(lane < blockDim.x / LT_WARP ? sums[lane] : 0);
 }
 
+LT_DEVICE void lt_prefetch_to_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* Asynchronous copies to shared memory. */
 
 LT_DEVICE uint32_t lt_shared_address(const void *pointer) {
