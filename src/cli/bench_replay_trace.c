@@ -49,17 +49,28 @@ static bool make_room(trace *all) {
     return true;
 }
 
+/* A hash of 2^63 or more is parsed as a double, whose 53 bits still tell hashes apart. */
+static bool id_bits(const json_object *id, uint64_t *bits) {
+    double value = json_object_get_double(id);
+    if (json_object_is_type(id, json_type_int))
+        *bits = (uint64_t)json_object_get_int64(id);
+    else if (json_object_is_type(id, json_type_double) && value >= 0x1p63)
+        memcpy(bits, &value, sizeof *bits);
+    else
+        return false;
+    return true;
+}
+
 static latens_status add_blocks(trace *all, trace_request *request, const json_object *ids, int32_t before,
                                 latens_error *error) {
     int32_t at = 0;
     for (size_t i = 0; i < json_object_array_length(ids) && at < request->length; i++) {
         const json_object *id = json_object_array_get_idx(ids, i);
-        if (!json_object_is_type(id, json_type_int))
+        uint64_t bits;
+        if (!id_bits(id, &bits))
             return LT_FAIL_JSON(error, id, "hash_ids", "a list of integers");
         if (!make_room(all))
             return LT_FAIL_MEMORY(error);
-        int64_t as_signed = json_object_get_int64(id);
-        uint64_t bits = as_signed < 0 ? (uint64_t)as_signed : json_object_get_uint64(id);
         trace_known *known = find_known(all->known, all->known_size, before, bits);
         if (!known->number)
             *known = (trace_known){.id = bits, .before = before, .number = ++all->numbers};

@@ -18,6 +18,13 @@ typedef struct bench {
     int32_t *tokens;
 } bench;
 
+/* Unlike the wall clock, this leaves out the time that other programs take. */
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
 static latens_status set_up(bench *b, int seats, int max_length, latens_error *error) {
     b->tokens = malloc((size_t)max_length * sizeof *b->tokens);
     if (!b->tokens)
@@ -48,9 +55,9 @@ static latens_status prepare_lookup(bench *b, latens_error *error) {
 static latens_status time_lookup(bench *b, double *seconds, latens_error *error) {
     uint64_t hits = weightless_stats(&b->engine).prefix_hits;
     LT_TRY(weightless_add(&b->engine, b->tokens, b->size, 0, 1, error));
-    double start = lt_now();
+    double start = thread_seconds();
     LT_TRY(weightless_schedule(&b->engine, error));
-    *seconds = lt_now() - start;
+    *seconds = thread_seconds() - start;
     if (weightless_stats(&b->engine).prefix_hits - hits != (uint64_t)b->size - 1)
         return LT_FAIL(error, LATENS_INTERNAL, "a lookup missed the prompt that was just cached");
     return drain(b, error);
@@ -71,9 +78,9 @@ static latens_status prepare_decodes(bench *b, latens_error *error) {
 
 /* Scheduling one step and completing one. */
 static latens_status time_decodes(bench *b, double *seconds, latens_error *error) {
-    double start = lt_now();
+    double start = thread_seconds();
     LT_TRY(weightless_advance(&b->engine, error));
-    *seconds = lt_now() - start;
+    *seconds = thread_seconds() - start;
     if (b->engine.step.sequences.count != (size_t)b->size)
         return LT_FAIL(error, LATENS_INTERNAL, "a timed step did not decode every request");
     return LATENS_OK;
