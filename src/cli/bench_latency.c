@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/util.h"
 #include "engine/options.h"
+#include "engine/plan.h"
 #include "kernels/measure.h"
 
 #include <inttypes.h>
@@ -45,7 +46,6 @@ typedef struct bench {
 
     latens_plan plan;
     char device_name[96], dtype[16], backend[32];
-    bool on_gpu;
     double bandwidth; /* bytes a second */
 } bench;
 
@@ -188,7 +188,6 @@ static latens_status run_engine(cli_call *call, bench *b, latens_error *error) {
     const settings *s = &b->settings;
     const latens_engine_info *info = latens_engine_describe(b->engine);
     b->plan = *info->plan;
-    b->on_gpu = strcmp(info->device, "cuda") == 0;
     snprintf(b->device_name, sizeof b->device_name, "%s", info->device_name);
     snprintf(b->dtype, sizeof b->dtype, "%s", info->dtype);
     snprintf(b->backend, sizeof b->backend, "%s", info->attention_backend);
@@ -204,9 +203,9 @@ static latens_status run_engine(cli_call *call, bench *b, latens_error *error) {
 }
 
 /* After the engine is gone, since it takes nearly all of the device's memory. */
-static latens_status measure_bandwidth(bench *b, int threads, latens_error *error) {
+static latens_status measure_bandwidth(bench *b, const latens_options *options, latens_error *error) {
     lt_device *device;
-    LT_TRY(b->on_gpu ? lt_cuda_device_create(&device, error) : lt_cpu_device_create(threads, &device, error));
+    LT_TRY(lt_device_open(options, &device, error));
     latens_status status = lt_measure_read_bandwidth(device, &b->bandwidth, error);
     device->ops->destroy(device);
     return status;
@@ -325,7 +324,7 @@ latens_status cli_bench_latency(cli_call *call, latens_error *error) {
     latens_status status = run_engine(call, &b, error);
     latens_engine_destroy(b.engine);
     LT_TRY(status);
-    LT_TRY(measure_bandwidth(&b, call->options->threads, error));
+    LT_TRY(measure_bandwidth(&b, call->options, error));
 
     results r = {0};
     LT_TRY(summarise_latencies(&b, &r, error));
