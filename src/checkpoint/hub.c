@@ -73,9 +73,9 @@ static latens_status need(resolver *hub, const char *name, latens_error *error) 
 }
 
 static latens_status gather_text(resolver *hub, latens_error *error) {
-    static const char *const optional[] = {"generation_config.json", "tokenizer_config.json",
-                                           "special_tokens_map.json", "chat_template.jinja",
-                                           "chat_template.json"};
+    static const char *const optional[] = {
+        "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+        "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
     bool present;
     for (size_t i = 0; i < LT_COUNT(optional); i++)
         LT_TRY(want(hub, optional[i], &present, error));

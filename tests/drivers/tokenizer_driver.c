@@ -7,12 +7,12 @@
  * A failure is its message on standard error and the exit status 1. */
 #include "base/json.h"
 #include "base/utf8.h"
-#include "base/util.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef struct session {
     latens_tokenizer *tokenizer;
@@ -20,6 +20,11 @@ typedef struct session {
     lt_arena memory;
     latens_error error;
 } session;
+
+/* Processor time, which other programs on the machine disturb less than the wall clock. */
+static double cpu_seconds(void) {
+    return (double)clock() / CLOCKS_PER_SEC;
+}
 
 static size_t item_count(const json_object *array) {
     return array ? json_object_array_length(array) : 0;
@@ -61,9 +66,9 @@ static latens_status encode(session *state, const json_object *request) {
     lt_encode_options options = {flag(request, "add_special", LATENS_ADD_SPECIAL_TOKENS), plain, plain_count,
                                  (size_t)json_object_get_int(lt_json_get(request, "mark"))};
     lt_encoding encoding;
-    double start = lt_now();
+    double start = cpu_seconds();
     LT_TRY(lt_tokenizer_encode(state->tokenizer, text, length, &options, &encoding, &state->error));
-    lt_buffer_printf(&state->reply, "{\"seconds\":%f,\"before_mark\":%zu,\"tokens\":[", lt_now() - start,
+    lt_buffer_printf(&state->reply, "{\"seconds\":%f,\"before_mark\":%zu,\"tokens\":[", cpu_seconds() - start,
                      encoding.before_mark);
     for (size_t i = 0; i < encoding.count; i++)
         lt_buffer_printf(&state->reply, "%s%d", i ? "," : "", encoding.tokens[i]);
@@ -125,9 +130,9 @@ static latens_status answer(session *state, const char *line, size_t length) {
 }
 
 static latens_status serve(session *state, const char *folder) {
-    double start = lt_now();
+    double start = cpu_seconds();
     LT_TRY(latens_tokenizer_load(folder, &state->tokenizer, &state->error));
-    describe(state, lt_now() - start);
+    describe(state, cpu_seconds() - start);
     latens_status status = send_reply(state);
     char *line = NULL;
     size_t capacity = 0;
