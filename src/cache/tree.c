@@ -269,15 +269,9 @@ static bool has_tail(const lt_tree *tree, const lt_node *node) {
     return !node->resident_children && node->end % tree->page_tokens != 0;
 }
 
-static void drop_tail(lt_tree *tree, const lt_node *node) {
-    if (has_tail(tree, node))
-        lt_page_drop(tree->memory, *lt_node_page(tree, node, node->end / tree->page_tokens), LT_HELD_BY_TREE);
-}
-
-/* A leaf takes a sequence's pages, from the one that holds `position`. */
-static void hold_pages(lt_tree *tree, const lt_node *leaf, const int32_t *pages, int32_t position) {
-    int32_t first = position / tree->page_tokens, end = lt_node_page_end(tree, leaf);
-    int32_t *owned = lt_node_page(tree, leaf, first);
+/* A leaf takes a sequence's pages, from number `first` on. */
+static void hold_pages(lt_tree *tree, const lt_node *leaf, const int32_t *pages, int32_t first) {
+    int32_t *owned = lt_node_page(tree, leaf, first), end = lt_node_page_end(tree, leaf);
     for (int32_t number = first; number < end; number++) {
         *owned++ = pages[number];
         lt_page_hold(tree->memory, pages[number], LT_HELD_BY_TREE);
@@ -287,18 +281,21 @@ static void hold_pages(lt_tree *tree, const lt_node *leaf, const int32_t *pages,
 bool lt_tree_extend(lt_tree *tree, lt_node *node, const int32_t *tokens, const int32_t *pages, int32_t end) {
     if (!run_append(tree, node->run, tokens, end))
         return false;
-    int32_t from = node->end;
-    drop_tail(tree, node);
+    int32_t first_new = lt_node_page_end(tree, node);
     node->end = end;
-    hold_pages(tree, node, pages, from);
+    if (end > first_new * tree->page_tokens)
+        hold_pages(tree, node, pages, first_new);
     return true;
 }
 
 void lt_tree_revive(lt_tree *tree, lt_node *node, const int32_t *pages) {
-    drop_tail(tree, node->parent);
-    node->parent->resident_children++;
+    lt_node *parent = node->parent;
+    int32_t first = node->start / tree->page_tokens;
+    if (has_tail(tree, parent)) /* the node's first page has the same rows */
+        lt_page_drop(tree->memory, *lt_node_page(tree, parent, first), LT_HELD_BY_TREE);
+    parent->resident_children++;
     node->resident = true;
-    hold_pages(tree, node, pages, node->start);
+    hold_pages(tree, node, pages, first);
 }
 
 void lt_tree_drop_checkpoint(lt_tree *tree, lt_node *node) {

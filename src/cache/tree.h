@@ -122,7 +122,8 @@ lt_node *lt_tree_add_root(lt_tree *tree, lt_salt salt);
 /* A ghost for tokens[parent->end..end), with which no child of `parent` starts. */
 lt_node *lt_tree_add_ghost(lt_tree *tree, lt_node *parent, const int32_t *tokens, int32_t end);
 
-/* Lengthens a resident that has no children and no checkpoint. `pages` is a whole sequence's table. */
+/* Lengthens a resident that has no children and no checkpoint. `pages` is the table of the sequence that
+ * wrote it. */
 bool lt_tree_extend(lt_tree *tree, lt_node *node, const int32_t *tokens, const int32_t *pages, int32_t end);
 
 /* The node that ends at `position`, which lies within `node` or at its end. `node` keeps the later part. */

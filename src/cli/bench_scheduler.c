@@ -18,7 +18,8 @@ typedef struct bench {
     int32_t *tokens;
 } bench;
 
-/* Unlike the wall clock, this leaves out the time that other programs take. */
+/* Unlike the wall clock, this leaves out the time that other programs take, which a long lookup would
+ * include. */
 static double thread_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -78,9 +79,9 @@ static latens_status prepare_decodes(bench *b, latens_error *error) {
 
 /* Scheduling one step and completing one. */
 static latens_status time_decodes(bench *b, double *seconds, latens_error *error) {
-    double start = thread_seconds();
+    double start = lt_now();
     LT_TRY(weightless_advance(&b->engine, error));
-    *seconds = thread_seconds() - start;
+    *seconds = lt_now() - start;
     if (b->engine.step.sequences.count != (size_t)b->size)
         return LT_FAIL(error, LATENS_INTERNAL, "a timed step did not decode every request");
     return LATENS_OK;
