@@ -112,7 +112,7 @@ static void score_rows(running *r, int position, int count) {
     int lanes = r->block->lanes;
     for (int row = 0; row < count; row += TILE_ROWS) {
         load_tile(r, position + row, row);
-        lt_strided keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, 1, TILE_ROWS,
+        lt_operand keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, false, TILE_ROWS,
                            r->flash->key_dim};
         for (int lane = 0; lane < lanes; lane += PANEL_LANES)
             if (row < rows_needed(r, lane, position, count))
@@ -168,7 +168,7 @@ static void add_values(running *r, int position, int count) {
             hide_unseen(r, part, position, needed);
             weigh_scores(r, part, needed);
         }
-        lt_strided values = {r->rows.data + r->flash->value_column, 1, r->rows.pitch, r->flash->value_dim,
+        lt_operand values = {r->rows.data + r->flash->value_column, r->rows.pitch, true, r->flash->value_dim,
                              needed};
         lt_multiply_panel(&values, lt_panel_element(&r->scores, lane, 0), lanes - lane,
                           lt_panel_element(&r->outputs, lane, 0), true, &r->queue);

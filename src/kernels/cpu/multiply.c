@@ -11,7 +11,7 @@ enum {
     DOT_TOKENS = 3,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
-    DEPTH_BLOCK = 256,
+    DEPTH_BLOCK = 1024,
     TRANSPOSED_DEPTH = 64,
 };
 
@@ -47,7 +47,7 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, const float *input, in
             vec w = vec_load_as(weights->rows[row], dtype, column);
             UNROLLED
             for (int t = 0; t < tokens; t++)
-                totals[row][t] = vec_fma(w, x[t], totals[row][t]);
+                totals[row][t] = vec_pin(vec_fma(w, x[t], totals[row][t]));
         }
     }
     weights->ahead = ahead;
@@ -98,7 +98,7 @@ static void multiply_wide(const lt_weight *weight, const lt_panels *input, const
     alignas(CACHE_LINE) float widened[TILE_ROWS][DEPTH_BLOCK];
     lt_prefetch_queue queue;
     for (int column = 0; column < weight->columns; column += DEPTH_BLOCK) {
-        lt_strided tile = {widened[0], DEPTH_BLOCK, 1, TILE_ROWS,
+        lt_operand tile = {widened[0], DEPTH_BLOCK, false, TILE_ROWS,
                            LT_MIN(DEPTH_BLOCK, weight->columns - column)};
         for (int first = 0; first < weight->rows; first += TILE_ROWS) {
             for (int row = 0; row < TILE_ROWS; row++)
@@ -127,11 +127,11 @@ void lt_multiply(lt_weight weight, const lt_panels *input, const lt_panels *sums
 }
 
 /* sums (+)= the sum of x[k] * row k of the matrix as it is stored, for one token. */
-static void combine_rows(const lt_strided *transpose, const float *x, float *sums, bool accumulate) {
+static void combine_rows(const lt_operand *transpose, const float *x, float *sums, bool accumulate) {
     for (int i = 0; i < transpose->rows; i += LANES) {
         vec sum = accumulate ? vec_load(sums + i) : vec_splat(0);
         for (int k = 0; k < transpose->depth; k++)
-            sum = vec_fma(vec_splat(x[k]), vec_load(transpose->data + k * transpose->step + i), sum);
+            sum = vec_fma(vec_splat(x[k]), vec_load(transpose->data + k * transpose->pitch + i), sum);
         vec_store(sums + i, sum);
     }
 }
@@ -143,7 +143,8 @@ void lt_multiply_transposed(lt_weight weight, int first_column, int columns, con
     lt_prefetch_queue queue;
     lt_prefetch_clear(&queue);
     for (int first = 0; first < weight.rows; first += depth) {
-        lt_strided transpose = {widened.data, 1, widened.pitch, columns, LT_MIN(depth, weight.rows - first)};
+        lt_operand transpose = {widened.data, widened.pitch, true, columns,
+                                LT_MIN(depth, weight.rows - first)};
         for (int k = 0; k < transpose.depth; k++)
             lt_widen(lt_panel_element(&widened, k, 0), weight_at(&weight, first + k, first_column),
                      weight.dtype, columns);

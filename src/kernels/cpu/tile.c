@@ -2,56 +2,73 @@
 
 enum { STEPS_PER_PREFETCH = 4 };
 
-typedef vec tile[TILE_ROWS][PANEL_VECTORS];
+/* A tile's progress along k. */
+typedef struct tile {
+    vec totals[TILE_ROWS][PANEL_VECTORS];
+    const float *numbers, *column;
+    int64_t row_stride, step;
+} tile;
 
-SPECIALIZED void add_outer_product(tile totals, const float *numbers, int64_t row_stride, const float *column,
-                                   int vectors) {
+SPECIALIZED void add_outer_product(tile *t, int vectors) {
     vec lanes[PANEL_VECTORS];
     UNROLLED
     for (int64_t v = 0; v < vectors; v++)
-        lanes[v] = vec_load(column + v * LANES);
+        lanes[v] = vec_load(t->column + v * LANES);
     UNROLLED
     for (int row = 0; row < TILE_ROWS; row++) {
-        vec number = vec_splat(numbers[row * row_stride]);
+        vec number = vec_splat(t->numbers[row * t->row_stride]);
         UNROLLED
         for (int v = 0; v < vectors; v++)
-            totals[row][v] = vec_fma(number, lanes[v], totals[row][v]);
+            t->totals[row][v] = vec_pin(vec_fma(number, lanes[v], t->totals[row][v]));
     }
+    t->numbers += t->step;
+    t->column += PANEL_LANES;
 }
 
-SPECIALIZED void multiply_tile(const lt_strided *matrix, const float *numbers, const float *panel,
-                               int vectors, float *sums, bool accumulate, lt_prefetch_queue *queue) {
-    tile totals = {0};
-    int64_t row_stride = matrix->row_stride, step = matrix->step;
-    const char **line = queue->lines + queue->next, **last_line = queue->lines + queue->count;
-    int left = matrix->depth;
-    for (; left >= STEPS_PER_PREFETCH; left -= STEPS_PER_PREFETCH) {
-        if (line < last_line)
+SPECIALIZED void add_products(tile *t, int vectors, int depth, lt_prefetch_queue *queue) {
+    const float *end = t->column + (int64_t)depth * PANEL_LANES;
+    const float *groups_end = end - (int64_t)(depth % STEPS_PER_PREFETCH) * PANEL_LANES;
+    const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
+    while (t->column < groups_end) {
+        if (line < lines_end)
             __builtin_prefetch(*line++, 0, 2);
         UNROLLED
-        for (int i = 0; i < STEPS_PER_PREFETCH; i++, numbers += step, panel += PANEL_LANES)
-            add_outer_product(totals, numbers, row_stride, panel, vectors);
+        for (int i = 0; i < STEPS_PER_PREFETCH; i++)
+            add_outer_product(t, vectors);
     }
-    for (; left > 0; left--, numbers += step, panel += PANEL_LANES)
-        add_outer_product(totals, numbers, row_stride, panel, vectors);
+    while (t->column < end)
+        add_outer_product(t, vectors);
     queue->next = (int)(line - queue->lines);
+}
 
-    UNROLLED
-    for (int64_t row = 0; row < TILE_ROWS; row++)
+SPECIALIZED void multiply_tiles(const lt_operand *matrix, bool transposed, const float *panel, int vectors,
+                                float *sums, bool accumulate, lt_prefetch_queue *queue) {
+    int64_t row_stride = transposed ? 1 : matrix->pitch, step = transposed ? matrix->pitch : 1;
+    for (int first = 0; first < matrix->rows; first += TILE_ROWS) {
+        tile t = {.numbers = matrix->data + first * row_stride,
+                  .column = panel,
+                  .row_stride = row_stride,
+                  .step = step};
+        add_products(&t, vectors, matrix->depth, queue);
         UNROLLED
-    for (int64_t v = 0; v < vectors; v++) {
-        float *sum = sums + row * PANEL_LANES + v * LANES;
-        vec_store(sum, accumulate ? totals[row][v] + vec_load(sum) : totals[row][v]);
+        for (int64_t row = 0; row < TILE_ROWS; row++) {
+            UNROLLED
+            for (int64_t v = 0; v < vectors; v++) {
+                float *sum = sums + (first + row) * PANEL_LANES + v * LANES;
+                vec_store(sum, accumulate ? t.totals[row][v] + vec_load(sum) : t.totals[row][v]);
+            }
+        }
     }
 }
 
-void lt_multiply_panel(const lt_strided *matrix, const float *panel, int tokens, float *sums, bool accumulate,
+void lt_multiply_panel(const lt_operand *matrix, const float *panel, int tokens, float *sums, bool accumulate,
                        lt_prefetch_queue *queue) {
-    for (int64_t row = 0; row < matrix->rows; row += TILE_ROWS) {
-        const float *numbers = matrix->data + row * matrix->row_stride;
-        if (tokens > LANES)
-            multiply_tile(matrix, numbers, panel, PANEL_VECTORS, sums + row * PANEL_LANES, accumulate, queue);
-        else
-            multiply_tile(matrix, numbers, panel, 1, sums + row * PANEL_LANES, accumulate, queue);
-    }
+    if (matrix->transposed && tokens > LANES)
+        multiply_tiles(matrix, true, panel, PANEL_VECTORS, sums, accumulate, queue);
+    else if (matrix->transposed)
+        multiply_tiles(matrix, true, panel, 1, sums, accumulate, queue);
+    else if (tokens > LANES)
+        multiply_tiles(matrix, false, panel, PANEL_VECTORS, sums, accumulate, queue);
+    else
+        multiply_tiles(matrix, false, panel, 1, sums, accumulate, queue);
 }

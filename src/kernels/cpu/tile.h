@@ -28,17 +28,18 @@ static inline void lt_prefetch_add(lt_prefetch_queue *queue, const char *from, i
     queue->count = count;
 }
 
-/* A matrix whose element (row, k) is data[row * row_stride + k * step], so it may be a transpose. Rows are
+/* A matrix whose element (row, k) is data[row * pitch + k], or data[k * pitch + row] if transposed. Rows are
  * read in whole tiles: those past `rows` must be readable, and give sums that mean nothing. */
-typedef struct lt_strided {
+typedef struct lt_operand {
     const float *data;
-    int64_t row_stride, step;
+    int64_t pitch;
+    bool transposed;
     int rows, depth;
-} lt_strided;
+} lt_operand;
 
 /* sums[row][lane] (+)= the sum over k of matrix(row, k) * panel[k][lane], for one wide panel each. Lanes from
  * `tokens` on may be skipped. */
-void lt_multiply_panel(const lt_strided *matrix, const float *panel, int tokens, float *sums, bool accumulate,
+void lt_multiply_panel(const lt_operand *matrix, const float *panel, int tokens, float *sums, bool accumulate,
                        lt_prefetch_queue *queue) PER_VARIANT(lt_multiply_panel);
 
 #endif

@@ -3,6 +3,7 @@
  *
  *     vec_splat(x)          x in every lane
  *     vec_fma(a, b, c)      a * b + c
+ *     vec_pin(x)            x, computed here: with all registers in use, reordering would spill some
  *     vec_max(a, b)         NaN where b is NaN, and either operand where only a is
  *     vec_sum(x)            the sum of the lanes
  *     vec_load_bf16(from)   LANES elements, widened; likewise vec_load_f16

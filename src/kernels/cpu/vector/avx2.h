@@ -17,6 +17,11 @@ static inline vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
+static inline vec vec_pin(vec x) {
+    __asm__ volatile("" : "+x"(x));
+    return x;
+}
+
 static inline vec vec_max(vec a, vec b) {
     return _mm256_max_ps(a, b);
 }

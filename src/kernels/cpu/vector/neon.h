@@ -17,6 +17,10 @@ static inline vec vec_fma(vec a, vec b, vec c) {
     return vfmaq_f32(c, a, b);
 }
 
+static inline vec vec_pin(vec x) {
+    return x;
+}
+
 static inline vec vec_max(vec a, vec b) {
     return vmaxq_f32(a, b);
 }

@@ -15,6 +15,10 @@ static inline vec vec_fma(vec a, vec b, vec c) {
     return a * b + c;
 }
 
+static inline vec vec_pin(vec x) {
+    return x;
+}
+
 static inline vec vec_max(vec a, vec b) {
     for (int lane = 0; lane < LANES; lane++)
         b[lane] = LT_MAX(a[lane], b[lane]);
