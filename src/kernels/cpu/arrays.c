@@ -89,12 +89,22 @@ static bool outranks(float a, float b) {
     return a > b || (isnan(b) && !isnan(a));
 }
 
-/* An insertion sort that keeps only the front. Most elements are turned away by one comparison. */
+/* Passes over the vectors, from element i, that hold nothing above `bar`. */
+static int skip_vectors(const float *x, int i, int count, float bar) {
+    while (count - i > LANES && !vec_any(~(vec_load(x + i) <= vec_splat(bar))))
+        i += LANES;
+    return i;
+}
+
+/* An insertion sort that keeps only the front. */
 int lt_find_largest(const float *x, int count, int wanted, int32_t *indices) {
     int found = 0;
     for (int i = 0; i < count && wanted > 0; i++) {
-        if (found == wanted && !outranks(x[i], x[indices[found - 1]]))
-            continue;
+        if (found == wanted) {
+            i = skip_vectors(x, i, count, x[indices[found - 1]]);
+            if (!outranks(x[i], x[indices[found - 1]]))
+                continue;
+        }
         found += found < wanted;
         int place = found - 1;
         for (; place > 0 && outranks(x[i], x[indices[place - 1]]); place--)

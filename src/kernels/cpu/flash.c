@@ -85,21 +85,23 @@ static const char *run_at(const running *r, const lt_run *run, int position) {
            (position & ((1 << shift) - 1)) * run->row_bytes;
 }
 
-/* Widens a tile of stored rows, from `position`, into the rows in hand from `row`, and queues the next tile.
- */
-static void load_tile(running *r, int position, int row) {
+/* Widens `count` stored rows, from `position`, into the rows in hand from `first`. */
+static void load_rows(running *r, int position, int first, int count) {
     const lt_flash *flash = r->flash;
-    int end = r->block->keys.end;
-    lt_prefetch_clear(&r->queue);
-    for (int i = 0; i < LT_MIN(TILE_ROWS, end - position); i++) {
-        float *to = lt_panel_element(&r->rows, row + i, 0);
-        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count) {
+    for (int i = 0; i < count; i++) {
+        float *to = lt_panel_element(&r->rows, first + i, 0);
+        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
             lt_widen(to, run_at(r, run, position + i), flash->dtype, run->count);
-            if (position + i + TILE_ROWS < end)
-                lt_prefetch_add(&r->queue, run_at(r, run, position + i + TILE_ROWS),
-                                run->count * (int64_t)lt_dtype_bytes(flash->dtype));
-        }
     }
+}
+
+static void prefetch_rows(running *r, int position) {
+    const lt_flash *flash = r->flash;
+    lt_prefetch_clear(&r->queue);
+    for (int i = 0; i < LT_MIN(r->rows.tokens, r->block->keys.end - position); i++)
+        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; run++)
+            lt_prefetch_add(&r->queue, run_at(r, run, position + i),
+                            run->count * (int64_t)lt_dtype_bytes(flash->dtype));
 }
 
 /* How many of the `count` rows from `position` the panel of `lane` needs. */
@@ -111,7 +113,7 @@ static int rows_needed(const running *r, int lane, int position, int count) {
 static void score_rows(running *r, int position, int count) {
     int lanes = r->block->lanes;
     for (int row = 0; row < count; row += TILE_ROWS) {
-        load_tile(r, position + row, row);
+        load_rows(r, position + row, row, LT_MIN(TILE_ROWS, count - row));
         lt_operand keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, false, TILE_ROWS,
                            r->flash->key_dim};
         for (int lane = 0; lane < lanes; lane += PANEL_LANES)
@@ -197,6 +199,7 @@ void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const l
     begin_lanes(r);
     for (int position = block->keys.first; position < block->keys.end; position += r->rows.tokens) {
         int count = LT_MIN(r->rows.tokens, block->keys.end - position);
+        prefetch_rows(r, position + count);
         score_rows(r, position, count);
         add_values(r, position, count);
     }

@@ -2,8 +2,10 @@
 #include "kernels/cpu/arrays.h"
 #include "kernels/cpu/multiply.h"
 
-/* Tokens in a task of the absorbed projections. */
-enum { HEAD_TOKEN_BLOCK = 96 };
+enum {
+    HEAD_TOKEN_BLOCK = 96,    /* in a task of the absorbed projections */
+    ABSORB_NARROW_TOKENS = 2, /* a transposed weight is widened in either layout, so wide panels win early */
+};
 
 /* `x` is the rotated part of one head of token t. */
 static void rotate(const lt_head_transform *transform, int t, float *x) {
@@ -68,6 +70,7 @@ typedef struct head_job {
     lt_rows input, output;
     int input_dim, output_dim; /* of a head */
     int tokens, token_block;
+    int lanes; /* of the panels */
     char *workspaces;
 } head_job;
 
@@ -87,7 +90,7 @@ static void begin_head_task(const head_job *job, int task, int thread, int colum
     begun->workspace = lt_workspace(job->workspaces, thread);
     begun->weight = lt_weight_rows(job->up->weight, head * head_rows, head_rows);
     begun->first_token = first;
-    begun->input = lt_take_panels(&begun->workspace, tokens, lt_lanes_for(tokens), columns);
+    begun->input = lt_take_panels(&begun->workspace, tokens, job->lanes, columns);
     lt_list_rows(lt_rows_at(job->input, first, (int64_t)head * job->input_dim), tokens, begun->inputs);
     lt_list_rows(lt_rows_at(job->output, first, (int64_t)head * job->output_dim), tokens, begun->outputs);
     lt_pack(&begun->input, columns, begun->inputs, NULL);
@@ -131,7 +134,8 @@ void lt_cpu_absorb(lt_exec exec, const lt_absorb_args *args) {
                     .output = args->output,
                     .input_dim = head_dim,
                     .output_dim = args->up.weight.columns + head_dim - args->up.nope_dim,
-                    .tokens = args->tokens};
+                    .tokens = args->tokens,
+                    .lanes = args->tokens > ABSORB_NARROW_TOKENS ? PANEL_LANES : 1};
     run_head_tasks(exec, job, absorb_head);
 }
 
@@ -153,6 +157,7 @@ void lt_cpu_expand_values(lt_exec exec, const lt_expand_values_args *args) {
                     .output = args->output,
                     .input_dim = args->up.weight.columns,
                     .output_dim = args->up.value_dim,
-                    .tokens = args->tokens};
+                    .tokens = args->tokens,
+                    .lanes = lt_lanes_for(args->tokens)};
     run_head_tasks(exec, job, expand_head);
 }

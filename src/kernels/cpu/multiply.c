@@ -11,8 +11,10 @@ enum {
     DOT_TOKENS = 3,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
-    DEPTH_BLOCK = 1024,
-    TRANSPOSED_DEPTH = 64,
+    DEPTH_BLOCK = 512,
+    /* Rows at a time of a transposed weight. */
+    TRANSPOSED_WIDE_DEPTH = 32,
+    TRANSPOSED_NARROW_DEPTH = 4,
 };
 
 static const char *weight_at(const lt_weight *weight, int64_t row, int64_t column) {
@@ -85,12 +87,13 @@ SPECIALIZED void multiply_narrow(const lt_weight *weight, lt_dtype dtype, const 
     }
 }
 
-/* Queues the tile of weights that starts at (first_row, column), as far as the weight has it. */
-static void prefetch_tile(lt_prefetch_queue *queue, const lt_weight *weight, int first_row, int column) {
-    int64_t bytes = LT_MIN(DEPTH_BLOCK, weight->columns - column) * (int64_t)lt_dtype_bytes(weight->dtype);
+/* Queues a block of the weight, as far as the weight has it. */
+static void prefetch_block(lt_prefetch_queue *queue, const lt_weight *weight, int first_row, int rows,
+                           int first_column, int columns) {
+    int64_t bytes = LT_MIN(columns, weight->columns - first_column) * (int64_t)lt_dtype_bytes(weight->dtype);
     lt_prefetch_clear(queue);
-    for (int row = first_row; bytes > 0 && row < LT_MIN(first_row + TILE_ROWS, weight->rows); row++)
-        lt_prefetch_add(queue, weight_at(weight, row, column), bytes);
+    for (int row = first_row; bytes > 0 && row < LT_MIN(first_row + rows, weight->rows); row++)
+        lt_prefetch_add(queue, weight_at(weight, row, first_column), bytes);
 }
 
 /* Each tile of weights is widened once, and then meets every panel. */
@@ -105,9 +108,9 @@ static void multiply_wide(const lt_weight *weight, const lt_panels *input, const
                 lt_widen(widened[row], weight_at(weight, LT_MIN(first + row, weight->rows - 1), column),
                          weight->dtype, tile.depth);
             if (first + TILE_ROWS < weight->rows)
-                prefetch_tile(&queue, weight, first + TILE_ROWS, column);
+                prefetch_block(&queue, weight, first + TILE_ROWS, TILE_ROWS, column, DEPTH_BLOCK);
             else
-                prefetch_tile(&queue, weight, 0, column + tile.depth);
+                prefetch_block(&queue, weight, 0, TILE_ROWS, column + DEPTH_BLOCK, DEPTH_BLOCK);
             for (int t = 0; t < input->tokens; t += PANEL_LANES)
                 lt_multiply_panel(&tile, lt_panel_element(input, t, column), input->tokens - t,
                                   lt_panel_element(sums, t, first), column > 0, &queue);
@@ -126,35 +129,39 @@ void lt_multiply(lt_weight weight, const lt_panels *input, const lt_panels *sums
         multiply_narrow(&weight, LT_F32, input, sums);
 }
 
-/* sums (+)= the sum of x[k] * row k of the matrix as it is stored, for one token. */
-static void combine_rows(const lt_operand *transpose, const float *x, float *sums, bool accumulate) {
-    for (int i = 0; i < transpose->rows; i += LANES) {
+/* lt_multiply_panel for a transposed matrix and one token. */
+static void combine_rows(const lt_operand *matrix, const float *x, float *sums, bool accumulate,
+                         lt_prefetch_queue *queue) {
+    for (int i = 0; i < matrix->rows; i += LANES) {
         vec sum = accumulate ? vec_load(sums + i) : vec_splat(0);
-        for (int k = 0; k < transpose->depth; k++)
-            sum = vec_fma(vec_splat(x[k]), vec_load(transpose->data + k * transpose->pitch + i), sum);
+        for (int k = 0; k < matrix->depth; k++) {
+            if (k % 4 == 0 && queue->next < queue->count)
+                __builtin_prefetch(queue->lines[queue->next++]);
+            sum = vec_fma(vec_splat(x[k]), vec_load(matrix->data + k * matrix->pitch + i), sum);
+        }
         vec_store(sums + i, sum);
     }
 }
 
 void lt_multiply_transposed(lt_weight weight, int first_column, int columns, const lt_panels *input,
                             const lt_panels *sums, lt_exec workspace) {
-    int depth = input->lanes > 1 ? TRANSPOSED_DEPTH : DOT_ROWS * 2;
+    int depth = input->lanes > 1 ? TRANSPOSED_WIDE_DEPTH : TRANSPOSED_NARROW_DEPTH;
     lt_panels widened = lt_take_panels(&workspace, depth, 1, columns);
     lt_prefetch_queue queue;
-    lt_prefetch_clear(&queue);
     for (int first = 0; first < weight.rows; first += depth) {
         lt_operand transpose = {widened.data, widened.pitch, true, columns,
                                 LT_MIN(depth, weight.rows - first)};
         for (int k = 0; k < transpose.depth; k++)
             lt_widen(lt_panel_element(&widened, k, 0), weight_at(&weight, first + k, first_column),
                      weight.dtype, columns);
+        prefetch_block(&queue, &weight, first + depth, depth, first_column, columns);
         for (int t = 0; t < input->tokens; t += input->lanes) {
             const float *x = lt_panel_element(input, t, first);
             if (input->lanes > 1)
                 lt_multiply_panel(&transpose, x, input->tokens - t, lt_panel_element(sums, t, 0), first > 0,
                                   &queue);
             else
-                combine_rows(&transpose, x, lt_panel_element(sums, t, 0), first > 0);
+                combine_rows(&transpose, x, lt_panel_element(sums, t, 0), first > 0, &queue);
         }
     }
 }

@@ -5,10 +5,6 @@
 _Static_assert((int)PANEL_LANES <= LT_CPU_TOKEN_PADDING && LT_CPU_TOKEN_BLOCK % PANEL_LANES == 0,
                "the scratch is planned for panels of at most 16 tokens");
 
-int lt_lanes_for(int tokens) {
-    return tokens <= PANEL_LANES * 3 / 4 ? 1 : PANEL_LANES;
-}
-
 /* Fills one vector of each column from `count` rows, at most LANES. Spare lanes repeat the last. */
 static void pack_vectors(float *to, int columns, const lt_scaled_row *rows, int count, const float *gains) {
     const float *from[LANES];

@@ -27,8 +27,10 @@ typedef struct lt_scaled_row {
     float scale;
 } lt_scaled_row;
 
-/* The faster layout for this many tokens. */
-int lt_lanes_for(int tokens) PER_VARIANT(lt_lanes_for);
+/* The faster layout for multiplying this many tokens by a weight. Wide panels must repay widening it. */
+static inline int lt_lanes_for(int tokens) {
+    return tokens <= 5 * LANES ? 1 : PANEL_LANES;
+}
 
 /* The tokens in each of the fewest, nearly equal blocks of at most `most`. Both are whole panels. */
 static inline int lt_token_block(int tokens, int most) {

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/panels.h"
 
-enum { TILE_ROWS = 6, PREFETCH_CAPACITY = 256 };
+enum { TILE_ROWS = 6, PREFETCH_CAPACITY = 2048 };
 
 /* Cache lines that will be needed next. The tile requests them a few at a time while it computes: requested
  * at once, they would fill the processor's miss buffers and stall it. */
