@@ -46,12 +46,10 @@ void lt_scale(float *to, const float *from, int count, float scale, const float 
     }
 }
 
-float lt_sum_squares(const float *x, int count) {
+float lt_dot(const float *a, const float *b, int count) {
     vec sum = {0};
-    for (int i = 0; i < count; i += LANES) {
-        vec part = vec_load_up_to(x + i, count - i);
-        sum = vec_fma(part, part, sum);
-    }
+    for (int i = 0; i < count; i += LANES)
+        sum = vec_fma(vec_load_up_to(a + i, count - i), vec_load_up_to(b + i, count - i), sum);
     return vec_sum(sum);
 }
 

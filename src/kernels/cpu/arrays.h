@@ -12,10 +12,10 @@ void lt_narrow(void *to, lt_dtype dtype, const float *from, int count) PER_VARIA
 /* to = from * scale * gains. `gains` may be NULL, and `to` may be `from`. */
 void lt_scale(float *to, const float *from, int count, float scale, const float *gains) PER_VARIANT(lt_scale);
 
-float lt_sum_squares(const float *x, int count) PER_VARIANT(lt_sum_squares);
+float lt_dot(const float *a, const float *b, int count) PER_VARIANT(lt_dot);
 
 static inline float lt_inverse_rms(const float *x, int count, float epsilon) {
-    return 1 / sqrtf(lt_sum_squares(x, count) / (float)count + epsilon);
+    return 1 / sqrtf(lt_dot(x, x, count) / (float)count + epsilon);
 }
 
 static inline void lt_normalize(float *to, const float *from, int count, lt_norm norm) {

@@ -97,7 +97,7 @@ static void convolve(head *h, int t, int part, float *output) {
 }
 
 static void set_length(float *x, int dim, float length) {
-    lt_scale(x, x, dim, length / sqrtf(lt_sum_squares(x, dim) + 1e-6f), NULL);
+    lt_scale(x, x, dim, length / sqrtf(lt_dot(x, x, dim) + 1e-6f), NULL);
 }
 
 static void prepare_token(head *h, int t, token *x) {

@@ -10,7 +10,7 @@ enum {
     ELEMENTS_PER_HASH = 4,
     READ_PER_TASK = 4 << 20, /* bytes */
     READ_STREAMS = 4,
-    READ_AHEAD = 2048,
+
 };
 
 typedef struct fill_job {
@@ -70,7 +70,7 @@ static void read_part(const void *shared, int task, int thread) {
         UNROLLED
     for (size_t stream = 0; stream < READ_STREAMS; stream++) {
         const char *line = job->data + at + stream * length;
-        __builtin_prefetch(line + READ_AHEAD);
+
         UNROLLED
         for (size_t i = 0; i < CACHE_LINE; i += sizeof(vec))
             folded ^= (uvec)vec_load(line + i);

@@ -9,6 +9,7 @@ enum {
     /* The tile of dot products: 12 sums, 3 inputs and a weight fill 16 registers. */
     DOT_ROWS = 4,
     DOT_TOKENS = 3,
+    DOT_AHEAD_BYTES = 512,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
     DEPTH_BLOCK = 512,
@@ -22,68 +23,93 @@ static const char *weight_at(const lt_weight *weight, int64_t row, int64_t colum
            (row * weight->columns + column) * (int64_t)lt_dtype_bytes(weight->dtype);
 }
 
-/* DOT_ROWS rows of a weight. At its end the last row repeats. */
+/* One row from each of DOT_ROWS equal parts of a weight. Going from strip to strip then reads that many long
+ * streams, which memory serves a third faster than it does neighbouring rows. The last row may repeat. */
 typedef struct strip {
+    int indices[DOT_ROWS];
     const char *rows[DOT_ROWS];
     int columns;
-    /* Each step prefetches `ahead` and advances it, so that the passes over this strip bring in the next. */
-    const char *ahead;
-    int64_t ahead_step;
+    int64_t ahead,
+        ahead_step; /* bytes into each row to prefetch, and how far that moves for each line read */
 } strip;
 
-SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, const float *input, int64_t input_pitch, int tokens,
-                          float *sums, int64_t sums_pitch) {
-    vec totals[DOT_ROWS][DOT_TOKENS] = {0};
-    const char *ahead = weights->ahead;
-    int64_t column = 0;
-    for (; column <= weights->columns - LANES; column += LANES, ahead += weights->ahead_step) {
-        __builtin_prefetch(ahead);
-        if (dtype == LT_F32)
-            __builtin_prefetch(ahead + CACHE_LINE);
-        vec x[DOT_TOKENS];
-        UNROLLED
-        for (int t = 0; t < tokens; t++)
-            x[t] = vec_load(input + t * input_pitch + column);
-        UNROLLED
-        for (int row = 0; row < DOT_ROWS; row++) {
-            vec w = vec_load_as(weights->rows[row], dtype, column);
-            UNROLLED
-            for (int t = 0; t < tokens; t++)
-                totals[row][t] = vec_pin(vec_fma(w, x[t], totals[row][t]));
-        }
-    }
-    weights->ahead = ahead;
+typedef vec dot_totals[DOT_ROWS][DOT_TOKENS];
+
+SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, const lt_panels *input,
+                          int tokens, int64_t column) {
+    vec x[DOT_TOKENS];
     UNROLLED
     for (int t = 0; t < tokens; t++)
+        x[t] = vec_load(input->data + t * input->pitch + column);
+    UNROLLED
+    for (int row = 0; row < DOT_ROWS; row++) {
+        vec w = vec_load_as(weights->rows[row], dtype, column);
         UNROLLED
-    for (int row = 0; row < DOT_ROWS; row++)
-        sums[t * sums_pitch + row] = vec_sum(totals[row][t]);
-    for (; column < weights->columns; column++)
         for (int t = 0; t < tokens; t++)
-            for (int row = 0; row < DOT_ROWS; row++)
-                sums[t * sums_pitch + row] +=
-                    lt_load(weights->rows[row], dtype, column) * input[t * input_pitch + column];
+            totals[row][t] = vec_pin(vec_fma(w, x[t], totals[row][t]));
+    }
 }
 
-SPECIALIZED void multiply_narrow(const lt_weight *weight, lt_dtype dtype, const lt_panels *input,
-                                 const lt_panels *sums) {
-    int64_t passes = lt_ceil_div(input->tokens, DOT_TOKENS);
-    strip weights = {.columns = weight->columns,
-                     .ahead_step = lt_ceil_div((int64_t)lt_dtype_bytes(dtype) * DOT_ROWS * LANES, passes)};
-    for (int first = 0; first < weight->rows; first += DOT_ROWS) {
+/* One pass over a strip, for the first `tokens` of the panels. */
+SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int tokens, lt_panels sums) {
+    dot_totals totals = {0};
+    int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
+    for (; column + line <= weights->columns; column += line, weights->ahead += weights->ahead_step) {
+        UNROLLED
         for (int row = 0; row < DOT_ROWS; row++)
-            weights.rows[row] = weight_at(weight, LT_MIN(first + row, weight->rows - 1), 0);
-        weights.ahead = weight_at(weight, first + DOT_ROWS, 0);
-        for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
-            const float *x = lt_panel_element(input, t, 0);
-            float *to = lt_panel_element(sums, t, first);
-            if (input->tokens - t == 1)
-                dot_tile(&weights, dtype, x, input->pitch, 1, to, sums->pitch);
-            else if (input->tokens - t == 2)
-                dot_tile(&weights, dtype, x, input->pitch, 2, to, sums->pitch);
-            else
-                dot_tile(&weights, dtype, x, input->pitch, DOT_TOKENS, to, sums->pitch);
+            __builtin_prefetch(weights->rows[row] + weights->ahead);
+#pragma GCC unroll 1
+        for (int64_t i = column; i < column + line; i += LANES)
+            dot_step(totals, weights, dtype, &input, tokens, i);
+    }
+    UNROLLED
+    for (int t = 0; t < tokens; t++) {
+        UNROLLED
+        for (int row = 0; row < DOT_ROWS; row++)
+            sums.data[t * sums.pitch + weights->indices[row]] = vec_sum(totals[row][t]);
+    }
+}
+
+/* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
+SPECIALIZED void dot_whole_lines(const lt_weight *weight, lt_dtype dtype, const lt_panels *input,
+                                 const lt_panels *sums) {
+    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS),
+        strips = (int)lt_ceil_div(weight->rows, DOT_ROWS);
+    strip weights = {.columns = weight->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
+    for (int first = 0; first < strips; first++) {
+        UNROLLED
+        for (int row = 0; row < DOT_ROWS; row++) {
+            weights.indices[row] = LT_MIN(first + row * strips, weight->rows - 1);
+            weights.rows[row] = weight_at(weight, weights.indices[row], 0);
         }
+        weights.ahead = passes > 1 ? weight->columns * (int64_t)lt_dtype_bytes(dtype) : DOT_AHEAD_BYTES;
+        for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
+            lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
+            if (x.tokens == 1)
+                dot_tile(&weights, dtype, x, 1, to);
+            else if (x.tokens == 2)
+                dot_tile(&weights, dtype, x, 2, to);
+            else
+                dot_tile(&weights, dtype, x, DOT_TOKENS, to);
+        }
+    }
+}
+
+static void multiply_narrow(const lt_weight *weight, const lt_panels *input, const lt_panels *sums) {
+    if (weight->dtype == LT_BF16)
+        dot_whole_lines(weight, LT_BF16, input, sums);
+    else if (weight->dtype == LT_F16)
+        dot_whole_lines(weight, LT_F16, input, sums);
+    else
+        dot_whole_lines(weight, LT_F32, input, sums);
+
+    int rest = weight->columns % (int)(CACHE_LINE / lt_dtype_bytes(weight->dtype)),
+        first = weight->columns - rest;
+    for (int row = 0; rest && row < weight->rows; row++) {
+        float widened[CACHE_LINE];
+        lt_widen(widened, weight_at(weight, row, first), weight->dtype, rest);
+        for (int t = 0; t < input->tokens; t++)
+            *lt_panel_element(sums, t, row) += lt_dot(widened, lt_panel_element(input, t, first), rest);
     }
 }
 
@@ -121,12 +147,8 @@ static void multiply_wide(const lt_weight *weight, const lt_panels *input, const
 void lt_multiply(lt_weight weight, const lt_panels *input, const lt_panels *sums) {
     if (input->lanes > 1)
         multiply_wide(&weight, input, sums);
-    else if (weight.dtype == LT_BF16)
-        multiply_narrow(&weight, LT_BF16, input, sums);
-    else if (weight.dtype == LT_F16)
-        multiply_narrow(&weight, LT_F16, input, sums);
     else
-        multiply_narrow(&weight, LT_F32, input, sums);
+        multiply_narrow(&weight, input, sums);
 }
 
 /* lt_multiply_panel for a transposed matrix and one token. */
