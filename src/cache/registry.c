@@ -26,7 +26,7 @@ void lt_registry_free(lt_registry *registry) {
 }
 
 static int64_t entry_bytes(const lt_cache_entry *entry) {
-    return entry->elements * (int64_t)lt_dtype_bytes(entry->dtype);
+    return lt_row_bytes(entry->format, entry->dtype, entry->elements);
 }
 
 /* The room that the entries of one kind before `end` take in a page or in a state. */
@@ -94,7 +94,9 @@ lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *g
                            .width = (int)entry->elements,
                            .page_size = geometry->page_size,
                            .page_count = page_count,
-                           .page_bytes = geometry->page_bytes};
+                           .page_bytes = geometry->page_bytes,
+                           .format = entry->format,
+                           .scales = entry->scales};
 }
 
 lt_paged_states lt_registry_states(const lt_registry *registry, const lt_geometry *geometry, int index,

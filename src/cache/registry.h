@@ -13,7 +13,7 @@
 #define LT_CACHE_REGISTRY_H
 
 #include "base/containers.h"
-#include "kernels/tensor.h"
+#include "kernels/rows.h"
 
 typedef enum lt_cache_kind {
     LT_CACHE_ROWS, /* one row for each token */
@@ -30,6 +30,8 @@ typedef struct lt_cache_entry {
     lt_dtype dtype;
     int64_t elements; /* in one row or one state, unsharded */
     lt_split split;
+    lt_row_format format; /* of rows */
+    lt_layer_scales scales;
 } lt_cache_entry;
 
 typedef struct lt_registry {

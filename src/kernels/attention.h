@@ -7,7 +7,7 @@
 #ifndef LT_KERNELS_ATTENTION_H
 #define LT_KERNELS_ATTENTION_H
 
-#include "kernels/tensor.h"
+#include "kernels/rows.h"
 
 LT_BEGIN_C
 
@@ -47,6 +47,19 @@ typedef struct lt_attend_paged_args {
     lt_rows output;  /* [tokens][heads][value_dim], in the queries' type */
     float *lse;      /* [tokens][heads], or NULL */
 } lt_attend_paged_args;
+
+/* Attention over a list of slots for each query, for one KV head. The work is in proportion to the counts. */
+typedef struct lt_attend_sparse_args {
+    lt_attention_shape shape;
+    float scale;
+    int tokens, k;
+    const int32_t *slots;  /* [tokens][k], in any order; -1 is skipped anywhere */
+    const int32_t *counts; /* [tokens]: entries from there on are never read */
+    lt_paged_rows cache;   /* rows that no list names may hold NaN */
+    lt_rows queries;       /* [tokens][heads][key_dim] */
+    lt_rows output;        /* [tokens][heads][value_dim], in the queries' type */
+    float *lse;            /* [tokens][heads], or NULL */
+} lt_attend_sparse_args;
 
 /* MLA's expanded form works on slices of context, copied out of their pages and up-projected. A segment is
  * one sequence's share of a slice. */
@@ -102,6 +115,8 @@ typedef struct lt_attention_needs {
     int nope_dim, expanded_value_dim; /* MLA's expanded heads; 0 for grouped-query attention */
     lt_dtype dtype, cache_dtype;
     int page_size;
+    lt_row_format cache_format;
+    bool sparse;
 } lt_attention_needs;
 
 typedef struct lt_attention_backend {
@@ -109,9 +124,11 @@ typedef struct lt_attention_backend {
     /* NULL if the back end can serve the layer on the device, and otherwise the reason. */
     const char *(*refusal)(const lt_device *device, const lt_attention_needs *needs);
     void (*attend_paged)(lt_exec exec, const lt_attend_paged_args *args);
+
     void (*gather)(lt_exec exec, const lt_gather_args *args);
     void (*attend_expanded)(lt_exec exec, const lt_attend_expanded_args *args);
     void (*merge)(lt_exec exec, const lt_merge_args *args);
+    void (*attend_sparse)(lt_exec exec, const lt_attend_sparse_args *args);
 } lt_attention_backend;
 
 const lt_attention_backend *lt_reference_attention(void);

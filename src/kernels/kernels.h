@@ -8,7 +8,7 @@
 #define LT_KERNELS_KERNELS_H
 
 #include "kernels/sampling.h"
-#include "kernels/tensor.h"
+#include "kernels/sparse.h"
 
 LT_BEGIN_C
 
@@ -38,7 +38,9 @@ typedef struct lt_projection {
 enum { LT_MAX_PROJECTIONS = 6 };
 
 /* output (+)= weight * norm(input) + bias, for several weights that share an input. With a norm the input
- * may be fp32 whatever `dtype` is; the normalised value is rounded to `dtype`. */
+ * may be fp32 whatever `dtype` is; the normalised value is rounded to `dtype`. Either all weights are LT_E4M3
+ * or none is. Hopper may round bf16 activations that meet such weights to e4m3, with a scale for every
+ * LT_BLOCK. */
 typedef struct lt_linear_args {
     int tokens;
     lt_dtype dtype; /* the activation type */
@@ -68,6 +70,9 @@ typedef struct lt_head_transform {
     int rope_dim;           /* 0 for no rotation */
     bool rope_interleaved;  /* rotate elements (2i, 2i + 1), not (i, i + rope_dim / 2) */
     const float *rotations; /* [tokens][rope_dim], from `rotations` */
+    /* For indexers. */
+    const float *norm_bias; /* makes the norm a LayerNorm: the mean is taken out first, and this added last */
+    bool rope_first;        /* rotate the first `rope_dim` elements */
 } lt_head_transform;
 
 typedef struct lt_transform_args {
@@ -86,7 +91,7 @@ typedef struct lt_cache_update_args {
 } lt_cache_update_args;
 
 /* MLA's up-projection from the latent. For each head `weight` has nope_dim key rows, then value_dim value
- * rows, all `latent` wide. */
+ * rows, all `latent` wide. It is never LT_E4M3. */
 typedef struct lt_up_projection {
     lt_weight weight;
     int heads, nope_dim, value_dim;
@@ -147,13 +152,14 @@ typedef struct lt_feed_forward_args {
     lt_rows input;
     lt_mlp shared;
     /* On the host, all of one shape and type. On a GPU all gates lie back to back in order, as do all ups
-     * and all downs. */
+     * and all downs, and likewise their scales. If they are LT_E4M3, the shared ones are too. */
     const lt_mlp *experts;
     int expert_count, chosen;
     const int32_t *ids;
     const float *shares;
     uint64_t *experts_read; /* grows by the number of distinct ids; may be NULL */
     lt_rows output;         /* fp32 */
+    float expert_limit; /* unless 0, routed experts cap gate * x at this, and up * x at plus and minus this */
 } lt_feed_forward_args;
 
 /* Kimi Delta Attention. For each token and head, with S a [head_dim keys][head_dim values] state:
@@ -188,6 +194,44 @@ LT_INLINE size_t lt_kda_state_bytes(int heads, int head_dim, int taps) {
     return sizeof(float) * (size_t)heads * (size_t)head_dim * (size_t)(head_dim + 3 * (taps - 1));
 }
 
+/* Scales each head's attention output by the share that its sink leaves, 1 / (1 + exp(sink - lse)), and each
+ * element by the sigmoid of its gate. */
+typedef struct lt_gate_heads_args {
+    int tokens, heads, head_dim;
+    lt_rows rows;       /* changed in place */
+    const float *sinks; /* [heads], or NULL */
+    const float *lse;   /* [tokens][heads], with sinks */
+    lt_rows gates;      /* shaped like `rows`, or absent */
+} lt_gate_heads_args;
+
+enum { LT_MAX_STREAMS = 8 };
+
+/* With m = weight * (all streams, RMS-normalised as one vector with no gain), a block reads stream s with
+ * sigmoid(m[s] * gains[0] + bias[s]) + floor, and writes to it with
+ * magnitude * sigmoid(m[count + s] * gains[1] + bias[count + s]) + floor. The head's mixer only reads. */
+typedef struct lt_stream_mixer {
+    lt_weight weight; /* [2 * count, or count][count * width], in any type but LT_E4M3 */
+    const float *bias, *gains;
+    float norm_epsilon, floor, magnitude;
+} lt_stream_mixer;
+
+/* Between two blocks of a model with several residual streams: adds the last block's output to each stream by
+ * its write gain and zeroes it, then mixes the next block's input and sets that block's write gains. All rows
+ * are fp32. */
+typedef struct lt_mix_streams_args {
+    int tokens, count, width;
+    bool first;      /* `block_output` is the embedding, and every stream starts as a copy of it */
+    lt_rows streams; /* [tokens][count][width] */
+    lt_rows block_output, block_input;
+    float *write_gains; /* [tokens][count] */
+    lt_stream_mixer mixer;
+} lt_mix_streams_args;
+
+/* The scale that `quantize` gives a block whose largest magnitude is `largest`. */
+LT_INLINE float lt_block_scale(float largest) {
+    return largest > 1e-30f ? largest / LT_E4M3_MAX : 1;
+}
+
 /* table[changes[i].index] = changes[i].value. No index comes twice. */
 typedef struct lt_table_change {
     int32_t index, value;
@@ -212,8 +256,17 @@ typedef struct lt_kernels {
     void (*route)(lt_exec exec, const lt_route_args *args);
     void (*feed_forward)(lt_exec exec, const lt_feed_forward_args *args);
     void (*kda)(lt_exec exec, const lt_kda_args *args);
+    void (*index_scores)(lt_exec exec, const lt_index_scores_args *args);
+    void (*top_k)(lt_exec exec, const lt_top_k_args *args);
+    void (*compact)(lt_exec exec, const lt_compact_args *args);
+    void (*gate_heads)(lt_exec exec, const lt_gate_heads_args *args);
+    void (*mix_streams)(lt_exec exec, const lt_mix_streams_args *args);
     void (*sample)(lt_exec exec, const lt_sample_args *args);
+    /* The entries from here on use no scratch. */
     void (*change_table)(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
+    /* Makes `from`, of any other type, an LT_E4M3 weight: each element becomes e4m3(element / its block's
+     * scale). */
+    void (*quantize)(lt_exec exec, lt_weight from, uint8_t *data, float *scales);
     /* data[i] = mean + deviation * lt_random_element(seed, i), as fp32 or bf16. */
     void (*fill_random)(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation);

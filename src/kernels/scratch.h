@@ -35,7 +35,7 @@ size_t lt_kda_scratch(lt_target target, int tokens, int sequences, int heads, in
 enum { LT_GPU_SAMPLE_ROWS = 128 };
 size_t lt_sample_scratch(lt_target target, int count, int vocab);
 
-/* For attend_paged and attend_expanded, whatever the number of tokens. */
+/* For the back ends, and for index_scores, top_k and compact, whatever the number of tokens. */
 size_t lt_attention_scratch(lt_target target);
 
 LT_END_C

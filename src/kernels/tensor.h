@@ -20,13 +20,32 @@ typedef struct lt_weight {
     const void *data;
     lt_dtype dtype;
     int rows, columns;
+    /* With LT_E4M3, what each block of LT_BLOCK by LT_BLOCK elements is multiplied by, row-major. Blocks at
+     * the edges may be partial. */
+    const float *scales;
 } lt_weight;
+
+enum { LT_BLOCK = 128 };
 
 /* RMS normalisation: x * weight / sqrt(mean(x^2) + epsilon). A NULL weight means none. */
 typedef struct lt_norm {
     const float *weight;
     float epsilon;
 } lt_norm;
+
+/* How a cache row is stored. kernels/rows.h has the details. */
+typedef enum lt_row_format {
+    LT_ROWS_PLAIN,      /* fp32 or bf16 */
+    LT_ROWS_FP8,        /* e4m3, under the layer's scales */
+    LT_ROWS_FP8_DS_MLA, /* 656 bytes: a latent of 512 in e4m3, its four scales in fp32, and 64 in bf16 */
+    LT_ROWS_FP8_KEYS    /* e4m3 with an fp32 scale for each row; a page's scales follow all its rows */
+} lt_row_format;
+
+/* Elements from `values_from` on are under the second scale. MLA has only the first. */
+typedef struct lt_layer_scales {
+    float keys, values;
+    int values_from;
+} lt_layer_scales;
 
 /* One layer's rows in the paged cache. Slot s is row s % page_size of page s / page_size. A page's rows lie
  * back to back; the other layers' rows lie between one page and the next. On a GPU `data` and `page_bytes`
@@ -37,7 +56,9 @@ typedef struct lt_paged_rows {
     int width;     /* elements in a row */
     int page_size; /* rows in a page: a power of two */
     int page_count;
-    int64_t page_bytes; /* from one page to the next */
+    int64_t page_bytes;     /* from one page to the next */
+    lt_row_format format;   /* `dtype` is LT_E4M3 for all but the plain one */
+    lt_layer_scales scales; /* for LT_ROWS_FP8 */
 } lt_paged_rows;
 
 /* One layer's part of the recurrent states. A state is a run of bytes spread over the same pages that hold
@@ -75,9 +96,13 @@ LT_INLINE size_t lt_weight_bytes(lt_weight weight) {
     return (size_t)weight.rows * (size_t)weight.columns * lt_dtype_bytes(weight.dtype);
 }
 
-LT_INLINE void *lt_paged_row(const lt_paged_rows *cache, int64_t page, int64_t row) {
-    return (char *)cache->data + page * cache->page_bytes +
-           row * cache->width * (int64_t)lt_dtype_bytes(cache->dtype);
+LT_INLINE size_t lt_scale_count(lt_weight weight) {
+    return (size_t)(lt_ceil_div(weight.rows, LT_BLOCK) * lt_ceil_div(weight.columns, LT_BLOCK));
+}
+
+/* The scale of an LT_E4M3 weight's element. */
+LT_INLINE float lt_weight_scale(lt_weight weight, int64_t row, int64_t column) {
+    return weight.scales[row / LT_BLOCK * lt_ceil_div(weight.columns, LT_BLOCK) + column / LT_BLOCK];
 }
 
 /* Byte `byte` of this layer's part of the state in `slot`. */

@@ -8,7 +8,7 @@
 #define LT_KERNELS_CUDA_COMMON_CUH
 
 #include "device/cuda/cuda_device.h"
-#include "kernels/tensor.h"
+#include "kernels/rows.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -1,7 +1,7 @@
 #include "kernels/attention.h"
 #include "kernels/ref/ref.h"
 
-enum { MAX_VALUE_DIM = 2048 };
+enum { MAX_VALUE_DIM = 2048, MAX_KEY_DIM = MAX_VALUE_DIM + 512 };
 
 /* A softmax-weighted sum of values, taken one key at a time. */
 typedef struct softmax {
@@ -42,23 +42,52 @@ static double dot(lt_rows a, lt_rows b, int count) {
     return sum;
 }
 
-static lt_rows cached_row(const lt_paged_rows *cache, const int32_t *page_table, int position) {
-    int32_t page = page_table[position / cache->page_size];
-    return (lt_rows){lt_paged_row(cache, page, position % cache->page_size), cache->dtype, 0};
+static int slot_of(const lt_paged_rows *cache, const int32_t *page_table, int position) {
+    return page_table[position / cache->page_size] * cache->page_size + position % cache->page_size;
 }
 
-static void attend_paged_head(const lt_attend_paged_args *args, const int32_t *page_table, int t, int64_t h) {
-    lt_attention_shape shape = args->shape;
-    int64_t group = h / (shape.heads / shape.kv_heads);
-    lt_rows query = lt_rows_at(args->queries, t, h * shape.key_dim);
+/* `count` elements of a slot's row, from `first` on. */
+static lt_rows read_slot(const lt_paged_rows *cache, int slot, int first, int count, float *values) {
+    for (int i = 0; i < count; i++)
+        values[i] = lt_row_element(cache, slot / cache->page_size, slot % cache->page_size, first + i);
+    return (lt_rows){values, LT_F32, 0};
+}
+
+/* Lets head h, whose query is `query`, attend to one more slot. */
+static void add_slot(softmax *s, lt_attention_shape shape, float scale, const lt_paged_rows *cache, int slot,
+                     lt_rows query, int h) {
+    int group = h / (shape.heads / shape.kv_heads);
+    float values[MAX_KEY_DIM];
+    double score = scale * dot(query, read_slot(cache, slot, group * shape.key_dim, shape.key_dim, values),
+                               shape.key_dim);
+    if (shape.value_offset) /* otherwise the value is the front of the key */
+        read_slot(cache, slot, shape.value_offset + group * shape.value_dim, shape.value_dim, values);
+    softmax_add(s, score, (lt_rows){values, LT_F32, 0});
+}
+
+static void attend_paged_head(const lt_attend_paged_args *args, const int32_t *page_table, int t, int h) {
+    lt_rows query = lt_rows_at(args->queries, t, (int64_t)h * args->shape.key_dim);
     softmax s;
-    softmax_begin(&s, shape.value_dim);
-    for (int position = args->batch.visible[t].first; position < args->batch.visible[t].end; position++) {
-        lt_rows row = cached_row(&args->cache, page_table, position);
-        double score = args->scale * dot(query, lt_rows_at(row, 0, group * shape.key_dim), shape.key_dim);
-        softmax_add(&s, score, lt_rows_at(row, 0, shape.value_offset + group * shape.value_dim));
-    }
-    softmax_end(&s, args->output, args->lse, shape.heads, t, h);
+    softmax_begin(&s, args->shape.value_dim);
+    for (int position = args->batch.visible[t].first; position < args->batch.visible[t].end; position++)
+        add_slot(&s, args->shape, args->scale, &args->cache, slot_of(&args->cache, page_table, position),
+                 query, h);
+    softmax_end(&s, args->output, args->lse, args->shape.heads, t, h);
+}
+
+static void attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
+    (void)exec;
+    for (int t = 0; t < args->tokens; t++)
+        for (int h = 0; h < args->shape.heads; h++) {
+            const int32_t *slots = args->slots + (int64_t)t * args->k;
+            lt_rows query = lt_rows_at(args->queries, t, (int64_t)h * args->shape.key_dim);
+            softmax s;
+            softmax_begin(&s, args->shape.value_dim);
+            for (int i = 0; i < args->counts[t]; i++)
+                if (slots[i] >= 0)
+                    add_slot(&s, args->shape, args->scale, &args->cache, slots[i], query, h);
+            softmax_end(&s, args->output, args->lse, args->shape.heads, t, h);
+        }
 }
 
 static void attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
@@ -77,9 +106,11 @@ static void gather(lt_exec exec, const lt_gather_args *args) {
         lt_segment segment = args->slice->segments[s];
         const int32_t *page_table = args->page_tables + (int64_t)segment.seat * args->table_stride;
         for (int key = 0; key < segment.key_count; key++) {
-            lt_rows row = cached_row(&args->cache, page_table, segment.position + key);
+            float values[MAX_KEY_DIM];
+            read_slot(&args->cache, slot_of(&args->cache, page_table, segment.position + key), 0,
+                      args->cache.width, values);
             for (int i = 0; i < args->cache.width; i++)
-                lt_ref_set(args->output, segment.key_start + key, i, lt_ref_get(row, 0, i));
+                lt_ref_set(args->output, segment.key_start + key, i, values[i]);
         }
     }
 }
@@ -139,6 +170,7 @@ const lt_attention_backend *lt_reference_attention(void) {
                                                  .attend_paged = attend_paged,
                                                  .gather = gather,
                                                  .attend_expanded = attend_expanded,
-                                                 .merge = merge};
+                                                 .merge = merge,
+                                                 .attend_sparse = attend_sparse};
     return &backend;
 }

@@ -1,6 +1,8 @@
 /* Operations on attention heads: normalising, rotating, storing, and MLA's absorbed projections. */
 #include "kernels/ref/ref.h"
 
+enum { MAX_ROW = 1 << 14 };
+
 void lt_ref_rotations(lt_exec exec, const lt_rotations_args *args) {
     (void)exec;
     for (int t = 0; t < args->tokens; t++) {
@@ -13,53 +15,91 @@ void lt_ref_rotations(lt_exec exec, const lt_rotations_args *args) {
     }
 }
 
-/* Element i of a head after normalising, where `scale` is the head's inverse RMS. */
-static double normalized(const lt_head_transform *transform, lt_rows head, double scale, int i) {
-    double x = lt_ref_get(head, 0, i);
-    return transform->norm.weight && i < transform->norm_dim ? x * scale * transform->norm.weight[i] : x;
+static void normalize(const lt_head_transform *transform, float *head) {
+    int dim = transform->norm_dim;
+    double mean = 0, variance = 0;
+    for (int i = 0; i < dim && transform->norm_bias; i++)
+        mean += (double)head[i] / dim;
+    for (int i = 0; i < dim; i++)
+        variance += (head[i] - mean) * (head[i] - mean) / dim;
+    for (int i = 0; i < dim; i++)
+        head[i] =
+            (float)((head[i] - mean) / sqrt(variance + transform->norm.epsilon) * transform->norm.weight[i] +
+                    (transform->norm_bias ? transform->norm_bias[i] : 0));
 }
 
-/* Transforms elements `first` and later of one head of token t. `to` may be `from`. */
-static void transform_head(const lt_head_transform *transform, int t, lt_rows from, lt_rows to, int first) {
-    int pairs = transform->rope_dim / 2, rope_start = transform->head_dim - transform->rope_dim;
-    double scale = transform->norm.weight
-                       ? lt_ref_inverse_rms(from, 0, transform->norm_dim, transform->norm.epsilon)
-                       : 1;
-    for (int i = first; i < rope_start; i++)
-        lt_ref_set(to, 0, i - first, normalized(transform, from, scale, i));
+static void rotate(const lt_head_transform *transform, int t, float *head) {
+    int pairs = transform->rope_dim / 2;
+    float *part = head + (transform->rope_first ? 0 : transform->head_dim - transform->rope_dim);
     for (int i = 0; i < pairs; i++) {
         const float *rotation = transform->rotations + (int64_t)t * transform->rope_dim;
-        int a = rope_start + (transform->rope_interleaved ? 2 * i : i);
-        int b = a + (transform->rope_interleaved ? 1 : pairs);
-        double x = normalized(transform, from, scale, a), y = normalized(transform, from, scale, b);
-        lt_ref_set(to, 0, a - first, x * rotation[i] - y * rotation[pairs + i]);
-        lt_ref_set(to, 0, b - first, y * rotation[i] + x * rotation[pairs + i]);
+        int a = transform->rope_interleaved ? 2 * i : i, b = a + (transform->rope_interleaved ? 1 : pairs);
+        double x = part[a], y = part[b];
+        part[a] = (float)(x * rotation[i] - y * rotation[pairs + i]);
+        part[b] = (float)(y * rotation[i] + x * rotation[pairs + i]);
     }
+}
+
+/* Reads head h of token t, transformed. */
+static void read_head(const lt_head_transform *transform, lt_rows rows, int t, int64_t h, float *head) {
+    for (int i = 0; i < transform->head_dim; i++)
+        head[i] = lt_ref_get(rows, t, h * transform->head_dim + i);
+    if (transform->norm.weight)
+        normalize(transform, head);
+    rotate(transform, t, head);
 }
 
 void lt_ref_transform(lt_exec exec, const lt_transform_args *args) {
     (void)exec;
+    float head[MAX_ROW] = {0};
     for (int t = 0; t < args->tokens; t++)
         for (int64_t h = 0; h < args->transform.heads; h++) {
-            lt_rows head = lt_rows_at(args->rows, t, h * args->transform.head_dim);
-            transform_head(&args->transform, t, head, head, 0);
+            read_head(&args->transform, args->rows, t, h, head);
+            for (int i = 0; i < args->transform.head_dim; i++)
+                lt_ref_set(args->rows, t, h * args->transform.head_dim + i, head[i]);
         }
+}
+
+float lt_ref_largest_magnitude(const float *values, int count) {
+    float largest = 0;
+    for (int i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(values[i]));
+    return largest;
+}
+
+void lt_ref_store_row(const lt_paged_rows *cache, int page, int row, const float *values) {
+    char *bytes = lt_paged_row(cache, page, row);
+    float scale = 1;
+    if (cache->format == LT_ROWS_FP8_KEYS)
+        scale = *lt_key_scale_at(cache, page, row) =
+            lt_key_scale(lt_ref_largest_magnitude(values, cache->width));
+    for (int i = 0; i < cache->width; i++) {
+        if (cache->format == LT_ROWS_FP8)
+            scale = lt_layer_scale(cache, i);
+        if (cache->format == LT_ROWS_FP8_DS_MLA && i >= LT_DS_LATENT) {
+            lt_store(bytes + LT_DS_ROPE_AT, LT_BF16, i - LT_DS_LATENT, values[i]);
+            continue;
+        }
+        if (cache->format == LT_ROWS_FP8_DS_MLA && i % LT_DS_TILE == 0) {
+            scale = lt_ds_tile_scale(lt_ref_largest_magnitude(values + i, LT_DS_TILE));
+            lt_store(bytes + LT_DS_SCALES_AT, LT_F32, i / LT_DS_TILE, scale);
+        }
+        lt_store(bytes, cache->dtype, i, values[i] / scale);
+    }
 }
 
 void lt_ref_cache_update(lt_exec exec, const lt_cache_update_args *args) {
     (void)exec;
     const lt_paged_rows *cache = &args->cache;
-    int head_dim = args->transform.head_dim, transformed = args->transform.heads * head_dim;
+    float row[MAX_ROW] = {0};
     for (int t = 0; t < args->tokens; t++) {
-        int32_t slot = args->slots[t];
-        if (slot < 0)
-            continue;
-        lt_rows row = {lt_paged_row(cache, slot / cache->page_size, slot % cache->page_size), cache->dtype,
-                       0};
-        for (int i = 0; i < transformed; i += head_dim)
-            transform_head(&args->transform, t, lt_rows_at(args->input, t, i), lt_rows_at(row, 0, i), 0);
-        for (int i = transformed; i < cache->width; i++)
-            lt_ref_set(row, 0, i, lt_ref_get(args->input, t, i));
+        for (int i = 0; i < cache->width; i++)
+            row[i] = lt_ref_get(args->input, t, i);
+        for (int64_t h = 0; h < args->transform.heads; h++)
+            read_head(&args->transform, args->input, t, h, row + h * args->transform.head_dim);
+        if (args->slots[t] >= 0)
+            lt_ref_store_row(cache, args->slots[t] / cache->page_size, args->slots[t] % cache->page_size,
+                             row);
     }
 }
 
@@ -67,18 +107,20 @@ void lt_ref_absorb(lt_exec exec, const lt_absorb_args *args) {
     (void)exec;
     const lt_up_projection *up = &args->up;
     int latent = up->weight.columns, head_dim = args->transform.head_dim;
+    float head[MAX_ROW] = {0};
     for (int t = 0; t < args->tokens; t++)
         for (int64_t h = 0; h < up->heads; h++) {
-            lt_rows from = lt_rows_at(args->input, t, h * head_dim);
+            read_head(&args->transform, args->input, t, h, head);
             lt_rows to = lt_rows_at(args->output, t, h * (latent + head_dim - up->nope_dim));
             for (int i = 0; i < latent; i++) {
                 double sum = 0;
                 for (int n = 0; n < up->nope_dim; n++)
-                    sum += (double)lt_ref_get(from, 0, n) *
+                    sum += (double)head[n] *
                            lt_ref_weight(up->weight, h * (up->nope_dim + up->value_dim) + n, i);
                 lt_ref_set(to, 0, i, sum);
             }
-            transform_head(&args->transform, t, from, lt_rows_at(to, 0, latent), up->nope_dim);
+            for (int i = up->nope_dim; i < head_dim; i++)
+                lt_ref_set(to, 0, latent + i - up->nope_dim, head[i]);
         }
 }
 

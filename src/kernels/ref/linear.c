@@ -60,7 +60,7 @@ void lt_ref_linear(lt_exec exec, const lt_linear_args *args) {
             project(args, &args->projections[p], t);
 }
 
-static void add_mlp(const lt_feed_forward_args *args, const lt_mlp *mlp, int t, float share) {
+static void add_mlp(const lt_feed_forward_args *args, const lt_mlp *mlp, int t, float share, float limit) {
     int hidden = mlp->gate.columns, width = mlp->gate.rows;
     float inner[PIECE];
     for (int first = 0; first < width; first += PIECE) {
@@ -68,6 +68,10 @@ static void add_mlp(const lt_feed_forward_args *args, const lt_mlp *mlp, int t, 
         for (int i = 0; i < count; i++) {
             double gate = lt_ref_dot(mlp->gate, first + i, 0, args->input, t, hidden);
             double up = lt_ref_dot(mlp->up, first + i, 0, args->input, t, hidden);
+            if (limit > 0) { /* written so that NaN stays NaN */
+                gate = gate > limit ? limit : gate;
+                up = fabs(up) > limit ? copysign(limit, up) : up;
+            }
             inner[i] = lt_ref_round(gate * lt_ref_sigmoid(gate) * up, args->input.dtype);
         }
         for (int row = 0; row < hidden; row++) {
@@ -82,9 +86,9 @@ void lt_ref_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     bool read[LT_MAX_EXPERTS] = {0};
     for (int t = 0; t < args->tokens; t++) {
         if (args->shared.gate.data)
-            add_mlp(args, &args->shared, t, 1);
+            add_mlp(args, &args->shared, t, 1, 0);
         for (int j = t * args->chosen; j < (t + 1) * args->chosen; j++) {
-            add_mlp(args, &args->experts[args->ids[j]], t, args->shares[j]);
+            add_mlp(args, &args->experts[args->ids[j]], t, args->shares[j], args->expert_limit);
             if (args->experts_read && !read[args->ids[j]])
                 ++*args->experts_read;
             read[args->ids[j]] = true;

@@ -14,7 +14,8 @@ static inline void lt_ref_set(lt_rows rows, int64_t row, int64_t column, double 
 }
 
 static inline float lt_ref_weight(lt_weight weight, int64_t row, int64_t column) {
-    return lt_load(weight.data, weight.dtype, row * weight.columns + column);
+    float value = lt_load(weight.data, weight.dtype, row * weight.columns + column);
+    return weight.dtype == LT_E4M3 ? value * lt_weight_scale(weight, row, column) : value;
 }
 
 /* `value` as an activation of this type would hold it. */
@@ -32,6 +33,11 @@ double lt_ref_dot(lt_weight weight, int row, int first, lt_rows x, int token, in
 /* 1 / sqrt(mean square + epsilon) of the first `width` elements of a row. */
 double lt_ref_inverse_rms(lt_rows rows, int row, int width, float epsilon);
 
+float lt_ref_largest_magnitude(const float *values, int count);
+
+/* Writes `values` as a row in the cache's format. */
+void lt_ref_store_row(const lt_paged_rows *cache, int page, int row, const float *values);
+
 void lt_ref_embed(lt_exec exec, const lt_embed_args *args);
 void lt_ref_rms_norm(lt_exec exec, const lt_rms_norm_args *args);
 void lt_ref_linear(lt_exec exec, const lt_linear_args *args);
@@ -43,6 +49,11 @@ void lt_ref_expand_values(lt_exec exec, const lt_expand_values_args *args);
 void lt_ref_route(lt_exec exec, const lt_route_args *args);
 void lt_ref_feed_forward(lt_exec exec, const lt_feed_forward_args *args);
 void lt_ref_kda(lt_exec exec, const lt_kda_args *args);
+void lt_ref_index_scores(lt_exec exec, const lt_index_scores_args *args);
+void lt_ref_top_k(lt_exec exec, const lt_top_k_args *args);
+void lt_ref_compact(lt_exec exec, const lt_compact_args *args);
+void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
+void lt_ref_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
 void lt_ref_sample(lt_exec exec, const lt_sample_args *args);
 void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
 

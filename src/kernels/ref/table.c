@@ -6,6 +6,22 @@ void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *ch
         table[changes[i].index] = changes[i].value;
 }
 
+static void quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) {
+    (void)exec;
+    for (int top = 0; top < from.rows; top += LT_BLOCK)
+        for (int left = 0; left < from.columns; left += LT_BLOCK, scales++) {
+            int height = LT_MIN(LT_BLOCK, from.rows - top), width = LT_MIN(LT_BLOCK, from.columns - left);
+            float largest = 0;
+            for (int i = 0; i < height * width; i++)
+                largest = fmaxf(largest, fabsf(lt_ref_weight(from, top + i / width, left + i % width)));
+            *scales = lt_block_scale(largest);
+            for (int i = 0; i < height * width; i++) {
+                int64_t row = top + i / width, column = left + i % width;
+                data[row * from.columns + column] = lt_to_e4m3(lt_ref_weight(from, row, column) / *scales);
+            }
+        }
+}
+
 static void fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation) {
     (void)exec;
@@ -33,8 +49,14 @@ const lt_kernels *lt_reference_kernels(void) {
         .route = lt_ref_route,
         .feed_forward = lt_ref_feed_forward,
         .kda = lt_ref_kda,
+        .index_scores = lt_ref_index_scores,
+        .top_k = lt_ref_top_k,
+        .compact = lt_ref_compact,
+        .gate_heads = lt_ref_gate_heads,
+        .mix_streams = lt_ref_mix_streams,
         .sample = lt_ref_sample,
         .change_table = lt_ref_change_table,
+        .quantize = quantize,
         .fill_random = fill_random,
         .read_through = read_through,
     };
