@@ -1,7 +1,6 @@
 /* The cache manager: lends pages and state slots to requests, and keeps what they compute for later ones.
  *
- *     lt_cache_match -> lt_lease_open -> (lt_lease_reserve -> a step -> lt_lease_publish) ... ->
- * lt_lease_close
+ *     lt_cache_match -> lt_lease_open -> (reserve -> a step -> publish) ... -> lt_lease_close
  *
  * A lease has a page for every position that it has computed or is about to. Its *published* positions are in
  * the tree, and their whole pages are the tree's own. It writes only to pages that it was given fresh, and

@@ -12,7 +12,7 @@ enum { HISTORY_FACTOR = 16, MAX_GHOST_TOKENS = 32 << 20, NODE_TOKENS = 64 };
 enum { TALLY_HISTORIES = 8 };
 
 static int64_t history_tokens(const lt_tree *tree) {
-    int64_t capacity = (int64_t)tree->memory->pages.count * tree->page_tokens;
+    int64_t capacity = lt_tree_capacity(tree);
     return LT_MIN(capacity * HISTORY_FACTOR, capacity + MAX_GHOST_TOKENS);
 }
 

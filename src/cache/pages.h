@@ -1,8 +1,7 @@
 /* Who holds each page and each state slot. Either is free once nobody does.
  *
  * The latest to be freed is the first to be reused, and fresh ones are given out in ascending order. Host
- * memory becomes resident when touched, so neither the cache nor these tables cost more than their peak use.
- */
+ * memory becomes resident when touched, so the cache and these tables cost only their peak use. */
 #ifndef LT_CACHE_PAGES_H
 #define LT_CACHE_PAGES_H
 

@@ -84,6 +84,11 @@ int32_t lt_common_prefix(const int32_t *a, const int32_t *b, int32_t count);
 
 /* Reading. */
 
+/* The tokens that fit if the cache holds rows alone. */
+static inline int64_t lt_tree_capacity(const lt_tree *tree) {
+    return (int64_t)tree->memory->pages.count * tree->page_tokens;
+}
+
 static inline bool lt_node_is_leaf(const lt_node *node) {
     return node->resident && !node->resident_children;
 }

@@ -136,7 +136,7 @@ static latens_status replay_all(replay *run, const cli_call *call, latens_error 
 }
 
 latens_status cli_bench_replay(cli_call *call, latens_error *error) {
-    replay run = {.row_ranks = 1, .head_ranks = 1, .concurrency = 1};
+    replay run = {.row_ranks = 1, .concurrency = 1};
     const cli_flag flags[] = {
         {"trace", "FILE", "Traces in Mooncake's or kv-cache-tester's format, replayed in the order given.",
          .list = &run.paths, .required = true},
@@ -146,10 +146,10 @@ latens_status cli_bench_replay(cli_call *call, latens_error *error) {
         {"cache-tokens", "N",
          "Give the cache the bytes of N tokens' rows, which states share. Unbounded by default.",
          .integer = &run.cache_tokens, .min = 1, .max = 1e15},
-        {"decode-context-parallel-size", "N",
-         "Ranks that share out the rows by token. Each keeps every state.", .integer = &run.row_ranks,
-         .min = 1, .max = 1024, .alias = "dcp"},
-        {"tensor-parallel-size", "N", "Ranks that share out the caches that have heads, such as states.",
+        {"decode-context-parallel-size", "N", "Ranks that share out the rows by token.",
+         .integer = &run.row_ranks, .min = 1, .max = 1024, .alias = "dcp"},
+        {"tensor-parallel-size", "N",
+         "Ranks that share out the caches that have heads, such as states. By default as many as -dcp.",
          .integer = &run.head_ranks, .min = 1, .max = 1024, .alias = "tp"},
         {"concurrency", "N", "Requests in progress at once.", .integer = &run.concurrency, .min = 1,
          .max = 65536},
@@ -160,6 +160,8 @@ latens_status cli_bench_replay(cli_call *call, latens_error *error) {
     LT_TRY(cli_parse(
         call, &(cli_syntax){.flags = flags, .flag_count = LT_COUNT(flags), .engine_options = true}, error));
 
+    run.head_ranks =
+        run.head_ranks ? run.head_ranks : run.row_ranks; /* as in vLLM, they are the same ranks */
     latens_status status = replay_all(&run, call, error);
     weightless_free(&run.engine);
     trace_free(&run.trace);

@@ -2,11 +2,12 @@
  *
  * 1. Memory. Running requests, oldest first, reserve what their next token needs. One that cannot preempts
  *    the youngest; if it is the youngest itself, it sits the step out. So the oldest always finishes.
- * 2. Admission. Waiting requests, oldest first, take a seat and the pages for all of their prompt. One whose
- *    prefix is about to be computed by another waits for that. A long prompt also waits while much is still
- * to be prefilled, since its pages would evict prefixes long before they are written. Short ones may pass.
- * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves, and
- * all that remains goes to those with the least to do, so that a short turn never waits for a long prompt. */
+ * 2. Admission. Waiting requests, oldest first, take a seat and the pages for all of their prompt. One
+ *    whose prefix is about to be computed by another waits for that. A long prompt also waits while much
+ *    is still to be prefilled, or it would evict prefixes long before it writes to their pages. Short
+ *    prompts may pass those that wait.
+ * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves.
+ *    What remains goes to those with the least to do, so that a short turn never waits for a long one. */
 #include "engine/scheduler_state.h"
 
 #include <stdlib.h>
@@ -17,8 +18,7 @@ enum { MIN_SHARED_TOKENS = 32 };
 /* Long prompts are admitted until one part in this many of the cache awaits prefill. */
 enum { BACKLOG_PARTS = 8 };
 
-/* The tokens that the request could compute now. That is 1 when the next is being drawn by a step in flight.
- */
+/* The tokens that the request could compute now: 1 if a step in flight is drawing the next. */
 static int32_t tokens_ready(const lt_request *request) {
     if (request->scheduled == request->final_length)
         return 0;
@@ -183,18 +183,18 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, 
     return mark_checkpoints(cache, request, &match, fork, error);
 }
 
+/* At most one request runs for each of a step's tokens, so that every decode fits. */
 static latens_status admit_waiting(lt_scheduler *scheduler, latens_error *error) {
     const lt_queue *waiting = &scheduler->queues[LT_WAITING], *running = &scheduler->queues[LT_RUNNING];
     size_t max_running = (size_t)LT_MIN(scheduler->limits.seats, scheduler->limits.tokens);
-    int64_t backlog = 0, cache_tokens = (int64_t)scheduler->limits.pages * scheduler->cache.tree.page_tokens;
+    int64_t max_backlog = lt_tree_capacity(&scheduler->cache.tree) / BACKLOG_PARTS, backlog = 0;
     for (size_t i = 0; i < running->count && waiting->count; i++)
         backlog += LT_MAX(running->items[i]->chunk - 1, 0);
     bool passing = false;
     for (size_t i = 0; i < waiting->count && running->count < max_running;) {
         lt_request *request = waiting->items[i];
         admission outcome;
-        LT_TRY(try_to_admit(scheduler, request, passing || backlog > cache_tokens / BACKLOG_PARTS, &outcome,
-                            error));
+        LT_TRY(try_to_admit(scheduler, request, passing || backlog > max_backlog, &outcome, error));
         /* A request may be passed only while it has to wait for its elders anyway, which bounds its wait. */
         if (outcome == BLOCKED && (!running->count || running->items[0]->arrival > request->arrival))
             break;

@@ -18,7 +18,7 @@ typedef struct lt_scheduler_config {
     lt_geometry geometry;
     lt_step_limits limits; /* with states, `slots` is pages / pages_per_state */
     bool prefix_caching;
-    int retention_interval; /* tokens between periodic checkpoints; 0: none; -1: automatic */
+    int retention_interval; /* tokens between periodic checkpoints; 0: none; -1: the default */
 } lt_scheduler_config;
 
 /* The pages with which one request of `length` tokens, prompt plus output, is sure to finish. */

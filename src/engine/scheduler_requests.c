@@ -3,16 +3,8 @@
 
 #include <stdlib.h>
 
-/* Automatic checkpoints lie a power of two apart: far enough to cost less memory than the rows between them,
- * and at least this far. */
-enum { MIN_RETENTION_INTERVAL = 1024 };
-
-static int automatic_interval(const lt_geometry *geometry) {
-    int interval = MIN_RETENTION_INTERVAL;
-    while (interval * geometry->token_bytes < geometry->state_bytes && interval < 1 << 30)
-        interval *= 2;
-    return interval;
-}
+/* At this interval Kimi-Linear's checkpoints take less memory than the rows between them. */
+enum { DEFAULT_RETENTION_INTERVAL = 8192 };
 
 int64_t lt_scheduler_pages_needed(const lt_geometry *geometry, int64_t length) {
     return lt_ceil_div(length, geometry->page_tokens) + 2 * (int64_t)geometry->pages_per_state;
@@ -36,6 +28,15 @@ static latens_status check_limits(const lt_geometry *geometry, const lt_step_lim
     return LATENS_OK;
 }
 
+/* Frees what a scheduler has before its first request. */
+static void free_unused(lt_scheduler *scheduler) {
+    lt_cache_free(&scheduler->cache);
+    free(scheduler->prefills.items);
+    free(scheduler->occupants);
+    free(scheduler->updates);
+    free(scheduler);
+}
+
 latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_scheduler **scheduler,
                                   latens_error *error) {
     LT_TRY(check_limits(&config->geometry, &config->limits, error));
@@ -45,7 +46,7 @@ latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_schedule
     size_t seats = (size_t)config->limits.seats;
     made->limits = config->limits;
     made->retention_interval =
-        config->retention_interval < 0 ? automatic_interval(&config->geometry) : config->retention_interval;
+        config->retention_interval < 0 ? DEFAULT_RETENTION_INTERVAL : config->retention_interval;
     made->occupants = calloc(seats, sizeof *made->occupants);
     made->updates = calloc(seats, sizeof *made->updates);
     latens_status status = made->occupants && made->updates && LT_VEC_RESERVE(&made->prefills, seats)
@@ -55,7 +56,7 @@ latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_schedule
     if (status == LATENS_OK)
         *scheduler = made;
     else
-        lt_scheduler_destroy(made);
+        free_unused(made);
     return status;
 }
 
@@ -70,11 +71,7 @@ void lt_scheduler_destroy(lt_scheduler *scheduler) {
     }
     for (int lane = 0; lane < LT_STEPS_IN_FLIGHT; lane++)
         free(scheduler->flights[lane].items);
-    lt_cache_free(&scheduler->cache);
-    free(scheduler->prefills.items);
-    free(scheduler->occupants);
-    free(scheduler->updates);
-    free(scheduler);
+    free_unused(scheduler);
 }
 
 /* Where the request is in the queue, or would go. */

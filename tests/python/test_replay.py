@@ -145,7 +145,7 @@ def test_hit_rate_of_the_conversation_trace(bench, data_dir, cache_tokens, targe
 @pytest.mark.parametrize(("pattern", "target"), [("agent/*.json", 0.99), ("conversation_trace.jsonl", 0.95)])
 def test_a_hybrid_model_comes_near_the_ideal_on_any_ranks(bench, data_dir, kimi_linear, pattern, target):
     flags = ["--model", kimi_linear, "--trace", *sorted((data_dir / "traces").glob(pattern))]
-    one, eight = (bench("replay", *flags, "-dcp", ranks) for ranks in (1, 8))
+    one, eight = bench("replay", *flags), bench("replay", *flags, "-dcp", 8, "-tp", 1)
     assert one["hit_rate"] >= target * one["ideal_hit_rate"]
     assert one["missed_no_state_tokens"] > 0
     assert one == eight

@@ -141,8 +141,7 @@ static void check_admission(trial *t, size_t index) {
 
 /* The traffic. */
 
-/* A request may write only to pages that no other has in its table, whether or not that one is in the step.
- */
+/* A request writes only to pages that no other has in its table, even one that is not in the step. */
 static void check_private_pages(const simulator *sim) {
     const lt_queue *running = &sim->scheduler->queues[LT_RUNNING];
     for (size_t i = 0; i < running->count; i++) {
