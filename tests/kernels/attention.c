@@ -1,5 +1,5 @@
 /* The attention back ends. */
-#include "rig.h"
+#include "caches.h"
 
 #include <stdlib.h>
 
@@ -16,17 +16,10 @@ typedef struct paged_shape {
     sequence listed[LISTED]; /* ends at a negative length */
     int crowd;               /* further sequences with one query and varied lengths */
     int window;              /* the most positions that a query sees, or 0 */
+    lt_row_format format;
     bool fp32_cache, far_pages, no_lse, nan;
     rig_size size;
 } paged_shape;
-
-static lt_attention_shape mla(int heads, int latent, int rope) {
-    return (lt_attention_shape){heads, 1, latent + rope, latent, 0};
-}
-
-static lt_attention_shape gqa(int heads, int kv_heads, int dim) {
-    return (lt_attention_shape){heads, kv_heads, dim, dim, kv_heads * dim};
-}
 
 static int list_sequences(const paged_shape *shape, sequence *sequences) {
     int count = 0;
@@ -40,17 +33,13 @@ static int list_sequences(const paged_shape *shape, sequence *sequences) {
 /* Scatters the sequences' rows over pages. All other rows stay NaN, and so does page 0. */
 static void make_cache(rig *r, const sequence *sequences, int count, bool far_pages, lt_paged_rows *cache,
                        lt_attention_batch *batch) {
-    cache->page_count = 2;
+    int page_count = 2;
     for (int s = 0; s < count; s++) {
         int pages = (int)lt_ceil_div(sequences[s].length, cache->page_size);
-        cache->page_count += pages;
+        page_count += pages;
         batch->table_stride = LT_MAX(batch->table_stride, pages + 1);
     }
-    size_t row_bytes = (size_t)cache->width * lt_dtype_bytes(cache->dtype);
-    size_t kept = lt_device_align(row_bytes * (size_t)cache->page_size + 1) + 128;
-    cache->page_bytes =
-        (int64_t)(kept + (far_pages ? lt_device_align(5 * LT_GIB / (size_t)cache->page_count) : 0));
-    cache->data = rig_pages(r, cache->page_count, kept, (size_t)cache->page_bytes);
+    make_pages(r, cache, page_count, far_pages);
 
     size_t table_bytes = (size_t)count * (size_t)batch->table_stride * sizeof(int32_t);
     batch->page_tables = rig_memory(r, table_bytes);
@@ -61,8 +50,7 @@ static void make_cache(rig *r, const sequence *sequences, int count, bool far_pa
         for (int first = 0; first < sequences[s].length; first += cache->page_size) {
             int rows = LT_MIN(cache->page_size, sequences[s].length - first);
             *table = 1 + *next++;
-            rig_randomize(r, rig_host(r, lt_paged_row(cache, *table++, 0)), cache->dtype,
-                          (size_t)rows * (size_t)cache->width, 0, 1);
+            fill_rows(r, cache, *table++, rows);
         }
     }
     free(order);
@@ -94,22 +82,14 @@ static void make_batch(rig *r, const sequence *sequences, int count, int window,
     batch->visible = make_visible(r, sequences, count, batch->tokens, window);
 }
 
-/* The LSE comes from fp32 sums of exact products, so bf16 leaves it nearly as it is. */
-static float *make_lse(rig *r, int tokens, int heads) {
-    return rig_table(r, tokens, heads, LT_F32, r->dtype == LT_F32 ? 2e-5f : 1e-3f);
-}
-
 static void paged_case(rig *r, const void *parameters) {
     const paged_shape *p = parameters;
     lt_attention_shape shape = p->shape;
     /* Scores with a deviation of 2, so that a few keys matter most. */
     lt_attend_paged_args args = {.shape = shape, .scale = 2 / sqrtf((float)shape.key_dim)};
-    args.cache = (lt_paged_rows){.dtype = rig_cache_dtype(r, p->fp32_cache ? LT_F32 : LT_BF16),
-                                 .width = shape.value_offset ? 2 * shape.value_offset : shape.key_dim,
-                                 .page_size = p->page_size};
-    int expanded = shape.value_offset ? 0 : shape.value_dim / 4;
-    if (!rig_accepts(
-            r, &(lt_attention_needs){shape, expanded, expanded, r->dtype, args.cache.dtype, p->page_size}))
+    args.cache = describe_cache(r, shape, p->format, p->fp32_cache ? LT_F32 : LT_BF16, p->page_size);
+    lt_attention_needs needs = needs_of(r, shape, &args.cache);
+    if (!rig_accepts(r, &needs))
         return;
     sequence sequences[MAX_SEQUENCES];
     int count = list_sequences(p, sequences);
@@ -130,7 +110,7 @@ static void paged_case(rig *r, const void *parameters) {
         rows += sequences[s].length;
         pairs += (double)sequences[s].queries * (sequences[s].length - (sequences[s].queries - 1) / 2.0);
     }
-    rig_work(r, rows * args.cache.width * lt_dtype_bytes(args.cache.dtype),
+    rig_work(r, rows * (double)lt_row_bytes(p->format, args.cache.dtype, args.cache.width),
              2 * pairs * shape.heads * (shape.key_dim + shape.value_dim));
     while (rig_repeat(r))
         r->attention->attend_paged(r->exec, &args);
@@ -202,10 +182,9 @@ static void gather_case(rig *r, const void *parameters) {
     static const sequence sequences[] = {{0, 300}, {0, 70}};
     static const lt_slice slice = {2, {{1, 0, 1, 0, 201, 99}, {0, 1, 1, 201, 70, 0}}};
     lt_gather_args args = {.slice = &slice};
-    args.cache = (lt_paged_rows){.dtype = rig_cache_dtype(r, p->fp32_cache ? LT_F32 : LT_BF16),
-                                 .width = p->shape.key_dim,
-                                 .page_size = p->page_size};
-    if (!rig_accepts(r, &(lt_attention_needs){p->shape, 128, 128, r->dtype, args.cache.dtype, p->page_size}))
+    args.cache = describe_cache(r, p->shape, p->format, p->fp32_cache ? LT_F32 : LT_BF16, p->page_size);
+    lt_attention_needs needs = needs_of(r, p->shape, &args.cache);
+    if (!rig_accepts(r, &needs))
         return;
     lt_attention_batch batch = {0};
     make_cache(r, sequences, LT_COUNT(sequences), p->far_pages, &args.cache, &batch);
@@ -245,8 +224,8 @@ static void merge_case(rig *r, const void *parameters) {
 }
 
 static void check_paged(paged_shape p) {
-    rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %d heads of %d, pages of %d", p.name,
-                        p.shape.heads, p.shape.key_dim, p.page_size);
+    rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %s, %d heads of %d, pages of %d", p.name,
+                        format_name(p.format), p.shape.heads, p.shape.key_dim, p.page_size);
 }
 
 static void check_paged_shapes(void) {
@@ -288,6 +267,37 @@ static void check_paged_shapes(void) {
                               .size = RIG_LARGE});
     check_paged(
         (paged_shape){"long context", mla(16, 512, 64), 64, .listed = {{1, 40000}, end}, .size = RIG_LARGE});
+}
+
+static void check_fp8_shape(lt_attention_shape shape, lt_row_format format) {
+    const sequence end = {0, -1};
+    const paged_shape cases[] = {
+        {"empty sequences", shape, 64, .listed = {{1, 5}, {1, 0}, {0, 0}, {1, 130}, end}},
+        {"drafts", shape, 1, .listed = {{2, 65}, {1, 64}, {3, 2}, end}, .no_lse = true},
+        {"split", shape, 256, .listed = {{1, 2100}, {2, 200}, end}},
+        {"mixed", shape, 16, .listed = {{1, 200}, {7, 7}, {40, 50}, end}},
+        {"window", shape, 32, .listed = {{1, 300}, {9, 150}, end}, .window = 70, .far_pages = true},
+        {"nan", shape, 16, .listed = {{1, 20}, {1, 300}, {2, 40}, end}, .nan = true},
+        {"crowd", shape, 16, .listed = {end}, .crowd = 150, .size = RIG_LARGE}};
+    for (size_t i = 0; i < LT_COUNT(cases); i++) {
+        paged_shape p = cases[i];
+        p.format = format;
+        p.size = shape.heads > 16 && i > 0 ? RIG_LARGE : p.size;
+        check_paged(p);
+    }
+    paged_shape p = {.shape = shape, .page_size = 16, .format = format, .far_pages = shape.heads == 16};
+    if (!shape.value_offset)
+        rig_check_attention(gather_case, &p, RIG_SMALL, "gather %s rows of %d for %d heads",
+                            format_name(format), shape.key_dim, shape.heads);
+}
+
+void check_fp8_attention(void) {
+    const lt_attention_shape shapes[] = {mla(16, 512, 64), mla(40, 512, 64), mla(5, 256, 32), mla(3, 100, 10),
+                                         gqa(9, 3, 64),    gqa(4, 4, 128),   gqa(6, 2, 38)};
+    for (size_t i = 0; i < LT_COUNT(shapes); i++)
+        check_fp8_shape(shapes[i], LT_ROWS_FP8);
+    check_fp8_shape(mla(12, 512, 64), LT_ROWS_FP8_DS_MLA);
+    check_fp8_shape(mla(128, 512, 64), LT_ROWS_FP8_DS_MLA);
 }
 
 void check_attention(void) {

@@ -90,5 +90,7 @@ void check_experts(void);
 void check_kda(void);
 void check_sampling(void);
 void check_attention(void);
+void check_fp8_attention(void);
+void check_sparse_attention(void);
 
 #endif

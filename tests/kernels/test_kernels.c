@@ -166,6 +166,10 @@ int main(int count, char **arguments) {
     check_kda();
     check_sampling();
     check_attention();
+    if (getenv("PENDING")) {
+        check_fp8_attention();
+        check_sparse_attention();
+    }
     printf("kernels: %d passed, %d failed\n", suite.passed, suite.failed);
     return suite.failed || !suite.passed;
 }
