@@ -259,6 +259,12 @@ static void check_paged_shapes(void) {
         check_paged(
             (paged_shape){"append", shape, 64, .listed = {{1, 9}, {160, 420}, end}, .size = RIG_LARGE});
     }
+    /* Widths that fill only part of a tile, or more than one. */
+    const lt_attention_shape widths[] = {mla(40, 256, 32), mla(16, 256, 64), mla(5, 512, 32), mla(2, 640, 64),
+                                         gqa(4, 2, 40),    gqa(6, 2, 96),    gqa(2, 1, 256)};
+    for (size_t i = 0; i < LT_COUNT(widths); i++)
+        check_paged((paged_shape){"uncommon width", widths[i], 16,
+                                  .listed = {{1, 300}, {widths[i].heads < 16 ? 9 : 1, 70}, end}});
     check_paged((paged_shape){"70,000 heads in all", mla(128, 512, 64), 16, .listed = {{550, 550}, end},
                               .window = 3, .size = RIG_LARGE});
     check_paged(
