@@ -3,7 +3,8 @@
 #include "kernels/ref/ref.h"
 
 const char *format_name(lt_row_format format) {
-    return format == LT_ROWS_PLAIN ? "plain" : format == LT_ROWS_FP8 ? "fp8" : "fp8_ds_mla";
+    static const char *const names[] = {"plain", "fp8", "fp8_ds_mla", "fp8 key"};
+    return names[format];
 }
 
 lt_paged_rows describe_cache(const rig *r, lt_attention_shape shape, lt_row_format format, lt_dtype plain,

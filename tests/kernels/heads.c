@@ -1,5 +1,5 @@
 /* Rotary positions, cache updates and MLA's absorbed projections. */
-#include "rig.h"
+#include "caches.h"
 
 #include <stdlib.h>
 
@@ -27,6 +27,8 @@ typedef struct head_shape {
     lt_dtype stored;
     int page_size;
     size_t page_gap;
+    bool indexer; /* a LayerNorm, and the rotated part comes first */
+    lt_row_format format;
 } head_shape;
 
 static lt_head_transform make_transform(rig *r, const head_shape *shape, int tokens) {
@@ -34,6 +36,9 @@ static lt_head_transform make_transform(rig *r, const head_shape *shape, int tok
                                    shape->rope_dim, shape->interleaved, NULL};
     if (shape->norm_dim)
         transform.norm = rig_norm(r, shape->norm_dim);
+    if (shape->norm_dim && shape->indexer)
+        transform.norm_bias = rig_vector(r, (size_t)shape->norm_dim, 0, 0.5f);
+    transform.rope_first = shape->indexer;
     if (!shape->rope_dim)
         return transform;
     transform.rotations = rig_table(r, tokens, shape->rope_dim, LT_F32, 0);
@@ -55,21 +60,58 @@ static void transform_case(rig *r, const void *parameters) {
         r->kernels->transform(r->exec, &args);
 }
 
-static void cache_update_case(rig *r, const void *parameters) {
-    const head_shape *shape = parameters;
-    lt_paged_rows cache = {.dtype = rig_cache_dtype(r, shape->stored),
+static lt_paged_rows make_empty_cache(rig *r, const head_shape *shape) {
+    lt_paged_rows cache = {.dtype = shape->format ? LT_E4M3 : rig_cache_dtype(r, shape->stored),
                            .width = shape->heads * shape->head_dim + shape->plain,
                            .page_size = shape->page_size,
-                           .page_count = shape->tokens / shape->page_size + 3};
-    size_t bytes = (size_t)cache.page_size * (size_t)cache.width * lt_dtype_bytes(cache.dtype);
+                           .page_count = shape->tokens / shape->page_size + 3,
+                           .format = shape->format};
+    cache.scales = (lt_layer_scales){0.37f, 0.011f, shape->plain ? cache.width - shape->plain : cache.width};
+    size_t bytes = (size_t)(cache.page_size * lt_row_bytes(cache.format, cache.dtype, cache.width));
     size_t kept = lt_device_align(bytes + 1);
     cache.page_bytes = (int64_t)(kept + shape->page_gap);
     cache.data = rig_pages(r, cache.page_count, kept, (size_t)cache.page_bytes);
-    rig_allow(r, cache.data, cache.dtype, rig_tolerance(r));
+    return cache;
+}
 
+/* Rows that test scales and saturation: zero tiles, a last 64 far above the rest, huge and tiny values. */
+static void add_extremes(rig *r, lt_rows input, int width) {
+    for (int i = 0; i < width; i++) {
+        float x = lt_random_element(0, (uint64_t)i);
+        rig_set(r, input, 0, i, i / LT_DS_TILE % 2 ? x : 0);
+        rig_set(r, input, 1, i, i < width - LT_DS_ROPE ? x : 100 * x);
+        rig_set(r, input, 3, i, 3000 * x);
+        rig_set(r, input, 4, i, 1e-6f * x);
+        rig_set(r, input, 5, i, i % 16 ? (float)(i % 64 - 32) : 448); /* ties, and a scale of exactly 1 */
+    }
+}
+
+static void decode_cache(rig *r, const lt_paged_rows *cache, float *decoded) {
+    for (int page = 0; page < cache->page_count; page++) {
+        lt_paged_rows host = *cache;
+        host.data = rig_host(r, lt_paged_row(cache, page, 0));
+        for (int row = 0; row < cache->page_size; row++)
+            for (int i = 0; i < cache->width; i++)
+                *decoded++ = lt_row_element(&host, 0, row, i);
+    }
+}
+
+/* FP8 rows must match byte for byte, unless a transform comes first. Then a rounding can fall either way. */
+static void cache_update_case(rig *r, const void *parameters) {
+    const head_shape *shape = parameters;
+    lt_paged_rows cache = make_empty_cache(r, shape);
     lt_cache_update_args args = {.tokens = shape->tokens, .cache = cache};
     args.input = rig_input(r, args.tokens, cache.width, r->dtype, 2);
     args.transform = make_transform(r, shape, args.tokens);
+    float *decoded = NULL;
+    if (cache.format == LT_ROWS_PLAIN) {
+        rig_allow(r, cache.data, cache.dtype, rig_tolerance(r));
+    } else if (shape->norm_dim || shape->rope_dim) {
+        rig_allow(r, cache.data, cache.dtype, -1);
+        decoded = rig_table(r, cache.page_count * cache.page_size, cache.width, LT_F32, 0.125f);
+    } else {
+        add_extremes(r, args.input, cache.width);
+    }
     int32_t *slots = rig_permutation(r, cache.page_count * cache.page_size);
     for (int t = 2; t < args.tokens; t += 5)
         slots[t] = -1;
@@ -78,6 +120,8 @@ static void cache_update_case(rig *r, const void *parameters) {
     rig_scratch(r, lt_base_scratch(r->target));
     while (rig_repeat(r))
         r->kernels->cache_update(r->exec, &args);
+    if (decoded)
+        decode_cache(r, &cache, rig_host(r, decoded));
 }
 
 static lt_up_projection make_up(rig *r, const head_shape *shape, int tokens) {
@@ -112,6 +156,34 @@ static void expand_values_case(rig *r, const void *parameters) {
     args.output = rig_output(r, args.tokens, shape->heads * shape->value_dim, r->dtype, rig_tolerance(r));
     while (rig_repeat(r))
         r->kernels->expand_values(r->exec, &args);
+}
+
+void check_sparse_rows(void) {
+    static const head_shape rows[] = {
+        {40, 1, 128, 128, 64, false, .stored = LT_BF16, .page_size = 64, .indexer = true},
+        {9, 64, 128, 0, 64, true, .stored = LT_F32, .page_size = 16, .indexer = true},
+        {5, 3, 38, 27, 6, true, .plain = 3, .stored = LT_BF16, .page_size = 4, .indexer = true},
+        {40, 1, 576, .page_size = 16, .format = LT_ROWS_FP8},
+        {40, 1, 576, 512, 64, true, .page_size = 64, .format = LT_ROWS_FP8},
+        {33, 3, 38, .plain = 114, .page_size = 1, .format = LT_ROWS_FP8},
+        {70, 8, 128, 128, 128, false, .plain = 1024, .page_size = 16, .format = LT_ROWS_FP8},
+        {70, 1, 576, .page_size = 64, .format = LT_ROWS_FP8_DS_MLA},
+        {9, 1, 576, 512, 64, true, .page_size = 1, .format = LT_ROWS_FP8_DS_MLA},
+        {20, 1, 576, 512, 64, false, .page_size = 16, .page_gap = 1100 * LT_MIB,
+         .format = LT_ROWS_FP8_DS_MLA},
+        {300, 1, 128, .page_size = 64, .format = LT_ROWS_FP8_KEYS},
+        {9, 1, 36, .page_size = 1, .format = LT_ROWS_FP8_KEYS},
+        {9, 2, 64, .plain = 64, .page_size = 4, .format = LT_ROWS_FP8_KEYS},
+        {40, 1, 128, 128, 64, false, .page_size = 16, .indexer = true, .format = LT_ROWS_FP8_KEYS},
+        {7, 1, 32, 32, 16, true, .page_size = 256, .indexer = true, .format = LT_ROWS_FP8_KEYS},
+    };
+    for (const head_shape *s = rows; s < rows + LT_COUNT(rows); s++) {
+        if (s->format == LT_ROWS_PLAIN)
+            rig_check(transform_case, s, RIG_SMALL, "transform %d x %d x %d", s->tokens, s->heads,
+                      s->head_dim);
+        rig_check(cache_update_case, s, RIG_SMALL, "cache_update %d x %d x %d, %s pages of %d", s->tokens,
+                  s->heads, s->head_dim, format_name(s->format), s->page_size);
+    }
 }
 
 void check_heads(void) {

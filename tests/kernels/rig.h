@@ -86,6 +86,9 @@ bool rig_repeat(rig *r);
 /* The cases, by file. */
 void check_dense(void);
 void check_heads(void);
+void check_sparse_rows(void);
+void check_indexer(void);
+void check_streams(void);
 void check_experts(void);
 void check_kda(void);
 void check_sampling(void);

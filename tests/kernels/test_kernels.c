@@ -162,6 +162,11 @@ int main(int count, char **arguments) {
     }
     check_dense();
     check_heads();
+    if (getenv("PENDING")) {
+        check_sparse_rows();
+        check_indexer();
+        check_streams();
+    }
     check_experts();
     check_kda();
     check_sampling();

@@ -1,0 +1,81 @@
+/* HY V4's residual streams and its gate on attention. */
+#include "rig.h"
+
+typedef struct gate_shape {
+    int tokens, heads, head_dim;
+    bool sinks, gates;
+} gate_shape;
+
+static void gate_case(rig *r, const void *parameters) {
+    const gate_shape *p = parameters;
+    lt_gate_heads_args args = {.tokens = p->tokens, .heads = p->heads, .head_dim = p->head_dim};
+    args.rows = rig_input(r, p->tokens, p->heads * p->head_dim, r->dtype, 1);
+    rig_allow(r, args.rows.data, r->dtype, 2e-5f);
+    if (p->gates)
+        args.gates = rig_input(r, p->tokens, p->heads * p->head_dim, r->dtype, 3);
+    if (p->sinks) {
+        args.sinks = rig_vector(r, (size_t)p->heads, 0, 2);
+        args.lse = rig_vector(r, (size_t)p->tokens * (size_t)p->heads, 1, 3);
+        float *lse = rig_host(r, args.lse);
+        lse[0] = -INFINITY; /* a query that saw nothing */
+        lse[1] = 200;
+    }
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->gate_heads(r->exec, &args);
+}
+
+typedef struct mix_shape {
+    int tokens, count, width;
+    lt_dtype stored;
+    bool first, head;
+} mix_shape;
+
+static lt_rows changed_rows(rig *r, int tokens, int width) {
+    lt_rows rows = rig_input(r, tokens, width, LT_F32, 2);
+    rig_allow(r, rows.data, LT_F32, 2e-5f);
+    return rows;
+}
+
+static void mix_case(rig *r, const void *parameters) {
+    const mix_shape *p = parameters;
+    int tokens = rig_tokens(r, p->tokens), all = p->count * p->width,
+        mixes = p->head ? p->count : 2 * p->count;
+    lt_mix_streams_args args = {.tokens = tokens, .count = p->count, .width = p->width, .first = p->first};
+    args.streams = p->first ? rig_output(r, tokens, all, LT_F32, 2e-5f) : changed_rows(r, tokens, all);
+    args.block_output = changed_rows(r, tokens, p->width);
+    rig_set(r, args.block_output, 1, 0, NAN);
+    args.block_input = rig_output(r, tokens, p->width, LT_F32, 2e-5f);
+    args.write_gains = rig_table(r, tokens, p->count, LT_F32, 2e-5f);
+    float *gains = rig_host(r, args.write_gains);
+    for (int i = 0; i < tokens * p->count && !p->first; i++)
+        gains[i] = 1 + lt_random_element(0, (uint64_t)(i % (RIG_PERIOD * p->count))) / 2;
+    args.mixer = (lt_stream_mixer){.norm_epsilon = 0.1f, .floor = 0.01f, .magnitude = 2};
+    args.mixer.weight = rig_weights(r, 1, mixes, all, p->stored);
+    args.mixer.bias = rig_vector(r, (size_t)mixes, 0, 1);
+    args.mixer.gains = rig_vector(r, p->head ? 1 : 2, 1, 0.3f);
+    rig_scratch(r, lt_base_scratch(r->target));
+    while (rig_repeat(r))
+        r->kernels->mix_streams(r->exec, &args);
+}
+
+void check_streams(void) {
+    static const gate_shape gates[] = {
+        {1, 64, 256, true, true}, {70, 5, 27, true, true}, {9, 16, 128, true, false},
+        {3, 4, 64, false, true},  {0, 4, 64, false, true},
+    };
+    for (const gate_shape *p = gates; p < gates + LT_COUNT(gates); p++)
+        rig_check(gate_case, p, RIG_SMALL, "gate_heads %d x %d x %d", p->tokens, p->heads, p->head_dim);
+    static const mix_shape mixes[] = {
+        {1, 4, 6144, LT_F32},
+        {5, 4, 2816, LT_BF16, .first = true},
+        {300, 4, 256, LT_F32},
+        {7, 4, 1024, LT_F32, .head = true},
+        {20, 3, 101, LT_F16},
+        {3, 8, 72, LT_BF16},
+        {2, 1, 64, LT_F32, .first = true},
+        {0, 4, 64, LT_F32},
+    };
+    for (const mix_shape *p = mixes; p < mixes + LT_COUNT(mixes); p++)
+        rig_check(mix_case, p, RIG_SMALL, "mix_streams %d x %d x %d", p->tokens, p->count, p->width);
+}
