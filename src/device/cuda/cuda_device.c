@@ -116,7 +116,7 @@ static void upload(lt_device *device, void *to, const void *from, size_t bytes) 
     gpu *self = gpu_of(device);
     bool bounce = bytes >= LARGE_UPLOAD_BYTES && is_pageable(from);
     if (bounce && !self->uploader)
-        self->uploader = lt_uploader_create(device, ORDINAL);
+        self->uploader = lt_uploader_create(device);
     if (bounce && self->uploader)
         lt_uploader_send(self->uploader, to, from, bytes);
     else

@@ -8,8 +8,8 @@
 
 typedef struct lt_uploader lt_uploader;
 
-/* NULL when pinned memory is short. `destroy` accepts NULL. */
-lt_uploader *lt_uploader_create(lt_device *device, int ordinal);
+/* NULL when threads or pinned memory are short. `destroy` accepts NULL. */
+lt_uploader *lt_uploader_create(lt_device *device);
 void lt_uploader_destroy(lt_uploader *uploader);
 
 /* Queues the transfer on the device's stream. `from` is free again on return. */

@@ -43,7 +43,7 @@ static bool fills_device(const lt_device *device, lt_product product, lt_product
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product, int experts) {
     int mean = product.routing.pairs / experts;
     if (product.tokens <= TUNE("E8", 2))
-        return lt_mma_product_kernel(LT_MMA_8_TOKENS);
+        return lt_mma_product_kernel(LT_MMA_8_ROUTED);
     if (mean <= TUNE("E16", 12))
         return lt_mma_product_kernel(LT_MMA_16_TOKENS);
     if (TUNE("WG", 1) && lt_suits_wgmma(device, product))

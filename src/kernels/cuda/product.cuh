@@ -79,7 +79,7 @@ void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product
 
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
-enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
+enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_8_ROUTED, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
 lt_product_kernel lt_wgmma_product_kernel();
 bool lt_suits_wgmma(const lt_device *device,
@@ -137,14 +137,28 @@ LT_DEVICE lt_rows lt_tile_input(const lt_tile &tile, int target) {
     return lt_rows_at(part.input, target / max(part.pairs_per_input, 1), tile.group * part.input_step);
 }
 
-/* Where row i of a tile of `rows` starts. Rows past the weight's end repeat its last. */
-LT_DEVICE const void *lt_tile_weights(const lt_tile &tile, int i, int rows) {
-    const lt_product_part &part = *tile.part;
-    bool up = part.up && i >= rows / 2;
-    int64_t row = min(tile.first_row + (up ? i - rows / 2 : i), part.weight.rows - 1);
-    int64_t element = tile.group * part.weight_step + row * (part.transposed ? 1 : part.weight.columns);
-    return (const char *)(up ? part.up : part.weight.data) + element * lt_dtype_bytes(part.weight.dtype);
-}
+/* Where each of a tile's ROWS weight rows starts. Rows past the weight's end repeat its last. */
+template <int ROWS> struct lt_tile_weights {
+    const char *halves[2];
+    unsigned row_bytes, last_row, second_half_row;
+
+    __device__ lt_tile_weights(const lt_tile &tile, unsigned element_bytes) {
+        const lt_product_part &part = *tile.part;
+        row_bytes = element_bytes * (part.transposed ? 1 : part.weight.columns);
+        last_row = part.weight.rows - 1 - tile.first_row;
+        second_half_row = part.up ? 0 : ROWS / 2;
+        uint64_t offset =
+            tile.group * part.weight_step * element_bytes + (uint64_t)tile.first_row * row_bytes;
+        halves[0] = (const char *)part.weight.data + offset;
+        halves[1] = part.up ? (const char *)part.up + offset : halves[0];
+    }
+
+    __device__ const void *operator()(unsigned i) const {
+        bool second = i >= ROWS / 2;
+        unsigned row = min(second ? i - ROWS / 2 + second_half_row : i, last_row);
+        return (second ? halves[1] : halves[0]) + (uint64_t)row * row_bytes;
+    }
+};
 
 LT_DEVICE float lt_swiglu(float gate, float up) {
     return __fdividef(gate, 1 + __expf(-gate)) * up;
@@ -154,12 +168,13 @@ LT_DEVICE float lt_swiglu(float gate, float up) {
 template <int ROWS, typename Sum>
 LT_DEVICE void lt_write_tile(const lt_product &product, const lt_tile &tile, const int *targets, Sum sum) {
     const lt_product_part &part = *tile.part;
-    int outputs = lt_tile_outputs(part, ROWS), own = threadIdx.x & (outputs - 1), row = tile.first_row + own;
+    int shift = __ffs(lt_tile_outputs(part, ROWS)) - 1;
+    int own = threadIdx.x & ((1 << shift) - 1), row = tile.first_row + own;
     if (row >= part.weight.rows)
         return;
     lt_rows output = lt_rows_at(part.output, 0, tile.group * part.output_step + row);
     float bias = part.bias ? part.bias[row] : 0;
-    for (int i = threadIdx.x / outputs, step = blockDim.x / outputs; i < tile.count; i += step) {
+    for (int i = threadIdx.x >> shift; i < tile.count; i += blockDim.x >> shift) {
         float value = part.up ? lt_swiglu(sum(i, own), sum(i, own + ROWS / 2)) : sum(i, own) + bias;
         /* An element has one writer. The atomic only spares it the trip to read the old value. */
         if (product.accumulate)

@@ -23,7 +23,7 @@ template <int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_, int
     static constexpr bool FUSES_NORM = TOKENS == 8;
 
     /* Where an octet lies within a stage. The XOR puts eight rows' octets in different banks. */
-    LT_DEVICE int offset(int row, int octet) {
+    LT_DEVICE unsigned offset(unsigned row, unsigned octet) {
         return row * ROW_BYTES + (octet ^ row % 8) * 16;
     }
 };
@@ -32,44 +32,73 @@ template <int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_, int
 struct ring_layout {
     int input_offset; /* bytes */
     int token_rows;   /* in a stage: no tile has more tokens */
+    int evict, prefetch;
 };
 
-/* One thread's share in filling a ring with up to ROWS rows. */
+LT_DEVICE uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+/* lt_copy_async to `line` ^ `swizzle`. The XOR must come last: if ptxas 13.0 can fold an addition into the
+ * address of a copy with a policy, it emits an illegal instruction. */
+LT_DEVICE void copy_with_policy(uint32_t line, uint32_t swizzle, const void *from, bool present,
+                                uint64_t policy) {
+    asm volatile("{ .reg .b32 to; xor.b32 to, %0, %1;"
+                 "cp.async.cg.shared.global.L2::cache_hint [to], [%2], 16, %3, %4; }" ::"r"(line),
+                 "r"(swizzle), "l"(from), "r"(present ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
+/* One thread's share in filling a ring whose stages have up to ROWS rows. */
 template <typename T, int ROWS> struct ring_filler {
     static constexpr int COPIES = (ROWS + T::ROWS_PER_COPY - 1) / T::ROWS_PER_COPY;
     const lt_bf16 *sources[COPIES];
     uint32_t ring;
     int stage_bytes, rows, columns;
+    uint64_t policy;
 
     template <typename Source>
-    __device__ ring_filler(uint32_t ring, int stage_rows, int rows, int columns, Source source)
-        : ring(ring), stage_bytes(stage_rows * T::ROW_BYTES), rows(rows), columns(columns) {
+    __device__ ring_filler(uint32_t ring, int stage_rows, int rows, int columns, bool read_once,
+                           Source source)
+        : ring(ring), stage_bytes(stage_rows * T::ROW_BYTES), rows(rows), columns(columns),
+          policy(cache_policy(read_once)) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
-            sources[i] = row(i) < rows ? (const lt_bf16 *)source(row(i)) : NULL;
+            sources[i] = has(i) ? (const lt_bf16 *)source(row(i)) : NULL;
     }
 
-    LT_DEVICE int row(int copy) {
+    LT_DEVICE unsigned row(int copy) {
+        __builtin_assume(threadIdx.x < THREADS);
         return threadIdx.x / T::OCTETS + copy * T::ROWS_PER_COPY;
     }
 
-    __device__ __forceinline__ void fill(int step) const {
+    __device__ __forceinline__ bool has(int copy) const {
+        return row(copy) < rows;
+    }
+
+    __device__ __forceinline__ void fill(unsigned step) const {
         if (step * T::COLUMNS >= columns)
             return;
-        int octet = threadIdx.x % T::OCTETS, column = step * T::COLUMNS + octet * LT_OCTET;
-        uint32_t stage = ring + step % T::STAGES * stage_bytes;
+        unsigned octet = threadIdx.x % T::OCTETS, column = step * T::COLUMNS + octet * LT_OCTET;
+        uint32_t first = ring + step % T::STAGES * stage_bytes + octet * 16;
         bool present = column < columns;
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
-            if (row(i) < rows)
-                lt_copy_async(stage + T::offset(row(i), octet), sources[i] + (present ? column : 0), present);
+            if (has(i))
+                copy_with_policy(first + row(i) * T::ROW_BYTES, row(i) % 8 * 16,
+                                 sources[i] + (present ? column : 0), present, policy);
     }
 };
 
 /* One warp's part of the tile. */
 template <typename T> struct warp_sums {
     float sums[T::ROW_FRAGMENTS][T::TOKEN_FRAGMENTS][4] = {};
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    unsigned lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
     int first_row = warp % T::ROW_WARPS * T::ROW_FRAGMENTS * 16;
     int first_token = warp / T::ROW_WARPS % T::TOKEN_WARPS * T::TOKEN_FRAGMENTS * 8;
     int slice = warp / (T::ROW_WARPS * T::TOKEN_WARPS); /* of a stage's columns */
@@ -153,17 +182,26 @@ static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
     }
 
     int columns = tile.part->weight.columns;
-    ring_filler<T, T::ROWS> weights(lt_shared_address(rings), T::ROWS, T::ROWS, columns,
-                                    [&](int row) { return lt_tile_weights(tile, row, T::ROWS); });
+    bool read_once = layout.evict && (tile.part->pairs_per_input || product.tokens <= T::TOKENS);
+    lt_tile_weights<T::ROWS> rows(tile, sizeof(lt_bf16));
+    ring_filler<T, T::ROWS> weights(lt_shared_address(rings), T::ROWS, T::ROWS, columns, read_once, rows);
+
 #pragma unroll
     for (int step = 0; step < T::STAGES; step++)
         weights.fill(step);
+#if __CUDA_ARCH__ >= 900
+    int rest = 2 * (columns - T::STAGES * T::COLUMNS);
+    if (layout.prefetch > (tile.part->pairs_per_input ? 1 : 0) && threadIdx.x < T::ROWS && rest > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                         (const lt_bf16 *)rows(threadIdx.x) + T::STAGES * T::COLUMNS),
+                     "r"(min(rest, 4096)), "l"(weights.policy));
+#endif
     if (threadIdx.x < tile.count)
         targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
     __syncthreads();
     bool normalized = T::FUSES_NORM && product.norm.weight;
     ring_filler<T, T::TOKENS> inputs(weights.ring + layout.input_offset, layout.token_rows,
-                                     normalized ? 0 : tile.count, columns,
+                                     normalized ? 0 : tile.count, columns, false,
                                      [&](int i) { return lt_tile_input(tile, targets[i]).data; });
     if (normalized)
         normalize_inputs<T>(product, rings + layout.input_offset);
@@ -178,8 +216,8 @@ static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
     }
 
     warp_sums<T> own;
-    for (int step = 0; step * T::COLUMNS < columns; step++) {
-        int stage = step % T::STAGES;
+    for (unsigned step = 0; step * T::COLUMNS < columns; step++) {
+        unsigned stage = step % T::STAGES;
         lt_wait_for_copies<T::STAGES - 1>();
         __syncthreads();
         own.add(weights.ring + stage * weights.stage_bytes,
@@ -208,7 +246,8 @@ template <typename T> static void launch(lt_device *device, const lt_product &pr
     for (int p = 0; p < product.part_count; p++)
         steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
     int stages = LT_MIN(steps, T::STAGES);
-    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
+    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS), TUNE("EV", 1),
+                          TUNE("PF", 0)};
     size_t input_bytes = (product.norm.weight ? steps : stages) * layout.token_rows * T::ROW_BYTES;
     size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);
     lt_launch(device, multiply<T>,
@@ -224,16 +263,21 @@ template <typename T> static lt_product_kernel kernel_for() {
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile) {
     switch (tile) {
     case LT_MMA_8_TOKENS:
-        if (TUNE("A", 0) == 1)
+    case LT_MMA_8_ROUTED: {
+        int v = tile == LT_MMA_8_TOKENS ? TUNE("A", 4) : TUNE("R", 2);
+        if (v == 3)
             return kernel_for<tiling<16, 8, 512, 3, 1, 1>>();
-        if (TUNE("A", 0) == 2)
+        if (v == 2)
             return kernel_for<tiling<16, 8, 512, 2, 1, 1>>();
+        if (v == 5)
+            return kernel_for<tiling<32, 8, 256, 3, 2, 1>>();
+        if (v == 6)
+            return kernel_for<tiling<16, 8, 256, 3, 1, 1>>();
         return kernel_for<tiling<16, 8, 512, 4, 1, 1>>();
+    }
     case LT_MMA_16_TOKENS:
         if (TUNE("B", 0) == 1)
             return kernel_for<tiling<32, 16, 256, 2, 2, 1>>();
-        if (TUNE("B", 0) == 2)
-            return kernel_for<tiling<64, 16, 128, 3, 4, 1>>();
         return kernel_for<tiling<32, 16, 256, 3, 2, 1>>();
     case LT_MMA_64_TOKENS:
         return kernel_for<tiling<64, 64, 128, 3, 2, 2>>();

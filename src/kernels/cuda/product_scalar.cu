@@ -18,6 +18,7 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
     __syncthreads();
 
     const lt_weight &weight = tile.part->weight;
+    lt_tile_weights<ROWS> rows(tile, lt_dtype_bytes(weight.dtype));
     int64_t column_stride = tile.part->transposed ? weight.rows : 1;
     int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
     float sums[PER_THREAD] = {};
@@ -26,8 +27,8 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
         bool present = column < weight.columns;
 #pragma unroll 4
         for (int i = threadIdx.x / COLUMNS; i < ROWS; i += WARPS * LT_WARP / COLUMNS) {
-            const void *row = lt_tile_weights(tile, i, ROWS);
-            weights[i][own] = present ? lt_read(row, weight.dtype, column * column_stride) : 0;
+
+            weights[i][own] = present ? lt_read(rows(i), weight.dtype, column * column_stride) : 0;
             inputs[i][own] =
                 present && i < tile.count ? lt_read(lt_tile_input(tile, targets[i]), 0, column) : 0;
         }

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/common.cuh"
 
-/* Both zeros have one key. That of -infinity is above 1, and NaN has no particular one. */
+/* Both zeros have one key. That of -infinity is above 1, and a NaN's lies beyond an infinity's. */
 LT_DEVICE uint32_t lt_key_of(float value) {
     uint32_t bits = __float_as_uint(__fadd_rn(value, 0));
     return bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u);

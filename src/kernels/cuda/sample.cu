@@ -213,6 +213,21 @@ LT_DEVICE mass sum_from(mass own, mass &total) {
     return own;
 }
 
+/* Also visits some NaN, whose key lies outside every range. Loads are issued in batches, since none can pass
+ * the atomics of an earlier visit. */
+template <typename Visit> LT_DEVICE void for_each_logit(const sample_row &row, Visit visit) {
+    constexpr int IN_FLIGHT = 16;
+    for (int first = threadIdx.x; first < row.vocab; first += IN_FLIGHT * CUT_THREADS) {
+        float logits[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            logits[i] = first + i * CUT_THREADS < row.vocab ? row.adjusted[first + i * CUT_THREADS] : NAN;
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            visit(logits[i]);
+    }
+}
+
 /* The highest floor, no lower than the given one, that keeps top_k tokens, or top_p of the probability. */
 LT_DEVICE float raise_floor(const sample_row &row, float top, float floor, bool weighted) {
     static_assert(BINS == CUT_THREADS, "a thread for each bin");
@@ -225,16 +240,14 @@ LT_DEVICE float raise_floor(const sample_row &row, float top, float floor, bool 
         int shift = max(32 - __clz(span) - DIGIT_BITS, 0);
         bins[threadIdx.x] = 0;
         __syncthreads();
-#pragma unroll 8
-        for (int token = threadIdx.x; token < row.vocab; token += CUT_THREADS) {
-            float logit = row.adjusted[token];
+        for_each_logit(row, [&](float logit) {
             uint32_t offset = lt_key_of(logit) - low;
             if (offset > span)
-                continue;
+                return;
             float exponent = logit == top ? 0 : (logit - top) * inverse_temperature;
             if (mass amount = weighted ? (mass)(expf(exponent) * MASS_OF_TOP) : 1)
                 add_mass(&bins[offset >> shift], amount);
-        }
+        });
         __syncthreads();
         mass total, own = bins[threadIdx.x], kept = sum_from(own, total);
         if (!wanted)
@@ -261,7 +274,7 @@ LT_DEVICE float find_floor(const sample_row &row, float top) {
     return settings->top_p < 1 ? raise_floor(row, top, floor, true) : floor;
 }
 
-static __global__ void __launch_bounds__(CUT_THREADS) cut(sampler all) {
+static __global__ void __launch_bounds__(CUT_THREADS, 1) cut(sampler all) {
     lt_let_next_start();
     lt_wait_for_inputs();
     sample_row row(all);
