@@ -200,6 +200,7 @@ static void check_paged_shapes(void) {
                               .window = 3, .size = RIG_LARGE});
     check_paged(
         (paged_shape){"70,000 heads in all", gqa(64, 8, 64), 16, .listed = {{1100, 1100}, end}, .window = 3});
+    check_paged((paged_shape){"widest rows", mla(20, 2048, 256), 16, .listed = {{2, 200}, end}});
     check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
                               .size = RIG_LARGE});
     check_paged(

@@ -211,6 +211,8 @@ void check_heads(void) {
         {64, 4, 192, 0, 0, false, 64, 512, 128, .stored = LT_F32},
         {300, 3, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
         {6, 5, 46, 0, 10, true, 0, 100, 27, .stored = LT_BF16},
+        {2, 2, 576, 0, 64, true, 0, 1100, 500, .stored = LT_BF16},
+        {70, 1, 576, 0, 64, true, 0, 2048, 512, .stored = LT_BF16},
         {0, 1, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
         {64, 128, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
     };

@@ -254,6 +254,6 @@ const char *lt_cpu_refusal(const lt_device *device, const lt_attention_needs *ne
         return "it takes float32 activations only";
     if (shape.key_dim + shape.value_dim > FLASH_MAX_DIMS ||
         needs->nope_dim + rope_dim + needs->expanded_value_dim > FLASH_MAX_DIMS)
-        return "it takes heads whose key and value have up to 4,096 elements together";
+        return "it takes heads whose key and value have up to 5,120 elements together";
     return NULL;
 }

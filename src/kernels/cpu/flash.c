@@ -28,7 +28,7 @@ typedef struct running {
 
 int lt_flash_lanes(const lt_flash *flash) {
     int panels = LANE_BYTES / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
-    return LT_MIN(panels * PANEL_LANES, FLASH_MAX_LANES);
+    return LT_MIN(LT_MAX(panels, 1) * PANEL_LANES, FLASH_MAX_LANES);
 }
 
 lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int first, int count) {

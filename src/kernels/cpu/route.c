@@ -33,8 +33,8 @@ static int keep_best_groups(const lt_router *router, float *ranks, int32_t *ids)
     for (int i = lt_find_largest(group_ranks, router->groups, router->chosen_groups, best); i > 0; i--)
         kept[best[i - 1]] = true;
     int count = 0;
-    for (int e = 0; e < router->weight.rows; e++)
-        if (kept[e / size]) {
+    for (int g = 0; g < router->groups; g++)
+        for (int e = g * size; kept[g] && e < (g + 1) * size; e++) {
             ranks[count] = ranks[e];
             ids[count++] = e;
         }
