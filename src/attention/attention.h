@@ -13,7 +13,16 @@ typedef struct lt_attention_layer {
     float scale;
     lt_head_transform row_transform, query_transform;
     lt_up_projection up; /* MLA only; otherwise zero */
+    bool sparse;         /* MLA over the step's selection, not over all that a query sees */
+    const float *sinks;  /* [heads] logits that join the softmax's denominator; NULL unless sparse */
 } lt_attention_layer;
+
+/* The slots that each query of a sparse layer attends to. Layers lie alike in pages, so several can share
+ * one. */
+typedef struct lt_selection {
+    int k;
+    int32_t *slots, *counts; /* [tokens][k], [tokens] */
+} lt_selection;
 
 /* One step, as all attention layers see it. */
 typedef struct lt_attention_step {
@@ -24,13 +33,14 @@ typedef struct lt_attention_step {
     lt_attention_batch batch;
     const int32_t *slots;   /* [tokens] */
     const float *rotations; /* [tokens][rope_dim] */
+    lt_selection selection;
     /* Host copies of the batch's arrays. Sequences with fewer queries come first. When each has one, the work
      * queued does not depend on these, so a graph can hold it. */
     const int32_t *host_query_starts, *host_lengths, *host_seats;
 } lt_attention_step;
 
-/* `rows` is [tokens][cache.width], before the row transform. */
-void lt_cache_update(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+/* `rows` is [tokens][cache.width], before the transform. */
+void lt_cache_update(lt_exec exec, const lt_attention_step *step, lt_head_transform transform,
                      lt_paged_rows cache, lt_rows rows);
 
 /* `queries` is [tokens][heads][head_dim], before the query transform, and is overwritten. `output` is
@@ -40,6 +50,17 @@ void lt_attend(lt_exec exec, const lt_attention_step *step, const lt_attention_l
 
 /* The scratch that those two need. */
 size_t lt_attend_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+
+typedef struct lt_indexer {
+    lt_head_transform key_transform, query_transform;
+    int max_length; /* of any context */
+} lt_indexer;
+
+/* Fills the step's selection, once this step's keys are in their cache. `queries` is before its transform and
+ * is overwritten; it and `weights` are as in lt_index_scores_args. */
+void lt_select(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer, lt_paged_rows keys,
+               lt_rows queries, lt_rows weights);
+size_t lt_select_scratch(lt_target target, const lt_indexer *indexer, int k, int max_tokens);
 
 /* The fastest back end that serves the layer, or the one called `name` unless that is NULL. */
 latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,

@@ -16,7 +16,9 @@ latens_status lt_attention_choose(const lt_device *device, const char *name, con
                                 .expanded_value_dim = layer->up.value_dim,
                                 .dtype = dtype,
                                 .cache_dtype = cache.dtype,
-                                .page_size = cache.page_size};
+                                .page_size = cache.page_size,
+                                .cache_format = cache.format,
+                                .sparse = layer->sparse};
     const char *reason = "this build has no CUDA support";
     for (size_t i = 0; i < LT_COUNT(fastest_first); i++) {
         *backend = fastest_first[i];

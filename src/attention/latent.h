@@ -1,4 +1,4 @@
-/* Latent attention (MLA), in its two forms. */
+/* Latent attention (MLA), dense and sparse. */
 #ifndef LT_ATTENTION_LATENT_H
 #define LT_ATTENTION_LATENT_H
 
@@ -7,6 +7,10 @@
 void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                       lt_paged_rows cache, lt_rows queries, lt_rows output);
 size_t lt_attend_latent_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+
+void lt_attend_sparse(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+                      lt_paged_rows cache, lt_rows queries, lt_rows output);
+size_t lt_attend_sparse_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
 
 /* `transform` for the step's tokens from `first` on. */
 static inline lt_head_transform lt_step_transform(const lt_attention_step *step, lt_head_transform transform,

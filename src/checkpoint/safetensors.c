@@ -17,7 +17,8 @@ typedef struct parser {
 
 static latens_status read_type(parser *file, const json_object *fields, lt_tensor_entry *entry,
                                latens_error *error) {
-    static const char *const names[] = {[LT_F32] = "F32", [LT_BF16] = "BF16", [LT_F16] = "F16"};
+    static const char *const names[] = {
+        [LT_F32] = "F32", [LT_BF16] = "BF16", [LT_F16] = "F16", [LT_E4M3] = "F8_E4M3"};
     const char *name;
     LT_TRY(lt_json_as_string(lt_json_get(fields, "dtype"), "dtype", &name, NULL, error));
     for (size_t i = 0; i < LT_COUNT(names); i++) {

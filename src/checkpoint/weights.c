@@ -196,7 +196,7 @@ latens_status lt_weights_find(const lt_weights *weights, const char *name, lt_st
                        weights->source, name);
     if (entry->foreign_type)
         return LT_FAIL(error, LATENS_UNSUPPORTED,
-                       "%s: tensor %s is stored as %s: use a checkpoint in BF16, F16 or F32",
+                       "%s: tensor %s is stored as %s: use a checkpoint in BF16, F16, F32 or F8_E4M3",
                        entry->tensor.path, name, entry->foreign_type);
     *tensor = entry->tensor;
     return LATENS_OK;

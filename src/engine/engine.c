@@ -42,7 +42,7 @@ static void announce(latens_engine *engine) {
                                         .model_type = blueprint->model->model_type,
                                         .device = device->kind == LT_DEVICE_CUDA ? "cuda" : "cpu",
                                         .device_name = device->name,
-                                        .dtype = lt_dtype_name(blueprint->model->settings.cache_dtype),
+                                        .dtype = lt_dtype_name(blueprint->model->settings.dtype),
                                         .attention_backend = lt_runner_backend_name(engine->runner),
                                         .vocab_size = blueprint->model->vocab,
                                         .tokenizer = engine->tokenizer,

@@ -225,8 +225,7 @@ lt_output *lt_job_advance(lt_job *job, const lt_request_update *update) {
     latens_error error;
     if (update->not_finite) {
         lt_error_set(&error, LATENS_NUMERIC, "",
-                     "the model produced NaN or infinity for this request; check the checkpoint, or try "
-                     "--dtype float32");
+                     "the model produced NaN or infinity for this request; check the checkpoint");
         return lt_job_abandon(job, &error);
     }
     for (int i = 0; i < update->score_count; i++)

@@ -1,8 +1,9 @@
 /* A request's defaults and limits. Errors name the field as the HTTP API does. */
 #include "engine/job.h"
 
+#include "base/utf8.h"
+
 #include <float.h>
-#include <utf8proc.h>
 
 enum { MAX_STOP_STRINGS = 256, MAX_STOP_BYTES = 1024, MAX_STOP_TOKENS = 1024 };
 
@@ -58,18 +59,6 @@ static latens_status check_lengths(const lt_job_rules *rules, const latens_reque
     return LATENS_OK;
 }
 
-static bool is_utf8(const char *text, size_t length) {
-    for (size_t i = 0; i < length;) {
-        utf8proc_int32_t code;
-        utf8proc_ssize_t bytes =
-            utf8proc_iterate((const utf8proc_uint8_t *)text + i, (ssize_t)(length - i), &code);
-        if (bytes <= 0)
-            return false;
-        i += (size_t)bytes;
-    }
-    return true;
-}
-
 static latens_status check_stops(const lt_job_rules *rules, const latens_request *request,
                                  latens_error *error) {
     int most_tokens = request->min_tokens ? LT_MAX_BARRED_TOKENS - LT_MAX_EOS_TOKENS : MAX_STOP_TOKENS;
@@ -83,7 +72,7 @@ static latens_status check_stops(const lt_job_rules *rules, const latens_request
         return REFUSE("stop", "may have at most %d strings", MAX_STOP_STRINGS);
     for (size_t i = 0; i < request->stop_count; i++) {
         size_t length = request->stop[i] ? strlen(request->stop[i]) : 0;
-        if (!length || length > MAX_STOP_BYTES || !is_utf8(request->stop[i], length))
+        if (!length || length > MAX_STOP_BYTES || lt_utf8_valid_prefix(request->stop[i], length) < length)
             return REFUSE("stop", "strings must be 1 to %d bytes of UTF-8", MAX_STOP_BYTES);
     }
     return LATENS_OK;

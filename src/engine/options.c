@@ -144,6 +144,27 @@ static latens_status set_dtype(latens_options *options, const option *o, const c
     return LATENS_OK;
 }
 
+static latens_status set_quantization(latens_options *options, const option *o, const char *value,
+                                      latens_error *error) {
+    if (!is_one_of(value, "none|None|fp8"))
+        return fail_value(o, value, o->info.value_name, error);
+    options->quantize = strcmp(value, "fp8") == 0;
+    return LATENS_OK;
+}
+
+static latens_status set_cache_format(latens_options *options, const option *o, const char *value,
+                                      latens_error *error) {
+    if (strcmp(value, "auto") == 0)
+        options->cache_format = LT_ROWS_PLAIN;
+    else if (is_one_of(value, "fp8|fp8_e4m3"))
+        options->cache_format = LT_ROWS_FP8;
+    else if (strcmp(value, "fp8_ds_mla") == 0)
+        options->cache_format = LT_ROWS_FP8_DS_MLA;
+    else
+        return fail_value(o, value, o->info.value_name, error);
+    return LATENS_OK;
+}
+
 static latens_status set_load_format(latens_options *options, const option *o, const char *value,
                                      latens_error *error) {
     if (!is_one_of(value, "auto|dummy|safetensors|fastsafetensors"))
@@ -235,6 +256,9 @@ static const option OPTIONS[] = {
     {{"dtype", NULL, "auto|bfloat16|float32", "auto", "Model",
       "Type of activations and caches. auto is bfloat16."},
      .set = set_dtype},
+    {{"quantization", "q", "none|fp8", "none", "Model",
+      "fp8 converts weights to 8 bits while loading. An FP8 checkpoint needs no flag."},
+     .set = set_quantization},
     {{"load-format", NULL, "auto|dummy", "auto", "Model",
       "dummy makes random weights from the config alone."},
      .set = set_load_format},
@@ -251,6 +275,9 @@ static const option OPTIONS[] = {
       "Attention kernels. vLLM's names mean auto."},
      set_backend,
      AT(attention_backend)},
+    {{"kv-cache-dtype", NULL, "auto|fp8|fp8_ds_mla", "auto", "Attention",
+      "Format of cache rows. auto follows --dtype."},
+     .set = set_cache_format},
     {{"block-size", NULL, "N", "auto", "Attention", "Tokens in a cache page; a power of two."},
      .set = set_block_size},
     {{"enforce-eager", NULL, NULL, NULL, "Attention", "Launch kernels one by one, without CUDA graphs."},
@@ -296,8 +323,6 @@ static const option OPTIONS[] = {
      INT_MAX,
      .automatic = -1},
 
-    UNBUILT("quantization", "q", "METHOD", "None|none", "Quantised weights."),
-    UNBUILT("kv-cache-dtype", NULL, "TYPE", "auto", "FP8 caches. Only auto is accepted."),
     UNBUILT("tensor-parallel-size", "tp", "N", "1", "Several ranks. Only 1 is accepted."),
     UNBUILT("decode-context-parallel-size", "dcp", "N", "1", "Several ranks. Only 1 is accepted."),
     UNBUILT("cp-kv-cache-interleave-size", NULL, "N", "1", "Several ranks. Only 1 is accepted."),

@@ -2,6 +2,7 @@
 #ifndef LT_ENGINE_OPTIONS_H
 #define LT_ENGINE_OPTIONS_H
 
+#include "kernels/tensor.h"
 #include "latens/engine.h"
 
 typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
@@ -12,13 +13,15 @@ struct latens_options {
     lt_device_choice device;
     int threads;        /* 0: automatic */
     bool float32;       /* --dtype float32; otherwise bfloat16 */
+    bool quantize;      /* --quantization fp8 */
     bool dummy_weights; /* --load-format dummy */
     char *hf_overrides; /* a JSON object, or NULL */
     char *revision;     /* or NULL */
     uint64_t seed;      /* of dummy weights, and of requests that bring none */
 
     char *attention_backend; /* "reference", "cpu", "cuda" or "hopper"; NULL: automatic */
-    int block_size;          /* a power of two; 0: automatic */
+    lt_row_format cache_format;
+    int block_size; /* a power of two; 0: automatic */
     bool enforce_eager;
 
     int max_model_len, max_num_seqs, max_num_batched_tokens; /* 0: automatic */

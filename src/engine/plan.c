@@ -38,7 +38,9 @@ static lt_model_settings choose_settings(const latens_options *options, const lt
     if (!options->max_num_batched_tokens)
         tokens = LT_MAX(tokens, sequences);
     return (lt_model_settings){.target = lt_target_of(device, dtype),
-                               .cache_dtype = dtype,
+                               .dtype = dtype,
+                               .cache_format = options->cache_format,
+                               .quantize = options->quantize,
                                .max_tokens = tokens,
                                .max_sequences = LT_MIN(sequences, tokens)};
 }

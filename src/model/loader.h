@@ -9,38 +9,59 @@
 #include "checkpoint/weights.h"
 #include "kernels/scratch.h"
 
+/* A part of the allocation that is filled from its start. */
+typedef struct lt_region {
+    char *memory; /* NULL in the first pass */
+    size_t bytes; /* placed so far */
+} lt_region;
+
 typedef struct lt_loader {
     lt_target target;
     const lt_weights *weights; /* NULL for dummy weights, and for a plan from the config alone */
     lt_dtype assumed_dtype;    /* without `weights` */
+    lt_dtype widened_dtype;    /* of a matrix that is stored in FP8 but cannot stay so */
+    bool quantize;             /* make every matrix FP8 that may be */
     uint64_t seed;             /* of dummy weights */
 
     /* The second pass only. */
     lt_device *device;
-    char *memory;
+    lt_region band; /* holds rows on their way to FP8; `bytes` is its size */
     const latens_observer *observer;
     uint64_t total_bytes;
 
-    char prefix[64];      /* goes before every name */
-    bool *used;           /* by the index of a tensor's name; may be NULL */
-    bool in_run;          /* see lt_loader_begin_run */
-    size_t placed_bytes;  /* in `memory` */
-    uint64_t bytes;       /* those, and the matrices that the CPU reads in the mapped file */
+    char prefix[64]; /* goes before every name */
+    bool *used;      /* by the index of a tensor's name; may be NULL */
+    bool in_run;     /* see lt_loader_begin_run */
+    lt_region tensors, scales;
+    uint64_t bytes;       /* in those, and in the matrices that the CPU reads in the mapped file */
+    int widest;           /* the most columns of a matrix that is quantised */
     latens_error failure; /* its status is LATENS_OK until something fails */
 } lt_loader;
 
-/* A matrix. A GPU that computes in bf16 gets it in bf16, unless it is `exact`. Dummy values keep a product as
- * large as its input, times `gain`. */
+typedef enum lt_precision {
+    LT_ANY_PRECISION, /* FP8 if it is stored so, or if the loader quantises */
+    LT_AT_LEAST_BF16,
+    LT_AS_STORED /* not even rounded to bf16, as other matrices are on a GPU that computes in bf16 */
+} lt_precision;
+
 typedef struct lt_matrix_request {
     int rows, columns;
-    float gain; /* 0 means 1 */
-    bool exact;
+    lt_precision precision;
+    float gain; /* dummy values keep a product this many times as large as its input; 0 means 1 */
+    /* Unless `stack` is 0, the tensor is [stack][stack_rows][columns], and the matrix starts at this row of
+     * it. */
+    int stack, stack_rows;
+    int64_t first_row;
 } lt_matrix_request;
 
 lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const char *name, ...) LT_PRINTF(3);
 
 /* `count` elements of any shape, as fp32. Dummy values have this mean and deviation. */
-const float *lt_load_vector(lt_loader *loader, int count, float mean, float deviation, const char *name);
+const float *lt_load_vector(lt_loader *loader, int count, float mean, float deviation, const char *name, ...)
+    LT_PRINTF(5);
+
+/* Sets *scale, on the host, if the checkpoint has this tensor of one positive element. */
+void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale);
 
 /* NAME.weight, and NAME.bias if asked. The output is left unset. */
 lt_projection lt_load_projection(lt_loader *loader, int rows, int columns, bool bias, const char *name);
@@ -49,7 +70,8 @@ lt_norm lt_load_norm(lt_loader *loader, int width, float epsilon, const char *na
 /* Values that do not come from the checkpoint. */
 const float *lt_load_values(lt_loader *loader, const float *values, int count);
 
-/* Tensors lie back to back from lt_loader_begin_run to lt_loader_end_run; otherwise each is aligned. */
+/* Tensors lie back to back from lt_loader_begin_run to lt_loader_end_run, and so do their scales. Otherwise
+ * each is aligned. */
 void lt_loader_begin_run(lt_loader *loader);
 void lt_loader_end_run(lt_loader *loader);
 

@@ -9,7 +9,9 @@
 
 typedef struct lt_model_settings {
     lt_target target;
-    lt_dtype cache_dtype;
+    lt_dtype dtype; /* of plain cache rows */
+    lt_row_format cache_format;
+    bool quantize;                 /* weights to FP8 */
     int max_tokens, max_sequences; /* of a step */
 } lt_model_settings;
 
@@ -31,13 +33,14 @@ typedef struct lt_model {
     lt_weight embedding, head;
     lt_norm final_norm;
     const float *frequencies;
-    struct lt_block *blocks[2 * LT_MAX_LAYERS];
+    struct lt_block *blocks[4 * LT_MAX_LAYERS + 1];
     int block_count;
     lt_arena arena;
 
     lt_device *device; /* NULL until loaded */
     void *memory;
-    size_t memory_bytes;
+    size_t tensor_bytes, scale_bytes; /* the two parts of `memory` */
+    int widest_quantized;             /* in columns */
 } lt_model;
 
 /* Works out the model's sizes and caches, and checks `weights` against the config unless that is NULL. It
@@ -70,7 +73,10 @@ typedef struct lt_forward {
     lt_sample_args sample;      /* but for the logits */
     uint64_t *experts_read;
 
-    lt_rows residual; /* set by lt_model_run */
+    /* Set by lt_model_run, all fp32. With one residual stream, `input` and `residual` are both that stream.
+     * With several, they hold one block's input and output. */
+    lt_rows input, residual, streams;
+    float *write_gains;
 } lt_forward;
 
 /* Queues the whole step, up to the sampled tokens. */

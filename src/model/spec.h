@@ -24,8 +24,20 @@ typedef struct lt_gqa_spec {
 
 typedef struct lt_mla_spec {
     int heads, query_rank, latent, nope_dim, rope_dim, value_dim; /* query_rank 0: one full projection */
-    bool bias;
+    bool bias, gated, sinks;
 } lt_mla_spec;
+
+typedef struct lt_indexer_spec {
+    int k; /* positions kept; 0 for dense attention */
+    int heads, dim;
+    float epsilon;
+    bool rope_first, rope_interleaved;
+} lt_indexer_spec;
+
+typedef struct lt_streams_spec {
+    int count; /* 0 for an ordinary residual stream */
+    float floor, magnitude;
+} lt_streams_spec;
 
 typedef struct lt_kda_spec {
     int heads, head_dim, taps;
@@ -34,12 +46,15 @@ typedef struct lt_kda_spec {
 /* Tensor names: the module within a layer, and a routed expert's three matrices. */
 typedef struct lt_expert_names {
     const char *module, *gate, *up, *down;
+    bool stacked; /* each tensor holds all experts, and one holds each expert's gate rows and then its up rows
+                   */
 } lt_expert_names;
 
 typedef struct lt_experts_spec {
     int count, shared, width;
     lt_router router; /* without its tensors */
     bool has_bias;
+    float limit; /* as lt_feed_forward_args.expert_limit */
     lt_expert_names names;
 } lt_experts_spec;
 
@@ -48,12 +63,16 @@ typedef struct lt_model_spec {
     int layers, hidden, vocab, dense_width, max_length;
     float epsilon;
     bool tied_embeddings;
-    lt_dtype stored_dtype; /* what the config says of the weights */
+    lt_dtype stored_dtype;       /* what the config says of the weights */
+    bool stored_in_fp8;          /* most of them */
+    bool indexed[LT_MAX_LAYERS]; /* the layer has an indexer of its own */
     lt_mixer mixers[LT_MAX_LAYERS];
     bool routed[LT_MAX_LAYERS]; /* experts, not a dense feed-forward block */
     lt_rope_spec rope;
     lt_gqa_spec gqa;
     lt_mla_spec mla;
+    lt_indexer_spec indexer;
+    lt_streams_spec streams;
     lt_kda_spec kda;
     lt_experts_spec experts;
 } lt_model_spec;

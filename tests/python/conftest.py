@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import toy_model
+from oracle_models import MODELS
 from serving import Server
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -80,4 +81,9 @@ def serve(build_dir, device):
     """Makes a Server in float32 whose unused memory holds NaN. Later flags override these."""
     flags = ["--device", device, "--dtype", "float32", "--poison-memory", "--threads", 2]
     flags += ["--kv-cache-memory-bytes", 128 << 20, "--max-model-len", 2048, "--max-num-batched-tokens", 1024]
-    return lambda model, *more: Server(build_dir, model, *flags, *more)
+
+    def start(model, *more):
+        own = MODELS.get(Path(model).name, {}).get("flags", ())
+        return Server(build_dir, model, *flags, *own, *more)
+
+    return start

@@ -14,6 +14,7 @@ import os
 import random
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -22,6 +23,11 @@ from oracle_models import MODELS, STEPS, TOP, VOCAB
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
+from transformers.models.hy_v4 import modeling_hy_v4
+
+# transformers 5.17 rotates HY V4 by halves. The released weights are laid out in adjacent pairs.
+modeling_hy_v4.apply_rotary_pos_emb = apply_rotary_pos_emb_interleave
 
 MIN_MARGIN = 0.02  # prompts are redrawn until every greedy step wins by this much
 SCORE_STD, LOGIT_STD = 2.0, 2.5  # the spread of attention scores and of logits
@@ -30,15 +36,26 @@ SPECIALS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>"]
 # The mean and standard deviation of the tensors that are not plain matrices, by name.
 VECTORS = {
     r"e_score_correction_bias": (0.0, 0.15),
+    r"sinks": (4.0, 1.5),
     r"A_log": (0.5, 0.7),
     r"dt_bias": (-4.5, 1.5),
     r"conv1d": (0.0, 0.5),
-    r"\.bias$": (0.0, 0.5),
+    r"[._]scale$": (0.8, 0.2),
+    r"[._]base$|\.bias$": (0.0, 0.5),
     r"q_norm": (SCORE_STD, 0.25 * SCORE_STD),
     r"^model\.norm": (0.0, 1.0),  # mixed signs stop a tied head from echoing its input
     r"norm": (1.0, 0.25),
 }
-KEPT_IN_FP32 = r"A_log|dt_bias|(?<!block_sparse_moe)\.gate\.e_score"
+KEPT_IN_FP32 = r"A_log|dt_bias|(?<!block_sparse_moe)\.gate\.e_score|learnable_sink|\.hc_"
+# save_pretrained gets these names wrong: its spelling, and that of real checkpoints.
+RENAMES = {
+    r"block_sparse_moe\.(gate|up|down)_proj": r"mlp.\1_proj",
+    r"(mlp|shared_experts)\.linear_gate": r"\1.gate_proj",
+    r"hc_pre\.(hc_attn_layer|hc_mlp_layer)": r"\1.hc_pre",
+    r"hc_pre\.hc_head": "hc_head",
+}
+STORED_IN_FP8 = r"(?<!weights)_proj(_with_mqa)?\.weight$|indexer\.(wq_b|wk)\.weight$"
+BLOCK = 128
 
 CORPUS = """The engine reads a prompt, cuts it into tokens and answers one token at a time.
 Latent attention keeps a single compressed vector for every position, shared between the heads.
@@ -94,7 +111,28 @@ def distribution(name, fan_in, config):
 def configure(config):
     """transformers knows Kimi K2 only as the DeepSeek V3 that it is."""
     model_type = config["model_type"].replace("kimi_k2", "deepseek_v3")
-    return AutoConfig.for_model(**copy.deepcopy(config) | {"model_type": model_type})
+    fields = {key: copy.deepcopy(value) for key, value in config.items() if key != "quantization_config"}
+    return AutoConfig.for_model(**fields | {"model_type": model_type})
+
+
+def spread(scales, shape):
+    return scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
+
+
+def quantize(matrix):
+    magnitudes = matrix.float().abs()[None]
+    scales = torch.nn.functional.max_pool2d(magnitudes, BLOCK, ceil_mode=True)[0] / 448
+    return (matrix.float() / spread(scales, matrix.shape)).to(torch.float8_e4m3fn), scales
+
+
+def effective_weights(folder, converted):
+    """The weights in fp32, with FP8 ones multiplied out. `converted` stands for --quantization fp8."""
+    weights = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    for name in [n for n in weights if converted and re.search(STORED_IN_FP8, n) and "kv_b_proj" not in n]:
+        weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
+    for name in [n for n in weights if f"{n}_scale_inv" in weights]:
+        weights[name] = weights[name].float() * spread(weights.pop(f"{name}_scale_inv"), weights[name].shape)
+    return {name: tensor.float() for name, tensor in weights.items()}
 
 
 def save_shards(weights, out, shards):
@@ -120,9 +158,11 @@ def write_checkpoint(spec, out):
 
     weights = {}
     for name, tensor in load_file(out / "model.safetensors").items():
-        # save_pretrained misnames Kimi's dense layers.
-        name = re.sub(r"block_sparse_moe\.(gate|up|down)_proj", r"mlp.\1_proj", name)
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
         weights[name] = tensor if re.search(KEPT_IN_FP32, name) else tensor.to(dtype)
+    for name in [n for n in weights if "quantization_config" in config and re.search(STORED_IN_FP8, n)]:
+        weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if spec["shards"] > 1:
         save_shards(weights, out, spec["shards"])
@@ -131,15 +171,19 @@ def write_checkpoint(spec, out):
     (out / "complete").touch()
 
 
-def load(folder):
-    model, info = AutoModelForCausalLM.from_pretrained(
-        folder,
-        config=configure(json.loads((folder / "config.json").read_text())),
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
+def load(folder, spec):
+    with tempfile.TemporaryDirectory() as plain:
+        weights = effective_weights(folder, "--quantization" in spec["flags"])
+        save_file(weights, Path(plain) / "model.safetensors", metadata={"format": "pt"})
+        configure(spec["config"]).save_pretrained(plain)
+        model, info = AutoModelForCausalLM.from_pretrained(
+            plain,
+            config=configure(spec["config"]),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
     assert not any(info.values()), info
     return model.eval()
 
@@ -147,14 +191,15 @@ def load(folder):
 def continue_clearly(model, prompt):
     """Each step of greedy decoding, or None at a near-tie, a special token or a short loop."""
     steps, tokens, cache = [], prompt, None
-    for _ in range(STEPS):
+    count = STEPS if len(prompt) < 1000 else 4  # transformers expands the whole context in every step
+    for _ in range(count):
         result = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
         values, ids = (x.tolist() for x in result.logits[0, -1].log_softmax(-1).topk(TOP))
         if values[0] - values[1] < MIN_MARGIN or ids[0] < len(SPECIALS):
             return None
         steps.append({"top_ids": ids, "top_logprobs": [round(value, 6) for value in values]})
         tokens, cache = ids[:1], result.past_key_values
-    return steps if len({step["top_ids"][0] for step in steps}) >= STEPS // 2 else None
+    return steps if len({step["top_ids"][0] for step in steps}) >= count // 2 else None
 
 
 def draw_case(model, draw):
@@ -165,8 +210,8 @@ def draw_case(model, draw):
     raise RuntimeError("found no prompt with clear margins")
 
 
-def write_expected(out):
-    model, tokenizer, rng = load(out), build_tokenizer(), random.Random(0)
+def write_expected(spec, out):
+    model, tokenizer, rng = load(out, spec), build_tokenizer(), random.Random(0)
 
     def prompt(count, start=()):
         return lambda: {"prompt": [*start, *(rng.randrange(len(SPECIALS), VOCAB) for _ in range(count))]}
@@ -195,7 +240,7 @@ def write(folder, name):
     if not (folder / name / "complete").exists():
         write_checkpoint(MODELS[name], folder / name)
     if not (folder / name / "expected.json").exists():
-        write_expected(folder / name)
+        write_expected(MODELS[name], folder / name)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ def heads(count, kv_count=None):
     return dict(num_attention_heads=count, num_key_value_heads=kv_count or count)
 
 
-def model(model_type, *parts, shards=1, **fields):
+def model(model_type, *parts, shards=1, flags=(), **fields):
     config = BASE | dict(model_type=model_type)
     for part in (*parts, fields):
         config |= part
-    return dict(config=config, shards=shards)
+    return dict(config=config, shards=shards, flags=flags)
 
 
 BASE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidden_layers=3, hidden_act="silu")
@@ -61,6 +61,17 @@ LLAMA3 |= dict(original_max_position_embeddings=256)
 QWEN_YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=2048, rope_theta=1e6)
 PLAIN_ROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1600000))
 
+DSA = dict(index_topk=64, index_n_heads=32, index_head_dim=128, num_nextn_predict_layers=0)
+SHARED_DSA = DSA | heads(4) | dict(num_hidden_layers=4, indexer_types=["full", "shared", "full", "shared"])
+SHARED_DSA |= dict(mlp_layer_types=["dense", "sparse", "sparse", "sparse"], rms_norm_eps=1e-5)
+SHARED_DSA |= dict(qk_nope_head_dim=192, v_head_dim=256)
+HY_V4 = dict(
+    num_key_value_heads=2, layer_types=4 * ["deepseek_sparse_attention"], routed_scaling_factor=2.827
+)
+HY_V4 |= dict(gated_mla=True, gating_type="elementwise", learnable_sink=True, enable_ihc=True, hc_mult=4)
+HY_V4 |= dict(hc_magnitude=2.0, hc_eps=1e-6, swiglu_limit=1.0)  # the real limit, 10, would never bite here
+FP8 = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128])
+
 MODELS = {
     "llama": model(
         "llama", heads(8, 2), head_dim=64, rms_norm_eps=1e-5, rope_theta=500000.0, rope_scaling=LLAMA3
@@ -84,6 +95,35 @@ MODELS = {
         rope_theta=1000000,
     ),
     "kimi_linear": model("kimi_linear", MLA, KIMI, kda([1, 3], 4, 128, 4)),
+    "deepseek_v32": model("deepseek_v32", MLA, MOE, GROUPS, SIGMOID, DSA, yarn(1.0, 1.0)),
+    "glm_moe_dsa": model(
+        "glm_moe_dsa", MLA, MOE, SIGMOID, SHARED_DSA, PLAIN_ROPE, head_dim=192, indexer_rope_interleave=True
+    ),
+    "hy_v4": model("hy_v4", MLA, MOE, SHARED_DSA, PLAIN_ROPE, HY_V4),
+    # FP8 weights, with partial blocks: stored so, and converted while loading.
+    "deepseek_v32-fp8": model(
+        "deepseek_v32",
+        MLA,
+        MOE,
+        SIGMOID,
+        DSA,
+        heads(4),
+        yarn(1.0, 1.0),
+        num_hidden_layers=2,
+        hidden_size=320,
+        index_topk=100,
+        index_n_heads=64,
+        quantization_config=FP8,
+    ),
+    "glm4_moe_lite-to-fp8": model(
+        "glm4_moe_lite",
+        NARROW_MLA,
+        MOE,
+        ODD_WIDTHS,
+        heads(4),
+        num_hidden_layers=2,
+        flags=("--quantization", "fp8"),
+    ),
     # Other sizes, switches and file layouts.
     "qwen2-odd": model(
         "qwen2",
@@ -125,4 +165,5 @@ MODELS = {
     ),
 }
 HYBRID = [name for name in MODELS if name.startswith("kimi_linear")]
+SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

@@ -3,7 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from oracle_models import STEPS, TOP
+from oracle_models import TOP
 
 TOLERANCE = 1e-3  # in fp32; transformers' own paths agree within 4e-5
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -22,7 +22,7 @@ def errors(step, reported):
 
 def check(server, case, given=0, count=None, **fields):
     """Continues the case after `given` of its output tokens, and returns the reply's cached_tokens."""
-    count = count or STEPS - given
+    count = count or len(case["output"]) - given
     fields = {"max_tokens": count, "logprobs": TOP + 3} | AS_IDS | fields
     reply = server.complete(case["prompt"] + case["output"][:given], **fields)
     choice = reply["choices"][0]

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from oracle_models import MODELS
+from oracle_models import FP8, MODELS
 from parity import check, check_together, load_cases
 
 
@@ -41,7 +41,12 @@ def plan(build_dir, folder, config, *flags):
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("qwen2", {"use_sliding_window": True}, ["use_sliding_window"]),
         ("qwen3", {"layer_types": 3 * ["sliding_attention"]}, ["sliding_attention"]),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, ["quantization_config", "fp8"]),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, ["weight_block_size"]),
+        ("deepseek_v3", {"quantization_config": FP8 | {"quant_method": "awq"}}, ["awq"]),
+        ("deepseek_v3", {"quantization_config": FP8 | {"activation_scheme": "static"}}, ["static"]),
+        ("deepseek_v3", {"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, ["weight_block_size"]),
+        ("glm_moe_dsa", {"indexer_types": 4 * ["shared"]}, ["indexer_types"]),
+        ("hy_v4", {"gating_type": "headwise"}, ["headwise"]),
         ("deepseek_v3", {"scoring_func": "sqrtsoftplus"}, ["sqrtsoftplus"]),
         ("deepseek_v3", {"topk_method": "hashed"}, ["hashed"]),
         ("deepseek_v3", {"n_group": 3}, ["n_group"]),
@@ -62,6 +67,7 @@ def test_a_config_is_refused_by_name(build_dir, tmp_path, name, change, words):
         (["--max-model-len", 4096, "--kv-cache-memory-bytes", 10**5], ["--kv-cache-memory-bytes", "4096"]),
         (["--device-memory", 2, "--kv-cache-memory-bytes", 2**32], ["--kv-cache-memory-bytes"]),
         (["--device-memory", 1], ["does not fit"]),
+        (["--kv-cache-dtype", "fp8_ds_mla"], ["fp8_ds_mla", "latent of 512"]),
     ],
 )
 def test_a_plan_that_cannot_work_is_refused(build_dir, tmp_path, flags, words):
@@ -99,6 +105,30 @@ def test_a_checkpoint_that_contradicts_its_config_is_refused(build_dir, oracle, 
     assert_refused(result, *words)
 
 
+@pytest.mark.parametrize("fault", ["misshapen", "missing"])
+def test_bad_fp8_scales_are_refused(build_dir, oracle, tmp_path, fault):
+    folder = shutil.copytree(oracle / "deepseek_v32-fp8", tmp_path / "model")
+    content = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header, name = json.loads(content[8:end]), "model.layers.1.self_attn.kv_a_proj_with_mqa.weight_scale_inv"
+    entry = header.pop(name)
+    header |= {name: entry | {"shape": entry["shape"][::-1]}} if fault == "misshapen" else {"other": entry}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+    assert_refused(latens(build_dir, "run", folder, "Hi"), name)
+
+
+@pytest.mark.parametrize(
+    "cache, row, key", [("auto", 1152, 256), ("fp8", 576, 132), ("fp8_ds_mla", 656, 132)]
+)
+def test_only_layers_with_an_indexer_keep_its_keys(build_dir, data_dir, tmp_path, cache, row, key):
+    config = json.loads((data_dir / "configs" / "GLM-5.2.json").read_text())
+    flags = ["--device-memory", 2000, "--kv-cache-dtype", cache]
+    for form in (config, config | {"indexer_types": None}):
+        assert plan(build_dir, tmp_path, form, *flags).returncode == 0
+        assert json.loads((tmp_path / "plan.json").read_text())["token_bytes"] == 78 * row + 21 * key
+
+
 def test_a_forced_back_end_that_cannot_work_is_refused(build_dir, oracle):
     result = latens(
         build_dir, "run", oracle / "youtu", "Hi", "--device", "cpu", "--attention-backend", "hopper"
@@ -108,7 +138,7 @@ def test_a_forced_back_end_that_cannot_work_is_refused(build_dir, oracle):
 
 @pytest.mark.device
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "kimi_linear"])
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "kimi_linear", "hy_v4"])
 def test_nan_fails_only_the_requests_that_meet_it(serve, oracle, tmp_path, name, dtype):
     folder = shutil.copytree(oracle / name, tmp_path / name)
     content = bytearray((folder / "model.safetensors").read_bytes())
@@ -131,10 +161,12 @@ def test_nan_fails_only_the_requests_that_meet_it(serve, oracle, tmp_path, name,
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3", "kimi_linear", "qwen3"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v2", "deepseek_v3", "kimi_linear", "qwen3", "hy_v4", "deepseek_v32-fp8"]
+)
 def test_dummy_weights_stay_finite_and_use_every_expert(build_dir, device, tmp_path, name):
     config = MODELS[name]["config"]
-    layers = config["num_hidden_layers"] if name == "kimi_linear" else 30
+    layers = config["num_hidden_layers"] if name in ("kimi_linear", "hy_v4") else 30
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     flags = [
         "--model",

@@ -5,8 +5,8 @@ import statistics
 import subprocess
 
 import pytest
-from oracle_models import LATENT, MODELS, STEPS
-from parity import AS_IDS, check, check_together, errors, load_cases
+from oracle_models import LATENT, MODELS, SPARSE, STEPS
+from parity import AS_IDS, TOLERANCE, check, check_together, errors, load_cases
 
 pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -37,7 +37,7 @@ def test_in_chunks(serve, oracle, name, chunk, page):
         check_together(server, chosen)
 
 
-@pytest.mark.parametrize("name", LATENT)
+@pytest.mark.parametrize("name", [name for name in LATENT if name not in SPARSE])
 def test_a_context_longer_than_one_expanded_slice(serve, oracle, name):
     """A slice has four times the tokens of a step, so the last chunk's context takes two."""
     with serve(oracle / name, "--max-num-batched-tokens", 260, "--enforce-eager") as server:
@@ -67,26 +67,71 @@ def mean_error(case, reported):
     return statistics.mean(e for pair in zip(case["steps"], reported, strict=True) for e in errors(*pair))
 
 
+def feed(server, cases):
+    """Each case's log-probabilities when it is fed its expected tokens: in one prompt, and one at a time."""
+    fields = {"logprobs": 20} | AS_IDS
+    whole = server.complete(
+        [c["prompt"] + c["output"] for c in cases], max_tokens=0, echo=True, cache_salt="whole", **fields
+    )
+    # Each further prompt is a prefix hit and one token, which is a decode step.
+    steps = [
+        server.complete([c["prompt"] + c["output"][:i] for c in cases], max_tokens=1, **fields)
+        for i in range(STEPS)
+    ]
+    for i, case in enumerate(cases):
+        yield (
+            case,
+            whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:],
+            [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps],
+        )
+
+
+def serve_fast(serve, oracle, name, backend, *flags):
+    if backend == "hopper" and MODELS[name]["config"].get("kv_lora_rank") != 512:
+        pytest.skip("the Hopper back end serves latents of 512")
+    return serve(oracle / name, "--dtype", "bfloat16", "--attention-backend", backend, *flags)
+
+
 @every_model
 def test_bfloat16_fed_the_expected_tokens(serve, oracle, fast_backend, name):
-    cases = list(load_cases(oracle / name).values())
-    shape = MODELS[name]["config"]
-    if fast_backend == "hopper" and shape.get("kv_lora_rank") != 512:
-        pytest.skip("the Hopper back end serves latents of 512")
-    fields = {"logprobs": 20} | AS_IDS
-    with serve(oracle / name, "--dtype", "bfloat16", "--attention-backend", fast_backend) as server:
-        whole = server.complete([c["prompt"] + c["output"] for c in cases], max_tokens=0, echo=True, **fields)
-        # Each further prompt is a prefix hit and one token, which is a decode step.
-        steps = [
-            server.complete([c["prompt"] + c["output"][:i] for c in cases], max_tokens=1, **fields)
-            for i in range(STEPS)
-        ]
-    for i, case in enumerate(cases):
-        assert mean_error(case, whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:]) < 0.15
-        assert mean_error(case, [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps]) < 0.15
+    """In a sparse model, rounding changes which positions are selected."""
+    bound = 0.25 if name == "hy_v4" else 0.7 if name in SPARSE else 0.15
+    with serve_fast(serve, oracle, name, fast_backend) as server:
+        for case, whole, stepwise in feed(server, short(load_cases(oracle / name))):
+            assert max(mean_error(case, whole), mean_error(case, stepwise)) < bound
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek_v2"])
+FP8_CACHES = [
+    ("qwen3", "fp8"),
+    ("kimi_linear-odd", "fp8"),
+    ("deepseek_v3", "fp8"),
+    ("youtu", "fp8_ds_mla"),
+    ("deepseek_v32", "fp8_ds_mla"),
+    ("hy_v4", "fp8"),
+]
+
+
+@pytest.mark.parametrize("name, cache", FP8_CACHES)
+def test_fp8_caches_fed_the_expected_tokens(serve, oracle, fast_backend, name, cache):
+    """In transformers, rounding the rows gives mean errors up to 0.32, and indexer keys up to 0.61."""
+    bound = 0.61 + 0.25 if name in SPARSE else 0.32 + 0.15  # plus that of bf16
+    with serve_fast(serve, oracle, name, fast_backend, "--kv-cache-dtype", cache) as server:
+        for case, whole, stepwise in feed(server, short(load_cases(oracle / name))):
+            assert 1e-3 < max(mean_error(case, whole), mean_error(case, stepwise)) < bound
+
+
+@pytest.mark.parametrize("name, cache", FP8_CACHES)
+def test_fp8_caches_round_alike_whole_and_after_a_hit(serve, oracle, name, cache):
+    """Both read the rows as stored. They differ only where fp32 noise tips a rounding."""
+    gaps = []
+    with serve(oracle / name, "--kv-cache-dtype", cache) as server:
+        for _, whole, stepwise in feed(server, short(load_cases(oracle / name))):
+            pairs = zip(whole, stepwise, strict=True)
+            gaps.append(statistics.mean(abs(max(a.values()) - max(b.values())) for a, b in pairs))
+    assert min(gaps) < TOLERANCE and statistics.median(gaps) < 0.02
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v2", "hy_v4"])
 def test_the_reference_back_end(serve, oracle, device, name):
     if device != "cpu":
         pytest.skip("it runs on the CPU")

@@ -5,11 +5,14 @@ from oracle_models import HYBRID, STEPS
 from parity import check, check_together, load_cases
 
 pytestmark = pytest.mark.device
-ATTENTION_ONLY = ["qwen3", "deepseek_v3"]
+ATTENTION_ONLY = ["qwen3", "deepseek_v3", "glm_moe_dsa"]
 
 
 @pytest.fixture(
-    scope="module", params=[(n, p) for n in ATTENTION_ONLY + HYBRID for p in (1, 16, 64)], ids=str
+    scope="module",
+    params=[(n, p) for n in ATTENTION_ONLY + HYBRID for p in (1, 16, 64)]
+    + [("deepseek_v32", 16), ("hy_v4", 16)],
+    ids=str,
 )
 def running(request, serve, oracle):
     name, page = request.param

@@ -20,16 +20,45 @@ int lt_register_cache(const lt_builder *builder, lt_cache_entry entry) {
     return index;
 }
 
+int lt_register_rows(const lt_builder *builder, lt_cache_entry entry) {
+    entry.kind = LT_CACHE_ROWS;
+    entry.dtype = entry.format == LT_ROWS_PLAIN ? builder->model->settings.dtype : LT_E4M3;
+    return lt_register_cache(builder, entry);
+}
+
+/* The scales of an FP8 cache, under the names that calibration tools give them. Most checkpoints have none.
+ */
+static lt_layer_scales load_scales(lt_loader *loader, lt_attention_shape shape) {
+    lt_layer_scales scales = {.keys = 1,
+                              .values_from = shape.value_offset ? shape.value_offset : shape.key_dim};
+    lt_load_optional_scale(loader, "self_attn.kv_scale", &scales.keys);
+    lt_load_optional_scale(loader, "self_attn.k_scale", &scales.keys);
+    lt_load_optional_scale(loader, "self_attn.k_proj.k_scale", &scales.keys);
+    scales.values = scales.keys;
+    lt_load_optional_scale(loader, "self_attn.v_scale", &scales.values);
+    lt_load_optional_scale(loader, "self_attn.v_proj.v_scale", &scales.values);
+    if (!shape.value_offset)
+        scales.values = scales.keys;
+    return scales;
+}
+
 int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_attention_layer *attention,
                           const char *name, int width, lt_split split) {
     lt_model *model = builder->model;
+    lt_attention_shape shape = attention->shape;
+    lt_cache_entry entry = {
+        .name = name, .elements = width, .split = split, .format = model->settings.cache_format};
+    bool suits_ds_mla =
+        !shape.value_offset && shape.value_dim == LT_DS_LATENT && width == LT_DS_LATENT + LT_DS_ROPE;
+    if (entry.format == LT_ROWS_FP8_DS_MLA && !suits_ds_mla && lt_loader_ok(builder->loader))
+        lt_error_set(
+            &builder->loader->failure, LATENS_UNSUPPORTED, "kv-cache-dtype",
+            "--kv-cache-dtype fp8_ds_mla needs latent attention with a latent of 512 and a rotated part of "
+            "64; use fp8");
+    entry.scales = load_scales(builder->loader, shape);
     lt_block_needs(block, lt_attend_scratch(model->settings.target, attention, model->settings.max_tokens));
     model->attention = attention;
-    model->attention_entry = lt_register_cache(builder, (lt_cache_entry){.name = name,
-                                                                         .kind = LT_CACHE_ROWS,
-                                                                         .dtype = model->settings.cache_dtype,
-                                                                         .elements = width,
-                                                                         .split = split});
+    model->attention_entry = lt_register_rows(builder, entry);
     return model->attention_entry;
 }
 
@@ -49,11 +78,15 @@ static lt_linear_args linear_args(const lt_forward *forward, lt_rows input) {
 
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
                 const lt_projection *projections, int count) {
-    lt_linear_args args = linear_args(forward, input);
-    args.norm = norm;
-    args.count = count;
-    memcpy(args.projections, projections, (size_t)count * sizeof *projections);
-    forward->kernels->linear(exec, &args);
+    for (int in_fp8 = 0; in_fp8 < 2; in_fp8++) { /* one call cannot mix the two */
+        lt_linear_args args = linear_args(forward, input);
+        args.norm = norm;
+        for (const lt_projection *p = projections; p < projections + count; p++)
+            if (p->weight.rows && (p->weight.dtype == LT_E4M3) == in_fp8)
+                args.projections[args.count++] = *p;
+        if (args.count)
+            forward->kernels->linear(exec, &args);
+    }
 }
 
 void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection) {

@@ -1,5 +1,5 @@
-/* A block reads the residual stream and adds to it. A layer is two: one that mixes tokens, and one that does
- * not. Blocks are written once, over the kernel table, for all devices. */
+/* A block reads the step's `input` and adds to its `residual`. A layer is two: one that mixes tokens, and one
+ * that does not. Blocks are written once, over the kernel table, for all devices. */
 #ifndef LT_MODEL_BLOCKS_BLOCK_H
 #define LT_MODEL_BLOCKS_BLOCK_H
 
@@ -34,11 +34,17 @@ void lt_add_mla(const lt_builder *builder);
 void lt_add_kda(const lt_builder *builder);
 void lt_add_feed_forward(const lt_builder *builder);
 
+/* Does nothing for a model with one residual stream. `name` begins its tensors' names. */
+void lt_add_stream_mixer(const lt_builder *builder, const char *name, bool writes);
+
 /* Appends a zeroed block of `bytes`. NULL on failure. */
 void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run);
 
 /* Registers a cache of this layer, and returns its entry. */
 int lt_register_cache(const lt_builder *builder, lt_cache_entry entry);
+
+/* Likewise for rows, whose type follows from their format. */
+int lt_register_rows(const lt_builder *builder, lt_cache_entry entry);
 
 /* Registers the rows that `attention` reads, which the block must keep alive. */
 int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_attention_layer *attention,
@@ -54,7 +60,7 @@ static inline lt_projection lt_into(lt_projection projection, lt_rows output) {
 }
 
 /* LT_PROJECT(forward, exec, input, norm, lt_into(a, x), lt_into(b, y)) is x = a * norm(input), and y
- * likewise. */
+ * likewise. Projections of no rows are left out. */
 #define LT_PROJECT(forward, exec, input, norm, ...)                              \
     lt_project(forward, exec, input, norm, (const lt_projection[]){__VA_ARGS__}, \
                (int)(sizeof((const lt_projection[]){__VA_ARGS__}) / sizeof(lt_projection)))

@@ -2,8 +2,6 @@
  * (DeepSeekMoE). */
 #include "model/blocks/block.h"
 
-#include <stdio.h>
-
 enum { HIDDEN };
 
 typedef struct feed_forward_block {
@@ -12,6 +10,7 @@ typedef struct feed_forward_block {
     lt_mlp shared;
     lt_router router;
     lt_mlp *experts;
+    float limit;
 } feed_forward_block;
 
 static size_t choices_bytes(int tokens, int chosen) {
@@ -27,75 +26,95 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
         int32_t *ids = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
         float *shares = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
         forward->kernels->route(
-            exec, &(lt_route_args){tokens, forward->residual, b->norm, b->router, x[HIDDEN], ids, shares});
+            exec, &(lt_route_args){tokens, forward->input, b->norm, b->router, x[HIDDEN], ids, shares});
         args.experts = b->experts;
         args.expert_count = b->router.weight.rows;
         args.chosen = b->router.chosen;
+        args.expert_limit = b->limit;
         args.ids = ids;
         args.shares = shares;
         args.experts_read = forward->experts_read;
     } else {
-        forward->kernels->rms_norm(exec, &(lt_rms_norm_args){tokens, block->widths[HIDDEN], forward->residual,
+        forward->kernels->rms_norm(exec, &(lt_rms_norm_args){tokens, block->widths[HIDDEN], forward->input,
                                                              NULL, b->norm, x[HIDDEN]});
     }
     forward->kernels->feed_forward(exec, &args);
 }
 
-static lt_mlp load_mlp(lt_loader *loader, int hidden, int width, const char *module, const char *part) {
-    lt_matrix_request in = {.rows = width, .columns = hidden}, out = {.rows = hidden, .columns = width};
+static void require_alike(const lt_builder *builder, lt_weight a, lt_weight b) {
+    if (a.dtype != b.dtype && lt_loader_ok(builder->loader))
+        lt_error_set(&builder->loader->failure, LATENS_UNSUPPORTED, "",
+                     "the feed-forward tensors of layer %d mix %s and %s, which is not supported",
+                     builder->layer, lt_dtype_name(a.dtype), lt_dtype_name(b.dtype));
+}
+
+static lt_mlp load_mlp(const lt_builder *builder, int width, const char *module, const char *part) {
+    lt_matrix_request in = {width, builder->spec->hidden}, out = {in.columns, in.rows};
     lt_mlp mlp;
-    mlp.gate = lt_load_matrix(loader, in, "%s%s.gate_proj.weight", module, part);
-    mlp.up = lt_load_matrix(loader, in, "%s%s.up_proj.weight", module, part);
-    mlp.down = lt_load_matrix(loader, out, "%s%s.down_proj.weight", module, part);
+    mlp.gate = lt_load_matrix(builder->loader, in, "%s%s.gate_proj.weight", module, part);
+    mlp.up = lt_load_matrix(builder->loader, in, "%s%s.up_proj.weight", module, part);
+    mlp.down = lt_load_matrix(builder->loader, out, "%s%s.down_proj.weight", module, part);
+    require_alike(builder, mlp.up, mlp.gate);
+    require_alike(builder, mlp.down, mlp.gate);
     return mlp;
 }
 
-/* Loads the matrix at `offset` in every expert's lt_mlp, back to back. */
-static void load_stack(const lt_builder *builder, lt_mlp *experts, size_t offset, lt_matrix_request request,
-                       const char *name) {
+/* Loads one of the three matrices of every expert, back to back. `offset` is its place in an lt_mlp. */
+static void load_each(const lt_builder *builder, lt_mlp *experts, size_t offset, lt_matrix_request request,
+                      const char *name) {
     const lt_experts_spec *spec = &builder->spec->experts;
+    const char *module = spec->names.module;
     lt_loader *loader = builder->loader;
     lt_loader_begin_run(loader);
-    for (int e = 0; e < spec->count; e++) {
+    for (int e = 0; e < spec->count; e++, request.first_row += request.stack_rows) {
         lt_weight *weight = (lt_weight *)((char *)&experts[e] + offset);
-        *weight = lt_load_matrix(loader, request, "%s.experts.%d.%s.weight", spec->names.module, e, name);
-        if (weight->dtype != experts->gate.dtype && lt_loader_ok(loader))
-            lt_error_set(&loader->failure, LATENS_UNSUPPORTED, "",
-                         "tensor '%s%s.experts.%d.%s.weight' has another type than the layer's other experts",
-                         loader->prefix, spec->names.module, e, name);
+        *weight = request.stack ? lt_load_matrix(loader, request, "%s.experts.%s", module, name)
+                                : lt_load_matrix(loader, request, "%s.experts.%d.%s.weight", module, e, name);
+        require_alike(builder, *weight, experts->gate);
     }
     lt_loader_end_run(loader);
+}
+
+static void load_routed(const lt_builder *builder, lt_mlp *experts) {
+    const lt_experts_spec *spec = &builder->spec->experts;
+    lt_matrix_request gate = {spec->width, builder->spec->hidden}, up = gate,
+                      down = {gate.columns, gate.rows};
+    if (spec->names.stacked) {
+        gate.stack = up.stack = down.stack = spec->count;
+        gate.stack_rows = up.stack_rows = 2 * spec->width;
+        up.first_row = spec->width;
+        down.stack_rows = down.rows;
+    }
+    uint64_t before = builder->loader->bytes;
+    load_each(builder, experts, offsetof(lt_mlp, gate), gate, spec->names.gate);
+    load_each(builder, experts, offsetof(lt_mlp, up), up, spec->names.up);
+    load_each(builder, experts, offsetof(lt_mlp, down), down, spec->names.down);
+    builder->model->expert_bytes = (builder->loader->bytes - before) / (uint64_t)spec->count;
+    builder->model->sparse_bytes += builder->loader->bytes - before;
 }
 
 static void load_experts(const lt_builder *builder, feed_forward_block *b) {
     const lt_experts_spec *spec = &builder->spec->experts;
     lt_loader *loader = builder->loader;
-    lt_model *model = builder->model;
-    int hidden = builder->spec->hidden;
-    b->experts = lt_arena_alloc(&model->arena, (size_t)spec->count, sizeof *b->experts);
+    b->experts = lt_arena_alloc(&builder->model->arena, (size_t)spec->count, sizeof *b->experts);
     if (!b->experts) {
         (void)LT_FAIL_MEMORY(&loader->failure);
         return;
     }
+    const char *module = spec->names.module;
+    b->limit = spec->limit;
     b->router = spec->router;
-    b->router.weight = lt_load_matrix(loader, (lt_matrix_request){spec->count, hidden, .exact = true},
-                                      "%s.gate.weight", spec->names.module);
-    char bias_name[64];
-    snprintf(bias_name, sizeof bias_name, "%s.gate.e_score_correction_bias", spec->names.module);
+    b->router.weight =
+        lt_load_matrix(loader, (lt_matrix_request){spec->count, builder->spec->hidden, LT_AS_STORED},
+                       "%s.gate.weight", module);
     if (spec->has_bias)
-        b->router.bias = lt_load_vector(loader, spec->count, 0, 1e-3f, bias_name);
-    if (spec->shared)
-        b->shared =
-            load_mlp(loader, hidden, spec->shared * spec->width, spec->names.module, ".shared_experts");
-
-    uint64_t before = loader->bytes;
-    lt_matrix_request in = {.rows = spec->width, .columns = hidden},
-                      out = {.rows = hidden, .columns = spec->width};
-    load_stack(builder, b->experts, offsetof(lt_mlp, gate), in, spec->names.gate);
-    load_stack(builder, b->experts, offsetof(lt_mlp, up), in, spec->names.up);
-    load_stack(builder, b->experts, offsetof(lt_mlp, down), out, spec->names.down);
-    model->expert_bytes = (loader->bytes - before) / (uint64_t)spec->count;
-    model->sparse_bytes += loader->bytes - before;
+        b->router.bias =
+            lt_load_vector(loader, spec->count, 0, 1e-3f, "%s.gate.e_score_correction_bias", module);
+    load_routed(builder, b->experts);
+    if (spec->shared) {
+        b->shared = load_mlp(builder, spec->shared * spec->width, module, ".shared_experts");
+        require_alike(builder, b->shared.gate, b->experts->gate);
+    }
 }
 
 void lt_add_feed_forward(const lt_builder *builder) {
@@ -108,7 +127,7 @@ void lt_add_feed_forward(const lt_builder *builder) {
     b->base.widths[HIDDEN] = spec->hidden;
     b->norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "post_attention_layernorm");
     if (!spec->routed[builder->layer]) {
-        b->shared = load_mlp(builder->loader, spec->hidden, spec->dense_width, "mlp", "");
+        b->shared = load_mlp(builder, spec->dense_width, "mlp", "");
         lt_block_needs(&b->base,
                        lt_feed_forward_scratch(target, tokens, spec->hidden, spec->dense_width, 0, 0, 0));
         return;

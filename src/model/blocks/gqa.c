@@ -14,10 +14,10 @@ typedef struct gqa_block {
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const gqa_block *b = (const gqa_block *)block;
     lt_paged_rows cache = lt_forward_rows(forward, b->cache);
-    LT_PROJECT(forward, exec, forward->residual, b->norm, lt_into(b->query, x[QUERIES]),
+    LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[QUERIES]),
                lt_into(b->key, x[ROWS]),
                lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
-    lt_cache_update(exec, &forward->attention, &b->attention, cache, x[ROWS]);
+    lt_cache_update(exec, &forward->attention, b->attention.row_transform, cache, x[ROWS]);
     lt_attend(exec, &forward->attention, &b->attention, cache, x[QUERIES], x[HEADS]);
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }

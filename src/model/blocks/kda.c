@@ -15,7 +15,7 @@ typedef struct kda_block {
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const kda_block *b = (const kda_block *)block;
     int64_t width = block->widths[HEADS];
-    LT_PROJECT(forward, exec, forward->residual, b->norm, lt_into(b->query, x[INPUTS]),
+    LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[INPUTS]),
                lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
                lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)),
                lt_into(b->decay_down, x[DECAY_LATENTS]), lt_into(b->gate_down, x[GATE_LATENTS]),

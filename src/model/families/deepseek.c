@@ -9,8 +9,8 @@ static latens_status read_dense(const json_object *config, lt_model_spec *spec, 
     return lt_read_rope(config, spec->mla.rope_dim, interleaved, spec, error);
 }
 
-static latens_status read_routed(const json_object *config, int dense_layers, lt_model_spec *spec,
-                                 latens_error *error) {
+latens_status lt_read_deepseek_layout(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                      latens_error *error) {
     static const lt_expert_keys keys = {.count = "n_routed_experts",
                                         .chosen = "num_experts_per_tok",
                                         .shared = "n_shared_experts",
@@ -27,7 +27,7 @@ latens_status lt_read_deepseek_v2(const json_object *config, lt_model_spec *spec
     spec->mla.query_rank = 1536;
     spec->experts.shared = 2;
     spec->experts.router = (lt_router){.groups = 1, .chosen_groups = 1, .scale = 1};
-    return read_routed(config, 0, spec, error);
+    return lt_read_deepseek_layout(config, 0, spec, error);
 }
 
 latens_status lt_read_deepseek_v3(const json_object *config, lt_model_spec *spec, latens_error *error) {
@@ -36,7 +36,7 @@ latens_status lt_read_deepseek_v3(const json_object *config, lt_model_spec *spec
     spec->experts.shared = 1;
     spec->experts.router =
         (lt_router){.sigmoid = true, .renormalize = true, .groups = 8, .chosen_groups = 4, .scale = 2.5f};
-    return read_routed(config, 3, spec, error);
+    return lt_read_deepseek_layout(config, 3, spec, error);
 }
 
 latens_status lt_read_glm4_moe_lite(const json_object *config, lt_model_spec *spec, latens_error *error) {
@@ -46,7 +46,7 @@ latens_status lt_read_glm4_moe_lite(const json_object *config, lt_model_spec *sp
     spec->experts.shared = 1;
     spec->experts.router =
         (lt_router){.sigmoid = true, .renormalize = true, .groups = 1, .chosen_groups = 1, .scale = 1.8f};
-    return read_routed(config, 1, spec, error);
+    return lt_read_deepseek_layout(config, 1, spec, error);
 }
 
 latens_status lt_read_youtu(const json_object *config, lt_model_spec *spec, latens_error *error) {

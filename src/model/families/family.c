@@ -6,9 +6,12 @@ static const struct {
 } families[] = {
     {"deepseek_v2", lt_read_deepseek_v2},
     {"deepseek_v3", lt_read_deepseek_v3},
+    {"deepseek_v32", lt_read_deepseek_v32},
     {"kimi_k2", lt_read_deepseek_v3},
     {"kimi_linear", lt_read_kimi_linear},
     {"glm4_moe_lite", lt_read_glm4_moe_lite},
+    {"glm_moe_dsa", lt_read_glm_moe_dsa},
+    {"hy_v4", lt_read_hy_v4},
     {"youtu", lt_read_youtu},
     {"llama", lt_read_llama},
     {"qwen2", lt_read_qwen2},
@@ -76,17 +79,12 @@ latens_status lt_read_layer_list(const json_object *config, const char *key, con
 }
 
 static latens_status refuse_other_variants(const json_object *config, latens_error *error) {
-    const char *activation = "silu", *method = "unnamed", *architecture = "ForCausalLM";
+    const char *activation = "silu", *architecture = "ForCausalLM";
     LT_TRY(lt_json_get_string(config, "hidden_act", &activation, NULL, error));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "hidden_act", "hidden_act '%.80s' is not supported",
                              activation);
-    json_object *quantization = lt_json_get(config, "quantization_config"), *architectures = NULL;
-    LT_TRY(lt_json_get_string(quantization, "quant_method", &method, NULL, error));
-    if (quantization)
-        return LT_FAIL_PARAM(
-            error, LATENS_UNSUPPORTED, "quantization_config",
-            "quantization_config (%.80s) is not supported; use a bf16, fp16 or fp32 checkpoint", method);
+    json_object *architectures = NULL;
     LT_TRY(lt_json_get_array(config, "architectures", &architectures, error));
     if (architectures && json_object_array_length(architectures))
         LT_TRY(lt_json_as_string(json_object_array_get_idx(architectures, 0), "architectures", &architecture,
@@ -97,8 +95,35 @@ static latens_status refuse_other_variants(const json_object *config, latens_err
     return lt_refuse_switch(config, "mlp_bias", error);
 }
 
+/* The one quantised form is DeepSeek's. */
+static latens_status read_quantization(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    static const char *const expected[][2] = {
+        {"quant_method", "fp8"}, {"fmt", "e4m3"}, {"activation_scheme", "dynamic"}};
+    json_object *quantization = NULL, *block = NULL;
+    LT_TRY(lt_json_get_object(config, "quantization_config", &quantization, error));
+    if (!quantization)
+        return LATENS_OK;
+    for (size_t i = 0; i < LT_COUNT(expected); i++) {
+        const char *value = i ? expected[i][1] : "";
+        LT_TRY(lt_json_get_string(quantization, expected[i][0], &value, NULL, error));
+        if (strcmp(value, expected[i][1]) != 0)
+            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "quantization_config",
+                                 "quantization_config: %s '%.80s' is not supported, only '%s'",
+                                 expected[i][0], value, expected[i][1]);
+    }
+    LT_TRY(lt_json_get_array(quantization, "weight_block_size", &block, error));
+    spec->stored_in_fp8 = block && json_object_array_length(block) == 2;
+    for (size_t i = 0; i < 2 && spec->stored_in_fp8; i++)
+        spec->stored_in_fp8 = json_object_get_int(json_object_array_get_idx(block, i)) == LT_BLOCK;
+    if (!spec->stored_in_fp8)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "quantization_config",
+                             "quantization_config: only a weight_block_size of [128, 128] is supported");
+    return LATENS_OK;
+}
+
 latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, latens_error *error) {
     LT_TRY(refuse_other_variants(config, error));
+    LT_TRY(read_quantization(config, spec, error));
     LT_TRY(lt_read_size(config, "num_hidden_layers", LT_MAX_LAYERS, &spec->layers, error));
     LT_TRY(lt_read_size(config, "hidden_size", LT_MAX_WIDTH, &spec->hidden, error));
     LT_TRY(lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &spec->dense_width, error));

@@ -9,6 +9,7 @@ typedef latens_status lt_family_reader(const json_object *config, lt_model_spec 
 
 lt_family_reader lt_read_llama, lt_read_qwen2, lt_read_qwen3;
 lt_family_reader lt_read_deepseek_v2, lt_read_deepseek_v3, lt_read_glm4_moe_lite, lt_read_youtu;
+lt_family_reader lt_read_deepseek_v32, lt_read_glm_moe_dsa, lt_read_hy_v4;
 lt_family_reader lt_read_kimi_linear;
 
 /* Parts that families share. Where they find a value in `spec` already, that is the default. */
@@ -26,6 +27,10 @@ typedef struct lt_expert_keys {
 
 latens_status lt_read_experts(const json_object *config, const lt_expert_keys *keys, int dense_layers,
                               lt_model_spec *spec, latens_error *error);
+
+/* A decoder with rotary latent attention and experts, under DeepSeek's names. */
+latens_status lt_read_deepseek_layout(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                      latens_error *error);
 
 /* Rotary positions over `dim` elements, from rope_parameters or the older rope_scaling and rope_theta. */
 latens_status lt_read_rope(const json_object *config, int dim, bool interleaved, lt_model_spec *spec,
