@@ -10,12 +10,13 @@
 
 static latens_status load_rules(latens_engine *engine, latens_error *error) {
     const lt_blueprint *blueprint = &engine->blueprint;
-    latens_status status = latens_tokenizer_load(blueprint->folder, &engine->tokenizer, error);
+    latens_error cause;
+    latens_status status = latens_tokenizer_load(blueprint->folder, &engine->tokenizer, &cause);
     if (status == LATENS_NOT_FOUND)
         lt_log(&engine->observer, LATENS_LOG_WARNING,
                "the checkpoint has no tokenizer: prompts must be token ids");
-    else
-        LT_TRY(status);
+    else if (status != LATENS_OK)
+        return LT_FAIL(error, status, "%s", cause.message);
     lt_job_rules *rules = &engine->rules;
     *rules = (lt_job_rules){.vocab = blueprint->model->vocab,
                             .max_length = blueprint->limits.max_length,

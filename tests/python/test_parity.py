@@ -1,6 +1,7 @@
 """Every family gives the answers of transformers through the HTTP API, however the work is cut up."""
 
 import json
+import math
 import statistics
 import subprocess
 
@@ -46,20 +47,19 @@ def test_a_context_longer_than_one_expanded_slice(serve, oracle, name):
 
 @every_model
 def test_after_preemption(serve, oracle, build_dir, tmp_path, name):
-    """The cache holds the eight prompts, but not their replies."""
-    flags = ["--block-size", "16", "--dtype", "float32"]
+    """The cache admits two requests at a time, and cannot hold both their replies."""
+    flags = ["--block-size", "4", "--dtype", "float32"]
     command = [build_dir / "latens", "plan", oracle / name, "--device-memory", "8", *flags]
     subprocess.run([*command, "--output-json", tmp_path / "plan.json"], check=True, capture_output=True)
     plan = json.loads((tmp_path / "plan.json").read_text())
-    state = plan["state_bytes"] and plan["state_bytes"] + 16 * plan["token_bytes"]
-    memory = 8 * 16 * plan["token_bytes"] + 8 * state
-    case = load_cases(oracle / name)["len7"]
+    page_bytes = plan["cache_bytes"] * 4 // plan["cache_tokens"]
+    state_pages = math.ceil(plan["state_bytes"] / (page_bytes // 512 * 512))
+    memory = (11 + 4 * state_pages) * page_bytes
     with serve(oracle / name, *flags, "--max-model-len", 32, "--kv-cache-memory-bytes", memory) as server:
-        for _ in range(20):  # until they have overlapped enough
-            check_together(server, 8 * [case])
+        for _ in range(20):  # until they have overlapped
+            check_together(server, 6 * [load_cases(oracle / name)["len7"]])
             if server.metric("vllm:num_preemptions_total"):
                 break
-            server.http.post("/reset_prefix_cache")
         assert server.metric("vllm:num_preemptions_total") > 0
 
 
