@@ -69,13 +69,13 @@ template <int DIM> struct state_share {
     __device__ void load(const step_shared<DIM> &shared) {
 #pragma unroll
         for (int i = 0; i < ROWS; i++)
-            rows[i] = __ldcs(&own_columns(shared.state_rows[group() * ROWS + i]));
+            rows[i] = own_columns(shared.state_rows[group() * ROWS + i]);
     }
 
     __device__ void store(const step_shared<DIM> &shared) const {
 #pragma unroll
         for (int i = 0; i < ROWS; i++)
-            __stcs(&own_columns(shared.state_rows[group() * ROWS + i]), rows[i]);
+            own_columns(shared.state_rows[group() * ROWS + i]) = rows[i];
     }
 
     __device__ void decay_and_multiply(step_shared<DIM> &shared) {

@@ -5,12 +5,16 @@
  * normalise the outputs behind them. All meet once for each window. */
 #include "kernels/cuda/kda_chunks.cuh"
 
-enum { DIM = LT_KDA_DIM, WINDOW = LT_KDA_WINDOW, STAGES = 4 };
+enum { DIM = LT_KDA_DIM, WINDOW = LT_KDA_WINDOW, STAGES = 3 };
 enum { WARPS = 4, ROLE_THREADS = WARPS * LT_WARP, WARP_VALUES = DIM / WARPS, STRIPS = WARP_VALUES / 16 };
+
+/* For the outputs, eight serving threads share a token, with two vectors of 8 columns each. */
+enum { TOKEN_THREADS = ROLE_THREADS / WINDOW, VECTORS = DIM / 8 / TOKEN_THREADS };
 
 struct scan_stage {
     lt_kda_record records[WINDOW];
-    float decay[DIM]; /* of the window's last chunk */
+    float decay[DIM];                            /* of the window's last chunk */
+    uint4 previous_gates[VECTORS][ROLE_THREADS]; /* of the window before, whose outputs are then ready */
 };
 
 struct scan_shared {
@@ -210,9 +214,7 @@ LT_DEVICE void carry(const scan_block &block) {
     meet();
 }
 
-/* Serving. For the outputs, eight threads share a token, with two vectors of 8 columns each. */
-
-enum { TOKEN_THREADS = ROLE_THREADS / WINDOW, VECTORS = DIM / 8 / TOKEN_THREADS };
+/* Serving. */
 
 LT_DEVICE int server() {
     return threadIdx.x - ROLE_THREADS;
@@ -235,8 +237,8 @@ LT_DEVICE uint4 *own_vector(const scan_block &block, const lt_rows &rows, int wi
 LT_DEVICE void fetch_window(const scan_block &block, int window) {
     constexpr int RECORD_VECTORS = sizeof(lt_kda_record) / 16, ALL = WINDOW * RECORD_VECTORS;
     int count = block.count(window);
+    scan_stage &stage = block.stage(window);
     if (count > 0) {
-        scan_stage &stage = block.stage(window);
         const uint4 *from = (const uint4 *)(block.chunks.records + window * WINDOW) + server();
         uint32_t to = lt_shared_address(stage.records) + 16 * server();
 #pragma unroll
@@ -247,11 +249,11 @@ LT_DEVICE void fetch_window(const scan_block &block, int window) {
             lt_copy_async(lt_shared_address(stage.decay + 4 * server()),
                           block.chunks.decays[window * WINDOW + count - 1] + 4 * server());
     }
-    lt_commit_copies();
-    if (own_token() < count)
+    if (window > 0 && own_token() < block.count(window - 1))
         for (int vector = 0; vector < VECTORS; vector++)
-            asm volatile(
-                "prefetch.global.L2 [%0];" ::"l"(own_vector(block, block.args.gate, window, vector)));
+            lt_copy_async(lt_shared_address(&stage.previous_gates[vector][server()]),
+                          own_vector(block, block.args.gate, window - 1, vector));
+    lt_commit_copies();
 }
 
 /* Saves the convolution's inputs after each of the window's tokens that has a slot. */
@@ -279,18 +281,11 @@ LT_DEVICE float fast_sigmoid(float x) {
 
 struct output_writer {
     float weights[VECTORS][8];
-    alignas(16) uint32_t gates[VECTORS][4];
 
     __device__ void load_weights(const scan_block &block) {
 #pragma unroll
         for (int i = 0; i < VECTORS * 8; i++)
             weights[i / 8][i % 8] = block.args.norm.weight[own_column(i / 8) + i % 8];
-    }
-
-    __device__ void load_gates(const scan_block &block, int window) {
-        if (own_token() < block.count(window))
-            for (int vector = 0; vector < VECTORS; vector++)
-                *(uint4 *)gates[vector] = *own_vector(block, block.args.gate, window, vector);
     }
 
     __device__ void write(const scan_block &block, int window) const {
@@ -307,9 +302,10 @@ struct output_writer {
 #pragma unroll
         for (int vector = 0; vector < VECTORS; vector++) {
             alignas(16) uint32_t pairs[4];
+            *(uint4 *)pairs = block.stage(window + 1).previous_gates[vector][server()];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                float2 gate = lt_unpack_bf16(gates[vector][i]);
+                float2 gate = lt_unpack_bf16(pairs[i]);
                 auto normalized = [&](int j) { return values[vector][j] * weights[vector][j] * scale; };
                 pairs[i] = lt_pack_bf16(normalized(2 * i) * fast_sigmoid(gate.x),
                                         normalized(2 * i + 1) * fast_sigmoid(gate.y));
@@ -324,16 +320,14 @@ LT_DEVICE void serve(const scan_block &block) {
 #pragma unroll 1
     for (int window = 0; window < STAGES - 1; window++)
         fetch_window(block, window);
-    output_writer writer = {};
+    output_writer writer;
     writer.load_weights(block);
     for (int window = 0; window <= block.windows; window++) {
         lt_wait_for_copies<STAGES - 2>();
         meet();
-        output_writer previous = writer;
-        writer.load_gates(block, window);
         fetch_window(block, window + STAGES - 1);
         if (window > 0)
-            previous.write(block, window - 1);
+            writer.write(block, window - 1);
         if (window < block.windows)
             save_histories(block, window);
     }
