@@ -9,20 +9,38 @@ static void attend(lt_exec exec, const lt_attention_problem &problem) {
     lt_run_attention(exec, problem, launch.kernel ? launch : lt_plain_attention());
 }
 
-void lt_cuda_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
+/* For the arguments of attend_paged or attend_sparse. */
+template <typename Args>
+static lt_attention_problem over_cache(const Args &args, lt_key_source source,
+                                       const lt_attention_batch &batch) {
     lt_attention_problem problem = {};
-    problem.heads = args->shape.heads;
-    problem.kv_heads = args->shape.kv_heads;
-    problem.key_dim = problem.own_key_dim = problem.key_stride = args->shape.key_dim;
-    problem.value_dim = problem.value_stride = args->shape.value_dim;
-    problem.value_offset = args->shape.value_offset;
-    problem.scale = args->scale;
-    problem.batch = args->batch;
-    problem.cache = args->cache;
-    problem.queries = args->queries;
-    problem.output = args->output;
-    problem.lse = args->lse;
-    attend(exec, problem);
+    problem.heads = args.shape.heads;
+    problem.kv_heads = args.shape.kv_heads;
+    problem.key_dim = problem.own_key_dim = problem.key_stride = args.shape.key_dim;
+    problem.value_dim = problem.value_stride = args.shape.value_dim;
+    problem.value_offset = args.shape.value_offset;
+    problem.scale = args.scale;
+    problem.source = source;
+    problem.batch = batch;
+    problem.cache = args.cache;
+    problem.queries = args.queries;
+    problem.output = args.output;
+    problem.lse = args.lse;
+    return problem;
+}
+
+void lt_cuda_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
+    attend(exec, over_cache(*args, LT_FROM_PAGES, args->batch));
+}
+
+void lt_cuda_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
+    lt_attention_batch lists = {};
+    lists.tokens = lists.sequences = args->tokens;
+    lists.max_queries = 1;
+    lists.lengths = args->counts;
+    lists.page_tables = args->slots;
+    lists.table_stride = args->k;
+    attend(exec, over_cache(*args, LT_FROM_LISTS, lists));
 }
 
 /* A slice travels as a kernel's argument, which a graph can hold and a transfer from the host cannot. */
@@ -54,6 +72,7 @@ void lt_cuda_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) 
     problem.key_dim = args->nope_dim + args->rope_dim;
     problem.value_dim = args->value_dim;
     problem.scale = args->scale;
+    problem.source = LT_FROM_SLICE;
     problem.batch = batch_of(args->slice, args->visible);
     problem.segments = segments;
     problem.cache = {
@@ -81,14 +100,15 @@ static __global__ void __launch_bounds__(THREADS)
     const lt_paged_rows &cache = args.cache;
     int position = segment->position + row - segment->key_start;
     int page = args.page_tables[(int64_t)segment->seat * args.table_stride + position / cache.page_size];
-    const void *from = lt_paged_row(&cache, page, position % cache.page_size);
+    int page_row = position % cache.page_size;
     if (as_vectors) {
+        const void *from = lt_paged_row(&cache, page, page_row);
         int vectors = cache.width * lt_dtype_bytes(cache.dtype) / sizeof(uint4);
         for (int i = lane; i < vectors; i += LT_WARP)
             ((uint4 *)lt_row(args.output, row))[i] = ((const uint4 *)from)[i];
     } else {
         for (int i = lane; i < cache.width; i += LT_WARP)
-            lt_write(args.output, row, i, lt_read(from, cache.dtype, i));
+            lt_write(args.output, row, i, lt_row_element(&cache, page, page_row, i));
     }
 }
 
@@ -148,8 +168,12 @@ const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attentio
 }
 
 const lt_attention_backend *lt_cuda_attention(void) {
-    static const lt_attention_backend backend = {
-        "cuda",         lt_cuda_attention_refusal, lt_cuda_attend_paged,
-        lt_cuda_gather, lt_cuda_attend_expanded,   lt_cuda_merge};
+    static const lt_attention_backend backend = {"cuda",
+                                                 lt_cuda_attention_refusal,
+                                                 lt_cuda_attend_paged,
+                                                 lt_cuda_gather,
+                                                 lt_cuda_attend_expanded,
+                                                 lt_cuda_merge,
+                                                 lt_cuda_attend_sparse};
     return &backend;
 }

@@ -12,6 +12,7 @@ void lt_cuda_attend_paged(lt_exec exec, const lt_attend_paged_args *args);
 void lt_cuda_gather(lt_exec exec, const lt_gather_args *args);
 void lt_cuda_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args);
 void lt_cuda_merge(lt_exec exec, const lt_merge_args *args);
+void lt_cuda_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args);
 
 LT_END_C
 #endif

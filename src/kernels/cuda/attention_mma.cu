@@ -3,7 +3,7 @@
  * Tiles of keys and values stream through shared memory. A *team* of warps holds 16 rows' queries and outputs
  * in registers. Latent rows are too wide for one warp, so each warp of a team takes a share of the key
  * columns and of the value columns, and the team adds up its partial scores through shared memory. */
-#include "kernels/cuda/attention_plan.cuh"
+#include "kernels/cuda/attention_tiles.cuh"
 
 enum { TEAM_ROWS = 16, VECTOR = 8 /* bf16 in 16 bytes */ };
 
@@ -21,67 +21,13 @@ struct tiling {
     static constexpr int STAGE_BYTES = TILE * ROW_BYTES;
     static constexpr int EXCHANGE_BYTES = TEAM_WARPS > 1 ? THREADS *TILE / 8 * sizeof(float4) : 0;
     static constexpr int SHARED_BYTES = STAGES * STAGE_BYTES + EXCHANGE_BYTES;
-    /* Copying: ROW_THREADS threads share a row, and each takes part in THREAD_ROWS rows. */
-    static constexpr int ROW_THREADS = LT_MAX(8, THREADS / TILE), THREAD_ROWS = TILE * ROW_THREADS / THREADS;
     static_assert(WARP_KEY % 16 == 0 && WARP_VALUE % 16 == 0 && SHARED_BYTES <= 99 * 1024);
 };
 
-/* Copies tile after tile. It looks pages up one tile ahead, so that no copy waits for the table. */
-template <typename T> struct tile_copier {
-    const lt_attention_problem &problem;
-    const lt_block_work &work;
-    int start;
-    int pages[T::THREAD_ROWS];
-
-    __device__ int tile_row(int i) const {
-        return threadIdx.x / T::ROW_THREADS + i * (T::THREADS / T::ROW_THREADS);
-    }
-
-    __device__ void look_up_pages() {
-#pragma unroll
-        for (int i = 0; i < T::THREAD_ROWS; i++)
-            pages[i] = lt_page_of(problem, work, start + tile_row(i));
-    }
-
-    /* Rows past the end become zeros: a NaN there would survive a weight of zero. */
-    __device__ void copy_row(uint32_t to, int page, int position) const {
-        constexpr int STEP = T::ROW_THREADS * VECTOR;
-        bool present = position < work.end;
-        int own = threadIdx.x % T::ROW_THREADS * VECTOR, row = lt_row_in_page(problem, work, position);
-        const lt_bf16 *cached =
-            (const lt_bf16 *)((char *)problem.cache.data + page * problem.cache.page_bytes) +
-            (int64_t)row * problem.cache.width + own;
-        const lt_bf16 *key = cached + work.rows.kv_head * problem.key_stride;
-        const lt_bf16 *shared_key = (const lt_bf16 *)problem.shared_keys.data +
-                                    row * problem.shared_keys.stride + own - problem.own_key_dim;
-        to += 2 * own;
-#pragma unroll
-        for (int at = 0; at < T::KEY; at += STEP)
-            if (at + STEP <= T::KEY || at + own < T::KEY)
-                lt_copy_async(to + 2 * at,
-                              (!T::VALUE_AT || at + own < problem.own_key_dim ? key : shared_key) + at,
-                              present && at + own < problem.key_dim);
-        if constexpr (T::VALUE_AT > 0) {
-            const lt_bf16 *value = cached + problem.value_offset + work.rows.kv_head * problem.value_stride;
-#pragma unroll
-            for (int at = 0; at < T::VALUE; at += STEP)
-                lt_copy_async(to + 2 * (T::VALUE_AT + at), value + at,
-                              present && at + own < problem.value_dim);
-            static_assert(T::VALUE % STEP == 0);
-        }
-    }
-
-    __device__ void copy_next(uint32_t stage) {
-        if (start < work.end) {
-#pragma unroll
-            for (int i = 0; i < T::THREAD_ROWS; i++)
-                copy_row(stage + tile_row(i) * T::ROW_BYTES, pages[i], start + tile_row(i));
-            start += T::TILE;
-            look_up_pages();
-        }
-        lt_commit_copies();
-    }
-};
+/* What the elements of a layer's FP8 rows, from `column` on, must still be multiplied by. */
+LT_INLINE float layer_scale(const lt_paged_rows &cache, int column) {
+    return cache.format == LT_ROWS_FP8 ? lt_layer_scale(&cache, column) : 1;
+}
 
 /* A warp's share of its team's rows. A lane has two of them, its `halves`: lane / 4 and eight further. */
 template <typename T> struct warp_rows {
@@ -134,7 +80,7 @@ template <typename T> struct warp_rows {
             }
     }
 
-    /* Every member adds in the same order, so that all get the same weights. */
+    /* Called by the whole block. Every member adds in the same order, so that all get the same weights. */
     __device__ void add_team_scores(float4 *exchange) {
         constexpr int GROUPS = T::TILE / 8;
         exchange += team() * T::TEAM_WARPS * GROUPS * LT_WARP + lane();
@@ -142,7 +88,7 @@ template <typename T> struct warp_rows {
         for (int i = 0; i < GROUPS; i++)
             exchange[(member() * GROUPS + i) * LT_WARP] = {scores[i][0], scores[i][1], scores[i][2],
                                                            scores[i][3]};
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(T::TEAM_WARPS * LT_WARP) : "memory");
+        __syncthreads();
 #pragma unroll
         for (int i = 0; i < T::TEAM_WARPS * GROUPS; i++) {
             float4 part = exchange[i * LT_WARP];
@@ -151,6 +97,17 @@ template <typename T> struct warp_rows {
             for (int j = 0; j < 4; j++)
                 scores[i % GROUPS][j] = i < GROUPS ? parts[j] : scores[i % GROUPS][j] + parts[j];
         }
+    }
+
+    /* `present` has a bit for each of the tile's keys. */
+    __device__ void skip_absent(unsigned present) {
+        static_assert(T::TILE == LT_WARP);
+        if (present == LT_ALL_LANES)
+            return;
+        present >>= lane() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < T::TILE / 2; i++)
+            scores[i / 4][i % 4] = present >> (i / 4 * 8 + i % 2) & 1 ? scores[i / 4][i % 4] : -INFINITY;
     }
 
     /* Turns one row's scores into weights, and returns the factor by which its earlier weights fade. */
@@ -209,7 +166,8 @@ template <typename T> struct warp_rows {
 
     __device__ void finish(const lt_attention_problem &problem, const lt_attention_plan &plan,
                            const lt_block_work &work, int half) {
-        float total = lt_warp_sum(sum[half], 4), normalizer = lt_softmax_normalizer(total);
+        float total = lt_warp_sum(sum[half], 4),
+              normalizer = lt_softmax_normalizer(total) * layer_scale(problem.cache, problem.value_offset);
         if (row_of(half) >= work.rows.count)
             return;
         lt_row_result result = lt_block_result(problem, plan, work, row_of(half));
@@ -239,8 +197,8 @@ static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
     if (!lt_find_work(problem, plan, T::TILE, &work))
         return;
     uint32_t stages = lt_shared_address(shared);
-    tile_copier<T> copier = {problem, work, work.first, {}};
-    copier.look_up_pages();
+    lt_tile_copier<T> copier = {problem, work, work.first, {}};
+    copier.read_table();
     warp_rows<T> rows = {};
     rows.begin(problem, work, 0);
     rows.begin(problem, work, 1);
@@ -250,14 +208,19 @@ static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
 
     int stage = 0, free_stage = T::STAGES - 1;
     for (int start = work.first; start < work.end; start += T::TILE) {
+        bool listed = T::VALUE_AT == 0 && problem.source == LT_FROM_LISTS;
+        int entry = listed ? lt_table_entry(problem, work, start + rows.lane()) : 0;
         lt_wait_for_copies<T::STAGES - 2>();
+        copier.widen((char *)shared + stage * T::STAGE_BYTES);
         __syncthreads();
         copier.copy_next(stages + free_stage * T::STAGE_BYTES);
-        if (rows.team() * TEAM_ROWS < work.rows.count) {
+        if (T::TEAM_WARPS > 1 || rows.team() * TEAM_ROWS < work.rows.count) {
             rows.score(stages + stage * T::STAGE_BYTES);
             if constexpr (T::TEAM_WARPS > 1)
                 rows.add_team_scores(shared + T::STAGES * T::STAGE_BYTES / sizeof(float4));
-            rows.softmax(start, problem.scale * (float)M_LOG2E);
+            if constexpr (T::VALUE_AT == 0)
+                rows.skip_absent(__ballot_sync(LT_ALL_LANES, entry >= 0));
+            rows.softmax(start, problem.scale * layer_scale(problem.cache, 0) * (float)M_LOG2E);
             rows.add_values(stages + stage * T::STAGE_BYTES);
         }
         free_stage = stage;
@@ -302,19 +265,38 @@ static bool in_bf16_vectors(lt_rows rows) {
     return rows.dtype == LT_BF16 && lt_rows_aligned(rows);
 }
 
-lt_attention_launch lt_tensor_core_attention(const lt_attention_problem &problem) {
+/* Whether keys and values are whole vectors of bf16, or of FP8 under scales that the kernel can apply. */
+static bool takes_rows(const lt_attention_problem &problem) {
     const lt_paged_rows &cache = problem.cache;
-    int columns = problem.key_dim | problem.value_dim | problem.own_key_dim | problem.value_offset;
-    bool one_source = problem.own_key_dim == problem.key_dim;
+    int columns =
+        problem.key_dim | problem.value_dim | problem.own_key_dim | problem.value_offset | cache.width;
+    int last_key = problem.kv_heads * problem.key_dim - 1;
+    int last_value = problem.value_offset + problem.kv_heads * problem.value_dim - 1;
+    switch (cache.format) {
+    case LT_ROWS_PLAIN:
+        return columns % VECTOR == 0 && in_bf16_vectors({cache.data, cache.dtype, cache.width}) &&
+               (problem.own_key_dim == problem.key_dim || in_bf16_vectors(problem.shared_keys));
+    case LT_ROWS_FP8:
+        return columns % (2 * VECTOR) == 0 && layer_scale(cache, 0) == layer_scale(cache, last_key) &&
+               layer_scale(cache, problem.value_offset) == layer_scale(cache, last_value);
+    case LT_ROWS_FP8_DS_MLA:
+        return problem.key_dim == LT_DS_LATENT + LT_DS_ROPE && problem.value_dim == LT_DS_LATENT;
+    default:
+        return false;
+    }
+}
+
+lt_attention_launch lt_tensor_core_attention(const lt_attention_problem &problem) {
     /* The kernel finds the largest score before scaling, so the scale must keep their order. */
-    if (columns % VECTOR || !in_bf16_vectors(problem.queries) || !lt_rows_aligned(problem.output) ||
-        !in_bf16_vectors({cache.data, cache.dtype, cache.width}) ||
-        !(one_source || in_bf16_vectors(problem.shared_keys)) || !(problem.scale > 0))
+    if (!takes_rows(problem) || !in_bf16_vectors(problem.queries) || !lt_rows_aligned(problem.output) ||
+        !(problem.scale * layer_scale(problem.cache, 0) > 0))
         return {};
     int64_t rows = (int64_t)problem.batch.max_queries * (problem.heads / problem.kv_heads);
-    bool latent = one_source && problem.kv_heads == 1 && problem.value_offset == 0;
-    if (!latent || problem.key_dim <= 128 || problem.value_dim > problem.key_dim)
-        return head_launch(problem.key_dim, problem.value_dim, rows);
+    bool latent = problem.source != LT_FROM_SLICE && problem.kv_heads == 1 && problem.value_offset == 0 &&
+                  problem.value_dim <= problem.key_dim;
+    if (!latent)
+        return problem.source == LT_FROM_LISTS ? lt_attention_launch{}
+                                               : head_launch(problem.key_dim, problem.value_dim, rows);
     if (problem.key_dim <= 256 + 64 && problem.value_dim <= 256)
         return latent_launch<256>(rows);
     if (problem.key_dim <= 512 + 64 && problem.value_dim <= 512)

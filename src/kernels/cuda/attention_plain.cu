@@ -42,12 +42,12 @@ LT_DEVICE void load_tile(const lt_attention_problem &problem, const lt_block_wor
                         : work.rows.kv_head * problem.key_stride;
     int width = values ? problem.value_dim : problem.key_dim;
     for (int key = threadIdx.x / LT_WARP; key < TILE; key += WARPS) {
-        int position = tile_start + key, row = lt_row_in_page(problem, work, position);
-        const void *cached = lt_paged_row(&problem.cache, lt_page_of(problem, work, position), row);
-        fill_row(shared.keys[key], first_column, position < work.end ? width : 0, [&](int column) {
+        int entry = lt_table_entry(problem, work, tile_start + key);
+        lt_key_place place = lt_place_key(problem, work, tile_start + key, entry);
+        fill_row(shared.keys[key], first_column, entry < 0 ? 0 : width, [&](int column) {
             return values || column < problem.own_key_dim
-                       ? lt_read(cached, problem.cache.dtype, offset + column)
-                       : lt_read(problem.shared_keys, row, column - problem.own_key_dim);
+                       ? lt_row_element(&problem.cache, place.page, place.row, offset + column)
+                       : lt_read(problem.shared_keys, place.row, column - problem.own_key_dim);
         });
     }
 }
@@ -71,9 +71,9 @@ LT_DEVICE void score_tile(const lt_attention_problem &problem, const lt_block_wo
     }
 }
 
-LT_DEVICE void weigh_tile(plain_row &row, int position, float scale) {
-    float score =
-        position >= row.visible.first && position < row.visible.end ? row.weight * scale : -INFINITY;
+LT_DEVICE void weigh_tile(plain_row &row, int position, bool present, float scale) {
+    bool seen = present && position >= row.visible.first && position < row.visible.end;
+    float score = seen ? row.weight * scale : -INFINITY;
     float top = fmaxf(row.top, lt_warp_max(score)), shift = lt_softmax_shift(top);
     float fade = expf(row.top - shift);
     row.top = top;
@@ -120,8 +120,9 @@ LT_DEVICE void attend_columns(const lt_attention_problem &problem, const lt_atte
         rows[r] = {lt_row_visible(problem, work, first_row + r), -INFINITY, 0, 0, {}};
     for (int start = work.first; start < work.end; start += TILE) {
         score_tile(problem, work, start, shared, rows);
+        int position = start + threadIdx.x % LT_WARP;
         for (plain_row &row : rows)
-            weigh_tile(row, start + threadIdx.x % LT_WARP, problem.scale);
+            weigh_tile(row, position, lt_table_entry(problem, work, position) >= 0, problem.scale);
 #pragma unroll
         for (int slab = 0; slab < OUTPUT_SLABS; slab++) {
             if (first_column + slab * SLAB >= problem.value_dim)

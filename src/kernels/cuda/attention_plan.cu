@@ -151,6 +151,9 @@ static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &pro
     int most_jobs = (int)LT_MIN(sequences + (batch.tokens - sequences) / plan.job_tokens,
                                 sequences * lt_ceil_div(batch.max_queries, plan.job_tokens));
     plan.slots = (int)choose_slots(most_jobs, plan.bands, resident_blocks(exec.device, launch));
+    /* Every block of a cut reads all lengths. Lists are short and alike, so many of them need none. */
+    if (problem.source == LT_FROM_LISTS && most_jobs > plan.slots)
+        plan.slots = 0;
     place_parts(exec, &plan);
     /* The last item is always spare. Its block passes every sequence, and so learns the number of parts. */
     plan.items = most_jobs + plan.slots + 1;

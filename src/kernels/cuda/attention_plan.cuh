@@ -15,13 +15,18 @@
 #include "kernels/attention.h"
 #include "kernels/cuda/common.cuh"
 
-/* Paged and expanded attention in one form. A slice is a cache of a single page, and its segments are the
- * sequences. */
+/* Paged, expanded and sparse attention in one form. A slice is a cache of a single page, and its segments are
+ * the sequences. A token with a list is a sequence of its own, whose positions are the list's entries. */
+enum lt_key_source { LT_FROM_PAGES, LT_FROM_SLICE, LT_FROM_LISTS };
+
 struct lt_attention_problem {
     int heads, kv_heads, key_dim, value_dim;
     float scale;
-    lt_attention_batch batch;   /* of a slice, only the counts and `visible` */
-    const lt_segment *segments; /* NULL for a paged cache */
+    lt_key_source source;
+    /* A slice has only the counts and `visible`. Lists have the counts, `lengths`, and themselves as tables.
+     */
+    lt_attention_batch batch;
+    const lt_segment *segments; /* of a slice */
     lt_paged_rows cache;
     /* In a cache row, KV head g has the first own_key_dim elements of its key at g * key_stride, and its
      * value at value_offset + g * value_stride. The rest of the key is in `shared_keys`. */
@@ -82,10 +87,10 @@ struct lt_block_rows {
 
 struct lt_block_work {
     lt_block_rows rows;
-    int first, end;            /* the positions to read */
-    const int32_t *page_table; /* NULL in a slice */
-    int row_offset;            /* in a slice, from a position to its row */
-    int64_t part_row;          /* where row 0 goes among the partial results; -1 if the job is whole */
+    int first, end;       /* the positions to read */
+    const int32_t *table; /* of pages, or the list; NULL in a slice */
+    int row_offset;       /* in a slice, from a position to its row */
+    int64_t part_row;     /* where row 0 goes among the partial results; -1 if the job is whole */
 };
 
 LT_DEVICE lt_block_rows lt_band_rows(const lt_attention_problem &problem, const lt_attention_plan &plan,
@@ -105,8 +110,10 @@ LT_DEVICE lt_segment lt_sequence_at(const lt_attention_problem &problem, int s) 
     const lt_attention_batch &batch = problem.batch;
     if (s >= batch.sequences)
         return {};
-    if (problem.segments)
+    if (problem.source == LT_FROM_SLICE)
         return problem.segments[s];
+    if (problem.source == LT_FROM_LISTS)
+        return {0, s, 1, 0, batch.lengths[s], 0};
     return {0, batch.query_starts[s], batch.query_starts[s + 1] - batch.query_starts[s],
             0, batch.lengths[s],      0};
 }
@@ -115,39 +122,42 @@ LT_DEVICE int lt_job_count(const lt_attention_plan &plan, const lt_segment &sequ
     return (sequence.query_count + plan.job_tokens - 1) / plan.job_tokens;
 }
 
-LT_DEVICE int lt_part_count(const lt_segment &sequence, float parts_per_key) {
-    return max(1, __float2int_ru((float)sequence.key_count * parts_per_key));
+LT_DEVICE int lt_part_count(int keys, float parts_per_key) {
+    return max(1, __float2int_ru((float)keys * parts_per_key));
 }
 
-/* The sum of measure(sequence) over all jobs. Called by whole warps. */
-template <typename Measure>
-LT_DEVICE float lt_sum_over_jobs(const lt_attention_problem &problem, const lt_attention_plan &plan,
-                                 Measure measure) {
-    float sum = 0;
-#pragma unroll 2
+/* Calls visit(jobs, keys) for each sequence, in one of a warp's lanes. */
+template <typename Visit>
+LT_DEVICE void lt_visit_sequences(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                  Visit visit) {
+#pragma unroll 4
     for (int s = threadIdx.x % LT_WARP; s < problem.batch.sequences; s += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, s);
-        sum += (float)lt_job_count(plan, sequence) * (float)measure(sequence);
+        visit(lt_job_count(plan, sequence), sequence.key_count);
     }
-    return lt_warp_sum(sum);
 }
 
-/* Searches for the finest cut that leaves no more items than slots. The coarsest, into parts of two even
- * shares, may leave more, but rounding up at most doubles a count: the jobs that it cuts still fit. */
+/* The finest of several cuts that leaves no more items than slots. If none does, parts are two even shares
+ * long: rounding up at most doubles a count, so the jobs that are cut still fit. Called by whole warps. */
 LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
-    float keys =
-        lt_sum_over_jobs(problem, plan, [](const lt_segment &sequence) { return sequence.key_count; });
-    float even = __fdividef((float)plan.slots, fmaxf(keys, 1));
-    float fine = fminf(even, plan.most_parts_per_key), coarse = fminf(even / 2, fine);
-    while (fine - coarse > even / 20) {
-        float middle = (fine + coarse) / 2;
-        auto parts = [=](const lt_segment &sequence) { return lt_part_count(sequence, middle); };
-        if (lt_sum_over_jobs(problem, plan, parts) <= (float)plan.slots)
-            coarse = middle;
-        else
-            fine = middle;
-    }
-    return coarse;
+    constexpr int CUTS = 8;
+    float all_keys = 0;
+    lt_visit_sequences(problem, plan, [&](int jobs, int keys) { all_keys += (float)jobs * (float)keys; });
+    float even = __fdividef((float)plan.slots, fmaxf(lt_warp_sum(all_keys), 1)), best = even / 2;
+    if (best >= plan.most_parts_per_key)
+        return plan.most_parts_per_key;
+
+    auto cut = [=](int i) { return even * (0.5f + 0.49f * (float)(i + 1) / CUTS); };
+    int items[CUTS] = {};
+    lt_visit_sequences(problem, plan, [&](int jobs, int keys) {
+#pragma unroll
+        for (int i = 0; i < CUTS; i++)
+            items[i] += jobs * lt_part_count(keys, cut(i));
+    });
+#pragma unroll
+    for (int i = 0; i < CUTS; i++)
+        best = __reduce_add_sync(LT_ALL_LANES, items[i]) <= plan.slots ? cut(i) : best;
+    return fminf(best, plan.most_parts_per_key);
 }
 
 /* The sum of `value` over the lanes before `lane`. */
@@ -165,11 +175,13 @@ struct lt_item_place {
 /* Called by whole warps, which look at 32 sequences at a time. */
 LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const lt_attention_plan &plan,
                                       int item) {
+    if (problem.source == LT_FROM_LISTS && !plan.slots) /* there can be too many to search */
+        return {item < problem.batch.sequences ? item : -1, 0, 1, 0};
     float parts_per_key = lt_parts_per_key(problem, plan);
     int lane = threadIdx.x % LT_WARP, slot = 0;
     for (int base = 0; base < problem.batch.sequences; base += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, base + lane);
-        int parts = lt_part_count(sequence, parts_per_key);
+        int parts = lt_part_count(sequence.key_count, parts_per_key);
         int items = lt_job_count(plan, sequence) * parts, slots = parts > 1 ? items : 0;
         int all_items = lt_sum_before(items, LT_WARP);
         if (item < all_items) {
@@ -185,14 +197,27 @@ LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const
     return {-1, 0, 0, slot};
 }
 
+LT_DEVICE const int32_t *lt_table_of(const lt_attention_problem &problem, int s) {
+    const lt_attention_batch &batch = problem.batch;
+    if (problem.source == LT_FROM_SLICE)
+        return nullptr;
+    return batch.page_tables +
+           (int64_t)(problem.source == LT_FROM_LISTS ? s : batch.seats[s]) * batch.table_stride;
+}
+
+LT_DEVICE lt_visible lt_token_visible(const lt_attention_problem &problem, int token) {
+    return problem.source == LT_FROM_LISTS ? lt_visible{0, INT32_MAX} : problem.batch.visible[token];
+}
+
 /* Finds this block's work, in whole tiles of keys, and records what the merge needs. False if it has none.
  *
  * Blocks that run together should read the same memory. So a cache's bands are neighbours, as are a slice's
  * jobs, whose heads share nothing. Later queries see more keys, and go first. */
 LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attention_plan &plan, int tile,
                             lt_block_work *work) {
-    int item = problem.segments ? blockIdx.x % plan.items : blockIdx.x / plan.bands;
-    int band = problem.segments ? blockIdx.x / plan.items : blockIdx.x % plan.bands;
+    bool slice = problem.source == LT_FROM_SLICE;
+    int item = slice ? blockIdx.x % plan.items : blockIdx.x / plan.bands;
+    int band = slice ? blockIdx.x / plan.items : blockIdx.x % plan.bands;
     bool records = band == 0 && threadIdx.x == 0;
     lt_item_place place = lt_place_item(problem, plan, item);
     if (place.sequence < 0) {
@@ -200,19 +225,17 @@ LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attent
             *plan.part_count = place.first_slot;
         return false;
     }
-    const lt_attention_batch &batch = problem.batch;
     lt_segment sequence = lt_sequence_at(problem, place.sequence);
     int jobs = lt_job_count(plan, sequence), job = jobs - 1 - place.index % jobs, part = place.index / jobs;
     int first_token = sequence.query_start + job * plan.job_tokens;
     int tokens = min(plan.job_tokens, sequence.query_count - job * plan.job_tokens);
     work->rows = lt_band_rows(problem, plan, band, first_token, tokens);
     work->row_offset = sequence.key_start - sequence.position;
-    work->page_table = problem.segments
-                           ? nullptr
-                           : batch.page_tables + (int64_t)batch.seats[place.sequence] * batch.table_stride;
+    work->table = lt_table_of(problem, place.sequence);
 
-    int first = max(batch.visible[first_token].first, sequence.position);
-    int end = min(batch.visible[first_token + tokens - 1].end, sequence.position + sequence.key_count);
+    int first = max(lt_token_visible(problem, first_token).first, sequence.position);
+    int end =
+        min(lt_token_visible(problem, first_token + tokens - 1).end, sequence.position + sequence.key_count);
     int tiles = (max(end - first, 0) + tile - 1) / tile;
     int each = tiles / place.parts, longer = tiles % place.parts;
     work->first = first + (part * each + min(part, longer)) * tile;
@@ -229,18 +252,33 @@ LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attent
 LT_DEVICE lt_visible lt_row_visible(const lt_attention_problem &problem, const lt_block_work &work, int row) {
     if (row >= work.rows.count)
         return {work.first, work.end};
-    lt_visible visible = problem.batch.visible[work.rows.token(row)];
+    lt_visible visible = lt_token_visible(problem, work.rows.token(row));
     return {visible.first, min(visible.end, work.end)};
 }
 
-/* 0 for a position past the block's, whose table entry may be anything. */
-LT_DEVICE int lt_page_of(const lt_attention_problem &problem, const lt_block_work &work, int position) {
-    bool paged = work.page_table && position < work.end;
-    return paged ? work.page_table[position >> (31 - __clz(problem.cache.page_size))] : 0;
+LT_DEVICE int lt_page_bits(const lt_attention_problem &problem) {
+    return 31 - __clz(problem.cache.page_size);
 }
 
-LT_DEVICE int lt_row_in_page(const lt_attention_problem &problem, const lt_block_work &work, int position) {
-    return (position + work.row_offset) & (problem.cache.page_size - 1);
+/* Finding a key takes two steps, so that a kernel can work while the first loads. This gives a position's
+ * page or, from a list, its slot. It is negative where there is no key: past the block's end the table may
+ * hold anything. */
+LT_DEVICE int lt_table_entry(const lt_attention_problem &problem, const lt_block_work &work, int position) {
+    if (position >= work.end)
+        return -1;
+    return work.table ? work.table[position >> (problem.source == LT_FROM_LISTS ? 0 : lt_page_bits(problem))]
+                      : 0;
+}
+
+struct lt_key_place {
+    int page, row;
+};
+
+LT_DEVICE lt_key_place lt_place_key(const lt_attention_problem &problem, const lt_block_work &work,
+                                    int position, int entry) {
+    bool listed = problem.source == LT_FROM_LISTS;
+    return {listed ? entry >> lt_page_bits(problem) : entry,
+            (listed ? entry : position + work.row_offset) & (problem.cache.page_size - 1)};
 }
 
 /* Where a row's result goes: to the caller, or among the partial results. */
