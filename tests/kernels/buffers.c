@@ -65,7 +65,7 @@ int rig_tokens(rig *r, int tokens) {
 }
 
 lt_dtype rig_weight_dtype(const rig *r, lt_dtype wanted) {
-    return r->dtype == LT_BF16 ? LT_BF16 : wanted;
+    return r->dtype == LT_BF16 && wanted != LT_E4M3 ? LT_BF16 : wanted;
 }
 
 lt_dtype rig_cache_dtype(const rig *r, lt_dtype wanted) {
@@ -74,6 +74,11 @@ lt_dtype rig_cache_dtype(const rig *r, lt_dtype wanted) {
 
 float rig_tolerance(const rig *r) {
     return r->dtype == LT_F32 ? 2e-5f : 2e-2f;
+}
+
+bool rig_may_round(const rig *r, lt_dtype weights, int tokens, int columns) {
+    return r->target.kind == LT_DEVICE_CUDA && r->dtype == LT_BF16 && weights == LT_E4M3 && tokens > 16 &&
+           columns % 16 == 0;
 }
 
 uint32_t rig_random(rig *r, uint32_t below) {
@@ -128,10 +133,47 @@ lt_norm rig_norm(rig *r, int width) {
     return (lt_norm){rig_vector(r, (size_t)width, 1, 0.25f), 1e-3f};
 }
 
+/* Any sign and mantissa, and one of the four exponents up to `top`: an RMS of 0.85 * 2^(top - 7). */
+static void randomize_e4m3(rig *r, uint8_t *bytes, int count, int top) {
+    uint64_t bits = 0;
+    for (int i = 0; i < count; i++, bits >>= 8) {
+        if (i % 8 == 0)
+            bits = lt_mix64(r->run->seed++);
+        unsigned magnitude = (unsigned)top * 8 + 7 - (bits & 31);
+        bytes[i] = (uint8_t)((bits & 0x80) | LT_MIN(magnitude, 0x7e));
+    }
+}
+
+/* Scales span a factor of 8,000 and the elements make up for it. So all blocks count alike in a sum, and one
+ * that gets another's scale stands out. */
+static void randomize_blocks(rig *r, uint8_t *bytes, float *scales, int rows, int columns) {
+    for (int top = 0; top < rows; top += LT_BLOCK)
+        for (int left = 0; left < columns; left += LT_BLOCK) {
+            int exponent = 3 + (int)rig_random(r, 13);
+            *scales++ =
+                ldexpf(0.8f + 0.008f * (float)rig_random(r, 100), 7 - exponent) / sqrtf((float)columns);
+            for (int64_t row = top; row < LT_MIN(top + LT_BLOCK, rows); row++)
+                randomize_e4m3(r, bytes + row * columns + left, LT_MIN(LT_BLOCK, columns - left), exponent);
+        }
+}
+
+static lt_weight e4m3_weights(rig *r, int count, int rows, int columns, size_t shift) {
+    lt_weight weight = {NULL, LT_E4M3, rows, columns};
+    size_t bytes = lt_weight_bytes(weight), blocks = lt_scale_count(weight);
+    weight.data = (char *)rig_memory(r, shift + (size_t)count * bytes) + shift;
+    weight.scales = rig_memory(r, (size_t)count * blocks * sizeof(float));
+    for (size_t i = 0; i < (size_t)count; i++)
+        randomize_blocks(r, (uint8_t *)rig_host(r, weight.data) + i * bytes,
+                         (float *)rig_host(r, weight.scales) + i * blocks, rows, columns);
+    return weight;
+}
+
 lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype) {
     size_t elements = (size_t)count * (size_t)rows * (size_t)columns;
     /* A mapped file promises no more than the alignment of an element. */
     size_t shift = r->target.kind == LT_DEVICE_CPU ? lt_dtype_bytes(dtype) : 0;
+    if (dtype == LT_E4M3)
+        return e4m3_weights(r, count, rows, columns, shift);
     char *data = (char *)rig_memory(r, shift + elements * lt_dtype_bytes(dtype)) + shift;
     rig_randomize(r, rig_host(r, data), dtype, elements, 0, 1 / sqrtf((float)columns));
     return (lt_weight){data, dtype, rows, columns};
@@ -161,6 +203,19 @@ lt_rows rig_input(rig *r, int rows, int width, lt_dtype dtype, float deviation) 
         rig_randomize(r, rig_host(r, lt_row(input, row)), dtype, (size_t)width, 0, deviation);
     }
     r->run->seed = seed + 1;
+    return input;
+}
+
+lt_rows rig_e4m3_input(rig *r, int rows, int width) {
+    lt_rows input = rig_input(r, rows, width, LT_BF16, 250);
+    for (int row = 0; row < rows; row++) {
+        void *values = rig_host(r, lt_row(input, row));
+        for (int i = 0; i < width; i++) {
+            float value =
+                i % LT_BLOCK == 5 ? LT_E4M3_MAX : lt_from_e4m3(lt_to_e4m3(lt_load(values, LT_BF16, i)));
+            lt_store(values, LT_BF16, i, ldexpf(value, (row % RIG_PERIOD + i / LT_BLOCK) % 3 - 9));
+        }
+    }
     return input;
 }
 

@@ -12,10 +12,12 @@ static void linear_case(rig *r, const void *parameters) {
     int tokens = rig_tokens(r, shape->tokens);
     /* The residual stream is fp32. A query latent, the other input that gets a norm, is not. */
     lt_dtype input_dtype = shape->norm && shape->rows[1] ? LT_F32 : r->dtype;
-    lt_linear_args args = {.tokens = tokens,
-                           .dtype = r->dtype,
-                           .input = rig_input(r, tokens, shape->columns, input_dtype, shape->norm ? 3 : 1),
-                           .accumulate = shape->accumulate};
+    bool may_round = rig_may_round(r, shape->weights, shape->tokens, shape->columns);
+    float tolerance = may_round && shape->norm ? RIG_E4M3_TOLERANCE : rig_tolerance(r);
+    lt_linear_args args = {.tokens = tokens, .dtype = r->dtype, .accumulate = shape->accumulate};
+    args.input = may_round && !shape->norm
+                     ? rig_e4m3_input(r, tokens, shape->columns)
+                     : rig_input(r, tokens, shape->columns, input_dtype, shape->norm ? 3 : 1);
     if (shape->norm)
         args.norm = rig_norm(r, shape->columns);
     if (shape->nan)
@@ -29,7 +31,7 @@ static void linear_case(rig *r, const void *parameters) {
         projection->output = shape->accumulate
                                  ? rig_input(r, tokens, rows, LT_F32, 1)
                                  : rig_output(r, tokens, rows, shape->fp32_output ? LT_F32 : r->dtype, 0);
-        rig_allow(r, projection->output.data, projection->output.dtype, rig_tolerance(r));
+        rig_allow(r, projection->output.data, projection->output.dtype, tolerance);
         bytes += (double)lt_weight_bytes(projection->weight);
         products += (double)tokens * rows * shape->columns;
     }
@@ -132,4 +134,51 @@ void check_dense(void) {
         rig_check(embed_case, &table, RIG_SMALL, "embed %d", widths[i]);
     }
     rig_check(utilities_case, NULL, RIG_SMALL, "change_table, fill_random, read_through");
+}
+
+/* Blocks differ in size. The first is all zeros, and the last row is so small that it becomes subnormal. */
+static void quantize_case(rig *r, const void *parameters) {
+    const lt_weight *shape = parameters;
+    lt_weight from = rig_weights(r, 1, shape->rows, shape->columns, shape->dtype);
+    char *values = rig_host(r, from.data);
+    size_t size = lt_dtype_bytes(from.dtype);
+    for (int64_t i = 0; from.dtype != LT_F16 && i < (int64_t)from.rows * from.columns; i++) {
+        int row = (int)(i / from.columns), block = row / LT_BLOCK + (int)(i % from.columns / LT_BLOCK) * 3;
+        float scaled; /* aligned, which a weight need not be */
+        lt_store(&scaled, from.dtype, 0,
+                 block ? ldexpf(lt_load(values, from.dtype, i), block % 20 - 15 * (row == from.rows - 1))
+                       : 0);
+        memcpy(values + (size_t)i * size, &scaled, size);
+    }
+    uint8_t *data = rig_memory(r, (size_t)lt_round_up((int64_t)from.rows * from.columns, 2));
+    float *scales = rig_memory(r, lt_scale_count(from) * sizeof *scales);
+    while (rig_repeat(r))
+        r->kernels->quantize(r->exec, from, data, scales);
+}
+
+void check_fp8_dense(void) {
+    static const int counts[] = {0, 1, 2, 3, 5, 8, 9, 16, 17, 33, 64, 65, 130, 300};
+    for (size_t i = 0; i < LT_COUNT(counts); i++) {
+        int n = counts[i];
+        check_linear((linear_shape){n, 320, {576, 136}, LT_E4M3, .norm = true, .nan = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 1680, {200}, LT_E4M3, .accumulate = true, .nan = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 256, {264, 33}, LT_E4M3, .bias = true}, RIG_SMALL);
+        check_linear((linear_shape){n, 141, {131, 1, 16}, LT_E4M3, .norm = true, .bias = true}, RIG_SMALL);
+    }
+    static const int real_counts[] = {1, 8, 64, 2048};
+    for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+        int n = real_counts[i];
+        check_linear((linear_shape){n, 2048, {3072, 576}, LT_E4M3, .norm = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 7168, {1024}, LT_E4M3, .accumulate = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 336, {11000}, LT_E4M3, .fp32_output = n == 64, .nan = true},
+                     RIG_LARGE);
+    }
+    static const lt_weight sources[] = {{NULL, LT_BF16, 576, 320},
+                                        {NULL, LT_F32, 130, 259},
+                                        {NULL, LT_BF16, 257, 77},
+                                        {NULL, LT_F16, 200, 136},
+                                        {NULL, LT_F32, 256, 256}};
+    for (size_t i = 0; i < LT_COUNT(sources); i++)
+        rig_check(quantize_case, &sources[i], RIG_SMALL, "quantize %d x %d %s to float8_e4m3fn",
+                  sources[i].rows, sources[i].columns, lt_dtype_name(sources[i].dtype));
 }

@@ -52,7 +52,14 @@ typedef struct layer_shape {
     int tokens, hidden, shared_width, expert_width, experts, chosen;
     lt_dtype stored;
     bool crowded; /* every token takes the same experts */
+    float limit;
 } layer_shape;
+
+static void step_to_next(lt_weight *weight) {
+    weight->data = (const char *)weight->data + lt_weight_bytes(*weight);
+    if (weight->scales)
+        weight->scales += lt_scale_count(*weight);
+}
 
 static void make_mlps(rig *r, int count, int hidden, int width, lt_dtype dtype, lt_mlp *mlps) {
     lt_weight gate = rig_weights(r, count, width, hidden, dtype);
@@ -60,9 +67,9 @@ static void make_mlps(rig *r, int count, int hidden, int width, lt_dtype dtype, 
     lt_weight down = rig_weights(r, count, hidden, width, dtype);
     for (int i = 0; i < count; i++) {
         mlps[i] = (lt_mlp){gate, up, down};
-        gate.data = (const char *)gate.data + lt_weight_bytes(gate);
-        up.data = (const char *)up.data + lt_weight_bytes(up);
-        down.data = (const char *)down.data + lt_weight_bytes(down);
+        step_to_next(&gate);
+        step_to_next(&up);
+        step_to_next(&down);
     }
 }
 
@@ -86,11 +93,13 @@ static void feed_forward_case(rig *r, const void *parameters) {
     const layer_shape *shape = parameters;
     lt_dtype dtype = rig_weight_dtype(r, shape->stored);
     lt_mlp experts[LT_MAX_EXPERTS];
-    lt_feed_forward_args args = {.tokens = rig_tokens(r, shape->tokens)};
-    args.input = rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
+    lt_feed_forward_args args = {.tokens = rig_tokens(r, shape->tokens), .expert_limit = shape->limit};
+    bool may_round = rig_may_round(r, dtype, shape->tokens, shape->hidden);
+    args.input = may_round ? rig_e4m3_input(r, args.tokens, shape->hidden)
+                           : rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
     rig_set(r, args.input, 1, 0, NAN);
     args.output = rig_input(r, args.tokens, shape->hidden, LT_F32, 0.3f);
-    rig_allow(r, args.output.data, LT_F32, rig_tolerance(r));
+    rig_allow(r, args.output.data, LT_F32, may_round ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
     if (shape->shared_width)
         make_mlps(r, 1, shape->hidden, shape->shared_width, dtype, &args.shared);
     uint64_t read = 0;
@@ -115,9 +124,9 @@ static void feed_forward_case(rig *r, const void *parameters) {
 }
 
 static void check_layer(layer_shape s, rig_size size) {
-    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s", s.tokens,
+    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s", s.tokens,
               s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width, lt_dtype_name(s.stored),
-              s.crowded ? " crowded" : "");
+              s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "");
 }
 
 void check_experts(void) {
@@ -153,5 +162,23 @@ void check_experts(void) {
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, LT_BF16, false}, RIG_LARGE);
         check_layer((layer_shape){real_counts[i], 2048, 10944, 0, 0, 0, LT_BF16, false}, RIG_LARGE);
+    }
+}
+
+void check_fp8_experts(void) {
+    static const int counts[] = {0, 1, 2, 4, 5, 8, 9, 16, 17, 65, 300};
+    for (size_t i = 0; i < LT_COUNT(counts); i++) {
+        int n = counts[i];
+        float limit = i % 2 ? 0.5f : 0;
+        check_layer((layer_shape){n, 320, 272, 144, 6, 3, LT_E4M3, false, limit}, RIG_SMALL);
+        check_layer((layer_shape){n, 256, 0, 160, 4, 2, LT_E4M3, true, 0.5f - limit}, RIG_SMALL);
+        check_layer((layer_shape){n, 131, 35, 133, 5, 2, LT_E4M3, false, limit}, RIG_SMALL);
+        check_layer((layer_shape){n, 144, 576, 0, 0, 0, LT_E4M3, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, 64, 96, 8, 2, LT_BF16, false, 0.5f}, RIG_SMALL);
+    }
+    static const int real_counts[] = {1, 8, 512};
+    for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+        check_layer((layer_shape){real_counts[i], 2048, 1408, 1408, 4, 2, LT_E4M3, false}, RIG_LARGE);
+        check_layer((layer_shape){real_counts[i], 1024, 10944, 0, 0, 0, LT_E4M3, false}, RIG_LARGE);
     }
 }

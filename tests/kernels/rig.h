@@ -53,12 +53,20 @@ lt_dtype rig_cache_dtype(const rig *r, lt_dtype wanted);
  * order of summation. In bf16 it allows for three roundings of 2^-9 at six standard deviations. */
 float rig_tolerance(const rig *r);
 
+/* Whether a product of this many tokens may round its activations to e4m3. */
+bool rig_may_round(const rig *r, lt_dtype weights, int tokens, int columns);
+/* With three bits of mantissa that rounding is off by 2.7% RMS, and so is a sum of such terms with random
+ * signs. This allows six standard deviations of one rounding, on top of rig_tolerance. */
+#define RIG_E4M3_TOLERANCE 0.18f
+
 /* These return device addresses. rig_host gives the host's copy of one, to fill or to read. */
 void *rig_memory(rig *r, size_t bytes);
 void *rig_copy(rig *r, const void *values, size_t bytes);
 void *rig_host(rig *r, const void *address);
 float *rig_vector(rig *r, size_t count, float mean, float deviation);
 lt_rows rig_input(rig *r, int rows, int width, lt_dtype dtype, float deviation);
+/* bf16 that rounding to e4m3 leaves as it is, with a scale that varies by row and by block. */
+lt_rows rig_e4m3_input(rig *r, int rows, int width);
 lt_rows rig_output(rig *r, int rows, int width, lt_dtype dtype, float tolerance);
 void *rig_table(rig *r, int rows, int width, lt_dtype dtype, float tolerance); /* an output without padding */
 lt_norm rig_norm(rig *r, int width);
@@ -85,11 +93,13 @@ bool rig_repeat(rig *r);
 
 /* The cases, by file. */
 void check_dense(void);
+void check_fp8_dense(void);
 void check_heads(void);
 void check_sparse_rows(void);
 void check_indexer(void);
 void check_streams(void);
 void check_experts(void);
+void check_fp8_experts(void);
 void check_kda(void);
 void check_sampling(void);
 void check_attention(void);

@@ -166,6 +166,8 @@ int main(int count, char **arguments) {
         check_sparse_rows();
         check_indexer();
         check_streams();
+        check_fp8_dense();
+        check_fp8_experts();
     }
     check_experts();
     check_kda();
