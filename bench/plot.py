@@ -52,8 +52,11 @@ def draw_panel(axes: Axes, title: str, rows: list[Json]) -> None:
 def draw(results: Json) -> Figure:
     panels = group_rows(results["rows"])
     lines = math.ceil(len(panels) / 2)
-    figure = Figure(figsize=(11, 0.7 + 3.9 * lines), layout="constrained")
-    figure.suptitle(f"Microseconds for one attention call on {results['device']}; shorter is better")
+    figure = Figure(figsize=(11, 0.9 + 3.9 * lines), layout="constrained")
+    figure.suptitle(
+        f"Microseconds for one attention call on {results['device']}\n"
+        "Shapes are batch × context. Each row has its own scale, and Latens's speed-up in bold."
+    )
     for place, (title, rows) in enumerate(panels.items(), start=1):
         draw_panel(figure.add_subplot(lines, 2, place), title, rows)
     keys = [
