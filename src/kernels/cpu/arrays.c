@@ -39,10 +39,45 @@ void lt_narrow(void *to, lt_dtype dtype, const float *from, int count) {
         lt_store(to, dtype, i, from[i]);
 }
 
+void lt_widen_e4m3(float *to, const uint8_t *from, int count, float scale) {
+    int i = 0;
+    for (; i <= count - LANES; i += LANES)
+        vec_store(to + i, vec_load_e4m3(from + i) * (scale * E4M3_SHRINK));
+    for (; i < count; i++)
+        to[i] = lt_from_e4m3(from[i]) * scale;
+}
+
+/* lt_to_e4m3 in every lane. */
+static void store_e4m3(uint8_t *to, vec x) {
+    vec magnitude = vec_abs(x);
+    uvec bits = (uvec)magnitude, normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    vec code = vec_select(magnitude < 0x1p-6f, (vec)((uvec)(magnitude + 0x1p14f) & 0xf), (vec)normal);
+    code = vec_select(magnitude >= LT_E4M3_MAX, (vec)((uvec){0} + 0x7e), code);
+    code = vec_select(magnitude >= 0, (vec)((uvec)code | ((uvec)x >> 24 & 0x80)), (vec)((uvec){0} + 0x7f));
+    byte_lanes narrowed = __builtin_convertvector((uvec)code, byte_lanes);
+    memcpy(to, &narrowed, sizeof narrowed);
+}
+
+void lt_narrow_e4m3(uint8_t *to, const float *from, int count, float scale) {
+    int i = 0;
+    for (; i <= count - LANES; i += LANES)
+        store_e4m3(to + i, vec_load(from + i) / scale);
+    for (; i < count; i++)
+        to[i] = lt_to_e4m3(from[i] / scale);
+}
+
 void lt_scale(float *to, const float *from, int count, float scale, const float *gains) {
     for (int i = 0; i < count; i += LANES) {
         vec x = vec_load_up_to(from + i, count - i) * scale;
         vec_store_up_to(to + i, gains ? x * vec_load_up_to(gains + i, count - i) : x, count - i);
+    }
+}
+
+void lt_add_scaled(float *to, const float *from, int count, float scale) {
+    for (int i = 0; i < count; i += LANES) {
+        vec sum =
+            vec_fma(vec_load_up_to(from + i, count - i), vec_splat(scale), vec_load_up_to(to + i, count - i));
+        vec_store_up_to(to + i, sum, count - i);
     }
 }
 
@@ -51,6 +86,13 @@ float lt_dot(const float *a, const float *b, int count) {
     for (int i = 0; i < count; i += LANES)
         sum = vec_fma(vec_load_up_to(a + i, count - i), vec_load_up_to(b + i, count - i), sum);
     return vec_sum(sum);
+}
+
+static float largest_lane(vec x) {
+    float top = x[0];
+    for (int lane = 1; lane < LANES; lane++)
+        top = LT_MAX(top, x[lane]);
+    return top;
 }
 
 float lt_largest(const float *x, int count) {
@@ -64,13 +106,20 @@ float lt_largest(const float *x, int count) {
     }
     if (vec_any(~numbers))
         return NAN;
-    float top = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++)
-        top = LT_MAX(top, tops[lane]);
+    float top = largest_lane(tops);
     for (; i < count; i++)
         if (x[i] > top || isnan(x[i]))
             top = x[i];
     return top;
+}
+
+float lt_largest_magnitude(const float *x, int count) {
+    vec tops = {0};
+    for (int i = 0; i < count; i += LANES) {
+        vec magnitude = vec_abs(vec_load_up_to(x + i, count - i));
+        tops = vec_select(magnitude > tops, magnitude, tops);
+    }
+    return largest_lane(tops);
 }
 
 double lt_exponentiate(float *to, const float *from, int count, float top, float temperature) {
@@ -81,33 +130,4 @@ double lt_exponentiate(float *to, const float *from, int count, float top, float
         sum += vec_sum(vec_load_up_to(to + i, count - i));
     }
     return sum;
-}
-
-static bool outranks(float a, float b) {
-    return a > b || (isnan(b) && !isnan(a));
-}
-
-/* Passes over the vectors, from element i, that hold nothing above `bar`. */
-static int skip_vectors(const float *x, int i, int count, float bar) {
-    while (count - i > LANES && !vec_any(~(vec_load(x + i) <= vec_splat(bar))))
-        i += LANES;
-    return i;
-}
-
-/* An insertion sort that keeps only the front. */
-int lt_find_largest(const float *x, int count, int wanted, int32_t *indices) {
-    int found = 0;
-    for (int i = 0; i < count && wanted > 0; i++) {
-        if (found == wanted) {
-            i = skip_vectors(x, i, count, x[indices[found - 1]]);
-            if (!outranks(x[i], x[indices[found - 1]]))
-                continue;
-        }
-        found += found < wanted;
-        int place = found - 1;
-        for (; place > 0 && outranks(x[i], x[indices[place - 1]]); place--)
-            indices[place] = indices[place - 1];
-        indices[place] = i;
-    }
-    return found;
 }

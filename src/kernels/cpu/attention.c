@@ -2,6 +2,7 @@
  * one thread is split along its keys, and the parts are merged. */
 #include "kernels/cpu/arrays.h"
 #include "kernels/cpu/flash.h"
+#include "kernels/cpu/slots.h"
 
 enum {
     MAX_TASKS = 1024, /* in one job */
@@ -131,34 +132,28 @@ static void add_queries(plan *p, lt_flash_block context, int first_token, int to
 }
 
 /* Where the value is part of the key, as MLA's latent is, one run holds both. */
-static void describe_cache(const lt_attend_paged_args *args, lt_flash *flash) {
-    lt_attention_shape shape = args->shape;
-    int64_t element = (int64_t)lt_dtype_bytes(args->cache.dtype);
-    lt_run keys = {args->cache.data, args->cache.page_bytes, args->cache.width * element,
-                   shape.key_dim * element, shape.key_dim};
-    lt_run values = {keys.data + shape.value_offset * element, keys.page_bytes, keys.row_bytes,
-                     shape.value_dim * element, shape.value_dim};
+static lt_flash flash_over_cache(lt_attention_shape shape, lt_paged_rows cache, float scale, lt_rows queries,
+                                 lt_rows output, float *lse) {
     bool within_key = shape.kv_heads == 1 && shape.value_offset + shape.value_dim <= shape.key_dim;
-    flash->runs[0] = keys;
-    flash->runs[1] = values;
-    flash->run_count = within_key ? 1 : 2;
-    flash->value_column = within_key ? shape.value_offset : shape.key_dim;
-    flash->dtype = args->cache.dtype;
-    flash->page_shift = __builtin_ctz((unsigned)args->cache.page_size);
+    return (lt_flash){.heads = shape.heads,
+                      .group = shape.heads / shape.kv_heads,
+                      .key_dim = shape.key_dim,
+                      .value_dim = shape.value_dim,
+                      .scale = scale,
+                      .runs = {{cache, 0, shape.key_dim, shape.key_dim},
+                               {cache, shape.value_offset, shape.value_dim, shape.value_dim}},
+                      .run_count = within_key ? 1 : 2,
+                      .value_column = within_key ? shape.value_offset : shape.key_dim,
+                      .queries = queries,
+                      .output = output,
+                      .lse = lse};
 }
 
 void lt_cpu_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     const lt_attention_batch *batch = &args->batch;
-    lt_flash flash = {.heads = args->shape.heads,
-                      .group = args->shape.heads / args->shape.kv_heads,
-                      .key_dim = args->shape.key_dim,
-                      .value_dim = args->shape.value_dim,
-                      .scale = args->scale,
-                      .visible = batch->visible,
-                      .queries = args->queries,
-                      .output = args->output,
-                      .lse = args->lse};
-    describe_cache(args, &flash);
+    lt_flash flash =
+        flash_over_cache(args->shape, args->cache, args->scale, args->queries, args->output, args->lse);
+    flash.visible = batch->visible;
     int64_t work = 0;
     for (int s = 0; s < batch->sequences; s++)
         work +=
@@ -173,10 +168,27 @@ void lt_cpu_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     run_plan(&p);
 }
 
-/* `count` elements from `column` of each head's `head_dim`, in rows of activations. */
-static lt_run run_of(lt_rows rows, int head_dim, int column, int count) {
-    int64_t element = sizeof(float);
-    return (lt_run){lt_rows_at(rows, 0, column).data, 0, rows.stride * element, head_dim * element, count};
+void lt_cpu_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
+    lt_flash flash =
+        flash_over_cache(args->shape, args->cache, args->scale, args->queries, args->output, args->lse);
+    int64_t work = 0;
+    for (int t = 0; t < args->tokens; t++)
+        work += (int64_t)flash.heads * args->counts[t];
+    plan p = begin_plan(exec, &flash, work);
+    for (int t = 0; t < args->tokens; t++)
+        add_queries(
+            &p, (lt_flash_block){.keys = {0, args->counts[t]}, .list = args->slots + (int64_t)t * args->k}, t,
+            1);
+    run_plan(&p);
+}
+
+/* `count` elements from `first` of each head's `head_dim`, in activations: a cache with pages of one row. */
+static lt_run run_of(lt_rows rows, int head_dim, int first, int count) {
+    lt_paged_rows paged = {.data = rows.data,
+                           .dtype = LT_F32,
+                           .page_size = 1,
+                           .page_bytes = rows.stride * (int64_t)sizeof(float)};
+    return (lt_run){paged, first, head_dim, count};
 }
 
 void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
@@ -191,7 +203,6 @@ void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
                                run_of(args->keys_values, head_dim, args->nope_dim, args->value_dim)},
                       .run_count = 3,
                       .value_column = key_dim,
-                      .dtype = LT_F32,
                       .visible = args->visible,
                       .queries = args->queries,
                       .output = args->output,
@@ -203,7 +214,7 @@ void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
     plan p = begin_plan(exec, &flash, work);
     for (const lt_segment *s = segments; s < end; s++) {
         lt_flash_block context = {.keys = {s->position, s->position + s->key_count},
-                                  .row_offset = s->key_start - s->position};
+                                  .slot_offset = s->key_start - s->position};
         add_queries(&p, context, s->query_start, s->query_count);
     }
     run_plan(&p);
@@ -216,10 +227,8 @@ static void gather_row(const void *shared, int row) {
     while (row >= segment->key_start + segment->key_count)
         segment++;
     int position = segment->position + row - segment->key_start;
-    int32_t page =
-        args->page_tables[(int64_t)segment->seat * args->table_stride + position / cache->page_size];
-    lt_widen(lt_row(args->output, row), lt_paged_row(cache, page, position % cache->page_size), cache->dtype,
-             cache->width);
+    const int32_t *page_table = args->page_tables + (int64_t)segment->seat * args->table_stride;
+    lt_read_slot(lt_row(args->output, row), cache, lt_slot_at(cache, page_table, position), 0, cache->width);
 }
 
 void lt_cpu_gather(lt_exec exec, const lt_gather_args *args) {

@@ -13,6 +13,7 @@ enum { MAX_PIECES = 64 };
 
 typedef struct piece {
     const lt_mlp *mlp;
+    float limit;                           /* on gate * x and on the size of up * x; infinite for none */
     const lt_scaled_row *inputs, *outputs; /* [tokens]; an output's scale is the expert's share */
     lt_panels input, inner;
 } piece;
@@ -34,6 +35,11 @@ static void pack(const void *shared, int task, int thread) {
     lt_pack(&part, p->mlp->gate.columns, p->inputs + first, NULL);
 }
 
+static vec activation(vec gate, vec up, vec limit) {
+    up = vec_select(up > limit, limit, vec_max(-limit, up));
+    return vec_silu(vec_select(gate > limit, limit, gate)) * up;
+}
+
 static void activate(const void *shared, int task, int thread) {
     const wave *w = shared;
     const piece *p = w->pieces;
@@ -46,13 +52,13 @@ static void activate(const void *shared, int task, int thread) {
     lt_exec workspace = lt_workspace(w->workspaces, thread);
     lt_panels gates = lt_take_panels(&workspace, tokens, lanes, rows),
               ups = lt_take_panels(&workspace, tokens, lanes, rows);
-    lt_multiply(lt_weight_rows(p->mlp->gate, first, rows), &p->input, &gates);
-    lt_multiply(lt_weight_rows(p->mlp->up, first, rows), &p->input, &ups);
+    lt_multiply(lt_weight_rows(&p->mlp->gate, first, rows), &p->input, &gates);
+    lt_multiply(lt_weight_rows(&p->mlp->up, first, rows), &p->input, &ups);
     for (int t = 0; t < tokens; t += lanes) {
         const float *gate = lt_panel_element(&gates, t, 0), *up = lt_panel_element(&ups, t, 0);
         float *inner = lt_panel_element(&p->inner, t, first);
         for (int i = 0; i < rows * lanes; i += LANES)
-            vec_store(inner + i, vec_silu(vec_load(gate + i)) * vec_load(up + i));
+            vec_store(inner + i, activation(vec_load(gate + i), vec_load(up + i), vec_splat(p->limit)));
     }
 }
 
@@ -61,7 +67,7 @@ static void add_down(const void *shared, int task, int thread) {
     int first = task * w->row_block;
     for (const piece *p = w->pieces; p < w->pieces + w->count; p++) {
         lt_exec workspace = lt_workspace(w->workspaces, thread);
-        lt_weight down = lt_weight_rows(p->mlp->down, first, w->row_block);
+        lt_weight_part down = lt_weight_rows(&p->mlp->down, first, w->row_block);
         lt_panels sums = lt_take_panels(&workspace, p->inner.tokens, p->inner.lanes, down.rows);
         lt_multiply(down, &p->inner, &sums);
         lt_unpack(&sums, down.rows, p->outputs, first, true);
@@ -97,14 +103,17 @@ static bool wave_is_full(const wave *w) {
     return w->count == MAX_PIECES || w->all.scratch_bytes - w->left.scratch_bytes >= budget;
 }
 
-static void add_mlp(wave *w, const lt_mlp *mlp, const lt_scaled_row *inputs, const lt_scaled_row *outputs,
-                    int count) {
+static void add_mlp(wave *w, const lt_mlp *mlp, float limit, const lt_scaled_row *inputs,
+                    const lt_scaled_row *outputs, int count) {
     if (!count)
         return;
     for (int first = 0, block = lt_token_block(count, LT_CPU_TOKEN_BLOCK); first < count; first += block) {
         int tokens = LT_MIN(block, count - first), lanes = lt_lanes_for(tokens);
         piece *p = &w->pieces[w->count++];
-        *p = (piece){.mlp = mlp, .inputs = inputs + first, .outputs = outputs + first};
+        *p = (piece){.mlp = mlp,
+                     .limit = limit > 0 ? limit : INFINITY,
+                     .inputs = inputs + first,
+                     .outputs = outputs + first};
         p->input = lt_take_panels(&w->left, tokens, lanes, mlp->gate.columns);
         p->inner = lt_take_panels(&w->left, tokens, lanes, mlp->gate.rows);
         if (wave_is_full(w))
@@ -135,7 +144,7 @@ static void add_experts(wave *w, const lt_feed_forward_args *args, lt_scaled_row
     int ends[LT_MAX_EXPERTS] = {0};
     sort_by_expert(args, inputs, outputs, ends);
     for (int e = 0, start = 0; e < args->expert_count; start = ends[e++]) {
-        add_mlp(w, &args->experts[e], inputs + start, outputs + start, ends[e] - start);
+        add_mlp(w, &args->experts[e], args->expert_limit, inputs + start, outputs + start, ends[e] - start);
         if (args->experts_read)
             *args->experts_read += ends[e] > start;
     }
@@ -150,7 +159,7 @@ void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     if (args->shared.gate.data) {
         lt_list_rows(args->input, args->tokens, inputs);
         lt_list_rows(args->output, args->tokens, outputs);
-        add_mlp(&w, &args->shared, inputs, outputs, args->tokens);
+        add_mlp(&w, &args->shared, 0, inputs, outputs, args->tokens);
     }
     add_experts(&w, args, inputs + args->tokens, outputs + args->tokens);
     run_wave(&w);

@@ -1,6 +1,7 @@
 #include "kernels/cpu/flash.h"
 
 #include "kernels/cpu/arrays.h"
+#include "kernels/cpu/slots.h"
 #include "kernels/cpu/tile.h"
 
 #include <float.h>
@@ -11,6 +12,13 @@ enum {
     ROW_BYTES = 128 << 10,  /* for the rows that are widened at a time */
     MAX_ROWS = 16 * TILE_ROWS,
 };
+
+/* The keys that are taken at one time. */
+typedef struct key_batch {
+    int position, count; /* in a list, `position` is where the search for them began */
+    int next_position;
+    int32_t slots[MAX_ROWS];
+} key_batch;
 
 /* A block in progress. */
 typedef struct running {
@@ -31,12 +39,18 @@ int lt_flash_lanes(const lt_flash *flash) {
     return LT_MIN(LT_MAX(panels, 1) * PANEL_LANES, FLASH_MAX_LANES);
 }
 
+static lt_visible keys_of_token(const lt_flash *flash, const lt_flash_block *block, int t) {
+    if (!flash->visible)
+        return block->keys;
+    return (lt_visible){LT_MAX(flash->visible[t].first, block->keys.first),
+                        LT_MIN(flash->visible[t].end, block->keys.end)};
+}
+
 lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int first, int count) {
     lt_visible seen = {INT32_MAX, 0};
     for (int t = lt_lane_token(flash, block, first); t <= lt_lane_token(flash, block, first + count - 1);
          t++) {
-        lt_visible own = {LT_MAX(flash->visible[t].first, block->keys.first),
-                          LT_MIN(flash->visible[t].end, block->keys.end)};
+        lt_visible own = keys_of_token(flash, block, t);
         if (own.first < own.end)
             seen = (lt_visible){LT_MIN(seen.first, own.first), LT_MAX(seen.end, own.end)};
     }
@@ -64,8 +78,9 @@ static void begin_lanes(running *r) {
         int like = LT_MIN(lane, block->lanes - 1), t = lt_lane_token(flash, block, like);
         lt_rows query = lt_rows_at(flash->queries, t, lt_lane_head(flash, block, like) * flash->key_dim);
         queries[lane] = (lt_scaled_row){query.data, flash->scale};
-        r->firsts[lane] = flash->visible[t].first;
-        r->ends[lane] = flash->visible[t].end;
+        lt_visible own = keys_of_token(flash, block, t);
+        r->firsts[lane] = own.first;
+        r->ends[lane] = own.end;
         r->tops[lane] = -FLT_MAX; /* finite, so that -infinity less it is not NaN */
         r->sums[lane] = 0;
     }
@@ -75,33 +90,41 @@ static void begin_lanes(running *r) {
             lt_flash_seen(flash, block, lane, LT_MIN(PANEL_LANES, block->lanes - lane));
 }
 
-static const char *run_at(const running *r, const lt_run *run, int position) {
+static int32_t slot_of(const running *r, int position) {
     const lt_flash_block *block = r->block;
-    const char *head = run->data + block->kv_head * run->head_bytes;
-    if (!block->page_table)
-        return head + (position + block->row_offset) * run->row_bytes;
-    int shift = r->flash->page_shift;
-    return head + block->page_table[position >> shift] * run->page_bytes +
-           (position & ((1 << shift) - 1)) * run->row_bytes;
+    if (block->page_table)
+        return lt_slot_at(&r->flash->runs[0].rows, block->page_table, position);
+    return block->list ? block->list[position] : position + block->slot_offset;
 }
 
-/* Widens `count` stored rows, from `position`, into the rows in hand from `first`. */
-static void load_rows(running *r, int position, int first, int count) {
-    const lt_flash *flash = r->flash;
-    for (int i = 0; i < count; i++) {
-        float *to = lt_panel_element(&r->rows, first + i, 0);
-        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
-            lt_widen(to, run_at(r, run, position + i), flash->dtype, run->count);
-    }
+static int first_element(const running *r, const lt_run *run) {
+    return run->first + r->block->kv_head * run->head_stride;
 }
 
-static void prefetch_rows(running *r, int position) {
+/* Finds the keys from `position` on, and queues their rows for prefetching. */
+static void find_keys(running *r, int position, key_batch *batch) {
     const lt_flash *flash = r->flash;
+    batch->position = position;
+    batch->count = 0;
     lt_prefetch_clear(&r->queue);
-    for (int i = 0; i < LT_MIN(r->rows.tokens, r->block->keys.end - position); i++)
+    while (position < r->block->keys.end && batch->count < r->rows.tokens) {
+        int32_t slot = slot_of(r, position++);
+        if (slot < 0)
+            continue;
+        batch->slots[batch->count++] = slot;
         for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; run++)
-            lt_prefetch_add(&r->queue, run_at(r, run, position + i),
-                            run->count * (int64_t)lt_dtype_bytes(flash->dtype));
+            lt_prefetch_slot(&r->queue, &run->rows, slot, first_element(r, run), run->count);
+    }
+    batch->next_position = position;
+}
+
+static void load_rows(running *r, const key_batch *batch, int first, int count) {
+    const lt_flash *flash = r->flash;
+    for (int row = first; row < first + count; row++) {
+        float *to = lt_panel_element(&r->rows, row, 0);
+        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
+            lt_read_slot(to, &run->rows, batch->slots[row], first_element(r, run), run->count);
+    }
 }
 
 /* How many of the `count` rows from `position` the panel of `lane` needs. */
@@ -110,10 +133,10 @@ static int rows_needed(const running *r, int lane, int position, int count) {
     return position + count <= seen.first ? 0 : LT_MIN(count, seen.end - position);
 }
 
-static void score_rows(running *r, int position, int count) {
-    int lanes = r->block->lanes;
+static void score_rows(running *r, const key_batch *batch) {
+    int lanes = r->block->lanes, position = batch->position, count = batch->count;
     for (int row = 0; row < count; row += TILE_ROWS) {
-        load_rows(r, position + row, row, LT_MIN(TILE_ROWS, count - row));
+        load_rows(r, batch, row, LT_MIN(TILE_ROWS, count - row));
         lt_operand keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, false, TILE_ROWS,
                            r->flash->key_dim};
         for (int lane = 0; lane < lanes; lane += PANEL_LANES)
@@ -197,11 +220,11 @@ void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const l
     r->block = block;
     take_buffers(r, &workspace);
     begin_lanes(r);
-    for (int position = block->keys.first; position < block->keys.end; position += r->rows.tokens) {
-        int count = LT_MIN(r->rows.tokens, block->keys.end - position);
-        prefetch_rows(r, position + count);
-        score_rows(r, position, count);
-        add_values(r, position, count);
+    key_batch batch, next;
+    for (find_keys(r, block->keys.first, &batch); batch.count; batch = next) {
+        find_keys(r, batch.next_position, &next);
+        score_rows(r, &batch);
+        add_values(r, batch.position, batch.count);
     }
     finish_lanes(r, results);
 }

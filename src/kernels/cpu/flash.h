@@ -1,4 +1,4 @@
-/* Attention with a running softmax, for paged and expanded keys alike.
+/* Attention with a running softmax, for paged, listed and expanded keys alike.
  *
  * Every (query, head) that shares a KV head is a *lane* of a wide panel, so a cached row is read and widened
  * once for all of them. Both products are then the register tile of tile.h, with keys and values broadcast,
@@ -11,11 +11,10 @@
 /* The most that key_dim + value_dim may be, and the most lanes in a block. */
 enum { FLASH_MAX_DIMS = 5120, FLASH_MAX_LANES = 192 };
 
-/* Some elements of each stored row, for each KV head. */
+/* Elements of each stored row: `count` of them from first + head_stride * the KV head. */
 typedef struct lt_run {
-    const char *data;
-    int64_t page_bytes, row_bytes, head_bytes;
-    int count;
+    lt_paged_rows rows;
+    int first, head_stride, count;
 } lt_run;
 
 typedef struct lt_flash {
@@ -25,9 +24,7 @@ typedef struct lt_flash {
     /* The runs, end to end, start with the key and have the value at `value_column`. */
     lt_run runs[3];
     int run_count, value_column;
-    lt_dtype dtype;
-    int page_shift; /* log2 of the rows in a page */
-    const lt_visible *visible;
+    const lt_visible *visible; /* NULL when every lane sees all of its block's keys */
     lt_rows queries, output;
     float *lse; /* or NULL */
 } lt_flash;
@@ -36,8 +33,9 @@ typedef struct lt_flash {
 typedef struct lt_flash_block {
     int kv_head, first_lane, lanes;
     lt_visible keys;
-    const int32_t *page_table; /* NULL when rows are not paged: position p is then row p + row_offset */
-    int row_offset;
+    /* Key p's slot comes from the list, where -1 is skipped, or the page table, or is p + slot_offset. */
+    const int32_t *list, *page_table;
+    int slot_offset;
 } lt_flash_block;
 
 /* Where a lane's result goes. `lse` may be NULL. */

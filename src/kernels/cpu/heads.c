@@ -1,6 +1,7 @@
 /* Operations on attention heads: normalising, rotating, storing, and MLA's absorbed projections. */
 #include "kernels/cpu/arrays.h"
 #include "kernels/cpu/multiply.h"
+#include "kernels/cpu/slots.h"
 
 enum {
     HEAD_TOKEN_BLOCK = 96,    /* in a task of the absorbed projections */
@@ -20,11 +21,28 @@ static void rotate(const lt_head_transform *transform, int t, float *x) {
     }
 }
 
+static void subtract_mean(float *x, int count) {
+    vec sum = {0};
+    for (int i = 0; i < count; i += LANES)
+        sum += vec_load_up_to(x + i, count - i);
+    float mean = vec_sum(sum) / (float)count;
+    for (int i = 0; i < count; i += LANES)
+        vec_store_up_to(x + i, vec_load_up_to(x + i, count - i) - mean, count - i);
+}
+
+static void normalize(const lt_head_transform *transform, float *head) {
+    if (transform->norm_bias)
+        subtract_mean(head, transform->norm_dim);
+    lt_normalize(head, head, transform->norm_dim, transform->norm);
+    if (transform->norm_bias)
+        lt_add_scaled(head, transform->norm_bias, transform->norm_dim, 1);
+}
+
 static void transform_row(const lt_head_transform *transform, int t, float *row) {
     for (int h = 0; h < transform->heads; h++, row += transform->head_dim) {
         if (transform->norm.weight)
-            lt_normalize(row, row, transform->norm_dim, transform->norm);
-        rotate(transform, t, row + transform->head_dim - transform->rope_dim);
+            normalize(transform, row);
+        rotate(transform, t, transform->rope_first ? row : row + transform->head_dim - transform->rope_dim);
     }
 }
 
@@ -53,8 +71,7 @@ static void update_cache(const void *shared, int task, int thread) {
             continue;
         memcpy(row, lt_row(args->input, t), (size_t)cache->width * sizeof *row);
         transform_row(&args->transform, t, row);
-        lt_narrow(lt_paged_row(cache, slot / cache->page_size, slot % cache->page_size), cache->dtype, row,
-                  cache->width);
+        lt_write_slot(cache, slot, row);
     }
 }
 
@@ -76,8 +93,8 @@ typedef struct head_job {
 
 typedef struct head_task {
     lt_exec workspace;
-    lt_weight weight; /* the head's key rows, then its value rows */
     int first_token;
+    int first_row; /* of the head's keys in the weight; its values follow */
     lt_panels input;
     lt_scaled_row inputs[HEAD_TOKEN_BLOCK], outputs[HEAD_TOKEN_BLOCK];
 } head_task;
@@ -88,7 +105,7 @@ static void begin_head_task(const head_job *job, int task, int thread, int colum
     int first = task / job->up->heads * job->token_block,
         tokens = LT_MIN(job->token_block, job->tokens - first);
     begun->workspace = lt_workspace(job->workspaces, thread);
-    begun->weight = lt_weight_rows(job->up->weight, head * head_rows, head_rows);
+    begun->first_row = head * head_rows;
     begun->first_token = first;
     begun->input = lt_take_panels(&begun->workspace, tokens, job->lanes, columns);
     lt_list_rows(lt_rows_at(job->input, first, (int64_t)head * job->input_dim), tokens, begun->inputs);
@@ -115,8 +132,8 @@ static void absorb_head(const void *shared, int index, int thread) {
     lt_panels sums = lt_take_panels(&task.workspace, task.input.tokens, task.input.lanes, TRANSPOSED_BLOCK);
     for (int first = 0; first < latent; first += TRANSPOSED_BLOCK) {
         int columns = LT_MIN(TRANSPOSED_BLOCK, latent - first);
-        lt_multiply_transposed(lt_weight_rows(task.weight, 0, nope_dim), first, columns, &task.input, &sums,
-                               task.workspace);
+        lt_multiply_transposed(lt_weight_rows(&job->up->weight, task.first_row, nope_dim), first, columns,
+                               &task.input, &sums, task.workspace);
         lt_unpack(&sums, columns, task.outputs, first, false);
     }
     for (int t = 0; t < sums.tokens; t++) {
@@ -145,7 +162,8 @@ static void expand_head(const void *shared, int index, int thread) {
     begin_head_task(job, index, thread, job->input_dim, &task);
     lt_panels sums = lt_take_panels(&task.workspace, task.input.tokens, task.input.lanes, ROW_BLOCK);
     for (int first = 0; first < job->output_dim; first += ROW_BLOCK) {
-        lt_weight weight = lt_weight_rows(task.weight, job->up->nope_dim + first, ROW_BLOCK);
+        lt_weight_part weight = {&job->up->weight, task.first_row + job->up->nope_dim + first,
+                                 LT_MIN(ROW_BLOCK, job->output_dim - first)};
         lt_multiply(weight, &task.input, &sums);
         lt_unpack(&sums, weight.rows, task.outputs, first, false);
     }

@@ -105,7 +105,7 @@ static void prepare_token(head *h, int t, token *x) {
         convolve(h, t, part, x->qkv[part]);
     set_length(x->qkv[Q], h->dim, 1 / sqrtf((float)h->dim));
     set_length(x->qkv[K], h->dim, 1);
-    x->beta = 1 / (1 + expf(-((const float *)lt_row(h->args->beta, t))[h->index]));
+    x->beta = lt_sigmoid(((const float *)lt_row(h->args->beta, t))[h->index]);
     const float *raw = lt_rows_at(h->args->decay, t, first_channel(h, Q)).data;
     const float *bias = h->args->decay_bias + first_channel(h, Q);
     float rate = -expf(h->args->a_log[h->index]);

@@ -26,12 +26,6 @@ static int row_blocks(const linear_job *job, const lt_projection *projection) {
     return (int)lt_ceil_div(projection->weight.rows, job->row_block);
 }
 
-static void add_bias(float *row, const float *bias, int count) {
-    for (int i = 0; i < count; i += LANES)
-        vec_store_up_to(row + i, vec_load_up_to(row + i, count - i) + vec_load_up_to(bias + i, count - i),
-                        count - i);
-}
-
 /* Neighbouring tasks share their weights, which then come from memory once. */
 static void project(const void *shared, int task, int thread) {
     const linear_job *job = shared;
@@ -42,7 +36,7 @@ static void project(const void *shared, int task, int thread) {
     int first_row = block * job->row_block, first_token = task % job->token_blocks * job->token_block;
 
     lt_exec workspace = lt_workspace(job->workspaces, thread);
-    lt_weight weight = lt_weight_rows(projection->weight, first_row, job->row_block);
+    lt_weight_part weight = lt_weight_rows(&projection->weight, first_row, job->row_block);
     lt_panels input = lt_panels_part(&job->input, first_token, job->token_block);
     lt_panels sums = lt_take_panels(&workspace, input.tokens, input.lanes, weight.rows);
     lt_multiply(weight, &input, &sums);
@@ -51,7 +45,7 @@ static void project(const void *shared, int task, int thread) {
     lt_list_rows(lt_rows_at(projection->output, first_token, 0), sums.tokens, outputs);
     lt_unpack(&sums, weight.rows, outputs, first_row, job->args->accumulate);
     for (int t = 0; projection->bias && t < sums.tokens; t++)
-        add_bias(outputs[t].data + first_row, projection->bias + first_row, weight.rows);
+        lt_add_scaled(outputs[t].data + first_row, projection->bias + first_row, weight.rows, 1);
 }
 
 void lt_cpu_linear(lt_exec exec, const lt_linear_args *args) {

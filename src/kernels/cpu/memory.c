@@ -1,6 +1,6 @@
-/* Filling and reading memory in bulk. */
+/* Filling, converting and reading memory in bulk. */
 #include "kernels/cpu/arrays.h"
-#include "kernels/cpu/operations.h"
+#include "kernels/cpu/multiply.h"
 
 #include <stdatomic.h>
 
@@ -51,6 +51,34 @@ void lt_cpu_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, 
                         float deviation) {
     fill_job job = {data, dtype, count, seed, mean, deviation};
     lt_cpu_run(exec.device, (int)lt_ceil_div((int64_t)count, FILL_PER_TASK), fill_part, &job);
+}
+
+typedef struct quantize_job {
+    lt_weight from;
+    uint8_t *data;
+    float *scales;
+} quantize_job;
+
+static void quantize_block(const void *shared, int block, int thread) {
+    (void)thread;
+    const quantize_job *job = shared;
+    int across = (int)lt_ceil_div(job->from.columns, LT_BLOCK), top = block / across * LT_BLOCK,
+        left = block % across * LT_BLOCK;
+    int bottom = LT_MIN(top + LT_BLOCK, job->from.rows), width = LT_MIN(LT_BLOCK, job->from.columns - left);
+    float values[LT_BLOCK], largest = 0;
+    for (int row = top; row < bottom; row++) {
+        lt_widen_weight(values, &job->from, row, left, width);
+        largest = fmaxf(largest, lt_largest_magnitude(values, width));
+    }
+    float scale = job->scales[block] = lt_block_scale(largest);
+    for (int row = top; row < bottom; row++) {
+        lt_widen_weight(values, &job->from, row, left, width);
+        lt_narrow_e4m3(job->data + (int64_t)row * job->from.columns + left, values, width, scale);
+    }
+}
+
+void lt_cpu_quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) {
+    lt_cpu_run(exec.device, (int)lt_scale_count(from), quantize_block, &(quantize_job){from, data, scales});
 }
 
 typedef struct read_job {

@@ -18,9 +18,20 @@ enum {
     TRANSPOSED_NARROW_DEPTH = 4,
 };
 
-static const char *weight_at(const lt_weight *weight, int64_t row, int64_t column) {
+static const void *weight_at(const lt_weight *weight, int64_t row, int64_t column) {
     return (const char *)weight->data +
            (row * weight->columns + column) * (int64_t)lt_dtype_bytes(weight->dtype);
+}
+
+void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count) {
+    if (weight->dtype != LT_E4M3) {
+        lt_widen(to, weight_at(weight, row, column), weight->dtype, count);
+        return;
+    }
+    for (int run; count > 0; to += run, column += run, count -= run) {
+        run = LT_MIN(count, LT_BLOCK - column % LT_BLOCK);
+        lt_widen_e4m3(to, weight_at(weight, row, column), run, lt_weight_scale(*weight, row, column));
+    }
 }
 
 /* One row from each of DOT_ROWS equal parts of a weight. Going from strip to strip then reads that many long
@@ -28,6 +39,7 @@ static const char *weight_at(const lt_weight *weight, int64_t row, int64_t colum
 typedef struct strip {
     int indices[DOT_ROWS];
     const char *rows[DOT_ROWS];
+    const float *scales[DOT_ROWS]; /* of an LT_E4M3 row's blocks */
     int columns;
     int64_t ahead,
         ahead_step; /* bytes into each row to prefetch, and how far that moves for each line read */
@@ -36,7 +48,7 @@ typedef struct strip {
 typedef vec dot_totals[DOT_ROWS][DOT_TOKENS];
 
 SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, const lt_panels *input,
-                          int tokens, int64_t column) {
+                          int tokens, int64_t column, const vec *scales) {
     vec x[DOT_TOKENS];
     UNROLLED
     for (int t = 0; t < tokens; t++)
@@ -44,6 +56,8 @@ SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtyp
     UNROLLED
     for (int row = 0; row < DOT_ROWS; row++) {
         vec w = vec_load_as(weights->rows[row], dtype, column);
+        if (dtype == LT_E4M3)
+            w *= scales[row];
         UNROLLED
         for (int t = 0; t < tokens; t++)
             totals[row][t] = vec_pin(vec_fma(w, x[t], totals[row][t]));
@@ -55,12 +69,16 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int t
     dot_totals totals = {0};
     int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
     for (; column + line <= weights->columns; column += line, weights->ahead += weights->ahead_step) {
+        vec scales[DOT_ROWS];
         UNROLLED
-        for (int row = 0; row < DOT_ROWS; row++)
+        for (int row = 0; row < DOT_ROWS; row++) {
             __builtin_prefetch(weights->rows[row] + weights->ahead);
+            scales[row] =
+                vec_splat(dtype == LT_E4M3 ? weights->scales[row][column / LT_BLOCK] * E4M3_SHRINK : 1);
+        }
 #pragma GCC unroll 1
         for (int64_t i = column; i < column + line; i += LANES)
-            dot_step(totals, weights, dtype, &input, tokens, i);
+            dot_step(totals, weights, dtype, &input, tokens, i, scales);
     }
     UNROLLED
     for (int t = 0; t < tokens; t++) {
@@ -70,19 +88,26 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int t
     }
 }
 
+SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype, int first, int spacing) {
+    UNROLLED
+    for (int i = 0; i < DOT_ROWS; i++) {
+        weights->indices[i] = LT_MIN(first + i * spacing, part.rows - 1);
+        int row = part.first + weights->indices[i];
+        weights->rows[i] = weight_at(part.whole, row, 0);
+        if (dtype == LT_E4M3)
+            weights->scales[i] =
+                part.whole->scales + row / LT_BLOCK * lt_ceil_div(weights->columns, LT_BLOCK);
+    }
+}
+
 /* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
-SPECIALIZED void dot_whole_lines(const lt_weight *weight, lt_dtype dtype, const lt_panels *input,
+SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_panels *input,
                                  const lt_panels *sums) {
-    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS),
-        strips = (int)lt_ceil_div(weight->rows, DOT_ROWS);
-    strip weights = {.columns = weight->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
+    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS), strips = (int)lt_ceil_div(part.rows, DOT_ROWS);
+    strip weights = {.columns = part.whole->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
     for (int first = 0; first < strips; first++) {
-        UNROLLED
-        for (int row = 0; row < DOT_ROWS; row++) {
-            weights.indices[row] = LT_MIN(first + row * strips, weight->rows - 1);
-            weights.rows[row] = weight_at(weight, weights.indices[row], 0);
-        }
-        weights.ahead = passes > 1 ? weight->columns * (int64_t)lt_dtype_bytes(dtype) : DOT_AHEAD_BYTES;
+        choose_rows(&weights, part, dtype, first, strips);
+        weights.ahead = passes > 1 ? weights.columns * (int64_t)lt_dtype_bytes(dtype) : DOT_AHEAD_BYTES;
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)
@@ -95,48 +120,52 @@ SPECIALIZED void dot_whole_lines(const lt_weight *weight, lt_dtype dtype, const 
     }
 }
 
-static void multiply_narrow(const lt_weight *weight, const lt_panels *input, const lt_panels *sums) {
-    if (weight->dtype == LT_BF16)
-        dot_whole_lines(weight, LT_BF16, input, sums);
-    else if (weight->dtype == LT_F16)
-        dot_whole_lines(weight, LT_F16, input, sums);
+static void multiply_narrow(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
+    lt_dtype dtype = part.whole->dtype;
+    if (dtype == LT_BF16)
+        dot_whole_lines(part, LT_BF16, input, sums);
+    else if (dtype == LT_F16)
+        dot_whole_lines(part, LT_F16, input, sums);
+    else if (dtype == LT_E4M3)
+        dot_whole_lines(part, LT_E4M3, input, sums);
     else
-        dot_whole_lines(weight, LT_F32, input, sums);
+        dot_whole_lines(part, LT_F32, input, sums);
 
-    int rest = weight->columns % (int)(CACHE_LINE / lt_dtype_bytes(weight->dtype)),
-        first = weight->columns - rest;
-    for (int row = 0; rest && row < weight->rows; row++) {
+    int rest = part.whole->columns % (int)(CACHE_LINE / lt_dtype_bytes(dtype)),
+        first = part.whole->columns - rest;
+    for (int row = 0; rest && row < part.rows; row++) {
         float widened[CACHE_LINE];
-        lt_widen(widened, weight_at(weight, row, first), weight->dtype, rest);
+        lt_widen_weight(widened, part.whole, part.first + row, first, rest);
         for (int t = 0; t < input->tokens; t++)
             *lt_panel_element(sums, t, row) += lt_dot(widened, lt_panel_element(input, t, first), rest);
     }
 }
 
-/* Queues a block of the weight, as far as the weight has it. */
-static void prefetch_block(lt_prefetch_queue *queue, const lt_weight *weight, int first_row, int rows,
+/* Queues a block of the part, as far as the part has it. */
+static void prefetch_block(lt_prefetch_queue *queue, lt_weight_part part, int first_row, int rows,
                            int first_column, int columns) {
-    int64_t bytes = LT_MIN(columns, weight->columns - first_column) * (int64_t)lt_dtype_bytes(weight->dtype);
+    int64_t bytes =
+        LT_MIN(columns, part.whole->columns - first_column) * (int64_t)lt_dtype_bytes(part.whole->dtype);
     lt_prefetch_clear(queue);
-    for (int row = first_row; bytes > 0 && row < LT_MIN(first_row + rows, weight->rows); row++)
-        lt_prefetch_add(queue, weight_at(weight, row, first_column), bytes);
+    for (int row = first_row; bytes > 0 && row < LT_MIN(first_row + rows, part.rows); row++)
+        lt_prefetch_add(queue, weight_at(part.whole, part.first + row, first_column), bytes);
 }
 
 /* Each tile of weights is widened once, and then meets every panel. */
-static void multiply_wide(const lt_weight *weight, const lt_panels *input, const lt_panels *sums) {
+static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     alignas(CACHE_LINE) float widened[TILE_ROWS][DEPTH_BLOCK];
     lt_prefetch_queue queue;
-    for (int column = 0; column < weight->columns; column += DEPTH_BLOCK) {
+    for (int column = 0; column < part.whole->columns; column += DEPTH_BLOCK) {
         lt_operand tile = {widened[0], DEPTH_BLOCK, false, TILE_ROWS,
-                           LT_MIN(DEPTH_BLOCK, weight->columns - column)};
-        for (int first = 0; first < weight->rows; first += TILE_ROWS) {
+                           LT_MIN(DEPTH_BLOCK, part.whole->columns - column)};
+        for (int first = 0; first < part.rows; first += TILE_ROWS) {
             for (int row = 0; row < TILE_ROWS; row++)
-                lt_widen(widened[row], weight_at(weight, LT_MIN(first + row, weight->rows - 1), column),
-                         weight->dtype, tile.depth);
-            if (first + TILE_ROWS < weight->rows)
-                prefetch_block(&queue, weight, first + TILE_ROWS, TILE_ROWS, column, DEPTH_BLOCK);
+                lt_widen_weight(widened[row], part.whole, part.first + LT_MIN(first + row, part.rows - 1),
+                                column, tile.depth);
+            if (first + TILE_ROWS < part.rows)
+                prefetch_block(&queue, part, first + TILE_ROWS, TILE_ROWS, column, DEPTH_BLOCK);
             else
-                prefetch_block(&queue, weight, 0, TILE_ROWS, column + DEPTH_BLOCK, DEPTH_BLOCK);
+                prefetch_block(&queue, part, 0, TILE_ROWS, column + DEPTH_BLOCK, DEPTH_BLOCK);
             for (int t = 0; t < input->tokens; t += PANEL_LANES)
                 lt_multiply_panel(&tile, lt_panel_element(input, t, column), input->tokens - t,
                                   lt_panel_element(sums, t, first), column > 0, &queue);
@@ -144,11 +173,11 @@ static void multiply_wide(const lt_weight *weight, const lt_panels *input, const
     }
 }
 
-void lt_multiply(lt_weight weight, const lt_panels *input, const lt_panels *sums) {
+void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums) {
     if (input->lanes > 1)
-        multiply_wide(&weight, input, sums);
+        multiply_wide(weight, input, sums);
     else
-        multiply_narrow(&weight, input, sums);
+        multiply_narrow(weight, input, sums);
 }
 
 /* lt_multiply_panel for a transposed matrix and one token. */
@@ -165,7 +194,7 @@ static void combine_rows(const lt_operand *matrix, const float *x, float *sums, 
     }
 }
 
-void lt_multiply_transposed(lt_weight weight, int first_column, int columns, const lt_panels *input,
+void lt_multiply_transposed(lt_weight_part weight, int first_column, int columns, const lt_panels *input,
                             const lt_panels *sums, lt_exec workspace) {
     int depth = input->lanes > 1 ? TRANSPOSED_WIDE_DEPTH : TRANSPOSED_NARROW_DEPTH;
     lt_panels widened = lt_take_panels(&workspace, depth, 1, columns);
@@ -174,9 +203,9 @@ void lt_multiply_transposed(lt_weight weight, int first_column, int columns, con
         lt_operand transpose = {widened.data, widened.pitch, true, columns,
                                 LT_MIN(depth, weight.rows - first)};
         for (int k = 0; k < transpose.depth; k++)
-            lt_widen(lt_panel_element(&widened, k, 0), weight_at(&weight, first + k, first_column),
-                     weight.dtype, columns);
-        prefetch_block(&queue, &weight, first + depth, depth, first_column, columns);
+            lt_widen_weight(lt_panel_element(&widened, k, 0), weight.whole, weight.first + first + k,
+                            first_column, columns);
+        prefetch_block(&queue, weight, first + depth, depth, first_column, columns);
         for (int t = 0; t < input->tokens; t += input->lanes) {
             const float *x = lt_panel_element(input, t, first);
             if (input->lanes > 1)

@@ -14,21 +14,29 @@ static inline int lt_rows_per_task(const lt_device *device, int64_t rows) {
     return (int)LT_MAX(ROW_GRAIN, LT_MIN(even, ROW_BLOCK));
 }
 
+/* Some consecutive rows of a weight. */
+typedef struct lt_weight_part {
+    const lt_weight *whole;
+    int first, rows;
+} lt_weight_part;
+
 /* Up to `count` rows from `first`. */
-static inline lt_weight lt_weight_rows(lt_weight weight, int first, int count) {
-    weight.data =
-        (const char *)weight.data + (size_t)first * (size_t)weight.columns * lt_dtype_bytes(weight.dtype);
-    weight.rows = LT_MIN(count, weight.rows - first);
-    return weight;
+static inline lt_weight_part lt_weight_rows(const lt_weight *weight, int first, int count) {
+    return (lt_weight_part){weight, first, LT_MIN(count, weight->rows - first)};
 }
 
-/* sums[t][row] = the sum of weight[row][column] * input[t][column]. */
-void lt_multiply(lt_weight weight, const lt_panels *input, const lt_panels *sums) PER_VARIANT(lt_multiply);
+/* `count` elements of a row from `column`, with their scales applied. */
+void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count)
+    PER_VARIANT(lt_widen_weight);
+
+/* sums[t][row] = the sum of weight[row][column] * input[t][column]. A narrow `input` needs no padding. */
+void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums)
+    PER_VARIANT(lt_multiply);
 
 /* sums[t][i] = the sum of weight[row][first_column + i] * input[t][row], for i below `columns`, which is at
  * most TRANSPOSED_BLOCK. */
 enum { TRANSPOSED_BLOCK = 512 };
-void lt_multiply_transposed(lt_weight weight, int first_column, int columns, const lt_panels *input,
+void lt_multiply_transposed(lt_weight_part weight, int first_column, int columns, const lt_panels *input,
                             const lt_panels *sums, lt_exec workspace) PER_VARIANT(lt_multiply_transposed);
 
 #endif

@@ -40,6 +40,11 @@ void lt_cpu_route(lt_exec exec, const lt_route_args *args) PER_VARIANT(lt_cpu_ro
 void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) PER_VARIANT(lt_cpu_feed_forward);
 void lt_cpu_kda(lt_exec exec, const lt_kda_args *args) PER_VARIANT(lt_cpu_kda);
 void lt_cpu_sample(lt_exec exec, const lt_sample_args *args) PER_VARIANT(lt_cpu_sample);
+void lt_cpu_index_scores(lt_exec exec, const lt_index_scores_args *args) PER_VARIANT(lt_cpu_index_scores);
+void lt_cpu_top_k(lt_exec exec, const lt_top_k_args *args) PER_VARIANT(lt_cpu_top_k);
+void lt_cpu_gate_heads(lt_exec exec, const lt_gate_heads_args *args) PER_VARIANT(lt_cpu_gate_heads);
+void lt_cpu_mix_streams(lt_exec exec, const lt_mix_streams_args *args) PER_VARIANT(lt_cpu_mix_streams);
+void lt_cpu_quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) PER_VARIANT(lt_cpu_quantize);
 void lt_cpu_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation) PER_VARIANT(lt_cpu_fill_random);
 void lt_cpu_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum)
@@ -48,6 +53,7 @@ void lt_cpu_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t 
 const char *lt_cpu_refusal(const lt_device *device, const lt_attention_needs *needs)
     PER_VARIANT(lt_cpu_refusal);
 void lt_cpu_attend_paged(lt_exec exec, const lt_attend_paged_args *args) PER_VARIANT(lt_cpu_attend_paged);
+void lt_cpu_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) PER_VARIANT(lt_cpu_attend_sparse);
 void lt_cpu_gather(lt_exec exec, const lt_gather_args *args) PER_VARIANT(lt_cpu_gather);
 void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args)
     PER_VARIANT(lt_cpu_attend_expanded);

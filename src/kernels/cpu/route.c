@@ -1,5 +1,6 @@
 #include "kernels/cpu/arrays.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/select.h"
 
 typedef struct route_job {
     const lt_route_args *args;

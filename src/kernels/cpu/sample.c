@@ -1,8 +1,7 @@
 /* Sampling, one row to a task. Nothing is sorted: top-k and top-p each become a floor under the logits. */
 #include "kernels/cpu/arrays.h"
 #include "kernels/cpu/operations.h"
-
-enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
+#include "kernels/cpu/select.h"
 
 typedef struct sample_job {
     const lt_sample_args *args;
@@ -28,46 +27,9 @@ static void adjust(candidates *c, const lt_sampling *settings, const uint16_t *c
         c->logits[settings->barred[i]] = -INFINITY;
 }
 
-/* Integers in the order of the floats, with the larger float first. It is its own inverse. */
-static uint32_t descending(uint32_t bits) {
-    return bits ^ (((bits >> 31) - 1) >> 1);
-}
-
-/* The first digit by which the bins hold `*wanted`, which becomes what is wanted of that bin. If they hold
- * less, the last that holds any. */
-static uint32_t find_digit(const double *bins, double *wanted) {
-    uint32_t found = 0;
-    double before = 0, sum = 0;
-    for (uint32_t digit = 0; digit < DIGITS && (sum == 0 || sum < *wanted); digit++)
-        if (bins[digit] > 0) {
-            found = digit;
-            before = sum;
-            sum += bins[digit];
-        }
-    *wanted -= before;
-    return found;
-}
-
-/* Raises the floor as far as keeps `wanted` of the mass. This is a radix selection: each pass sums the masses
- * by the next digit of the logits that match the floor so far. */
-static void raise_floor(candidates *c, double wanted) {
-    uint64_t prefix = 0;
-    for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        double bins[DIGITS] = {0};
-        for (int token = 0; token < c->vocab; token++) {
-            uint64_t key = descending(lt_float_bits(c->logits[token])) >> shift;
-            if (key >> DIGIT_BITS == prefix && c->logits[token] >= c->floor)
-                bins[key % DIGITS] += c->masses[token];
-        }
-        prefix = prefix << DIGIT_BITS | find_digit(bins, &wanted);
-    }
-    c->floor = lt_float_from_bits(descending((uint32_t)prefix));
-}
-
-static void keep_top_k(candidates *c, int k) {
-    for (int token = 0; token < c->vocab; token += LANES)
-        vec_store_up_to(c->masses + token, vec_splat(1), c->vocab - token);
-    raise_floor(c, k);
+/* Raises the floor as far as keeps `wanted` of the masses, or that many tokens if there are none. */
+static void raise_floor(candidates *c, const float *masses, double wanted) {
+    c->floor = fmaxf(c->floor, lt_rank_score(lt_find_cut(c->logits, masses, c->vocab, &wanted)));
 }
 
 static void keep_top_p(candidates *c, float p, float temperature) {
@@ -76,7 +38,7 @@ static void keep_top_p(candidates *c, float p, float temperature) {
     for (int token = 0; token < c->vocab; token++)
         if (c->logits[token] >= c->floor)
             total += c->masses[token];
-    raise_floor(c, p * total);
+    raise_floor(c, c->masses, p * total);
 }
 
 /* At least lt_gumbel_noise, without its logarithms. The noise is below -ln(uniform), and a uniform whose bits
@@ -113,7 +75,7 @@ static int choose(candidates *c, const lt_sampling *settings, int position) {
     }
     c->floor = settings->min_p > 0 ? c->top + settings->temperature * logf(settings->min_p) : -INFINITY;
     if (settings->top_k > 0)
-        keep_top_k(c, settings->top_k);
+        raise_floor(c, NULL, settings->top_k);
     if (settings->top_p < 1)
         keep_top_p(c, settings->top_p, settings->temperature);
     return draw_token(c, settings->temperature, lt_noise_stream(settings->seed, position));

@@ -4,7 +4,7 @@
 
 extern const lt_cpu_variant lt_cpu_table PER_VARIANT(lt_cpu_table);
 
-/* Rotations and table changes are made once a step, and their definitions are fast enough. */
+/* Rotations, compaction and table changes are so little work that their definitions serve. */
 const lt_cpu_variant lt_cpu_table = {
     .kernels =
         {
@@ -21,6 +21,12 @@ const lt_cpu_variant lt_cpu_table = {
             .feed_forward = lt_cpu_feed_forward,
             .kda = lt_cpu_kda,
             .sample = lt_cpu_sample,
+            .index_scores = lt_cpu_index_scores,
+            .top_k = lt_cpu_top_k,
+            .compact = lt_ref_compact,
+            .gate_heads = lt_cpu_gate_heads,
+            .mix_streams = lt_cpu_mix_streams,
+            .quantize = lt_cpu_quantize,
             .change_table = lt_ref_change_table,
             .fill_random = lt_cpu_fill_random,
             .read_through = lt_cpu_read_through,
@@ -30,6 +36,7 @@ const lt_cpu_variant lt_cpu_table = {
             .name = "cpu",
             .refusal = lt_cpu_refusal,
             .attend_paged = lt_cpu_attend_paged,
+            .attend_sparse = lt_cpu_attend_sparse,
             .gather = lt_cpu_gather,
             .attend_expanded = lt_cpu_attend_expanded,
             .merge = lt_cpu_merge,

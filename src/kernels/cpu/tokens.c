@@ -24,9 +24,8 @@ void lt_for_each_token(lt_exec exec, int tokens, void (*run)(const void *args, i
 
 static void embed_token(const void *shared, int t) {
     const lt_embed_args *args = shared;
-    lt_weight row =
-        lt_weight_rows(args->table, args->ids[t] < 0 ? args->latest[~args->ids[t]] : args->ids[t], 1);
-    lt_widen(lt_row(args->output, t), row.data, row.dtype, row.columns);
+    int32_t id = args->ids[t] < 0 ? args->latest[~args->ids[t]] : args->ids[t];
+    lt_widen_weight(lt_row(args->output, t), &args->table, id, 0, args->table.columns);
 }
 
 void lt_cpu_embed(lt_exec exec, const lt_embed_args *args) {

@@ -41,9 +41,35 @@ static inline void vec_store(void *to, vec x) {
     memcpy(to, &x, sizeof x);
 }
 
+static inline vec vec_select(ivec mask, vec where_set, vec elsewhere) {
+    return (vec)((mask & (ivec)where_set) | (~mask & (ivec)elsewhere));
+}
+
+static inline vec vec_abs(vec x) {
+    return (vec)((ivec)x & INT32_MAX);
+}
+
+typedef uint8_t byte_lanes __attribute__((vector_size(LANES)));
+
+/* vec_load_e4m3 gives the values divided by this, which callers fold into their scale. */
+#define E4M3_SHRINK 256.0f
+
+#ifndef VEC_HAS_E4M3
+static inline vec vec_load_e4m3(const void *from) {
+    byte_lanes bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    ivec bits = __builtin_convertvector(bytes, ivec), rest = bits & 0x7f;
+    vec magnitude = vec_select(rest < 8, __builtin_convertvector(rest, vec) * 0x1p-17f,
+                               (vec)((rest << 20) + (112 << 23)));
+    return (vec)((uvec)magnitude | (uvec)(bits & 0x80) << 24 | (uvec)(rest == 0x7f));
+}
+#endif
+
 /* From element `index` of an array. */
 SPECIALIZED vec vec_load_as(const void *data, lt_dtype dtype, int64_t index) {
     const char *from = (const char *)data + index * (int64_t)lt_dtype_bytes(dtype);
+    if (dtype == LT_E4M3)
+        return vec_load_e4m3(from);
     return dtype == LT_BF16 ? vec_load_bf16(from) : dtype == LT_F16 ? vec_load_f16(from) : vec_load(from);
 }
 
@@ -63,10 +89,6 @@ static inline void vec_store_up_to(float *to, vec x, int left) {
     else
         for (int lane = 0; lane < left; lane++)
             to[lane] = x[lane];
-}
-
-static inline vec vec_select(ivec mask, vec where_set, vec elsewhere) {
-    return (vec)((mask & (ivec)where_set) | (~mask & (ivec)elsewhere));
 }
 
 static inline bool vec_any(ivec mask) {
@@ -96,7 +118,7 @@ static inline vec vec_exp(vec x) {
 }
 
 static inline vec vec_exp_minus_abs(vec x) {
-    return vec_exp((vec)((uvec)x | 0x80000000u));
+    return vec_exp(-vec_abs(x));
 }
 
 static inline vec vec_sigmoid(vec x) {

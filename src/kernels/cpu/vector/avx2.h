@@ -44,6 +44,16 @@ static inline vec vec_load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 
+/* An e4m3 number's bits, moved up by seven, are the half-precision number 256 times smaller, subnormals
+ * included. Sign extension leaves a copy of the sign in the exponent's top bit. That must become 0, or 1 for
+ * NaN, whose seven ones carry into it. */
+#define VEC_HAS_E4M3
+static inline vec vec_load_e4m3(const void *from) {
+    __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    __m128i flip = _mm_add_epi16(bits, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
+    return _mm256_cvtph_ps(bits ^ flip);
+}
+
 static inline void vec_transpose(vec rows[LANES]) {
     vec quads[LANES];
 #pragma GCC unroll 2
