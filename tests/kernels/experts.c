@@ -140,7 +140,7 @@ void check_experts(void) {
         {77, 6, LT_BF16, .router = {{0}, NULL, false, true, 6, 1, 1, 1, 1}},
         {64, 48, LT_BF16, .router = {{0}, NULL, true, false, 7, 4, 2, 2, 1}, .ties = true},
     };
-    static const int route_counts[] = {0, 1, 9, 64, 300};
+    static const int route_counts[] = {0, 1, 9, 32, 33, 300};
     for (size_t i = 0; i < LT_COUNT(routers) * LT_COUNT(route_counts); i++) {
         route_shape s = routers[i / LT_COUNT(route_counts)];
         s.tokens = route_counts[i % LT_COUNT(route_counts)];
@@ -158,6 +158,9 @@ void check_experts(void) {
         check_layer((layer_shape){n, 51, 35, 21, 300, 8, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 704, 0, 0, 0, stored, false}, RIG_SMALL);
     }
+    /* More rows than a GPU has blocks for, few columns, and many choices. */
+    for (int n = 1; n <= 8; n += 3)
+        check_layer((layer_shape){n, 2240, n == 4 ? 0 : 192, 64, 40, 16, LT_BF16, false}, RIG_LARGE);
     static const int real_counts[] = {1, 8, 64, 512};
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, LT_BF16, false}, RIG_LARGE);
