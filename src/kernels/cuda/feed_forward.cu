@@ -9,7 +9,6 @@
 #include "kernels/cuda/octets.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/product.cuh"
-#include "tune.h"
 
 /* So few tokens seldom share an expert, and sorting would cost more than reading one twice. */
 enum { UNSORTED_TOKENS = 2 };
@@ -203,16 +202,6 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
     }
     products.inner.routing = products.down.routing = routing;
     products.down.routing.settled = true;
-    if (products.inner.part_count == 2 && (TUNE("SW", 0) & 1)) {
-        auto t = products.inner.parts[0];
-        products.inner.parts[0] = products.inner.parts[1];
-        products.inner.parts[1] = t;
-    }
-    if (products.inner.part_count == 2 && (TUNE("SW", 0) & 2)) {
-        auto t = products.down.parts[0];
-        products.down.parts[0] = products.down.parts[1];
-        products.down.parts[1] = t;
-    }
     lt_multiply(exec.device, kernel, products.inner);
     lt_multiply(exec.device, kernel, products.down);
     dim3 blocks(args.tokens + (sum.experts_read ? 1 : 0), lt_blocks_for(hidden, COMBINE_THREADS * LT_OCTET));

@@ -2,7 +2,9 @@
 #include "device/cuda/blas.h"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/product.cuh"
-#include "tune.h"
+
+/* With more tokens than this, cuBLASLt is faster. */
+enum { OWN_TOKENS = 32 };
 
 /* Removes the parts that cuBLASLt has taken. */
 static void offer_to_library(lt_device *device, lt_product &product) {
@@ -37,7 +39,7 @@ void lt_cuda_linear(lt_exec exec, const lt_linear_args *args) {
     }
     if (args->norm.weight && !(args->dtype == LT_BF16 && lt_fuses_norm(product)))
         normalize_first(exec, *args, product);
-    if (args->tokens > TUNE("BLAS", 256) && lt_suits_tensor_cores(product))
+    if (args->tokens > OWN_TOKENS && lt_suits_tensor_cores(product))
         offer_to_library(exec.device, product);
     lt_multiply(exec.device, lt_choose_product_kernel(exec.device, product), product);
 }

@@ -71,6 +71,7 @@ LT_DEVICE void lt_store_octet(void *row, lt_dtype dtype, int column, int width,
 
 /* Copies and converts the elements from `first` to `width` - 1. Thread `rank` of `team` takes part. */
 LT_DEVICE void lt_copy_elements(lt_rows to, lt_rows from, int first, int width, int rank, int team) {
+#pragma unroll 1
     for (int column = first + rank * LT_OCTET; column < width; column += team * LT_OCTET) {
         float values[LT_OCTET];
         lt_unpack_octet(lt_fetch_octet(from.data, from.dtype, column, width), from.dtype, values);
@@ -101,6 +102,7 @@ template <int TEAM, int HELD> struct lt_normalizer {
 #pragma unroll
         for (int i = 0; i < HELD; i++)
             held[i] = lt_fetch_octet(row.data, row.dtype, first + i * SPAN, width);
+#pragma unroll 1
         for (int column = first + HELD * SPAN; column < width; column += SPAN)
             squares += sum_of_squares(lt_fetch_octet(row.data, row.dtype, column, width), row.dtype);
 #pragma unroll
@@ -122,6 +124,7 @@ template <int TEAM, int HELD> struct lt_normalizer {
         for (int i = 0; i < HELD; i++)
             if (first + i * SPAN < width)
                 finish(first + i * SPAN, held[i], gains[i]);
+#pragma unroll 1
         for (int column = first + HELD * SPAN; column < width; column += SPAN)
             finish(column, lt_fetch_octet(row.data, row.dtype, column, width),
                    lt_fetch_octet(norm.weight, LT_F32, column, width));

@@ -1,6 +1,5 @@
 /* Choosing a kernel for a product, and cutting the product into that kernel's tiles. */
 #include "kernels/cuda/product.cuh"
-#include "tune.h"
 
 /* Every block normalises all tokens for itself, and keeps them in shared memory. */
 enum { FUSED_NORM_TOKENS = 2, FUSED_NORM_COLUMNS = 8192 };
@@ -42,13 +41,13 @@ static bool fills_device(const lt_device *device, lt_product product, lt_product
 /* An expert's weights are read once if its tokens fit a tile, so the tile leaves room above the mean. */
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product, int experts) {
     int mean = product.routing.pairs / experts;
-    if (product.tokens <= TUNE("E8", 2))
-        return lt_mma_product_kernel(LT_MMA_8_ROUTED);
-    if (mean <= TUNE("E16", 12))
+    if (product.tokens <= 4)
+        return lt_mma_product_kernel(LT_MMA_8_TOKENS);
+    if (mean <= 9)
         return lt_mma_product_kernel(LT_MMA_16_TOKENS);
-    if (TUNE("WG", 1) && lt_suits_wgmma(device, product))
+    if (lt_suits_wgmma(device, product))
         return lt_wgmma_product_kernel();
-    return lt_mma_product_kernel(mean <= TUNE("E64", 48) ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
+    return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
 }
 
 lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
@@ -57,7 +56,7 @@ lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_pro
     for (int p = 0; p < product.part_count; p++)
         if (product.parts[p].pairs_per_input)
             return choose_for_experts(device, product, product.parts[p].groups);
-    if (TUNE("WG", 1) && product.tokens > 16 && lt_suits_wgmma(device, product) &&
+    if (product.tokens > 16 && lt_suits_wgmma(device, product) &&
         fills_device(device, product, lt_wgmma_product_kernel()))
         return lt_wgmma_product_kernel();
     if (product.tokens > 64 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS)))

@@ -79,7 +79,7 @@ void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product
 
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
-enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_8_ROUTED, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
+enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
 lt_product_kernel lt_wgmma_product_kernel();
 bool lt_suits_wgmma(const lt_device *device,

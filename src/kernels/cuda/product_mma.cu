@@ -7,7 +7,6 @@
  */
 #include "kernels/cuda/octets.cuh"
 #include "kernels/cuda/product.cuh"
-#include "tune.h"
 
 enum { WARPS = 8, THREADS = WARPS * LT_WARP };
 
@@ -32,7 +31,6 @@ template <int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_, int
 struct ring_layout {
     int input_offset; /* bytes */
     int token_rows;   /* in a stage: no tile has more tokens */
-    int evict, prefetch;
 };
 
 LT_DEVICE uint64_t cache_policy(bool read_once) {
@@ -182,20 +180,13 @@ static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
     }
 
     int columns = tile.part->weight.columns;
-    bool read_once = layout.evict && (tile.part->pairs_per_input || product.tokens <= T::TOKENS);
+    bool read_once = tile.part->pairs_per_input || product.tokens <= T::TOKENS;
     lt_tile_weights<T::ROWS> rows(tile, sizeof(lt_bf16));
     ring_filler<T, T::ROWS> weights(lt_shared_address(rings), T::ROWS, T::ROWS, columns, read_once, rows);
 
 #pragma unroll
     for (int step = 0; step < T::STAGES; step++)
         weights.fill(step);
-#if __CUDA_ARCH__ >= 900
-    int rest = 2 * (columns - T::STAGES * T::COLUMNS);
-    if (layout.prefetch > (tile.part->pairs_per_input ? 1 : 0) && threadIdx.x < T::ROWS && rest > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
-                         (const lt_bf16 *)rows(threadIdx.x) + T::STAGES * T::COLUMNS),
-                     "r"(min(rest, 4096)), "l"(weights.policy));
-#endif
     if (threadIdx.x < tile.count)
         targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
     __syncthreads();
@@ -246,8 +237,7 @@ template <typename T> static void launch(lt_device *device, const lt_product &pr
     for (int p = 0; p < product.part_count; p++)
         steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
     int stages = LT_MIN(steps, T::STAGES);
-    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS), TUNE("EV", 1),
-                          TUNE("PF", 0)};
+    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
     size_t input_bytes = (product.norm.weight ? steps : stages) * layout.token_rows * T::ROW_BYTES;
     size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);
     lt_launch(device, multiply<T>,
@@ -263,22 +253,9 @@ template <typename T> static lt_product_kernel kernel_for() {
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile) {
     switch (tile) {
     case LT_MMA_8_TOKENS:
-    case LT_MMA_8_ROUTED: {
-        int v = tile == LT_MMA_8_TOKENS ? TUNE("A", 4) : TUNE("R", 2);
-        if (v == 3)
-            return kernel_for<tiling<16, 8, 512, 3, 1, 1>>();
-        if (v == 2)
-            return kernel_for<tiling<16, 8, 512, 2, 1, 1>>();
-        if (v == 5)
-            return kernel_for<tiling<32, 8, 256, 3, 2, 1>>();
-        if (v == 6)
-            return kernel_for<tiling<16, 8, 256, 3, 1, 1>>();
-        return kernel_for<tiling<16, 8, 512, 4, 1, 1>>();
-    }
+        return kernel_for<tiling<16, 8, 512, 3, 1, 1>>();
     case LT_MMA_16_TOKENS:
-        if (TUNE("B", 0) == 1)
-            return kernel_for<tiling<32, 16, 256, 2, 2, 1>>();
-        return kernel_for<tiling<32, 16, 256, 3, 2, 1>>();
+        return kernel_for<tiling<32, 16, 256, 2, 2, 1>>();
     case LT_MMA_64_TOKENS:
         return kernel_for<tiling<64, 64, 128, 3, 2, 2>>();
     default:
