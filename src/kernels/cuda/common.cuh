@@ -136,6 +136,10 @@ LT_DEVICE float lt_fast_exp2(float x) {
     return x;
 }
 
+LT_DEVICE float lt_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
 /* Reductions. Every thread gets the result. `lanes` is a power of two, and each aligned run of that many
  * lanes is reduced on its own. */
 
@@ -163,6 +167,25 @@ LT_DEVICE float lt_block_sum(float value) {
         sums[threadIdx.x / LT_WARP] = value;
     __syncthreads();
     return lt_warp_sum(lane < blockDim.x / LT_WARP ? sums[lane] : 0);
+}
+
+/* The sum of `value` over the block's threads before this one. `total` gets the sum over all. */
+LT_DEVICE int lt_block_sum_before(int value, int &total) {
+    __shared__ int warp_totals[LT_WARP];
+    unsigned lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    int sum = value;
+#pragma unroll
+    for (unsigned distance = 1; distance < LT_WARP; distance *= 2) {
+        int other = __shfl_up_sync(LT_ALL_LANES, sum, distance);
+        sum += lane >= distance ? other : 0;
+    }
+    __syncthreads();
+    if (lane == LT_WARP - 1)
+        warp_totals[warp] = sum;
+    __syncthreads();
+    int other = lane < blockDim.x / LT_WARP ? warp_totals[lane] : 0;
+    total = __reduce_add_sync(LT_ALL_LANES, other);
+    return sum - value + __reduce_add_sync(LT_ALL_LANES, lane < warp ? other : 0);
 }
 
 LT_DEVICE void lt_prefetch_to_l2(const void *address) {

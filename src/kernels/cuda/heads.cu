@@ -25,27 +25,63 @@ void lt_cuda_rotations(lt_exec exec, const lt_rotations_args *args) {
     lt_launch(exec.device, rotations, {(unsigned)args->tokens, LT_WARP}, *args);
 }
 
-/* Writes the rotated part of a head whose inverse RMS is `scale`. */
-LT_DEVICE void rotate(const lt_head_transform &transform, int token, lt_rows from, lt_rows to, float scale) {
-    int pairs = transform.rope_dim / 2, start = transform.head_dim - transform.rope_dim;
+/* Writes the rotated part of a head, which begins at `start` and whose element i is element(i). */
+template <typename Element>
+LT_DEVICE void rotate(const lt_head_transform &transform, int token, int start, Element element, lt_rows to) {
+    int pairs = transform.rope_dim / 2;
     const float *rotation = transform.rotations + (int64_t)token * transform.rope_dim;
-    auto normalized = [&](int i) {
-        float x = lt_read(from, 0, i);
-        return transform.norm.weight && i < transform.norm_dim ? x * scale * transform.norm.weight[i] : x;
-    };
     for (int i = threadIdx.x % LT_WARP; i < pairs; i += LT_WARP) {
         float cosine = rotation[i], sine = rotation[pairs + i];
         int a = start + (transform.rope_interleaved ? 2 * i : i);
         int b = a + (transform.rope_interleaved ? 1 : pairs);
-        float x = normalized(a), y = normalized(b);
+        float x = element(a), y = element(b);
         lt_write(to, 0, a, x * cosine - y * sine);
         lt_write(to, 0, b, y * cosine + x * sine);
     }
 }
 
+/* The same for the end of a head whose inverse RMS is `scale`. */
+LT_DEVICE void rotate(const lt_head_transform &transform, int token, lt_rows from, lt_rows to, float scale) {
+    auto normalized = [&](int i) {
+        float x = lt_read(from, 0, i);
+        return transform.norm.weight && i < transform.norm_dim ? x * scale * transform.norm.weight[i] : x;
+    };
+    rotate(transform, token, transform.head_dim - transform.rope_dim, normalized, to);
+}
+
+/* Any transform, an element at a time: an indexer's heads are short. */
+LT_DEVICE void transform_indexer_head(const lt_head_transform &transform, int token, lt_rows from,
+                                      lt_rows to) {
+    int lane = threadIdx.x % LT_WARP, dim = transform.norm.weight ? transform.norm_dim : 0;
+    float mean = 0, squares = 0;
+    for (int i = lane; i < dim && transform.norm_bias; i += LT_WARP)
+        mean += lt_read(from, 0, i);
+    mean = dim ? lt_warp_sum(mean) / dim : 0;
+    for (int i = lane; i < dim; i += LT_WARP)
+        squares += (lt_read(from, 0, i) - mean) * (lt_read(from, 0, i) - mean);
+    float scale = dim ? rsqrtf(lt_warp_sum(squares) / dim + transform.norm.epsilon) : 1;
+    auto normalized = [&](int i) {
+        float x = lt_read(from, 0, i);
+        if (i >= dim)
+            return x;
+        return (x - mean) * scale * transform.norm.weight[i] +
+               (transform.norm_bias ? transform.norm_bias[i] : 0);
+    };
+    int start = transform.rope_first ? 0 : transform.head_dim - transform.rope_dim;
+    __syncwarp();
+    for (int i = lane; i < (to.data == from.data ? dim : transform.head_dim); i += LT_WARP)
+        if (i < start || i >= start + transform.rope_dim)
+            lt_write(to, 0, i, normalized(i));
+    rotate(transform, token, start, normalized, to);
+}
+
 /* `to` may be `from`. */
 LT_DEVICE void transform_head(const lt_head_transform &transform, const head_normalizer &normalizer,
                               int token, lt_rows from, lt_rows to) {
+    if (transform.norm_bias || transform.rope_first) {
+        transform_indexer_head(transform, token, from, to);
+        return;
+    }
     int rope_start = transform.head_dim - transform.rope_dim;
     float scale = 1;
     if (transform.norm.weight)
@@ -98,8 +134,61 @@ static __global__ void cache_update(lt_cache_update_args args) {
         lt_copy_elements(to, from, first, cache.width, threadIdx.x % LT_WARP, LT_WARP);
 }
 
+LT_DEVICE float largest_magnitude(const float *values, int count) {
+    float largest = 0;
+    for (int i = threadIdx.x % LT_WARP; i < count; i += LT_WARP)
+        largest = fmaxf(largest, fabsf(values[i]));
+    return lt_warp_max(largest);
+}
+
+/* A block stores one row. */
+LT_DEVICE void store_fp8_row(const lt_paged_rows &cache, int page, int row, const float *values) {
+    static_assert(WARPS * LT_DS_TILE == LT_DS_LATENT, "a warp has one tile");
+    uint8_t *bytes = (uint8_t *)lt_paged_row(&cache, page, row);
+    if (cache.format == LT_ROWS_FP8_DS_MLA) {
+        int tile = threadIdx.x / LT_WARP, first = tile * LT_DS_TILE;
+        float scale = lt_ds_tile_scale(largest_magnitude(values + first, LT_DS_TILE));
+        for (int i = first + threadIdx.x % LT_WARP; i < first + LT_DS_TILE; i += LT_WARP)
+            bytes[i] = lt_to_e4m3(values[i] / scale);
+        if (threadIdx.x % LT_WARP == 0)
+            ((float *)(bytes + LT_DS_SCALES_AT))[tile] = scale;
+        if (threadIdx.x < LT_DS_ROPE)
+            lt_write(bytes + LT_DS_ROPE_AT, LT_BF16, threadIdx.x, values[LT_DS_LATENT + threadIdx.x]);
+        return;
+    }
+    bool own_scale = cache.format == LT_ROWS_FP8_KEYS;
+    float scale = own_scale ? lt_key_scale(largest_magnitude(values, cache.width)) : 0;
+    for (int i = threadIdx.x; i < cache.width; i += THREADS)
+        bytes[i] = lt_to_e4m3(values[i] / (own_scale ? scale : lt_layer_scale(&cache, i)));
+    if (own_scale && threadIdx.x == 0)
+        *lt_key_scale_at(&cache, page, row) = scale;
+}
+
+/* Scales depend on the transformed row, so a block first builds all of it in shared memory. */
+static __global__ void cache_update_fp8(lt_cache_update_args args) {
+    extern __shared__ uint4 staged[];
+    lt_let_next_start();
+    head_normalizer normalizer(args.transform.norm, args.transform.norm_dim);
+    lt_wait_for_inputs();
+    const lt_paged_rows &cache = args.cache;
+    int token = blockIdx.x, slot = args.slots[token], head_dim = args.transform.head_dim;
+    if (slot < 0)
+        return;
+    lt_rows from = lt_rows_at(args.input, token, 0), to = {staged, LT_F32, 0};
+    for (int head = own_head(); head < args.transform.heads; head += WARPS)
+        transform_head(args.transform, normalizer, token, lt_rows_at(from, 0, head * head_dim),
+                       lt_rows_at(to, 0, head * head_dim));
+    lt_copy_elements(to, from, args.transform.heads * head_dim, cache.width, threadIdx.x, THREADS);
+    __syncthreads();
+    store_fp8_row(cache, slot / cache.page_size, slot % cache.page_size, (const float *)staged);
+}
+
 void lt_cuda_cache_update(lt_exec exec, const lt_cache_update_args *args) {
-    lt_launch(exec.device, cache_update, head_grid(args->tokens, args->transform.heads + 1), *args);
+    if (args->cache.format == LT_ROWS_PLAIN)
+        lt_launch(exec.device, cache_update, head_grid(args->tokens, args->transform.heads + 1), *args);
+    else
+        lt_launch(exec.device, cache_update_fp8,
+                  {(unsigned)args->tokens, THREADS, args->cache.width * sizeof(float)}, *args);
 }
 
 /* Absorbing. The key projection is used transposed: its rows are summed over. */

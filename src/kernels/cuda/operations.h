@@ -17,6 +17,11 @@ void lt_cuda_expand_values(lt_exec exec, const lt_expand_values_args *args);
 void lt_cuda_route(lt_exec exec, const lt_route_args *args);
 void lt_cuda_feed_forward(lt_exec exec, const lt_feed_forward_args *args);
 void lt_cuda_kda(lt_exec exec, const lt_kda_args *args);
+void lt_cuda_index_scores(lt_exec exec, const lt_index_scores_args *args);
+void lt_cuda_top_k(lt_exec exec, const lt_top_k_args *args);
+void lt_cuda_compact(lt_exec exec, const lt_compact_args *args);
+void lt_cuda_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
+void lt_cuda_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
 void lt_cuda_sample(lt_exec exec, const lt_sample_args *args);
 void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
 void lt_cuda_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,

@@ -1,0 +1,300 @@
+/* The indexer's scores on sm_90, for FP8 and bf16 keys. Keys are the rows of a product and a group's heads
+ * its columns, so a thread sums most of a score by itself, with the heads' weights in its registers.
+ *
+ * One warp streams tiles of keys through shared memory, and two warpgroups take turns at the tensor cores. A
+ * group too large for one of them is dealt out in two sets, and each meets the whole tile. Otherwise both
+ * take the whole group and half the tile. */
+#include "kernels/cuda/index_scores.cuh"
+#include "kernels/cuda/sm90/hopper.cuh"
+
+enum {
+    CONSUMERS = 2,
+    CONSUMER_WARPS = CONSUMERS * LT_WARPGROUP_WARPS,
+    THREADS = (1 + CONSUMERS) * LT_WARPGROUP,
+    HALF_TILE = LT_INDEX_TILE / 2,
+    NARROW = 64,      /* columns of a set when decoding */
+    WIDE_LINES = 256, /* of a set otherwise */
+    FIRST_TURN = 1,   /* named barriers */
+    BUFFER_BYTES = 224 << 10,
+    MAX_STAGES = 8
+};
+
+/* Operands are stored line by line: the first 128 bytes of every row, and for bf16 then the second. */
+template <bool FP8, int COLUMNS> struct shared_memory {
+    static constexpr int LINES = FP8 ? 1 : 2, SCALES = FP8 ? LT_INDEX_TILE : 4;
+    typedef char query_set[LINES][COLUMNS][LT_LINE_BYTES];
+    typedef char key_tile[LINES][LT_INDEX_TILE][LT_LINE_BYTES];
+    static constexpr int ROOM = (BUFFER_BYTES - 2 * CONSUMERS * sizeof(query_set)) / sizeof(key_tile) - FP8;
+    static constexpr int STAGES = LT_MIN(ROOM, MAX_STAGES);
+
+    query_set queries[2][CONSUMERS]; /* the next piece's arrive while this one's are in use */
+    key_tile keys[STAGES];
+    float weights[2][CONSUMERS * COLUMNS];
+    float scales[STAGES][SCALES];
+    lt_barrier queries_full[2], queries_empty[2], keys_full[STAGES], keys_empty[STAGES];
+};
+
+/* A plain run of bytes instead of a box. All three are multiples of 16. */
+LT_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, lt_barrier *barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(lt_shared_address(barrier))
+        : "memory");
+}
+
+struct tensor_maps {
+    CUtensorMap queries, keys;
+};
+
+template <bool FP8, int COLUMNS>
+LT_DEVICE void load_queries(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work,
+                            const tensor_maps &maps, const lt_index_piece &piece, int buffer) {
+    int first = piece.token * work.heads, columns = piece.tokens * work.heads,
+        sets = columns > COLUMNS ? 2 : 1;
+    lt_barrier *full = &shared.queries_full[buffer];
+    lt_arrive_expecting(full, sets * sizeof shared.queries[0][0] + columns * sizeof(float));
+    for (int set = 0; set < sets; set++)
+        for (int line = 0; line < shared.LINES; line++)
+            lt_load_box(lt_shared_address(shared.queries[buffer][set][line]), &maps.queries, full,
+                        line * LT_LINE_COLUMNS, first + set * COLUMNS, 0);
+    load_bytes(lt_shared_address(shared.weights[buffer]), work.weights + first, columns * sizeof(float),
+               full);
+}
+
+/* A run is the part of a tile that lies in one page. */
+LT_INLINE int run_keys(const lt_paged_rows &keys) {
+    return LT_MIN(keys.page_size, (int)LT_INDEX_TILE);
+}
+
+template <bool FP8, int COLUMNS>
+LT_DEVICE void load_run(shared_memory<FP8, COLUMNS> &shared, const lt_paged_rows &keys,
+                        const tensor_maps &maps, int stage, int page, int position) {
+    int row = position & (keys.page_size - 1), place = position % LT_INDEX_TILE;
+    for (int line = 0; line < shared.LINES; line++)
+        lt_load_box(lt_shared_address(shared.keys[stage][line][place]), &maps.keys, &shared.keys_full[stage],
+                    line * LT_LINE_COLUMNS, row, page);
+    if constexpr (FP8)
+        load_bytes(lt_shared_address(&shared.scales[stage][place]), lt_key_scale_at(&keys, page, row),
+                   run_keys(keys) * sizeof(float), &shared.keys_full[stage]);
+}
+
+/* Each lane looks after every 32nd run, and looks its page up one lap ahead. */
+template <bool FP8, int COLUMNS>
+LT_DEVICE void produce(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work,
+                       const tensor_maps &maps) {
+    constexpr int KEY_BYTES = FP8 ? LT_INDEX_WIDTH + sizeof(float) : LT_INDEX_WIDTH * sizeof(lt_bf16);
+    int lane = threadIdx.x, run = run_keys(work.keys), page_shift = __ffs(work.keys.page_size) - 1;
+    lt_ring<2> buffer;
+    lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
+    lt_for_each_piece(work, [&](const lt_index_piece &piece) {
+        auto page_at = [&](int position) { return piece.pages[min(position, piece.end - 1) >> page_shift]; };
+        int position = piece.first + lane * run, next_page = page_at(position);
+        lt_wait(&shared.queries_empty[buffer.index], buffer.parity ^ 1);
+        if (lane == 0)
+            load_queries(shared, work, maps, piece, buffer.index);
+        buffer.advance();
+        for (int tile = piece.first; tile < piece.end; position += LT_WARP * run) {
+            int page = next_page, lap_end = min(tile + LT_WARP * run, piece.end);
+            next_page = page_at(position + LT_WARP * run);
+            for (; tile < lap_end; tile += LT_INDEX_TILE, stage.advance()) {
+                int keys = min((piece.end - tile + run - 1) & -run, LT_INDEX_TILE);
+                lt_wait(&shared.keys_empty[stage.index], stage.parity ^ 1);
+                if (lane == 0)
+                    lt_arrive_expecting(&shared.keys_full[stage.index], keys * KEY_BYTES);
+                __syncwarp();
+                if (position >= tile && position < tile + keys)
+                    load_run(shared, work.keys, maps, stage.index, page, position);
+            }
+        }
+    });
+}
+
+#define MULTIPLY_E4M3(n, count, add, operands)                                                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+                 "k32.f32.e4m3.e4m3 {" LT_OPERANDS_##count "}, " operands ", p, 1, 1; }"           \
+                 : LT_SUMS_##count                                                                 \
+                 : "r"((int)accumulate), "l"(a), "l"(b))
+
+template <int count>
+LT_DEVICE void multiply_e4m3(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) {
+    if constexpr (count == 32)
+        MULTIPLY_E4M3(64, 32, "%32", "%33, %34");
+    else
+        MULTIPLY_E4M3(256, 128, "%128", "%129, %130");
+}
+
+/* Starts dots = half a tile of keys times a set of queries. */
+template <bool FP8, int COLUMNS>
+LT_DEVICE void multiply(float (&dots)[COLUMNS / 2], const void *keys, const void *queries) {
+    constexpr int STEP_BYTES = 32, STEPS = LT_LINE_BYTES / STEP_BYTES;
+    uint64_t a = lt_matrix(lt_shared_address(keys), LT_ATOM_BYTES);
+    uint64_t b = lt_matrix(lt_shared_address(queries), LT_ATOM_BYTES);
+    lt_wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < STEPS * shared_memory<FP8, COLUMNS>::LINES; i++) {
+        uint64_t a_step = lt_matrix_at(a, i / STEPS * LT_INDEX_TILE * LT_LINE_BYTES + i % STEPS * STEP_BYTES);
+        uint64_t b_step = lt_matrix_at(b, i / STEPS * COLUMNS * LT_LINE_BYTES + i % STEPS * STEP_BYTES);
+        if constexpr (FP8)
+            multiply_e4m3(dots, a_step, b_step, i > 0);
+        else
+            lt_wgmma<LT_B_N_BY_K>(dots, a_step, b_step, i > 0);
+    }
+    lt_wgmma_commit();
+}
+
+/* Two lanes `distance` apart each have a part of two sums. The lower lane gets the first whole, the other the
+ * second. */
+LT_DEVICE float trade(float first, float second, int distance) {
+    bool upper = threadIdx.x & distance;
+    return (upper ? second : first) + __shfl_xor_sync(LT_ALL_LANES, upper ? first : second, distance);
+}
+
+/* Half of a token's score for the lane's key: even lanes have the key of row g, odd lanes that of g + 8. */
+template <int HEADS> LT_DEVICE float sum_heads(const float *dots, const float *weights) {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < HEADS / 2; i++) {
+        float weight = weights[i / 4 * 2 + i % 2], dot = fmaxf(dots[i], 0);
+        sums[i % 4] = i < 4 ? weight * dot : fmaf(weight, dot, sums[i % 4]);
+    }
+    return trade(sums[0] + sums[1], sums[2] + sums[3], 1);
+}
+
+/* `to` is the first token's score for the lane's key. Lanes 0 and 1 of a quad write even tokens' scores. */
+template <int HEADS, int COLUMNS>
+LT_DEVICE void write_scores(float *to, int64_t stride, int tokens, float scale,
+                            const float (&dots)[COLUMNS / 2], const float (&weights)[COLUMNS / 4]) {
+    constexpr int TOKENS = COLUMNS / HEADS;
+#pragma unroll
+    for (int t = 0; t < TOKENS; t += 2) {
+        float even = sum_heads<HEADS>(dots + t * HEADS / 2, weights + t * HEADS / 4), odd = 0;
+        if constexpr (TOKENS > 1)
+            odd = sum_heads<HEADS>(dots + (t + 1) * HEADS / 2, weights + (t + 1) * HEADS / 4);
+        float score = trade(even, odd, 2) * scale;
+        int token = t + threadIdx.x / 2 % 2;
+        if (token < tokens)
+            to[token * stride] = score;
+    }
+}
+
+LT_DEVICE void release(lt_barrier *barrier) {
+    __syncwarp();
+    if (threadIdx.x % LT_WARP == 0)
+        lt_arrive(barrier);
+}
+
+template <bool FP8, int HEADS, int COLUMNS>
+LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work, int warp) {
+    constexpr int TOKENS = COLUMNS / HEADS;
+    int lane = threadIdx.x % LT_WARP, consumer = warp / LT_WARPGROUP_WARPS;
+    int own_key = warp % LT_WARPGROUP_WARPS * 16 + lane % 2 * 8 + lane / 4;
+    lt_ring<2> buffer;
+    lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
+    if (consumer == 1)
+        lt_named_arrive(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
+    lt_for_each_piece(work, [&](const lt_index_piece &piece) {
+        bool dealt = lt_uniform(piece.tokens) > TOKENS;
+        int set = dealt ? consumer : 0, tokens = min(piece.tokens - set * TOKENS, TOKENS);
+        int first = lt_uniform(piece.first), end = lt_uniform(piece.end);
+        float *scores = (float *)lt_row(work.scores, piece.token + set * TOKENS), weights[COLUMNS / 4];
+        lt_wait(&shared.queries_full[buffer.index], buffer.parity);
+#pragma unroll
+        for (int i = 0; i < COLUMNS / 4; i++)
+            weights[i] = shared.weights[buffer.index][set * COLUMNS + i / 2 * 8 + lane % 4 * 2 + i % 2];
+        for (int tile = first; tile < end; tile += LT_INDEX_TILE, stage.advance()) {
+            lt_wait(&shared.keys_full[stage.index], stage.parity);
+#pragma unroll 1
+            for (int half = dealt ? 0 : consumer, last = dealt ? 1 : consumer; half <= last; half++) {
+                float dots[COLUMNS / 2];
+                int key = half * HALF_TILE + own_key;
+                lt_named_sync(FIRST_TURN + consumer, CONSUMERS * LT_WARPGROUP);
+                multiply<FP8, COLUMNS>(dots, shared.keys[stage.index][0][half * HALF_TILE],
+                                       shared.queries[buffer.index][set]);
+                lt_named_arrive(FIRST_TURN + 1 - consumer, CONSUMERS * LT_WARPGROUP);
+                float scale = FP8 ? shared.scales[stage.index][key] : 1;
+                lt_wgmma_wait<0>();
+                lt_pin(dots);
+                if (half == last)
+                    release(&shared.keys_empty[stage.index]);
+                write_scores<HEADS, COLUMNS>(scores + tile + key, work.scores.stride,
+                                             tile + key < end ? tokens : 0, scale, dots, weights);
+            }
+        }
+        release(&shared.queries_empty[buffer.index]);
+        buffer.advance();
+    });
+    if (consumer == 0)
+        lt_named_sync(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
+}
+
+template <bool FP8, int HEADS, int COLUMNS>
+static __global__ void __launch_bounds__(THREADS, 1)
+    score(const __grid_constant__ lt_index_work work, const __grid_constant__ tensor_maps maps) {
+    extern __shared__ __align__(LT_ATOM_BYTES) char memory[];
+    auto &shared = *(shared_memory<FP8, COLUMNS> *)memory;
+    if (threadIdx.x < shared.STAGES) {
+        lt_barrier_init(&shared.keys_full[threadIdx.x], 1);
+        lt_barrier_init(&shared.keys_empty[threadIdx.x], CONSUMER_WARPS);
+    }
+    if (threadIdx.x < 2) {
+        lt_barrier_init(&shared.queries_full[threadIdx.x], 1);
+        lt_barrier_init(&shared.queries_empty[threadIdx.x], CONSUMER_WARPS);
+        lt_prefetch_map(threadIdx.x ? &maps.keys : &maps.queries);
+    }
+    lt_publish_barriers();
+    __syncthreads();
+    lt_wait_for_inputs();
+    lt_let_next_start();
+    int warp = lt_warp_index();
+    if (warp < LT_WARPGROUP_WARPS) {
+        lt_give_registers<40>();
+        if (warp == 0)
+            produce(shared, work, maps);
+    } else {
+        lt_take_registers<232>();
+        consume<FP8, HEADS>(shared, work, warp - LT_WARPGROUP_WARPS);
+    }
+}
+
+/* The maps count pairs of bytes, whatever the elements are. */
+template <bool FP8, int HEADS, int COLUMNS> static void launch(lt_device *device, const lt_index_work &work) {
+    const lt_paged_rows &cache = work.keys;
+    uint64_t row_bytes = LT_INDEX_WIDTH * lt_dtype_bytes(cache.dtype), rows = work.tokens * HEADS;
+    lt_cuda_tensor queries = {work.queries.data,
+                              3,
+                              {row_bytes / 2, rows, 1},
+                              {row_bytes, rows * row_bytes},
+                              {LT_LINE_COLUMNS, COLUMNS, 1},
+                              CU_TENSOR_MAP_SWIZZLE_128B};
+    lt_cuda_tensor keys = {cache.data,
+                           3,
+                           {row_bytes / 2, (uint64_t)cache.page_size, (uint64_t)cache.page_count},
+                           {row_bytes, (uint64_t)cache.page_bytes},
+                           {LT_LINE_COLUMNS, (uint32_t)run_keys(cache), 1},
+                           CU_TENSOR_MAP_SWIZZLE_128B};
+    tensor_maps maps;
+    if (lt_cuda_tensor_map(device, &queries, &maps.queries) && lt_cuda_tensor_map(device, &keys, &maps.keys))
+        lt_launch(device, score<FP8, HEADS, COLUMNS>,
+                  {(unsigned)work.blocks, THREADS, sizeof(shared_memory<FP8, COLUMNS>)}, work, maps);
+}
+
+template <bool FP8, int HEADS> static lt_index_kernel kernel_for(const lt_device *device, int max_queries) {
+    constexpr int WIDE = FP8 ? WIDE_LINES : WIDE_LINES / 2;
+    bool narrow = max_queries <= CONSUMERS * NARROW / HEADS;
+    return {FP8 ? LT_E4M3 : LT_BF16, HEADS, CONSUMERS * (narrow ? NARROW : WIDE) / HEADS, device->processors,
+            narrow ? launch<FP8, HEADS, NARROW> : launch<FP8, HEADS, WIDE>};
+}
+
+lt_index_kernel lt_index_wgmma_kernel(const lt_device *device, const lt_index_scores_args &args) {
+    if (device->compute_capability != 90 || args.queries.dtype != LT_BF16 || args.heads > 64 ||
+        args.keys.width != LT_INDEX_WIDTH || args.keys.page_size < LT_ATOM_ROWS)
+        return {};
+    int queries = args.batch.max_queries;
+    if (args.keys.format == LT_ROWS_FP8_KEYS)
+        return args.heads > 32 ? kernel_for<true, 64>(device, queries)
+                               : kernel_for<true, 32>(device, queries);
+    if (args.keys.dtype == LT_BF16)
+        return args.heads > 32 ? kernel_for<false, 64>(device, queries)
+                               : kernel_for<false, 32>(device, queries);
+    return {};
+}
