@@ -25,7 +25,9 @@ typedef struct lt_visible {
     int32_t first, end;
 } lt_visible;
 
-/* Sequences and their queries. Lengths are on the device only, so a graph stays valid when they change. */
+/* Sequences and their queries. Lengths are on the device only, so a graph stays valid when they change.
+ * A GPU reads these arrays while earlier kernels still run, so a transfer or the end of a graph must come
+ * between a kernel that writes them and the attention. */
 typedef struct lt_attention_batch {
     int tokens, sequences;
     int max_queries;             /* no sequence has more */

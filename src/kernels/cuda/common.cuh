@@ -1,9 +1,9 @@
 /* What all CUDA kernels share: launching, element access, reductions, and the instructions of sm_80.
  *
  * Launches overlap. From sm_90 on, a kernel may start while those before it still run, so every kernel calls
- * lt_wait_for_inputs() before it reads anything but weights, writes anything, or returns. A kernel's end then
- * implies the end of all earlier ones. Results of earlier kernels are never read through __ldg or a
- * `const __restrict__` pointer, since the compiler may move such a load above the wait. */
+ * lt_wait_for_inputs() before it reads anything but weights and an lt_attention_batch, writes anything, or
+ * returns. A kernel's end then implies the end of all earlier ones. Results of earlier kernels are never read
+ * through __ldg or a `const __restrict__` pointer, since the compiler may move such a load above the wait. */
 #ifndef LT_KERNELS_CUDA_COMMON_CUH
 #define LT_KERNELS_CUDA_COMMON_CUH
 
@@ -24,9 +24,8 @@ constexpr unsigned LT_ALL_LANES = 0xffffffffu;
 
 struct lt_grid {
     dim3 blocks, threads;
-    size_t shared_bytes = 0;  /* dynamic */
-    unsigned cluster = 1;     /* blocks along x; more than one needs sm_90 */
-    bool cooperative = false; /* all blocks run at once, so they may wait for each other */
+    size_t shared_bytes = 0; /* dynamic */
+    unsigned cluster = 1;    /* blocks along x; more than one needs sm_90 */
 };
 
 /* Queues `kernel`, unless the grid is empty. A failure sticks to the device. */
@@ -37,7 +36,7 @@ static void lt_launch(lt_device *device, void (*kernel)(Parameters...), lt_grid 
         return;
     if (grid.shared_bytes)
         lt_cuda_allow_shared(device, (const void *)kernel, grid.shared_bytes);
-    cudaLaunchAttribute attributes[3] = {};
+    cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
     if (device->compute_capability >= 90) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -46,10 +45,6 @@ static void lt_launch(lt_device *device, void (*kernel)(Parameters...), lt_grid 
     if (grid.cluster > 1) {
         attributes[count].id = cudaLaunchAttributeClusterDimension;
         attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
-    }
-    if (grid.cooperative) {
-        attributes[count].id = cudaLaunchAttributeCooperative;
-        attributes[count++].val.cooperative = 1;
     }
     cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, lt_cuda(device)->stream,
                                  attributes,  count};

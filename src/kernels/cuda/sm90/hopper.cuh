@@ -124,8 +124,21 @@ LT_DEVICE void lt_fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/* To the L2 cache. Both are multiples of 16. */
+LT_DEVICE void lt_prefetch_bytes(const void *address, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 LT_DEVICE void lt_prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/* A plain run of bytes instead of a box. All three are multiples of 16. */
+LT_DEVICE void lt_load_bytes(uint32_t to, const void *from, int bytes, lt_barrier *barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(lt_shared_address(barrier))
+        : "memory");
 }
 
 #define LT_LOAD_BOX(rank) \
@@ -144,20 +157,29 @@ LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barr
                  : "memory");
 }
 
-LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b, int c,
-                           int d, int e) {
-    asm volatile(LT_LOAD_BOX(5) " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(map),
-                 "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e)
+LT_DEVICE uint64_t lt_evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* Loads a box that will not be needed again, so that it displaces nothing useful from the L2 cache. */
+LT_DEVICE void lt_stream_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, const int (&at)[5]) {
+    asm volatile(LT_LOAD_BOX(5) ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
+                 "l"(map), "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+                 "r"(at[4]), "l"(lt_evict_first())
                  : "memory");
 }
 
 /* The same, to `to` and `barrier` in both blocks of a cluster of two. */
-LT_DEVICE void lt_load_box_for_pair(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, int a, int b,
-                                    int c, int d, int e) {
-    asm volatile(LT_LOAD_BOX(5) ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
-                 "l"(map), "r"(lt_shared_address(barrier)), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e),
-                 "h"((uint16_t)3)
-                 : "memory");
+LT_DEVICE void lt_stream_box_to_pair(uint32_t to, const CUtensorMap *map, lt_barrier *barrier,
+                                     const int (&at)[5]) {
+    asm volatile(
+        LT_LOAD_BOX(
+            5) ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8, %9;" ::"r"(to),
+        "l"(map), "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "h"((uint16_t)3), "l"(lt_evict_first())
+        : "memory");
 }
 
 /* Matrices in shared memory are bf16, in atoms of 8 rows by 64 columns that are aligned to their size. The

@@ -1,0 +1,476 @@
+/* Attention with expanded heads: keys of 128 + 64 columns, values of 128.
+ *
+ * An item is 128 queries of one head against their keys, or against one split of them. Blocks stay resident
+ * and draw items from a counter, longest first. In each block one thread loads tiles of 128 keys, and two
+ * warpgroups take 64 queries each. They take turns on the tensor cores, so that one's softmax overlaps the
+ * other's products. */
+#include "kernels/cuda/sm90/attention.h"
+#include "kernels/cuda/sm90/softmax.cuh"
+
+#include <algorithm>
+
+enum {
+    NOPE = 128,
+    ROPE = 64,
+    KEY = NOPE + ROPE,
+    VALUE = 128,
+    TILE = 128,                         /* queries in an item, and keys in a tile */
+    PANEL_BYTES = TILE * LT_LINE_BYTES, /* 64 columns of a tile: one copy */
+    KEY_BYTES = KEY / LT_LINE_COLUMNS * PANEL_BYTES,
+    VALUE_BYTES = VALUE / LT_LINE_COLUMNS * PANEL_BYTES,
+    KEY_STAGES = 3, /* an item's queries pass through these too, on their way to registers */
+    VALUE_STAGES = 2,
+    ITEM_RING = 4, /* an item fills two key stages or more, so the loader is never this far ahead */
+    WORKER_WARPS = 2 * LT_WARPGROUP_WARPS,
+    THREADS = 3 * LT_WARPGROUP,
+    TURN_BARRIER = 1, /* and the next */
+    MAX_SPLITS = 16,
+};
+
+/* A stream is one split of one head's keys. A segment's items go section by section, where a section is as
+ * many streams as the L2 cache holds, and within a section from the last queries to the first. */
+struct planned_segment {
+    lt_segment segment;
+    int items_end; /* among the items of the call */
+    int section_streams;
+};
+
+struct expanded_call {
+    CUtensorMap queries, keys_values, rope_keys;
+    const lt_visible *visible;
+    /* Split s of token t writes row t + s * split_rows + first_row of these. */
+    lt_rows output;
+    float *lse;
+    int first_row, split_rows;
+    unsigned *counter;
+    float scale; /* times log2(e) */
+    int heads, splits, items;
+    planned_segment segments[LT_MAX_SEGMENTS];
+};
+
+struct item {
+    int tiles; /* 0 when there are no more items */
+    int token, tokens, head, split;
+    int key_row, keys, position; /* the first key's row in the slice, the count, and the first's position */
+};
+
+struct expanded_shared {
+    char keys[KEY_STAGES][KEY_BYTES];
+    char values[VALUE_STAGES][VALUE_BYTES];
+    char staging[WORKER_WARPS][32 * VALUE / 2]; /* for lt_store_row */
+    lt_barrier keys_loaded[KEY_STAGES], keys_spent[KEY_STAGES];
+    lt_barrier values_loaded[VALUE_STAGES], values_spent[VALUE_STAGES];
+    item items[ITEM_RING];
+};
+
+struct rings {
+    lt_ring<KEY_STAGES> keys;
+    lt_ring<VALUE_STAGES> values;
+};
+
+/* The loader. */
+
+/* An item that sees no key has one tile, all masked, so that its output is written like any other. */
+LT_DEVICE item find_item(const expanded_call &call, unsigned index) {
+    int at = 0;
+    while (index >= call.segments[at].items_end)
+        at++;
+    index -= at ? call.segments[at - 1].items_end : 0;
+    const lt_segment &segment = call.segments[at].segment;
+    unsigned blocks = (segment.query_count + TILE - 1u) / TILE, streams = call.segments[at].section_streams;
+    unsigned stream = index / (blocks * streams) * streams;
+    index -= stream * blocks;
+    streams = min(streams, call.heads * call.splits - stream);
+    stream += index % streams;
+
+    item found;
+    int query = (blocks - 1 - index / streams) * TILE;
+    found.token = segment.query_start + query;
+    found.tokens = min(segment.query_count - query, (int)TILE);
+    found.head = stream % call.heads;
+    found.split = stream / call.heads;
+    int first = max(call.visible[found.token].first - segment.position, 0);
+    int end = min(call.visible[found.token + found.tokens - 1].end - segment.position, segment.key_count);
+    unsigned tiles = (max(end - first, 0) + TILE - 1u) / TILE;
+    end = min(end, first + (int)(tiles * (found.split + 1) / call.splits) * TILE);
+    first += tiles * found.split / call.splits * TILE;
+    found.key_row = segment.key_start + first;
+    found.keys = max(end - first, 0);
+    found.position = segment.position + first;
+    found.tiles = max((found.keys + TILE - 1) / TILE, 1);
+    return found;
+}
+
+/* Loads 64 columns of `rows` rows, at most TILE. The rest of the panel is zero: see describe_rows. */
+LT_DEVICE void load_panel(char *to, const CUtensorMap *map, lt_barrier *loaded, int column, int row,
+                          int rows) {
+    lt_load_box(lt_shared_address(to), map, loaded, column, TILE - rows, row + rows);
+}
+
+LT_DEVICE void load_queries(const expanded_call &call, expanded_shared &shared, int stage, const item &own) {
+    lt_barrier *loaded = &shared.keys_loaded[stage];
+    lt_arrive_expecting(loaded, KEY_BYTES);
+    for (int panel = 0; panel < KEY / LT_LINE_COLUMNS; panel++)
+        load_panel(shared.keys[stage] + panel * PANEL_BYTES, &call.queries, loaded,
+                   own.head * KEY + panel * LT_LINE_COLUMNS, own.token, own.tokens);
+}
+
+LT_DEVICE void load_tile(const expanded_call &call, expanded_shared &shared, rings &ring, int column, int row,
+                         int rows) {
+    char *to = shared.keys[ring.keys.index];
+    lt_barrier *loaded = &shared.keys_loaded[ring.keys.index];
+    lt_wait(&shared.keys_spent[ring.keys.index], ring.keys.parity ^ 1);
+    lt_arrive_expecting(loaded, KEY_BYTES);
+    load_panel(to, &call.keys_values, loaded, column, row, rows);
+    load_panel(to + PANEL_BYTES, &call.keys_values, loaded, column + LT_LINE_COLUMNS, row, rows);
+    load_panel(to + 2 * PANEL_BYTES, &call.rope_keys, loaded, 0, row, rows);
+    ring.keys.advance();
+
+    to = shared.values[ring.values.index];
+    loaded = &shared.values_loaded[ring.values.index];
+    lt_wait(&shared.values_spent[ring.values.index], ring.values.parity ^ 1);
+    lt_arrive_expecting(loaded, VALUE_BYTES);
+    load_panel(to, &call.keys_values, loaded, column + NOPE, row, rows);
+    load_panel(to + PANEL_BYTES, &call.keys_values, loaded, column + NOPE + LT_LINE_COLUMNS, row, rows);
+    ring.values.advance();
+}
+
+/* Every item is followed by one draw, so the last draw wraps the counter to zero. */
+LT_DEVICE void run_loader(const expanded_call &call, expanded_shared &shared) {
+    rings ring;
+    unsigned index = blockIdx.x;
+    for (unsigned count = 0;; count++) {
+        item own = index < call.items ? find_item(call, index) : item{};
+        lt_wait(&shared.keys_spent[ring.keys.index], ring.keys.parity ^ 1);
+        shared.items[count % ITEM_RING] = own;
+        if (!own.tiles)
+            return lt_arrive(&shared.keys_loaded[ring.keys.index]);
+        load_queries(call, shared, ring.keys.index, own);
+        ring.keys.advance();
+#pragma unroll 1
+        for (int key = 0; key < own.tiles * TILE; key += TILE)
+            load_tile(call, shared, ring, own.head * (NOPE + VALUE), own.key_row + key,
+                      min(own.keys - key, (int)TILE));
+        index = gridDim.x + atomicInc(call.counter, call.items - 1);
+    }
+}
+
+/* The workers. */
+
+LT_DEVICE void wait_for_turn(int group) {
+    lt_named_sync(TURN_BARRIER + group, 2 * LT_WARPGROUP);
+}
+
+LT_DEVICE void end_turn(int group) {
+    lt_named_arrive(TURN_BARRIER + (group ^ 1), 2 * LT_WARPGROUP);
+}
+
+template <int stages> LT_DEVICE void release(lt_barrier (&spent)[stages], lt_ring<stages> &ring) {
+    if (lt_elect())
+        lt_arrive(&spent[ring.index]);
+    ring.advance();
+}
+
+/* The offset of the 16 columns of `step` in a key stage. */
+LT_DEVICE int step_offset(int step) {
+    return step / 4 * PANEL_BYTES + step % 4 * 32;
+}
+
+/* One warpgroup's registers while it works on an item. */
+struct worker {
+    uint32_t queries[KEY / 16][4];
+    float scores[TILE / 2];
+    uint32_t weights[TILE / 16][4];
+    float sums[VALUE / 2] = {};
+    lt_softmax softmax;
+    lt_visible seen[2]; /* counted from the item's first key */
+
+    __device__ void take_queries(const expanded_call &call, expanded_shared &shared, rings &ring,
+                                 const item &own, int group) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            lt_visible visible =
+                call.visible[own.token + min(64 * group + lt_own_row() + 8 * half, own.tokens - 1)];
+            seen[half] = {visible.first - own.position, min(visible.end - own.position, own.keys)};
+        }
+        uint32_t from = lt_shared_address(shared.keys[ring.keys.index]) +
+                        (64 * group + lt_addressed_row()) * LT_LINE_BYTES + lt_addressed_byte();
+#pragma unroll
+        for (int step = 0; step < KEY / 16; step++)
+            lt_load_matrices(queries[step], lt_swizzle(from + step_offset(step)));
+        __syncwarp();
+        release(shared.keys_spent, ring.keys);
+    }
+
+    __device__ void start_scores(expanded_shared &shared, const rings &ring) {
+        uint64_t keys = lt_matrix(lt_shared_address(shared.keys[ring.keys.index]), LT_ATOM_BYTES);
+        lt_wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < KEY / 16; step++)
+            lt_wgmma<LT_B_N_BY_K>(scores, queries[step], lt_matrix_at(keys, step_offset(step)), step);
+        lt_wgmma_commit();
+    }
+
+    __device__ void start_sums(expanded_shared &shared, const rings &ring) {
+        uint64_t values =
+            lt_matrix(lt_shared_address(shared.values[ring.values.index]), LT_ATOM_BYTES, PANEL_BYTES);
+        lt_wait(&shared.values_loaded[ring.values.index], ring.values.parity);
+        lt_wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < TILE / 16; step++)
+            lt_wgmma<LT_B_K_BY_N>(sums, weights[step], lt_matrix_at(values, step * 2 * LT_ATOM_BYTES), true);
+        lt_wgmma_commit();
+    }
+
+    __device__ void finish_sums(expanded_shared &shared, rings &ring) {
+        lt_wgmma_wait<0>();
+        lt_pin(sums);
+        release(shared.values_spent, ring.values);
+    }
+
+    /* With `summing`, the tile before is added to the sums while this one's softmax runs. */
+    template <bool summing>
+    __device__ void weigh_tile(expanded_shared &shared, rings &ring, int group, int key, float scale) {
+        lt_wait(&shared.keys_loaded[ring.keys.index], ring.keys.parity);
+        wait_for_turn(group);
+        start_scores(shared, ring);
+        if (summing)
+            start_sums(shared, ring);
+        end_turn(group);
+        lt_wgmma_wait<summing>();
+        lt_pin(scores);
+        release(shared.keys_spent, ring.keys);
+        lt_mask(scores, seen, key);
+        float factors[2];
+        bool moved = softmax.weigh(scores, scale, factors);
+        if (summing) {
+            lt_pin(scores);
+            finish_sums(shared, ring);
+            if (moved)
+                lt_scale_rows(sums, factors);
+        }
+#pragma unroll
+        for (int step = 0; step < TILE / 16; step++)
+            lt_pack_weights(weights[step], scores, step);
+        lt_pin(sums);
+    }
+
+    __device__ void store(const expanded_call &call, expanded_shared &shared, const item &own,
+                          int group) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            int query = 64 * group + lt_own_row() + 8 * half;
+            int64_t row = own.token + query + own.split * call.split_rows + call.first_row;
+            int64_t at = row * call.output.stride + own.head * VALUE;
+            bool wanted = query < own.tokens;
+            float2 finish = softmax.finish(half);
+            if (call.output.dtype == LT_F32)
+                lt_store_row((float *)call.output.data + at, sums, half, finish.x, wanted);
+            else
+                lt_store_row((lt_bf16 *)call.output.data + at, sums, half, finish.x, wanted,
+                             shared.staging[threadIdx.x / LT_WARP]);
+            if (call.lse && wanted && threadIdx.x % 4 == 0)
+                call.lse[row * call.heads + own.head] = finish.y;
+        }
+    }
+};
+
+LT_DEVICE void run_worker(const expanded_call &call, expanded_shared &shared, int group) {
+    rings ring;
+    if (group == 1)
+        end_turn(group);
+    for (unsigned count = 0;; count++) {
+        const item &own = shared.items[count % ITEM_RING];
+        lt_wait(&shared.keys_loaded[ring.keys.index], ring.keys.parity);
+        int tiles = lt_uniform(own.tiles);
+        if (!tiles)
+            break;
+        worker self;
+        self.take_queries(call, shared, ring, own, group);
+        self.weigh_tile<false>(shared, ring, group, 0, call.scale);
+        for (int key = TILE; key < tiles * TILE; key += TILE)
+            self.weigh_tile<true>(shared, ring, group, key, call.scale);
+        self.start_sums(shared, ring);
+        self.finish_sums(shared, ring);
+        self.store(call, shared, own, group);
+    }
+    if (group == 0)
+        wait_for_turn(group);
+}
+
+static __global__ __launch_bounds__(THREADS,
+                                    1) void attend_expanded(const __grid_constant__ expanded_call call) {
+    extern __shared__ __align__(LT_ATOM_BYTES) expanded_shared shared_memory[];
+    expanded_shared &shared = *shared_memory;
+    int warp = lt_warp_index();
+    lt_let_next_start();
+    if (threadIdx.x == 0) {
+        for (int stage = 0; stage < KEY_STAGES; stage++) {
+            lt_barrier_init(&shared.keys_loaded[stage], 1);
+            lt_barrier_init(&shared.keys_spent[stage], WORKER_WARPS);
+        }
+        for (int stage = 0; stage < VALUE_STAGES; stage++) {
+            lt_barrier_init(&shared.values_loaded[stage], 1);
+            lt_barrier_init(&shared.values_spent[stage], WORKER_WARPS);
+        }
+        lt_publish_barriers();
+    }
+    __syncthreads();
+    lt_wait_for_inputs();
+    if (warp < WORKER_WARPS) {
+        lt_take_registers<240>();
+        run_worker(call, shared, warp / LT_WARPGROUP_WARPS);
+    } else {
+        lt_give_registers<24>();
+        if (warp == WORKER_WARPS && lt_elect())
+            run_loader(call, shared);
+    }
+}
+
+/* Merging splits. */
+
+enum { MERGE_WARPS = 8 };
+
+struct merge_call {
+    const float *parts,
+        *part_lse; /* [splits][rows][VALUE] and [splits][rows], where a row is (token, head) */
+    int splits, rows, heads;
+    lt_rows output;
+    float *lse;
+};
+
+/* A warp merges one row. Lane s weighs split s. */
+static __global__ void merge_key_splits(merge_call call) {
+    int row = blockIdx.x * MERGE_WARPS + threadIdx.x / LT_WARP, lane = threadIdx.x % LT_WARP;
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    if (row >= call.rows)
+        return;
+    float lse = lane < call.splits ? call.part_lse[lane * call.rows + row] : -INFINITY;
+    float base = fmaxf(lt_warp_max(lse), LT_NO_SCORE), weight = __expf(lse - base),
+          total = lt_warp_sum(weight);
+    weight *= lt_inverse_or_zero(total);
+    float4 sum = {};
+#pragma unroll 4
+    for (int split = 0; split < call.splits; split++) {
+        float4 part = ((const float4 *)call.parts)[(split * call.rows + row) * (VALUE / 4) + lane];
+        float factor = __shfl_sync(LT_ALL_LANES, weight, split);
+        sum = {sum.x + factor * part.x, sum.y + factor * part.y, sum.z + factor * part.z,
+               sum.w + factor * part.w};
+    }
+    void *to = lt_rows_at(call.output, row / call.heads, row % call.heads * VALUE + 4 * lane).data;
+    if (call.output.dtype == LT_F32)
+        *(float4 *)to = sum;
+    else
+        *(uint2 *)to = {lt_pack_bf16(sum.x, sum.y), lt_pack_bf16(sum.z, sum.w)};
+    if (call.lse && lane == 0)
+        call.lse[row] = base + __logf(total);
+}
+
+/* Launching. */
+
+/* Dimensions: column, row in a window of TILE, and the row at which the window ends. A box that starts n rows
+ * before the window's end has n rows of the array and zeros after them, never another sequence's rows. */
+static bool describe_rows(lt_device *device, lt_rows array, int rows, int columns, CUtensorMap *map) {
+    uint64_t row_bytes = array.stride * sizeof(lt_bf16);
+    lt_cuda_tensor tensor = {lt_row(array, -TILE),
+                             3,
+                             {(uint64_t)columns, TILE, (uint64_t)rows + 1},
+                             {row_bytes, row_bytes},
+                             {LT_LINE_COLUMNS, TILE, 1},
+                             CU_TENSOR_MAP_SWIZZLE_128B};
+    return lt_cuda_tensor_map(device, &tensor, map);
+}
+
+static int items_per_split(const lt_segment &segment, int heads) {
+    return (int)lt_ceil_div(segment.query_count, TILE) * heads;
+}
+
+/* Splitting pays when the items are too few to keep every block busy to the end. Times are estimated in
+ * tiles: starting and finishing an item costs about two, and writing and merging its partial result one. */
+static int choose_splits(const lt_slice *slice, int heads, int blocks, int most) {
+    int64_t items = 0, tiles = 0, longest = 0;
+    for (int i = 0; i < slice->count; i++) {
+        int64_t own_items = items_per_split(slice->segments[i], heads);
+        int64_t own_tiles = own_items ? lt_ceil_div(slice->segments[i].key_count, TILE) : 0;
+        items += own_items;
+        tiles += own_items * own_tiles;
+        longest = LT_MAX(longest, own_tiles);
+    }
+    int best = 1;
+    double best_time = INFINITY;
+    for (int splits = 1; splits <= most; splits++) {
+        double overhead = splits > 1 ? 3 : 2, longest_item = (double)longest / splits + overhead;
+        double mean = ((double)tiles + (double)items * splits * overhead) / blocks;
+        double time = ceil(mean / longest_item) * longest_item + (splits > 1 ? 2 : 0);
+        if (time < best_time)
+            best = splits, best_time = time;
+        if (mean > 3 * longest_item && splits == 1)
+            break;
+    }
+    return best;
+}
+
+static void plan_segments(const lt_slice *slice, expanded_call *call) {
+    const int64_t cache_bytes = 32 * LT_MIB;
+    for (int i = 0; i < slice->count; i++)
+        call->segments[i].segment = slice->segments[i];
+    std::sort(call->segments, call->segments + slice->count,
+              [](const planned_segment &a, const planned_segment &b) {
+                  return a.segment.key_count > b.segment.key_count;
+              });
+    for (int i = 0; i < slice->count; i++) {
+        planned_segment *planned = &call->segments[i];
+        int64_t bytes = (int64_t)planned->segment.key_count * call->heads * (NOPE + VALUE) * sizeof(lt_bf16);
+        int64_t sections = LT_MAX(lt_ceil_div(bytes, cache_bytes), 1);
+        planned->section_streams = (int)lt_ceil_div(call->heads * call->splits, sections);
+        call->items += items_per_split(planned->segment, call->heads) * call->splits;
+        planned->items_end = call->items;
+    }
+}
+
+void lt_hopper_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
+    lt_device *device = exec.device;
+    const lt_slice *slice = args->slice;
+    if (!slice->count)
+        return;
+    const lt_segment &last = slice->segments[slice->count - 1];
+    int heads = args->heads, key_rows = last.key_start + last.key_count;
+    int first_token = slice->segments[0].query_start,
+        tokens = last.query_start + last.query_count - first_token;
+    if (!tokens)
+        return;
+    size_t rows = (size_t)tokens * heads, fitting = exec.scratch_bytes / (rows * (VALUE + 1) * sizeof(float));
+
+    expanded_call call = {};
+    call.visible = args->visible;
+    call.output = args->output;
+    call.lse = args->lse;
+    call.counter = lt_cuda(device)->counters;
+    call.scale = args->scale * LT_LOG2_E;
+    call.heads = heads;
+    call.splits = choose_splits(slice, heads, device->processors, (int)LT_MIN(fitting, (size_t)MAX_SPLITS));
+    if (call.splits > 1) {
+        call.output = {exec.scratch, LT_F32, (int64_t)heads * VALUE};
+        call.lse = (float *)exec.scratch + call.splits * rows * VALUE;
+        call.first_row = -first_token;
+        call.split_rows = tokens;
+    }
+    plan_segments(slice, &call);
+    if (!describe_rows(device, args->queries, first_token + tokens, heads * KEY, &call.queries) ||
+        !describe_rows(device, args->keys_values, key_rows, heads * (NOPE + VALUE), &call.keys_values) ||
+        !describe_rows(device, args->rope_keys, key_rows, ROPE, &call.rope_keys))
+        return;
+    lt_launch(device, attend_expanded,
+              {(unsigned)LT_MIN(call.items, device->processors), THREADS, sizeof(expanded_shared)}, call);
+    if (call.splits == 1)
+        return;
+    merge_call merge = {(const float *)exec.scratch,
+                        call.lse,
+                        call.splits,
+                        (int)rows,
+                        heads,
+                        lt_rows_at(args->output, first_token, 0),
+                        args->lse ? args->lse + (int64_t)first_token * heads : nullptr};
+    lt_launch(device, merge_key_splits, {lt_blocks_for(rows, MERGE_WARPS), MERGE_WARPS * LT_WARP}, merge);
+}
