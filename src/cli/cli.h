@@ -23,6 +23,7 @@ latens_status cli_run(cli_call *call, latens_error *error);
 latens_status cli_plan(cli_call *call, latens_error *error);
 latens_status cli_bench_latency(cli_call *call, latens_error *error);
 latens_status cli_bench_attention(cli_call *call, latens_error *error);
+latens_status cli_bench_indexer(cli_call *call, latens_error *error);
 latens_status cli_bench_kda(cli_call *call, latens_error *error);
 latens_status cli_bench_replay(cli_call *call, latens_error *error);
 latens_status cli_bench_scheduler(cli_call *call, latens_error *error);

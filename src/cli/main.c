@@ -19,6 +19,7 @@ static const command COMMANDS[] = {
     {"plan", cli_plan, "Shows how memory would be divided, from the model's config alone."},
     {"bench latency", cli_bench_latency, "Times one batch of random prompts."},
     {"bench attention", cli_bench_attention, "Times the attention kernels beside the device's limits."},
+    {"bench indexer", cli_bench_indexer, "Times the indexer of sparse attention: scores and top-k."},
     {"bench kda", cli_bench_kda, "Times one layer of Kimi Delta Attention."},
     {"bench replay", cli_bench_replay, "Measures prefix hit rates on request traces, with no weights."},
     {"bench scheduler", cli_bench_scheduler, "Times prefix lookup and scheduling, with no weights."},
