@@ -1,9 +1,12 @@
-"""Times Latens's attention kernels beside FlashMLA (decode) and cuDNN (prefill), on the same GPU.
+"""Times Latens's attention kernels beside FlashMLA and cuDNN (dense prefill), on the same GPU.
 
     python bench/attention.py build/latens --output-json bench/results/attention.json
+    python bench/attention.py build/latens --shapes bench/sparse_shapes.tsv \\
+        --output-json bench/results/sparse.json
 
 The peers need a Hopper GPU and torch, and FlashMLA its package `flash_mla`. A peer that cannot run is
-replaced by the table's column `peer_us`, if it has one, and marked as recorded.
+replaced by the table's column `peer_us`, if it has one, and marked as recorded. So is FlashMLA in the sparse
+suites, which this script does not run it on.
 """
 
 import importlib.util
@@ -12,17 +15,32 @@ from pathlib import Path
 
 from harness import Json, count, make_parser, run_for_json, save
 
-PEERS = {"dense-decode": "FlashMLA", "dense-prefill": "cuDNN"}
+PEERS = {
+    "dense-decode": "FlashMLA",
+    "dense-prefill": "cuDNN",
+    "sparse-decode": "FlashMLA",
+    "sparse-mixed": "FlashMLA",
+    "sparse-prefill": "FlashMLA",
+}
+
+
+def sparse_shape_name(row: Json) -> str:
+    context = f" of {row['context']:,}" if row["context"] else ""
+    lists = f" / {row['ranks']}, {'masked' if row['masked'] else 'compacted'}" if row["ranks"] > 1 else ""
+    return f"{row['heads']} heads, {row['batch'] * row['s_q']:,} × {row['top_k']:,}{context}{lists}"
 
 
 def shape_name(row: Json) -> str:
+    if "top_k" in row:
+        return sparse_shape_name(row)
     context = f"{row['context']:,}" if row["context"] else "ragged"
     queries = f", {row['s_q']} queries" if row["context"] != row["s_q"] > 1 else ""
     return f"{row['heads']} heads, {row['batch']} × {context}{queries}{', paged' if row['paged'] else ''}"
 
 
 def speedup(row: Json) -> float:
-    return float(row["peer_us"] / row["us"])
+    """Sparse attention plans in every layer, so there the peer's planner counts too."""
+    return float((row["peer_us"] + row.get("planner_us", 0)) / row["us"])
 
 
 def add_peer(row: Json, measured_us: float | None) -> None:
@@ -34,7 +52,7 @@ def add_peer(row: Json, measured_us: float | None) -> None:
 
 
 def print_row(row: Json) -> None:
-    line = f"{row['suite']:14}{shape_name(row):34}{row['backend']:10}{row['us']:9.1f}{row['floor_us']:10.1f}"
+    line = f"{row['suite']:15}{shape_name(row):52}{row['backend']:10}{row['us']:9.1f}{row['floor_us']:10.1f}"
     if "peer_us" in row:
         line += f"{row['peer_us']:10.1f}{speedup(row):10.2f}  {PEERS[row['suite']]}, {row['peer_source']}"
     print(line, flush=True)
@@ -65,7 +83,7 @@ def main() -> None:
     print(
         f"{results['device']} reads {results['read_bandwidth'] / 1e9:.0f} GB/s "
         f"and multiplies at {results['product_rate'] / 1e12:.1f} TFLOP/s, which sets the limits.\n\n"
-        f"{'suite':14}{'shape':34}{'kernels':10}{'us':>9}{'limit us':>10}{'peer us':>10}{'speed-up':>10}"
+        f"{'suite':15}{'shape':52}{'kernels':10}{'us':>9}{'limit us':>10}{'peer us':>10}{'speed-up':>10}"
     )
     for row in results["rows"]:
         measured_us = None

@@ -58,6 +58,8 @@ def time_peer(device: str, row: Json, replays: int) -> float | None:
         return None
     if torch.cuda.get_device_capability() != (9, 0):  # both need Hopper for these widths
         return None
+    if row["suite"].startswith("sparse-"):
+        return None
     decode = row["suite"] == "dense-decode"
     if decode and not importlib.util.find_spec("flash_mla"):
         return None

@@ -1,4 +1,7 @@
-"""Redraws docs/performance.svg from what bench/attention.py wrote to bench/results/attention.json."""
+"""Redraws docs/performance.svg from what bench/attention.py wrote to bench/results/attention.json.
+
+For the sparse suites: --results bench/results/sparse.json --output docs/sparse.svg
+"""
 
 import argparse
 import json
@@ -20,10 +23,14 @@ BAR = 0.38  # of a row's height
 
 
 def group_rows(rows: list[Json]) -> dict[str, list[Json]]:
-    """One panel for each head count of decode, and one for prefill."""
+    """One panel for each head count of decode, and one for each other suite."""
     panels: dict[str, list[Json]] = {}
     for row in rows:
-        work = f"Decode, {row['heads']} heads" if row["suite"] == "dense-decode" else "Prefill"
+        if "top_k" in row and "peer_us" not in row:
+            continue
+        work = row["suite"].removeprefix("dense-").replace("-", " ").capitalize()
+        if row["suite"].endswith("decode"):
+            work += f", {row['heads']} heads"
         panels.setdefault(f"{work}, beside {PEERS[row['suite']]}", []).append(row)
     return panels
 
@@ -41,6 +48,8 @@ def draw_panel(axes: Axes, title: str, rows: list[Json]) -> None:
         axes.vlines(row["floor_us"] / scale, y - BAR, y + BAR, color=LIMIT, linewidth=1.5)
         if "peer_us" in row:
             note = " (recorded)" if row["peer_source"] == "recorded" else ""
+            if planner_us := row.get("planner_us"):
+                note = f" + {planner_us:g}{note}"
             draw_bar(axes, y + BAR / 2, row["peer_us"] / scale, PEER, f"{row['peer_us']:,.1f}{note}")
             axes.text(1.45, y, f"{speedup(row):.2f}×", ha="right", va="center", weight="bold")
     axes.set_title(title, loc="left", fontsize=10, weight="bold")
@@ -55,7 +64,8 @@ def draw(results: Json) -> Figure:
     figure = Figure(figsize=(11, 0.9 + 3.9 * lines), layout="constrained")
     figure.suptitle(
         f"Microseconds for one attention call on {results['device']}\n"
-        "Shapes are batch × context. Each row has its own scale, and Latens's speed-up in bold."
+        "Shapes are batch × context, or if sparse tokens × top-k. "
+        "Each row has its own scale, and Latens's speed-up in bold."
     )
     for place, (title, rows) in enumerate(panels.items(), start=1):
         draw_panel(figure.add_subplot(lines, 2, place), title, rows)

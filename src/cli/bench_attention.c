@@ -9,38 +9,84 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* Sparse attention plans in every layer, so a peer's planner counts. FlashMLA's takes 13 to 390 us, but a
+ * pending change is reported to bring it down to this. */
+enum { PEER_PLANNER_US = 4 };
+
 typedef struct report {
     double bandwidth, product_rate;
     lt_buffer json;
-    double log_speedups[2]; /* decode, prefill */
-    int compared[2];
+    double log_speedups[ATTENTION_SUITES];
+    int compared[ATTENTION_SUITES];
 } report;
 
-static const char *const suites[] = {"dense-decode", "dense-prefill"};
+static double planner_us(const attention_shape *shape) {
+    return shape->top_k ? fmin(shape->peer_planner_us, PEER_PLANNER_US) : 0;
+}
 
-static void add_row(report *r, const attention_shape *shape, const attention_timing *t, bool first) {
-    double us = t->seconds * 1e6,
-           floor_us = 1e6 * fmax(t->bytes / r->bandwidth, t->operations / r->product_rate);
-    char context[16] = "ragged";
-    if (shape->context)
-        snprintf(context, sizeof context, "%d", shape->context);
-    printf("%-13s %5d %5d %5d %7s%c %-7s %9.1f %9.1f %4.0f%% %7.0f %7.1f", suites[shape->prefill],
-           shape->heads, shape->batch, shape->queries, context, shape->paged ? 'p' : ' ', t->backend, us,
-           floor_us, 100 * floor_us / us, t->bytes / t->seconds / 1e9, t->operations / t->seconds / 1e12);
+static double floor_us(const report *r, const attention_trial *t) {
+    return 1e6 * fmax(t->bytes / r->bandwidth, t->operations / r->product_rate);
+}
+
+static void print_shape(const attention_shape *shape) {
+    char context[16], attended[32];
+    snprintf(context, sizeof context, "%d", shape->context);
+    if (!shape->top_k)
+        snprintf(attended, sizeof attended, "%s", shape->paged ? "paged" : "all");
+    else if (shape->ranks == 1)
+        snprintf(attended, sizeof attended, "%d", shape->top_k);
+    else
+        snprintf(attended, sizeof attended, "%d/%d %s", shape->top_k, shape->ranks,
+                 shape->masked ? "masked" : "compacted");
+    const char *unsized = shape->top_k ? "pool" : "ragged";
+    printf("%-14s %5d %5d %5d %7s %-16s", attention_suite_names[shape->suite], shape->heads, shape->batch,
+           shape->queries, shape->context ? context : unsized, attended);
+}
+
+static void print_row(report *r, const attention_trial *t) {
+    const attention_shape *shape = t->shape;
+    double us = t->seconds * 1e6;
+    print_shape(shape);
+    printf(" %-7s %9.1f %9.1f %4.0f%% %7.0f %7.1f", t->backend->name, us, floor_us(r, t),
+           100 * floor_us(r, t) / us, t->bytes / t->seconds / 1e9, t->operations / t->seconds / 1e12);
     if (shape->peer_us > 0) {
-        printf("  %5.2f x %s's %.1f", shape->peer_us / us, shape->peer, shape->peer_us);
-        r->log_speedups[shape->prefill] += log(shape->peer_us / us);
-        r->compared[shape->prefill]++;
+        double speedup = (shape->peer_us + planner_us(shape)) / us;
+        printf("  %5.2f x %s's %.1f", speedup, shape->peer, shape->peer_us);
+        if (planner_us(shape) > 0)
+            printf(" + %g", planner_us(shape));
+        r->log_speedups[shape->suite] += log(speedup);
+        r->compared[shape->suite]++;
     }
     putchar('\n');
     fflush(stdout);
+}
+
+static void add_json_row(report *r, const attention_trial *t, bool first) {
+    const attention_shape *shape = t->shape;
     lt_buffer_printf(
-        &r->json,
-        "%s\n    {\"suite\": \"%s\", \"heads\": %d, \"batch\": %d, \"s_q\": %d, \"context\": %d, "
-        "\"paged\": %s, \"backend\": \"%s\", \"calls\": %d, \"us\": %.6g, \"floor_us\": %.6g, "
-        "\"recorded_us\": %.6g}",
-        first ? "" : ",", suites[shape->prefill], shape->heads, shape->batch, shape->queries, shape->context,
-        shape->paged ? "true" : "false", t->backend, t->calls, us, floor_us, shape->peer_us);
+        &r->json, "%s\n    {\"suite\": \"%s\", \"heads\": %d, \"batch\": %d, \"s_q\": %d, \"context\": %d, ",
+        first ? "" : ",", attention_suite_names[shape->suite], shape->heads, shape->batch, shape->queries,
+        shape->context);
+    if (shape->top_k)
+        lt_buffer_printf(&r->json, "\"top_k\": %d, \"ranks\": %d, \"masked\": %s, \"planner_us\": %.6g, ",
+                         shape->top_k, shape->ranks, shape->masked ? "true" : "false", planner_us(shape));
+    else
+        lt_buffer_printf(&r->json, "\"paged\": %s, ", shape->paged ? "true" : "false");
+    lt_buffer_printf(&r->json,
+                     "\"backend\": \"%s\", \"calls\": %d, \"us\": %.6g, \"floor_us\": %.6g, "
+                     "\"recorded_us\": %.6g}",
+                     t->backend->name, t->calls, t->seconds * 1e6, floor_us(r, t), shape->peer_us);
+}
+
+static latens_status time_shape(const attention_bench *bench, const attention_shape *shape,
+                                attention_trial *trial, latens_error *error) {
+    latens_status status = trial_open(trial, bench, shape, error);
+    if (status == LATENS_OK)
+        status = shape->top_k ? time_sparse_attention(trial, error) : time_dense_attention(trial, error);
+    trial_close(trial);
+    if (status != LATENS_OK)
+        lt_error_prefix(error, "the shape on line %d", shape->line);
+    return status;
 }
 
 static latens_status time_all(const attention_bench *bench, const attention_shapes *shapes, report *r,
@@ -49,29 +95,24 @@ static latens_status time_all(const attention_bench *bench, const attention_shap
     LT_TRY(lt_measure_product_rate(bench->device, bench->target, &r->product_rate, error));
     printf("%s reads %.0f GB/s and multiplies matrices at %.2f TFLOP/s. Pages of %d.\n\n",
            bench->device->name, r->bandwidth / 1e9, r->product_rate / 1e12, bench->page_size);
-    puts("suite         heads batch   s_q context  kernels        us  floor us share    GB/s TFLOP/s  "
-         "against the "
-         "recorded peer");
+    puts(
+        "suite          heads batch   s_q context attended         kernels        us  floor us share    GB/s "
+        "TFLOP/s  against the recorded peer");
     lt_buffer_puts(&r->json, "{\n  \"device\": ");
     lt_json_append_string(&r->json, bench->device->name, strlen(bench->device->name));
     lt_buffer_printf(&r->json, ",\n  \"read_bandwidth\": %.6g,\n  \"product_rate\": %.6g,\n  \"rows\": [",
                      r->bandwidth, r->product_rate);
-    for (size_t i = 0; i < shapes->list.count; i++) {
-        attention_timing timing;
-        latens_status status = attention_time(bench, &shapes->list.items[i], &timing, error);
-        if (status != LATENS_OK) {
-            lt_error_prefix(error, "the shape on line %d", shapes->list.items[i].line);
-            return status;
-        }
-        add_row(r, &shapes->list.items[i], &timing, i == 0);
+    for (size_t i = 0; i < shapes->count; i++) {
+        attention_trial trial;
+        LT_TRY(time_shape(bench, &shapes->items[i], &trial, error));
+        print_row(r, &trial);
+        add_json_row(r, &trial, i == 0);
     }
     lt_buffer_puts(&r->json, "\n  ]\n}\n");
-    for (size_t i = 0; i < LT_COUNT(suites); i++)
+    for (size_t i = 0; i < ATTENTION_SUITES; i++)
         if (r->compared[i])
-            printf("%s: %.2f times the recorded peer, as a geometric mean of %d rows\n", suites[i],
-                   exp(r->log_speedups[i] / r->compared[i]), r->compared[i]);
-    if (shapes->skipped)
-        printf("Skipped %d rows: sparse attention is not implemented\n", shapes->skipped);
+            printf("%s: %.2f times the recorded peer, as a geometric mean of %d rows\n",
+                   attention_suite_names[i], exp(r->log_speedups[i] / r->compared[i]), r->compared[i]);
     return LATENS_OK;
 }
 
@@ -87,7 +128,6 @@ latens_status cli_bench_attention(cli_call *call, latens_error *error) {
     LT_TRY(cli_parse(call, &(cli_syntax){.flags = flags, LT_COUNT(flags), true}, error));
     const latens_options *options = call->options;
     attention_bench bench = {.backend_name = options->attention_backend,
-                             .cache_dtype = options->float32 ? LT_F32 : LT_BF16,
                              .page_size = options->block_size ? options->block_size : 64,
                              .replays = (int)replays};
     attention_shapes shapes = {0};
@@ -96,13 +136,13 @@ latens_status cli_bench_attention(cli_call *call, latens_error *error) {
     if (status == LATENS_OK)
         status = lt_device_open(options, &bench.device, error);
     if (status == LATENS_OK) {
-        bench.target = lt_target_of(bench.device, bench.cache_dtype);
+        bench.target = lt_target_of(bench.device, options->float32 ? LT_F32 : LT_BF16);
         status = time_all(&bench, &shapes, &r, error);
         bench.device->ops->destroy(bench.device);
     }
     if (status == LATENS_OK && output_json)
         status = cli_write_file(output_json, &r.json, error);
     lt_buffer_free(&r.json);
-    free(shapes.list.items);
+    free(shapes.items);
     return status;
 }

@@ -7,21 +7,38 @@
 
 /* DeepSeek's sizes. */
 enum { BENCH_LATENT = 512, BENCH_ROPE = 64, BENCH_NOPE = 128, BENCH_VALUE = 128 };
+enum { BENCH_ROW = BENCH_LATENT + BENCH_ROPE };
+
+/* Tables of shapes. */
+
+typedef enum attention_suite {
+    DENSE_DECODE,   /* the absorbed form over pages */
+    DENSE_PREFILL,  /* the expanded form, causal */
+    SPARSE_DECODE,  /* lists into fp8_ds_mla rows */
+    SPARSE_MIXED,   /* the same, for the thousands of tokens of a step that also prefills */
+    SPARSE_PREFILL, /* lists into plain rows */
+    ATTENTION_SUITES
+} attention_suite;
+
+extern const char *const attention_suite_names[ATTENTION_SUITES];
 
 typedef struct attention_shape {
-    int line;     /* in the file */
-    bool prefill; /* the expanded form, causal; otherwise the absorbed form over pages */
-    bool paged;   /* a prefill that also gathers its rows from pages */
+    int line; /* in the file */
+    attention_suite suite;
     int heads, batch, queries;
-    int context;    /* 0 for ragged lengths, which a prefill computes whole */
+    /* If dense, 0 means ragged lengths, which a prefill computes whole. If sparse, all queries choose from
+     * one context, and 0 means a pool far larger than any cache. */
+    int context;
+    bool paged;     /* a dense prefill that also gathers its rows from pages */
+    int top_k;      /* 0 if dense */
+    int ranks;      /* that share a sparse context; one of them is timed */
+    bool masked;    /* the other ranks' entries stay in place as -1, and are not compacted away */
     double peer_us; /* as recorded in the file, or 0 */
+    double peer_planner_us;
     char peer[24];
 } attention_shape;
 
-typedef struct attention_shapes {
-    LT_VEC(attention_shape) list;
-    int skipped; /* rows of suites that are not implemented */
-} attention_shapes;
+typedef LT_VEC(attention_shape) attention_shapes;
 
 /* Reads a tab-separated table, or the built-in one if `path` is NULL. */
 latens_status attention_shapes_read(const char *path, attention_shapes *shapes, latens_error *error);
@@ -29,22 +46,56 @@ latens_status attention_shapes_read(const char *path, attention_shapes *shapes, 
 int attention_shape_length(const attention_shape *shape, int sequence);
 int attention_shape_queries(const attention_shape *shape, int sequence);
 
+/* Timing one shape. A replay is up to 32 calls on disjoint random inputs, as one graph where the device has
+ * them. Caches are flushed before each replay, and the median counts. */
+
 typedef struct attention_bench {
     lt_device *device;
     const char *backend_name; /* NULL: the fastest */
     lt_target target;
-    lt_dtype cache_dtype;
     int page_size, replays;
 } attention_bench;
 
-typedef struct attention_timing {
-    const char *backend;
+typedef struct attention_trial {
+    const attention_bench *bench;
+    const attention_shape *shape;
+    const lt_attention_backend *backend;
+    lt_exec exec;
+    lt_attention_shape absorbed;
+    float scale;
+    lt_paged_rows cache;      /* without its pages */
+    double bytes, operations; /* the least that one call must move and compute */
     int calls;                /* in a replay */
     double seconds;           /* of one call */
-    double bytes, operations; /* the least that it must move and compute */
-} attention_timing;
 
-latens_status attention_time(const attention_bench *bench, const attention_shape *shape,
-                             attention_timing *timing, latens_error *error);
+    struct {
+        void *memory;
+        size_t bytes;
+    } allocations[16];
+    int allocation_count;
+    lt_arena arena;
+    bool failed; /* memory ran out, and no more is handed out */
+} attention_trial;
+
+/* Chooses the back end. trial_close follows even on failure, and leaves the figures readable. */
+latens_status trial_open(attention_trial *trial, const attention_bench *bench, const attention_shape *shape,
+                         latens_error *error);
+void trial_close(attention_trial *trial);
+
+/* Sets the work of one call, and from it the number of calls. */
+void trial_set_work(attention_trial *trial, double bytes, double operations);
+
+/* Memory that lasts until trial_close. That of the host is zeroed. */
+void *trial_host_array(attention_trial *trial, size_t count, size_t item_bytes);
+void *trial_allocate(attention_trial *trial, size_t bytes);
+void *trial_upload(attention_trial *trial, const void *values, size_t count, size_t item_bytes);
+lt_rows trial_random_rows(attention_trial *trial, int64_t rows, int width, lt_dtype dtype);
+
+/* `queue` queues all the calls of a replay. */
+latens_status trial_measure(attention_trial *trial, void (*queue)(void *work), void *work,
+                            latens_error *error);
+
+latens_status time_dense_attention(attention_trial *trial, latens_error *error);
+latens_status time_sparse_attention(attention_trial *trial, latens_error *error);
 
 #endif

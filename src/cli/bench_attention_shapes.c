@@ -5,25 +5,32 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SUITE, HEADS, BATCH, QUERIES, CONTEXT, ATTENDED, PEER, PEER_US, COLUMNS, MAX_CELLS = 32 };
+enum { SUITE, HEADS, BATCH, QUERIES, CONTEXT, ATTENDED, RANKS, LISTS, PEER, PEER_US, PLANNER_US, COLUMNS };
+enum { MAX_CELLS = 32, MAX_CONTEXT = 1 << 28, MAX_SPARSE_TOKENS = 1 << 16, MAX_TOP_K = 1 << 14 };
 
-static const char *const column_names[] = {"suite",   "heads",    "batch", "s_q",
-                                           "context", "attended", "peer",  "peer_us"};
+static const char *const column_names[COLUMNS] = {"suite",   "heads",    "batch",          "s_q",
+                                                  "context", "attended", "ranks",          "lists",
+                                                  "peer",    "peer_us",  "peer_planner_us"};
 
-static const char built_in[] = "suite\theads\tbatch\ts_q\tcontext\n"
+const char *const attention_suite_names[ATTENTION_SUITES] = {"dense-decode", "dense-prefill", "sparse-decode",
+                                                             "sparse-mixed", "sparse-prefill"};
+
+static const char built_in[] = "suite\theads\tbatch\ts_q\tcontext\tattended\n"
                                "dense-decode\t16\t1\t1\t4096\n"
                                "dense-decode\t16\t1\t1\t65536\n"
                                "dense-decode\t16\t8\t2\t8192\n"
                                "dense-decode\t16\t128\t1\t4096\n"
                                "dense-decode\t128\t8\t1\t8192\n"
-                               "dense-prefill\t16\t1\t4096\t4096\n";
+                               "dense-prefill\t16\t1\t4096\t4096\n"
+                               "sparse-decode\t128\t8\t1\tpool\t2048\n";
 
 int attention_shape_length(const attention_shape *shape, int sequence) {
     return shape->context ? shape->context : (int)(256 * pow(128, 37 * sequence % 64 / 63.0));
 }
 
 int attention_shape_queries(const attention_shape *shape, int sequence) {
-    return shape->prefill && !shape->context ? attention_shape_length(shape, sequence) : shape->queries;
+    return shape->suite == DENSE_PREFILL && !shape->context ? attention_shape_length(shape, sequence)
+                                                            : shape->queries;
 }
 
 /* Cuts a line at its tabs, and trims spaces, quotes and a carriage return. Cells past the last are empty. */
@@ -60,29 +67,61 @@ static latens_status read_count(const char *const *row, int column, long max, in
     return LATENS_OK;
 }
 
+static bool is_blank(const char *cell) {
+    return !*cell || strcmp(cell, "-") == 0;
+}
+
+static latens_status read_time(const char *const *row, int column, double *us, latens_error *error) {
+    char *end;
+    *us = strtod(row[column], &end);
+    if (!is_blank(row[column]) && (*end || !(*us >= 0 && *us < 1e12)))
+        return LT_FAIL(error, LATENS_INVALID, "%s must be a number or '-', not '%.40s'", column_names[column],
+                       row[column]);
+    return LATENS_OK;
+}
+
+static latens_status read_dense(const char *const *row, attention_shape *shape, latens_error *error) {
+    bool prefill = shape->suite == DENSE_PREFILL;
+    LT_TRY(read_count(row, BATCH, prefill ? LT_MAX_SEGMENTS : 4096, &shape->batch, error));
+    if (strcmp(row[CONTEXT], "ragged") != 0)
+        LT_TRY(read_count(row, CONTEXT, MAX_CONTEXT / shape->batch, &shape->context, error));
+    if (shape->context || !prefill)
+        LT_TRY(read_count(row, QUERIES, shape->context ? shape->context : 256, &shape->queries, error));
+    shape->paged = strcmp(row[ATTENDED], "paged") == 0;
+    return LATENS_OK;
+}
+
+static latens_status read_sparse(const char *const *row, attention_shape *shape, latens_error *error) {
+    LT_TRY(read_count(row, BATCH, MAX_SPARSE_TOKENS, &shape->batch, error));
+    LT_TRY(read_count(row, QUERIES, MAX_SPARSE_TOKENS / shape->batch, &shape->queries, error));
+    if (strcmp(row[CONTEXT], "pool") != 0)
+        LT_TRY(read_count(row, CONTEXT, MAX_CONTEXT, &shape->context, error));
+    int most = shape->context ? LT_MIN(shape->context, MAX_TOP_K) : MAX_TOP_K;
+    LT_TRY(read_count(row, ATTENDED, most, &shape->top_k, error));
+    if (!is_blank(row[RANKS]))
+        LT_TRY(read_count(row, RANKS, 64, &shape->ranks, error));
+    shape->masked = strcmp(row[LISTS], "masked") == 0;
+    if (!shape->masked && !is_blank(row[LISTS]) && strcmp(row[LISTS], "compacted") != 0)
+        return LT_FAIL(error, LATENS_INVALID, "lists must be compacted or masked, not '%.40s'", row[LISTS]);
+    return LATENS_OK;
+}
+
 static latens_status read_row(const char *const *row, int line, attention_shapes *shapes,
                               latens_error *error) {
-    attention_shape shape = {.line = line, .prefill = strcmp(row[SUITE], "dense-prefill") == 0};
-    if (strncmp(row[SUITE], "sparse-", strlen("sparse-")) == 0) {
-        shapes->skipped++;
-        return LATENS_OK;
-    }
-    if (!shape.prefill && strcmp(row[SUITE], "dense-decode") != 0)
-        return LT_FAIL(error, LATENS_INVALID, "suite must be dense-decode or dense-prefill, not '%.40s'",
+    attention_shape shape = {.line = line, .ranks = 1};
+    while (shape.suite < ATTENTION_SUITES && strcmp(row[SUITE], attention_suite_names[shape.suite]) != 0)
+        shape.suite++;
+    if (shape.suite == ATTENTION_SUITES)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "suite must be dense-decode, dense-prefill, sparse-decode, sparse-mixed or "
+                       "sparse-prefill, not '%.40s'",
                        row[SUITE]);
     LT_TRY(read_count(row, HEADS, 512, &shape.heads, error));
-    LT_TRY(read_count(row, BATCH, shape.prefill ? LT_MAX_SEGMENTS : 4096, &shape.batch, error));
-    if (strcmp(row[CONTEXT], "ragged") != 0)
-        LT_TRY(read_count(row, CONTEXT, (1 << 28) / shape.batch, &shape.context, error));
-    if (shape.context || !shape.prefill)
-        LT_TRY(read_count(row, QUERIES, shape.context ? shape.context : 256, &shape.queries, error));
-    shape.paged = strcmp(row[ATTENDED], "paged") == 0;
-    char *end;
-    shape.peer_us = strtod(row[PEER_US], &end);
-    if ((*end && strcmp(row[PEER_US], "-") != 0) || !(shape.peer_us >= 0 && shape.peer_us < 1e12))
-        return LT_FAIL(error, LATENS_INVALID, "peer_us must be a number or '-', not '%.40s'", row[PEER_US]);
+    LT_TRY(shape.suite < SPARSE_DECODE ? read_dense(row, &shape, error) : read_sparse(row, &shape, error));
+    LT_TRY(read_time(row, PEER_US, &shape.peer_us, error));
+    LT_TRY(read_time(row, PLANNER_US, &shape.peer_planner_us, error));
     snprintf(shape.peer, sizeof shape.peer, "%s", row[PEER]);
-    return LT_VEC_PUSH(&shapes->list, shape) ? LATENS_OK : LT_FAIL_MEMORY(error);
+    return LT_VEC_PUSH(shapes, shape) ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
 static latens_status read_table(char *text, const char *path, attention_shapes *shapes, latens_error *error) {
@@ -104,8 +143,7 @@ static latens_status read_table(char *text, const char *path, attention_shapes *
         }
         has_header = true;
     }
-    return shapes->list.count ? LATENS_OK
-                              : LT_FAIL(error, LATENS_INVALID, "%s has no dense shape to time", path);
+    return shapes->count ? LATENS_OK : LT_FAIL(error, LATENS_INVALID, "%s has no shape to time", path);
 }
 
 latens_status attention_shapes_read(const char *path, attention_shapes *shapes, latens_error *error) {

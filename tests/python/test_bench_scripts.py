@@ -27,18 +27,24 @@ def measure(script, build_dir, folder, *arguments):
 
 def test_recorded_peers_are_marked_in_the_table_and_the_plot(build_dir, tmp_path):
     shapes, plot = tmp_path / "shapes.tsv", tmp_path / "plot.svg"
-    rows = ["suite heads batch s_q context peer_us", "dense-decode 2 1 2 64 25.5", "dense-prefill 2 1 8 8 -"]
+    rows = [
+        "suite heads batch s_q context peer_us attended peer_planner_us",
+        "dense-decode 2 1 2 64 25.5 all 9",
+        "dense-prefill 2 1 8 8 -",
+        "sparse-mixed 2 3 1 64 7.5 10 9",
+    ]
     shapes.write_text("\n".join(rows).replace(" ", "\t"))
     text, results = measure(
         "attention.py", build_dir, tmp_path, "--shapes", shapes, "--no-peers", "--device=cpu"
     )
     assert "FlashMLA (recorded)" in text and "cuDNN was neither run nor recorded for 1 rows" in text
-    assert [row.get("peer_source") for row in results["rows"]] == ["recorded", None]
+    assert [row.get("peer_source") for row in results["rows"]] == ["recorded", None, "recorded"]
 
     result = run("plot.py", "--results", tmp_path / "results.json", "--output", plot)
     assert result.returncode == 0, result.stderr
     labels = set(ElementTree.parse(plot).getroot().itertext())
     assert {"25.5 (recorded)", "2 heads, 1 × 64, 2 queries", "2 heads, 1 × 8"} <= labels
+    assert {"7.5 + 4 (recorded)", "2 heads, 3 × 10 of 64"} <= labels
 
 
 def test_serving_times_both_ways(build_dir, tmp_path, toy_checkpoint):
