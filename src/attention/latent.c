@@ -114,23 +114,22 @@ static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capa
     int heads = c->layer->up.heads, length = segment->key_count, first = segment->query_start;
     int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)), 128);
 
-    lt_merge_args merge = {
-        .tokens = segment->query_count, .heads = heads, .value_dim = c->layer->up.value_dim};
+    int tokens = segment->query_count, value_dim = c->layer->up.value_dim;
     lt_rows parts[2];
     float *lse[2];
     for (int i = 0; i < 2; i++) {
-        parts[i] = lt_take_rows(&exec, first + merge.tokens, heads * merge.value_dim, LT_F32);
-        lse[i] = lt_take_rows(&exec, first + merge.tokens, heads, LT_F32).data;
-        merge.parts[i] = lt_rows_at(parts[i], first, 0);
-        merge.part_lse[i] = lse[i] + (int64_t)first * heads;
+        parts[i] = lt_take_rows(&exec, first + tokens, heads * value_dim, LT_F32);
+        lse[i] = lt_take_rows(&exec, first + tokens, heads, LT_F32).data;
     }
-    merge.lse = lse[0] + (int64_t)first * heads;
+    lt_merge_args merge = {tokens, heads, value_dim, .count = 2, .part = lt_rows_at(parts[0], first, 0)};
+    merge.part_lse = merge.lse = lse[0] + (int64_t)first * heads;
+    merge.part_bytes = (char *)parts[1].data - (char *)parts[0].data;
 
     for (; segment->position < length; segment->position += size) {
         int part = segment->position > 0;
         segment->key_count = LT_MIN(size, length - segment->position);
         attend_slice(exec, c, &slice, parts[part], lse[part]);
-        merge.output = segment->position + size < length ? merge.parts[0] : lt_rows_at(c->output, first, 0);
+        merge.output = segment->position + size < length ? merge.part : lt_rows_at(c->output, first, 0);
         if (part)
             c->step->backend->merge(exec, &merge);
     }

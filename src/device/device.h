@@ -68,8 +68,11 @@ struct lt_device {
 /* `threads` 0 takes what affinity and container limits allow. */
 latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error);
 
-/* LATENS_NOT_FOUND, with the reason, when the build or the machine has no usable GPU. */
-latens_status lt_cuda_device_create(lt_device **device, latens_error *error);
+/* LATENS_NOT_FOUND, with the reason, when the build or the machine has no usable GPU. `ordinal` counts among
+ * those that CUDA_VISIBLE_DEVICES leaves. */
+latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_error *error);
+
+int lt_cuda_device_count(void);
 
 LT_END_C
 #endif

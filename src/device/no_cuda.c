@@ -1,8 +1,13 @@
 #include "device/device.h"
 
 #ifndef LATENS_WITH_CUDA
-latens_status lt_cuda_device_create(lt_device **device, latens_error *error) {
+latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_error *error) {
+    (void)ordinal;
     *device = NULL;
     return LT_FAIL(error, LATENS_NOT_FOUND, "this build has no CUDA support; rebuild with nvcc on the PATH");
+}
+
+int lt_cuda_device_count(void) {
+    return 0;
 }
 #endif

@@ -21,7 +21,7 @@ void lt_copy_sized(void *to, const void *from) {
 
 latens_status lt_device_open(const latens_options *options, lt_device **device, latens_error *error) {
     if (options->device != LT_CHOOSE_CPU) {
-        latens_status status = lt_cuda_device_create(device, error);
+        latens_status status = lt_cuda_device_create(0, device, error);
         if (status != LATENS_NOT_FOUND || options->device == LT_CHOOSE_CUDA)
             return status;
     }

@@ -101,15 +101,27 @@ typedef struct lt_attend_expanded_args {
     float *lse;                /* [tokens][heads], or NULL */
 } lt_attend_expanded_args;
 
-/* The one merge: (output, lse) = the sum of two partial results, each weighted by exp(its LSE - lse). A part
- * of weight zero contributes zero whatever it holds. `output` and `lse` may be the first part's. */
+/* The one merge: (output, lse) = the sum of partial results, each weighted by exp(its LSE - lse). A part of
+ * weight zero contributes zero whatever it holds. `output` and `lse` may be the first part's. */
 typedef struct lt_merge_args {
     int tokens, heads, value_dim;
-    lt_rows parts[2]; /* fp32 [tokens][heads][value_dim] */
-    const float *part_lse[2];
+    int count;             /* 2 or more */
+    lt_rows part;          /* the first: [tokens][heads][value_dim], in the activation type or fp32 */
+    const float *part_lse; /* [tokens][heads] */
+    int64_t part_bytes;    /* from each part, and from its LSE, to the next */
     lt_rows output;
-    float *lse;
+    float *lse; /* or NULL */
 } lt_merge_args;
+
+LT_INLINE lt_rows lt_merge_part(const lt_merge_args *args, int index) {
+    lt_rows part = args->part;
+    part.data = (char *)part.data + index * args->part_bytes;
+    return part;
+}
+
+LT_INLINE const float *lt_merge_part_lse(const lt_merge_args *args, int index) {
+    return (const float *)((const char *)args->part_lse + index * args->part_bytes);
+}
 
 /* What a layer will ask of a back end. */
 typedef struct lt_attention_needs {

@@ -7,8 +7,8 @@
 #ifndef LT_KERNELS_KERNELS_H
 #define LT_KERNELS_KERNELS_H
 
+#include "kernels/ranks.h"
 #include "kernels/sampling.h"
-#include "kernels/sparse.h"
 
 LT_BEGIN_C
 
@@ -17,8 +17,15 @@ typedef struct lt_embed_args {
     int tokens;
     const int32_t *ids, *latest;
     lt_weight table;
-    lt_rows output; /* fp32 */
+    lt_rows output;  /* fp32 */
+    int first_token; /* that of the table's first row; a token outside the table gives zeros */
 } lt_embed_args;
+
+/* Token t's row of the table, or -1. */
+LT_INLINE int lt_embed_row(const lt_embed_args *args, int t) {
+    int row = (args->ids[t] < 0 ? args->latest[~args->ids[t]] : args->ids[t]) - args->first_token;
+    return row >= 0 && row < args->table.rows ? row : -1;
+}
 
 /* output[t] = norm(input[select ? select[t] : t]). */
 typedef struct lt_rms_norm_args {
@@ -160,6 +167,7 @@ typedef struct lt_feed_forward_args {
     uint64_t *experts_read; /* grows by the number of distinct ids; may be NULL */
     lt_rows output;         /* fp32 */
     float expert_limit; /* unless 0, routed experts cap gate * x at this, and up * x at plus and minus this */
+    int first_expert;   /* the id of experts[0]; ids that are not among `experts` add and cost nothing */
 } lt_feed_forward_args;
 
 /* Kimi Delta Attention. For each token and head, with S a [head_dim keys][head_dim values] state:
@@ -263,6 +271,9 @@ typedef struct lt_kernels {
     void (*mix_streams)(lt_exec exec, const lt_mix_streams_args *args);
     void (*sample)(lt_exec exec, const lt_sample_args *args);
     /* The entries from here on use no scratch. */
+    void (*regroup)(lt_exec exec, const lt_regroup_args *args);
+    void (*nominate)(lt_exec exec, const lt_nominate_args *args);
+    void (*elect)(lt_exec exec, const lt_elect_args *args);
     void (*change_table)(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
     /* Makes `from`, of any other type, an LT_E4M3 weight: each element becomes e4m3(element / its block's
      * scale). */

@@ -127,25 +127,34 @@ static void gather_case(rig *r, const void *parameters) {
         r->attention->gather(r->exec, &args);
 }
 
+typedef struct merge_shape {
+    int dim, count;
+    bool wide; /* the parts are fp32 whatever the activations are */
+} merge_shape;
+
 static void merge_case(rig *r, const void *parameters) {
-    enum { TOKENS = 7, HEADS = 5 };
-    int dim = *(const int *)parameters;
-    lt_merge_args args = {.tokens = TOKENS, .heads = HEADS, .value_dim = dim};
+    enum { TOKENS = 7, HEADS = 5, PAIRS = TOKENS * HEADS };
+    const merge_shape *p = parameters;
+    int dim = p->dim;
+    lt_dtype dtype = p->wide ? LT_F32 : r->dtype;
     if (!rig_accepts(r, &(lt_attention_needs){mla(HEADS, 512, 64), 128, 128, r->dtype, r->dtype, 64}))
         return;
-    for (int part = 0; part < 2; part++) {
-        args.parts[part] = rig_input(r, TOKENS, HEADS * dim, LT_F32, 1);
-        args.part_lse[part] = rig_vector(r, (size_t)TOKENS * HEADS, 0, 3);
-        float *lse = rig_host(r, args.part_lse[part]);
-        lse[0] = lse[1 + part] = -INFINITY; /* both parts empty, then each alone */
-        rig_set(r, args.parts[part], 0, (1 + part) * dim, NAN);
-        lse[3 + part] = 200; /* very unequal mass */
+    lt_merge_args args = {TOKENS, HEADS, dim, p->count,
+                          rig_input(r, p->count * TOKENS, HEADS * dim, dtype, 1)};
+    args.part_bytes = TOKENS * args.part.stride * (int64_t)lt_dtype_bytes(dtype);
+    args.part_lse = rig_vector(r, (size_t)(p->count * args.part_bytes) / sizeof(float), 0, 3);
+    for (int part = 0; part < p->count; part++) {
+        float *lse = rig_host(r, lt_merge_part_lse(&args, part));
+        lse[0] = lse[1 + part] = -INFINITY; /* all parts empty, then each alone */
+        memset(rig_host(r, lt_rows_at(lt_merge_part(&args, part), 0, (int64_t)(1 + part) * dim).data), 0xff,
+               lt_dtype_bytes(dtype));
+        lse[PAIRS - 1 - part] = 200; /* very unequal mass */
     }
     args.output = rig_output(r, TOKENS, HEADS * dim, r->dtype, 2e-5f);
     lt_merge_args in_place = args;
-    in_place.output = args.parts[0];
-    in_place.lse = (float *)args.part_lse[0];
-    rig_allow(r, in_place.output.data, LT_F32, 2e-5f);
+    in_place.output = args.part;
+    in_place.lse = (float *)args.part_lse;
+    rig_allow(r, in_place.output.data, dtype, 2e-5f);
     rig_allow(r, in_place.lse, LT_F32, 1e-6f);
     rig_scratch(r, lt_attention_scratch(r->target));
     while (rig_repeat(r)) {
@@ -266,7 +275,7 @@ void check_attention(void) {
                                    {.shape = mla(16, 256, 32), .page_size = 64, .fp32_cache = true}};
     for (const paged_shape *p = gathers; p < gathers + LT_COUNT(gathers); p++)
         rig_check_attention(gather_case, p, RIG_SMALL, "gather rows of %d", p->shape.key_dim);
-    static const int dims[] = {27, 128, 512};
-    for (size_t i = 0; i < LT_COUNT(dims); i++)
-        rig_check_attention(merge_case, &dims[i], RIG_SMALL, "merge %d", dims[i]);
+    static const merge_shape merges[] = {{27, 2, true}, {128, 2, true}, {512, 4}, {27, 3}};
+    for (const merge_shape *p = merges; p < merges + LT_COUNT(merges); p++)
+        rig_check_attention(merge_case, p, RIG_SMALL, "merge %d parts of %d", p->count, p->dim);
 }

@@ -66,8 +66,8 @@ static void rms_norm_case(rig *r, const void *parameters) {
 
 static void embed_case(rig *r, const void *parameters) {
     const linear_shape *shape = parameters;
-    static const int32_t ids[] = {3, ~1, 0, 49, ~0}, latest[] = {17, 8};
-    lt_embed_args args = {.tokens = LT_COUNT(ids), .ids = rig_copy(r, ids, sizeof ids)};
+    static const int32_t ids[] = {13, ~1, 10, 59, ~0, 9, 60}, latest[] = {17, 8};
+    lt_embed_args args = {.tokens = LT_COUNT(ids), .ids = rig_copy(r, ids, sizeof ids), .first_token = 10};
     args.latest = rig_copy(r, latest, sizeof latest);
     args.table = rig_weights(r, 1, 50, shape->columns, rig_weight_dtype(r, shape->weights));
     args.output = rig_output(r, args.tokens, shape->columns, LT_F32, 0);

@@ -53,6 +53,7 @@ typedef struct layer_shape {
     lt_dtype stored;
     bool crowded; /* every token takes the same experts */
     float limit;
+    int foreign; /* experts of other ranks, before these and again after */
 } layer_shape;
 
 static void step_to_next(lt_weight *weight) {
@@ -79,7 +80,8 @@ static void choose_experts(rig *r, const layer_shape *shape, lt_feed_forward_arg
     int32_t *ids = rig_host(r, args->ids);
     float *shares = rig_host(r, args->shares);
     for (int first = 0; first < RIG_PERIOD; first++) {
-        int32_t *order = rig_permutation(r, shape->crowded ? shape->chosen : shape->experts);
+        int32_t *order =
+            rig_permutation(r, shape->crowded ? shape->chosen : shape->experts + 2 * shape->foreign);
         for (int t = first; t < args->tokens; t += RIG_PERIOD)
             for (int j = 0; j < shape->chosen; j++) {
                 ids[t * shape->chosen + j] = order[j];
@@ -107,6 +109,7 @@ static void feed_forward_case(rig *r, const void *parameters) {
         make_mlps(r, shape->experts, shape->hidden, shape->expert_width, dtype, experts);
         args.experts = experts;
         args.expert_count = shape->experts;
+        args.first_expert = shape->foreign;
         args.chosen = shape->chosen;
         args.experts_read = rig_copy(r, &read, sizeof read);
         choose_experts(r, shape, &args);
@@ -124,9 +127,10 @@ static void feed_forward_case(rig *r, const void *parameters) {
 }
 
 static void check_layer(layer_shape s, rig_size size) {
-    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s", s.tokens,
-              s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width, lt_dtype_name(s.stored),
-              s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "");
+    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s",
+              s.tokens, s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width,
+              lt_dtype_name(s.stored), s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "",
+              s.foreign ? " foreign" : "");
 }
 
 void check_experts(void) {
@@ -157,6 +161,7 @@ void check_experts(void) {
         check_layer((layer_shape){n, 200, 72, 72, 6, 3, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 51, 35, 21, 300, 8, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 704, 0, 0, 0, stored, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, i % 2 ? 0 : 64, 64, 2, 3, LT_BF16, .foreign = 3}, RIG_SMALL);
     }
     /* More rows than a GPU has blocks for, few columns, and many choices. */
     for (int n = 1; n <= 8; n += 3)
@@ -177,6 +182,7 @@ void check_fp8_experts(void) {
         check_layer((layer_shape){n, 256, 0, 160, 4, 2, LT_E4M3, true, 0.5f - limit}, RIG_SMALL);
         check_layer((layer_shape){n, 131, 35, 133, 5, 2, LT_E4M3, false, limit}, RIG_SMALL);
         check_layer((layer_shape){n, 144, 576, 0, 0, 0, LT_E4M3, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, 128, 128, 2, 3, LT_E4M3, .foreign = 3}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 64, 96, 8, 2, LT_BF16, false, 0.5f}, RIG_SMALL);
     }
     static const int real_counts[] = {1, 8, 512};

@@ -101,6 +101,7 @@ void check_streams(void);
 void check_experts(void);
 void check_fp8_experts(void);
 void check_kda(void);
+void check_ranks(void);
 void check_sampling(void);
 void check_attention(void);
 void check_fp8_attention(void);

@@ -132,7 +132,7 @@ static latens_status open_device(bool gpu, latens_error *error) {
         suite.backends[i] = &lt_cpu_variant_at(i)->attention;
     }
     if (gpu) {
-        LT_TRY(lt_cuda_device_create(&blank->device, error));
+        LT_TRY(lt_cuda_device_create(0, &blank->device, error));
 #ifdef LATENS_WITH_CUDA
         suite.tables[0] = lt_cuda_kernels();
         suite.backends[0] = lt_cuda_attention();
@@ -171,6 +171,7 @@ int main(int count, char **arguments) {
     }
     check_experts();
     check_kda();
+    check_ranks();
     check_sampling();
     check_attention();
     if (getenv("PENDING")) {

@@ -8,12 +8,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The first GPU that CUDA_VISIBLE_DEVICES leaves. */
-enum { ORDINAL = 0 };
 enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
 
 typedef struct gpu {
     lt_cuda_device cuda;
+    int ordinal;
     PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
     lt_uploader *uploader; /* made by the first large upload */
     pthread_mutex_t failure_lock;
@@ -221,7 +220,7 @@ bool lt_cuda_tensor_map(lt_device *device, const lt_cuda_tensor *tensor, CUtenso
 /* Life cycle. */
 
 static void attach_thread(lt_device *device) {
-    lt_cuda_note(device, cudaSetDevice(ORDINAL), "selecting the device");
+    lt_cuda_note(device, cudaSetDevice(gpu_of(device)->ordinal), "selecting the device");
 }
 
 static void destroy(lt_device *device) {
@@ -262,8 +261,8 @@ static const lt_device_ops OPS = {
     .destroy_graph = destroy_graph,
 };
 
-static latens_status find_gpu(struct cudaDeviceProp *properties, latens_error *error) {
-    cudaError_t result = cudaGetDeviceProperties(properties, ORDINAL);
+static latens_status find_gpu(int ordinal, struct cudaDeviceProp *properties, latens_error *error) {
+    cudaError_t result = cudaGetDeviceProperties(properties, ordinal);
     if (result == cudaErrorInsufficientDriver)
         return LT_FAIL(error, LATENS_NOT_FOUND, "no NVIDIA driver for CUDA %d or later is installed",
                        CUDART_VERSION / 1000);
@@ -299,14 +298,20 @@ static latens_status start(gpu *self, latens_error *error) {
     return synchronize(device, error);
 }
 
-latens_status lt_cuda_device_create(lt_device **device, latens_error *error) {
+int lt_cuda_device_count(void) {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_error *error) {
     *device = NULL;
     struct cudaDeviceProp properties;
-    LT_TRY(find_gpu(&properties, error));
+    LT_TRY(find_gpu(ordinal, &properties, error));
     gpu *self = calloc(1, sizeof *self);
     if (!self)
         return LT_FAIL_MEMORY(error);
     pthread_mutex_init(&self->failure_lock, NULL);
+    self->ordinal = ordinal;
     lt_device *base = &self->cuda.base;
     base->ops = &OPS;
     base->kind = LT_DEVICE_CUDA;

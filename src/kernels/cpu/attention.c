@@ -242,11 +242,17 @@ static void merge_token(const void *shared, int t) {
     const lt_merge_args *args = shared;
     for (int64_t head = 0; head < args->heads; head++) {
         int64_t column = head * args->value_dim, at = (int64_t)t * args->heads + head;
-        float lse[2] = {args->part_lse[0][at], args->part_lse[1][at]};
-        merge_row(
-            (lt_flash_result){lt_rows_at(args->output, t, column).data, args->lse ? args->lse + at : NULL},
-            (lt_flash_result){lt_rows_at(args->parts[0], t, column).data, &lse[0]},
-            (lt_flash_result){lt_rows_at(args->parts[1], t, column).data, &lse[1]}, args->value_dim);
+        float lse = args->part_lse[at];
+        lt_flash_result so_far = {lt_rows_at(args->part, t, column).data, &lse};
+        lt_flash_result merged = {lt_rows_at(args->output, t, column).data, &lse};
+        for (int i = 1; i < args->count; i++, so_far = merged) {
+            float next = lt_merge_part_lse(args, i)[at];
+            merge_row(merged, so_far,
+                      (lt_flash_result){lt_rows_at(lt_merge_part(args, i), t, column).data, &next},
+                      args->value_dim);
+        }
+        if (args->lse)
+            args->lse[at] = lse;
     }
 }
 

@@ -121,19 +121,28 @@ static void add_mlp(wave *w, const lt_mlp *mlp, float limit, const lt_scaled_row
     }
 }
 
+/* The index in `experts` of a (token, expert) pair, or -1. */
+static int expert_of(const lt_feed_forward_args *args, int pair) {
+    int e = args->ids[pair] - args->first_expert;
+    return e >= 0 && e < args->expert_count ? e : -1;
+}
+
 /* A counting sort of the (token, expert) pairs. Expert e's rows end at ends[e], which is zero on entry. */
 static void sort_by_expert(const lt_feed_forward_args *args, lt_scaled_row *inputs, lt_scaled_row *outputs,
                            int *ends) {
     int pairs = args->tokens * args->chosen;
     for (int pair = 0; pair < pairs; pair++)
-        ends[args->ids[pair]]++;
+        if (expert_of(args, pair) >= 0)
+            ends[expert_of(args, pair)]++;
     for (int e = 0, start = 0; e < args->expert_count; e++) {
         int count = ends[e];
         ends[e] = start;
         start += count;
     }
     for (int pair = 0; pair < pairs; pair++) {
-        int place = ends[args->ids[pair]]++, t = pair / args->chosen;
+        if (expert_of(args, pair) < 0)
+            continue;
+        int place = ends[expert_of(args, pair)]++, t = pair / args->chosen;
         inputs[place] = (lt_scaled_row){lt_row(args->input, t), 1};
         outputs[place] = (lt_scaled_row){lt_row(args->output, t), args->shares[pair]};
     }

@@ -4,7 +4,7 @@
 
 extern const lt_cpu_variant lt_cpu_table PER_VARIANT(lt_cpu_table);
 
-/* Rotations, compaction and table changes are so little work that their definitions serve. */
+/* The entries that are the definitions are too little work to gain from vectors. */
 const lt_cpu_variant lt_cpu_table = {
     .kernels =
         {
@@ -27,6 +27,9 @@ const lt_cpu_variant lt_cpu_table = {
             .gate_heads = lt_cpu_gate_heads,
             .mix_streams = lt_cpu_mix_streams,
             .quantize = lt_cpu_quantize,
+            .regroup = lt_ref_regroup,
+            .nominate = lt_ref_nominate,
+            .elect = lt_ref_elect,
             .change_table = lt_ref_change_table,
             .fill_random = lt_cpu_fill_random,
             .read_through = lt_cpu_read_through,

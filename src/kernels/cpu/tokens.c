@@ -24,8 +24,11 @@ void lt_for_each_token(lt_exec exec, int tokens, void (*run)(const void *args, i
 
 static void embed_token(const void *shared, int t) {
     const lt_embed_args *args = shared;
-    int32_t id = args->ids[t] < 0 ? args->latest[~args->ids[t]] : args->ids[t];
-    lt_widen_weight(lt_row(args->output, t), &args->table, id, 0, args->table.columns);
+    int row = lt_embed_row(args, t);
+    if (row < 0)
+        memset(lt_row(args->output, t), 0, (size_t)args->table.columns * sizeof(float));
+    else
+        lt_widen_weight(lt_row(args->output, t), &args->table, row, 0, args->table.columns);
 }
 
 void lt_cpu_embed(lt_exec exec, const lt_embed_args *args) {

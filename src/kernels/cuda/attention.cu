@@ -136,22 +136,29 @@ static __global__ void __launch_bounds__(THREADS) merge(const lt_merge_args args
     int64_t token = pair / args.heads, offset = pair % args.heads * args.value_dim;
     if (token >= args.tokens)
         return;
-    float lse[2] = {args.part_lse[0][pair], args.part_lse[1][pair]};
-    float shift = lt_softmax_shift(fmaxf(lse[0], lse[1]));
-    float weights[2] = {expf(lse[0] - shift), expf(lse[1] - shift)}, sum = weights[0] + weights[1];
-    const float *first = (const float *)lt_row(args.parts[0], token) + offset;
-    const float *second = (const float *)lt_row(args.parts[1], token) + offset;
+    float top = -INFINITY, sum = 0;
+    for (int part = 0; part < args.count; part++)
+        top = fmaxf(top, lt_merge_part_lse(&args, part)[pair]);
+    float shift = lt_softmax_shift(top);
+    auto weight_of = [&](int part) { return expf(lt_merge_part_lse(&args, part)[pair] - shift); };
+    for (int part = 0; part < args.count; part++)
+        sum += weight_of(part);
     /* The output may be the first part, so the compiler cannot move loads ahead of stores by itself. */
     for (int base = threadIdx.x % LT_WARP; base < args.value_dim; base += IN_FLIGHT * LT_WARP) {
-        float2 values[IN_FLIGHT];
+        float merged[IN_FLIGHT] = {};
+#pragma unroll 2
+        for (int part = 0; part < args.count; part++) {
+            float values[IN_FLIGHT], weight = weight_of(part);
 #pragma unroll
-        for (int i = 0, at = base; i < IN_FLIGHT; i++, at += LT_WARP)
-            values[i] = at < args.value_dim ? float2{first[at], second[at]} : float2{};
+            for (int i = 0, at = base; i < IN_FLIGHT; i++, at += LT_WARP)
+                values[i] = at < args.value_dim ? lt_read(lt_merge_part(&args, part), token, offset + at) : 0;
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                merged[i] += weighted(weight, values[i]);
+        }
 #pragma unroll
         for (int i = 0, at = base; i < IN_FLIGHT && at < args.value_dim; i++, at += LT_WARP)
-            lt_write(args.output, token, offset + at,
-                     (weighted(weights[0], values[i].x) + weighted(weights[1], values[i].y)) *
-                         lt_softmax_normalizer(sum));
+            lt_write(args.output, token, offset + at, merged[i] * lt_softmax_normalizer(sum));
     }
     __syncwarp();
     if (args.lse && threadIdx.x % LT_WARP == 0)

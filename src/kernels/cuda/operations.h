@@ -23,6 +23,9 @@ void lt_cuda_compact(lt_exec exec, const lt_compact_args *args);
 void lt_cuda_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
 void lt_cuda_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
 void lt_cuda_sample(lt_exec exec, const lt_sample_args *args);
+void lt_cuda_regroup(lt_exec exec, const lt_regroup_args *args);
+void lt_cuda_nominate(lt_exec exec, const lt_nominate_args *args);
+void lt_cuda_elect(lt_exec exec, const lt_elect_args *args);
 void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
 void lt_cuda_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                          float deviation);

@@ -7,12 +7,13 @@ enum { THREADS = 256, BLOCKS_PER_PROCESSOR = 8 };
 static __global__ void embed(lt_embed_args args) {
     lt_let_next_start();
     lt_wait_for_inputs();
-    int32_t id = args.ids[blockIdx.x];
-    if (id < 0)
-        id = args.latest[~id];
+    int row = lt_embed_row(&args, blockIdx.x);
     lt_rows table = {(void *)args.table.data, args.table.dtype, args.table.columns};
-    lt_copy_elements(lt_rows_at(args.output, blockIdx.x, 0), lt_rows_at(table, id, 0), 0, args.table.columns,
-                     threadIdx.x, THREADS);
+    if (row >= 0)
+        lt_copy_elements(lt_rows_at(args.output, blockIdx.x, 0), lt_rows_at(table, row, 0), 0,
+                         args.table.columns, threadIdx.x, THREADS);
+    for (int i = threadIdx.x; row < 0 && i < args.table.columns; i += THREADS)
+        lt_write(args.output, blockIdx.x, i, 0);
 }
 
 void lt_cuda_embed(lt_exec exec, const lt_embed_args *args) {

@@ -149,9 +149,9 @@ static void merge(lt_exec exec, const lt_merge_args *args) {
         for (int64_t h = 0; h < args->heads; h++) {
             softmax s;
             softmax_begin(&s, args->value_dim);
-            for (int part = 0; part < 2; part++)
-                softmax_add(&s, args->part_lse[part][t * args->heads + h],
-                            lt_rows_at(args->parts[part], t, h * args->value_dim));
+            for (int part = 0; part < args->count; part++)
+                softmax_add(&s, lt_merge_part_lse(args, part)[t * args->heads + h],
+                            lt_rows_at(lt_merge_part(args, part), t, h * args->value_dim));
             softmax_end(&s, args->output, args->lse, args->heads, t, h);
         }
 }

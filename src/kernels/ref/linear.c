@@ -19,9 +19,9 @@ double lt_ref_inverse_rms(lt_rows rows, int row, int width, float epsilon) {
 void lt_ref_embed(lt_exec exec, const lt_embed_args *args) {
     (void)exec;
     for (int t = 0; t < args->tokens; t++) {
-        int32_t id = args->ids[t] < 0 ? args->latest[~args->ids[t]] : args->ids[t];
+        int row = lt_embed_row(args, t);
         for (int i = 0; i < args->table.columns; i++)
-            lt_ref_set(args->output, t, i, lt_ref_weight(args->table, id, i));
+            lt_ref_set(args->output, t, i, row < 0 ? 0 : lt_ref_weight(args->table, row, i));
     }
 }
 
@@ -88,10 +88,13 @@ void lt_ref_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
         if (args->shared.gate.data)
             add_mlp(args, &args->shared, t, 1, 0);
         for (int j = t * args->chosen; j < (t + 1) * args->chosen; j++) {
-            add_mlp(args, &args->experts[args->ids[j]], t, args->shares[j], args->expert_limit);
-            if (args->experts_read && !read[args->ids[j]])
+            int e = args->ids[j] - args->first_expert;
+            if (e < 0 || e >= args->expert_count)
+                continue;
+            add_mlp(args, &args->experts[e], t, args->shares[j], args->expert_limit);
+            if (args->experts_read && !read[e])
                 ++*args->experts_read;
-            read[args->ids[j]] = true;
+            read[e] = true;
         }
     }
 }

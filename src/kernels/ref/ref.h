@@ -55,6 +55,9 @@ void lt_ref_compact(lt_exec exec, const lt_compact_args *args);
 void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
 void lt_ref_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
 void lt_ref_sample(lt_exec exec, const lt_sample_args *args);
+void lt_ref_regroup(lt_exec exec, const lt_regroup_args *args);
+void lt_ref_nominate(lt_exec exec, const lt_nominate_args *args);
+void lt_ref_elect(lt_exec exec, const lt_elect_args *args);
 void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
 
 #endif
