@@ -1,4 +1,5 @@
-/* Text in and out of a model: its tokenizer and its chat format. See status.h for the conventions. */
+/* Text in and out of a model: its tokenizer, its chat format, and a parser of its replies. See status.h for
+ * the conventions. */
 #ifndef LATENS_TEXT_H
 #define LATENS_TEXT_H
 
@@ -88,6 +89,49 @@ typedef struct latens_prompt {
 latens_status latens_chat_render(const latens_chat *chat, const latens_conversation *conversation,
                                  latens_prompt **prompt, latens_error *error);
 void latens_prompt_destroy(latens_prompt *prompt);
+
+/* Parser: splits a reply into reasoning, content and tool calls while it arrives. The result is the same
+ * wherever the text is cut. One thread at a time. */
+
+typedef struct latens_parser latens_parser;
+
+typedef struct latens_reply_format {
+    size_t size;
+    const char *tool_call_parser, *reasoning_parser; /* vLLM's names, such as "kimi_k2", or "none" */
+    bool has_special_tokens; /* a result: some markers are special tokens, so decoding must not skip those */
+} latens_reply_format;
+
+/* Checks the names, and replaces each that is NULL by the one that suits the template, which is a constant.
+ * With `chat` NULL it only checks. */
+latens_status latens_chat_reply_format(const latens_chat *chat, latens_reply_format *format,
+                                       latens_error *error);
+
+/* For one reply to a prompt from latens_chat_render, which must outlive the parser. NULL names are "none". */
+latens_status latens_parser_create(const latens_prompt *prompt, const latens_reply_format *format,
+                                   latens_parser **parser, latens_error *error);
+void latens_parser_destroy(latens_parser *parser);
+
+/* Reads more of the reply; `last` ends it. Parts end in whole characters if the pushed texts do. */
+latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
+                                 latens_error *error);
+
+typedef enum latens_part_kind {
+    LATENS_PART_CONTENT = 0,
+    LATENS_PART_REASONING = 1,
+    LATENS_PART_TOOL_CALL = 2
+} latens_part_kind;
+
+typedef struct latens_part {
+    latens_part_kind kind;
+    bool complete;    /* until then, the text may grow at its end */
+    const char *text; /* all of it so far. That of a complete call is its arguments, a valid JSON object. */
+    size_t length;
+    const char *name; /* of the function that a call names */
+    const char *id;   /* of a call, where the model writes one and expects it back; otherwise NULL */
+} latens_part;
+
+/* The parts so far in turn, then NULL. All but the last are complete. Valid until the next push. */
+const latens_part *latens_parser_part(const latens_parser *parser, size_t index);
 
 #ifdef __cplusplus
 }

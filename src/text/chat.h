@@ -1,16 +1,34 @@
-/* What the parts of the chat format share: chat_load.c finds the templates, chat_messages.c prepares a
- * conversation for them, and chat_render.c makes the prompt. */
+/* What the parts of the chat format share: chat_load.c finds the templates, chat_probe.c learns their habits,
+ * chat_messages.c prepares a conversation for them, and chat_render.c makes the prompt. */
 #ifndef LT_TEXT_CHAT_H
 #define LT_TEXT_CHAT_H
 
 #include "base/json.h"
 #include "latens/text.h"
+#include "text/call_formats.h"
 #include "text/jinja/jinja.h"
+
+#define LT_THINK_OPEN "<think>"
+#define LT_THINK_CLOSE "</think>"
+
+/* What a template needs of a message with tool calls. DeepSeek-V3's needs both. */
+typedef struct lt_message_shape {
+    bool arguments_as_text; /* it can only join the arguments to a string */
+    bool null_content;      /* it drops the calls unless the content is none */
+} lt_message_shape;
+
+/* The line breaks that a template puts around reasoning and before calls. The parser takes out exactly these,
+ * so a reply that comes back as history renders as it was generated. */
+typedef struct lt_line_breaks {
+    size_t after_open, before_close, after_close, before_calls;
+} lt_line_breaks;
 
 typedef struct lt_chat_template {
     char *source;
     lt_jinja *jinja;
-    bool arguments_as_text; /* it can only join a tool call's arguments to a string, as DeepSeek-V3's does */
+    lt_message_shape shape;
+    const lt_call_format *calls; /* NULL if it writes none that can be parsed */
+    lt_line_breaks breaks;
 } lt_chat_template;
 
 struct latens_chat {
@@ -18,6 +36,18 @@ struct latens_chat {
     lt_chat_template plain;
     lt_chat_template with_tools; /* zeroed unless the checkpoint has a template named "tool_use" */
 };
+
+/* A prompt, with what a parser must know of it. */
+typedef struct lt_prompt {
+    latens_prompt prompt;
+    json_object *tools; /* or NULL */
+    lt_line_breaks breaks;
+    enum { LT_REASONING_UNDECIDED, LT_REASONING_OPEN, LT_REASONING_CLOSED } reasoning; /* at its end */
+    size_t line_breaks_due; /* of those after a final <think> or </think>, the ones left to the model */
+} lt_prompt;
+
+/* Fills in the shape, the format of calls and the line breaks of one of the chat's templates. */
+void lt_chat_probe(const latens_chat *chat, lt_chat_template *template);
 
 /* Where a byte of the prompt came from, from the most trusted to the least. */
 enum { LT_FROM_TEMPLATE, LT_FROM_ASSISTANT, LT_FROM_OTHERS };

@@ -96,29 +96,6 @@ static latens_status load_folder(latens_chat *chat, const char *folder, latens_e
     return LATENS_OK;
 }
 
-static bool renders_tool_call(const latens_chat *chat, bool with_tools) {
-    latens_conversation conversation = {
-        .size = sizeof conversation,
-        .messages =
-            "[{\"role\": \"user\", \"content\": \"?\"},"
-            " {\"role\": \"assistant\", \"tool_calls\": [{\"id\": \"123456789\", \"type\": \"function\","
-            "  \"function\": {\"name\": \"f\", \"arguments\": \"{}\"}}]}]",
-        .tools = with_tools ? "[{\"type\": \"function\", \"function\": {\"name\": \"f\"}}]" : NULL};
-    latens_prompt *prompt;
-    latens_status status = latens_chat_render(chat, &conversation, &prompt, NULL);
-    latens_prompt_destroy(prompt);
-    return status == LATENS_OK;
-}
-
-/* A template does not say which form of arguments it takes, so it is tried on both. */
-static void probe_arguments(const latens_chat *chat, lt_chat_template *template) {
-    bool with_tools = template == &chat->with_tools;
-    if (!template->source || renders_tool_call(chat, with_tools))
-        return;
-    template->arguments_as_text = true;
-    template->arguments_as_text = renders_tool_call(chat, with_tools);
-}
-
 latens_status latens_chat_load(const char *folder, const latens_tokenizer *tokenizer,
                                const char *template_source, latens_chat **chat, latens_error *error) {
     *chat = NULL;
@@ -134,8 +111,8 @@ latens_status latens_chat_load(const char *folder, const latens_tokenizer *token
         latens_chat_destroy(made);
         return status;
     }
-    probe_arguments(made, &made->plain);
-    probe_arguments(made, &made->with_tools);
+    lt_chat_probe(made, &made->plain);
+    lt_chat_probe(made, &made->with_tools);
     *chat = made;
     return LATENS_OK;
 }

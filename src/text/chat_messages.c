@@ -67,6 +67,10 @@ static latens_status put_default(json_object *object, const char *key, const cha
                                     : lt_chat_put(object, key, json_object_new_string(text), error);
 }
 
+static latens_status put_none(json_object *object, const char *key, latens_error *error) {
+    return json_object_object_add(object, key, NULL) == 0 ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
 /* *value is NULL on failure. */
 static latens_status parse(const char *text, size_t length, json_type type, const char *name,
                            json_object **value, latens_error *error) {
@@ -227,8 +231,10 @@ static latens_status prepare_tool_calls(const lt_chat_template *template, json_o
         LT_TRY(get_function(call, at.text, &function, error));
         LT_TRY(optional_field(call, at.text, "id", json_type_string, &id, error));
         LT_TRY(prepare_arguments(function, path_of("%s.function.arguments", at.text).text,
-                                 template->arguments_as_text, error));
+                                 template->shape.arguments_as_text, error));
     }
+    if (count && template->shape.null_content && !string_length(lt_json_get(message, "content")))
+        return put_none(message, "content", error);
     return LATENS_OK;
 }
 
@@ -251,10 +257,6 @@ static latens_status add_array(json_object *variables, const char *name, const c
                                json_object **array, latens_error *error) {
     LT_TRY(parse(text, strlen(text), json_type_array, name, array, error));
     return lt_chat_put(variables, name, *array, error);
-}
-
-static latens_status put_none(json_object *variables, const char *name, latens_error *error) {
-    return json_object_object_add(variables, name, NULL) == 0 ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
 /* As in transformers, `tools` is none when there are none. */

@@ -43,7 +43,9 @@ static latens_status mark_final_message(rendering *r, latens_error *error) {
     json_object *last = json_object_array_get_idx(messages, json_object_array_length(messages) - 1);
     json_object *content = lt_json_get(last, "content");
     lt_buffer marked = {0};
-    lt_buffer_append(&marked, json_object_get_string(content), (size_t)json_object_get_string_len(content));
+    if (content)
+        lt_buffer_append(&marked, json_object_get_string(content),
+                         (size_t)json_object_get_string_len(content));
     lt_buffer_puts(&marked, end_mark);
     content = marked.failed ? NULL : json_object_new_string_len(marked.data, (int)marked.length);
     lt_buffer_free(&marked);
@@ -83,7 +85,7 @@ static latens_status find_generation_prefix(rendering *r, size_t *start, latens_
 
 /* The model writes these as tokens, so in its own messages they become tokens again. They forge no turn. */
 static void release_reasoning_tags(lt_jinja_output *output) {
-    static const char *const tags[] = {"<think>", "</think>"};
+    static const char *const tags[] = {LT_THINK_OPEN, LT_THINK_CLOSE};
     const char *text = output->text.data, *end = text + output->text.length;
     for (size_t i = 0; i < LT_COUNT(tags); i++) {
         size_t length = strlen(tags[i]);
@@ -126,18 +128,46 @@ static latens_status render(const latens_chat *chat, rendering *r, latens_error 
                                &r->encoding, error);
 }
 
+static bool ends_with(const char *text, size_t length, const char *tag) {
+    return length >= strlen(tag) && memcmp(text + length - strlen(tag), tag, strlen(tag)) == 0;
+}
+
+/* Looks for a tag at the end of the prompt, or anywhere in a message that the model is to continue. A user's
+ * or a tool's text ends the search. */
+static void find_reasoning_state(const rendering *r, lt_prompt *prompt) {
+    const char *text = r->output.text.data, *origins = r->output.origins.data;
+    size_t length = r->output.text.length;
+    bool only_breaks_follow = true;
+    for (size_t end = length; end && origins[end - 1] != LT_FROM_OTHERS; end--) {
+        bool open = ends_with(text, end, LT_THINK_OPEN);
+        if (open || ends_with(text, end, LT_THINK_CLOSE)) {
+            size_t due = open ? prompt->breaks.after_open : prompt->breaks.after_close;
+            prompt->reasoning = open ? LT_REASONING_OPEN : LT_REASONING_CLOSED;
+            prompt->line_breaks_due = only_breaks_follow ? due - LT_MIN(due, length - end) : 0;
+            return;
+        }
+        only_breaks_follow = only_breaks_follow && text[end - 1] == '\n';
+        if (!only_breaks_follow && !r->conversation->continue_final_message)
+            return;
+    }
+}
+
 /* Moves the text and the tokens out of `r`. */
 static latens_status make_prompt(rendering *r, latens_prompt **prompt, latens_error *error) {
-    *prompt = malloc(sizeof **prompt);
-    if (!*prompt)
+    lt_prompt *made = malloc(sizeof *made);
+    if (!made)
         return LT_FAIL_MEMORY(error);
-    **prompt = (latens_prompt){.text = r->output.text.data,
-                               .text_length = r->output.text.length,
-                               .tokens = r->encoding.tokens,
-                               .token_count = r->encoding.count,
-                               .stable_count = r->encoding.before_mark};
+    *made = (lt_prompt){.prompt = {.text = r->output.text.data,
+                                   .text_length = r->output.text.length,
+                                   .tokens = r->encoding.tokens,
+                                   .token_count = r->encoding.count,
+                                   .stable_count = r->encoding.before_mark},
+                        .tools = json_object_get(lt_json_get(r->variables, "tools")),
+                        .breaks = r->template->breaks};
+    find_reasoning_state(r, made);
     r->output.text = (lt_buffer){0};
     r->encoding = (lt_encoding){0};
+    *prompt = &made->prompt;
     return LATENS_OK;
 }
 
@@ -163,6 +193,7 @@ latens_status latens_chat_render(const latens_chat *chat, const latens_conversat
 void latens_prompt_destroy(latens_prompt *prompt) {
     if (!prompt)
         return;
+    json_object_put(((lt_prompt *)prompt)->tools);
     free((void *)prompt->text);
     free((void *)prompt->tokens);
     free(prompt);

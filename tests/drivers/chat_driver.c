@@ -3,6 +3,8 @@
  *     {"source", "variables"}  ->  {"text"}: the template language alone
  *     {"folder", "source", "messages", "tools", "variables", and the flags of latens_conversation}
  *                              ->  {"text", "tokens", "stable_count", "seconds"}
+ *     the same, with {"reply", "tool_call_parser", "reasoning_parser"}
+ *                              ->  also the two names and {"parts", "cuts_agree"}
  *
  * The fields of a conversation are strings of JSON. A failure gives {"error", "param", "status"}. */
 #include "base/json.h"
@@ -40,6 +42,88 @@ static latens_status render_source(const json_object *request, lt_buffer *reply,
     return status;
 }
 
+static void write_text(const char *prefix, const char *text, size_t length, lt_buffer *out) {
+    lt_buffer_puts(out, prefix);
+    lt_json_append_string(out, text, length);
+}
+
+/* Each is [kind, text, name, id]. */
+static void write_parts(const latens_parser *parser, lt_buffer *out) {
+    const latens_part *part;
+    lt_buffer_puts(out, "[");
+    for (size_t i = 0; (part = latens_parser_part(parser, i)); i++) {
+        lt_buffer_printf(out, "%s[%d", i ? "," : "", part->complete ? (int)part->kind : -1);
+        write_text(",", part->text, part->length, out);
+        write_text(",", part->name, part->name ? strlen(part->name) : 0, out);
+        write_text(",", part->id, part->id ? strlen(part->id) : 0, out);
+        lt_buffer_puts(out, "]");
+    }
+    lt_buffer_puts(out, "]");
+}
+
+typedef struct reply_case {
+    const latens_prompt *prompt;
+    latens_reply_format format;
+    const char *text;
+    size_t length;
+} reply_case;
+
+/* Pushes `first` bytes, and then `step` at a time. Overwrites `parts`. */
+static latens_status parse_in_pieces(const reply_case *c, size_t first, size_t step, lt_buffer *parts,
+                                     latens_error *error) {
+    latens_parser *parser;
+    LT_TRY(latens_parser_create(c->prompt, &c->format, &parser, error));
+    latens_status status = latens_parser_push(parser, c->text, first, false, error);
+    for (size_t at = first; status == LATENS_OK && at <= c->length; at += step)
+        status = latens_parser_push(parser, c->text + at, LT_MIN(step, c->length - at), at + step > c->length,
+                                    error);
+    lt_buffer_truncate(parts, 0);
+    write_parts(parser, parts);
+    latens_parser_destroy(parser);
+    return status;
+}
+
+/* Parses the text whole, byte by byte, and in two pieces cut at every byte (or at 8 places, if it is long).
+ */
+static latens_status parse_every_way(const reply_case *c, lt_buffer *reply, latens_error *error) {
+    lt_buffer whole = {0}, cut = {0};
+    latens_status status = parse_in_pieces(c, 0, c->length + 1, &whole, error);
+    size_t stride = c->length > 4096 ? c->length / 8 : 1;
+    bool agree = true;
+    for (size_t first = 0; status == LATENS_OK && first <= c->length; first += stride) {
+        status = parse_in_pieces(c, first, first ? c->length : 1, &cut, error);
+        agree = agree && status == LATENS_OK && strcmp(whole.data, cut.data) == 0;
+    }
+    if (status == LATENS_OK)
+        lt_buffer_printf(reply, "\"cuts_agree\":%s,\"parts\":%s,", agree ? "true" : "false", whole.data);
+    lt_buffer_free(&whole);
+    lt_buffer_free(&cut);
+    return status;
+}
+
+static latens_status parse_reply(const latens_chat *chat, const latens_prompt *prompt,
+                                 const json_object *request, lt_buffer *reply, latens_error *error) {
+    reply_case c = {.prompt = prompt,
+                    .format = {.size = sizeof c.format,
+                               .tool_call_parser = text_field(request, "tool_call_parser"),
+                               .reasoning_parser = text_field(request, "reasoning_parser")}};
+    LT_TRY(lt_json_get_string(request, "reply", &c.text, &c.length, error));
+    if (!c.text)
+        return LATENS_OK;
+    LT_TRY(latens_chat_reply_format(chat, &c.format, error));
+    lt_buffer_printf(reply, "\"tool_call_parser\":\"%s\",\"reasoning_parser\":\"%s\",",
+                     c.format.tool_call_parser, c.format.reasoning_parser);
+    return parse_every_way(&c, reply, error);
+}
+
+static void write_prompt(const latens_prompt *prompt, double seconds, lt_buffer *reply) {
+    lt_buffer_printf(reply, "\"seconds\":%f,\"stable_count\":%zu,\"tokens\":[", seconds,
+                     prompt->stable_count);
+    for (size_t i = 0; i < prompt->token_count; i++)
+        lt_buffer_printf(reply, "%s%d", i ? "," : "", prompt->tokens[i]);
+    write_text("],\"text\":", prompt->text, prompt->text_length, reply);
+}
+
 static latens_status render_conversation(const latens_chat *chat, const json_object *request,
                                          lt_buffer *reply, latens_error *error) {
     latens_conversation conversation = {.size = sizeof conversation,
@@ -52,14 +136,12 @@ static latens_status render_conversation(const latens_chat *chat, const json_obj
     latens_prompt *prompt;
     double start = lt_now();
     LT_TRY(latens_chat_render(chat, &conversation, &prompt, error));
-    lt_buffer_printf(reply, "\"seconds\":%f,\"stable_count\":%zu,\"tokens\":[", lt_now() - start,
-                     prompt->stable_count);
-    for (size_t i = 0; i < prompt->token_count; i++)
-        lt_buffer_printf(reply, "%s%d", i ? "," : "", prompt->tokens[i]);
-    lt_buffer_puts(reply, "],\"text\":");
-    lt_json_append_string(reply, prompt->text, prompt->text_length);
+    double seconds = lt_now() - start;
+    latens_status status = parse_reply(chat, prompt, request, reply, error);
+    if (status == LATENS_OK)
+        write_prompt(prompt, seconds, reply);
     latens_prompt_destroy(prompt);
-    return LATENS_OK;
+    return status;
 }
 
 static latens_status render_in_folder(const json_object *request, lt_buffer *reply, latens_error *error) {

@@ -180,6 +180,7 @@ def test_built_in_deepseek_v32_format(render, folder, data_dir):
             text = render(None, messages, tools, variables, add_generation_prompt=True)["text"]
             # The encoder also keeps the blank line between an empty system prompt and the tools.
             assert text.replace("sentence｜>\n\n## Tools", "sentence｜>## Tools") == expected
+    assert render(None, [USER], reply="")["tool_call_parser"] == "deepseek_v32"
 
 
 def test_smollm2_as_transformers(render, folder):

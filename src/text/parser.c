@@ -1,0 +1,322 @@
+/* Splits a reply into reasoning, content and tool calls while it arrives.
+ *
+ *     START -> REASONING -> CONTENT <-> BETWEEN_CALLS <-> CALL
+ *
+ * The text is read once, byte by byte. Where the next byte could change a decision the parser waits for it,
+ * so the result cannot depend on how the text was cut.
+ *
+ *     text:  | given to parts | read, and held back | not read yet |
+ *                             held                  at
+ *
+ * A call is held until it is whole. One that turns out to be malformed or cut short is released as content,
+ * so no text is lost and no client runs a tool on half of its arguments. */
+#include "text/parser.h"
+
+#include "base/util.h"
+
+#include <stdlib.h>
+
+typedef enum parser_state { START, REASONING, CONTENT, BETWEEN_CALLS, CALL } parser_state;
+
+typedef struct part {
+    latens_part view;
+    lt_buffer text, name, id;
+} part;
+
+struct latens_parser {
+    const lt_call_format *calls; /* or NULL */
+    const json_object *tools;
+    lt_line_breaks breaks;
+
+    parser_state state, after_start;
+    lt_buffer text;
+    size_t held, at;
+    bool ended;         /* no more text will come */
+    size_t skip;        /* line breaks to drop if they come next */
+    bool follows_call;  /* BETWEEN_CALLS: only white space is held, and a call came before it */
+    size_t body_length; /* CALL: of the text before `at` */
+    bool quoted;        /* CALL: inside a value */
+
+    LT_VEC(part) parts;
+    bool failed; /* memory ran out */
+};
+
+/* Parts. */
+
+static part *last_part(latens_parser *p) {
+    return p->parts.count ? &p->parts.items[p->parts.count - 1] : NULL;
+}
+
+static void complete_part(latens_parser *p) {
+    if (p->parts.count)
+        last_part(p)->view.complete = true;
+}
+
+static bool add_part(latens_parser *p, part added) {
+    complete_part(p);
+    p->failed = p->failed || !LT_VEC_PUSH(&p->parts, added);
+    return !p->failed;
+}
+
+/* Gives the held text before `end` to a part. */
+static void release(latens_parser *p, latens_part_kind kind, size_t end) {
+    const part *last = last_part(p);
+    if (end == p->held || ((!last || last->view.complete) && !add_part(p, (part){.view.kind = kind})))
+        return;
+    part *open = last_part(p);
+    lt_buffer_append(&open->text, p->text.data + p->held, end - p->held);
+    open->view.text = open->text.data;
+    open->view.length = open->text.length;
+    p->failed = p->failed || open->text.failed;
+    p->held = end;
+}
+
+/* Reading. */
+
+typedef enum sighting { ABSENT, UNDECIDED, PRESENT } sighting;
+
+/* Whether `marker`, which may be NULL, stands at `at`. */
+static sighting look_for(const latens_parser *p, const char *marker) {
+    if (!marker || (p->at < p->text.length && p->text.data[p->at] != marker[0]))
+        return ABSENT;
+    size_t length = strlen(marker), available = p->text.length - p->at;
+    if (memcmp(p->text.data + p->at, marker, LT_MIN(length, available)) != 0)
+        return ABSENT;
+    return available >= length ? PRESENT : p->ended ? ABSENT : UNDECIDED;
+}
+
+/* The one of `markers` that stands at `at`, or NULL. False if more text is needed to tell. */
+static bool find_marker(const latens_parser *p, const char *const *markers, size_t count,
+                        const char **found) {
+    *found = NULL;
+    for (size_t i = 0; i < count && !*found; i++) {
+        sighting seen = look_for(p, markers[i]);
+        if (seen == UNDECIDED)
+            return false;
+        *found = seen == PRESENT ? markers[i] : NULL;
+    }
+    return true;
+}
+
+static bool is_marker(const char *found, const char *marker) {
+    return found && found == marker;
+}
+
+static bool at_end(const latens_parser *p) {
+    return p->at == p->text.length;
+}
+
+static void drop_marker(latens_parser *p, const char *marker, size_t line_breaks) {
+    p->held = p->at += strlen(marker);
+    p->skip = line_breaks;
+}
+
+static void skip_line_breaks(latens_parser *p) {
+    for (; p->skip && !at_end(p); p->skip--) {
+        if (p->text.data[p->at] != '\n') {
+            p->skip = 0;
+            return;
+        }
+        p->held = ++p->at;
+    }
+}
+
+/* Releases text up to one of `markers`, which it returns, or as far as it can. The last `line_breaks` before
+ * a marker are the template's, and stay held. */
+static const char *read_text(latens_parser *p, latens_part_kind kind, const char *const *markers,
+                             size_t count, size_t line_breaks) {
+    const char *found = NULL;
+    skip_line_breaks(p);
+    while (!at_end(p) && find_marker(p, markers, count, &found) && !found)
+        p->at++;
+    size_t end = p->at;
+    while ((found || !p->ended) && end > p->held && p->at - end < line_breaks &&
+           p->text.data[end - 1] == '\n')
+        end--;
+    release(p, kind, end);
+    return found;
+}
+
+/* The states. Each reads as far as it can, and is false if it then needs more text. */
+
+static bool read_start(latens_parser *p) {
+    while (!at_end(p) && lt_is_blank(p->text.data[p->at]))
+        p->at++;
+    sighting seen = look_for(p, LT_THINK_OPEN);
+    if (seen == UNDECIDED)
+        return false;
+    if (seen == PRESENT)
+        drop_marker(p, LT_THINK_OPEN, p->breaks.after_open);
+    p->at = p->held;
+    p->state = seen == PRESENT ? REASONING : p->after_start;
+    return true;
+}
+
+/* Some models go from reasoning straight to their calls. A bare <tool_call> may be a mere mention. */
+static bool read_reasoning(latens_parser *p) {
+    const char *const markers[] = {LT_THINK_CLOSE, p->calls ? p->calls->section_open : NULL};
+    const char *found =
+        read_text(p, LATENS_PART_REASONING, markers, LT_COUNT(markers), p->breaks.before_close);
+    if (!found)
+        return false;
+    complete_part(p);
+    if (found == markers[0])
+        drop_marker(p, found, p->breaks.after_close);
+    p->held = p->at;
+    p->state = CONTENT;
+    return true;
+}
+
+static bool read_content(latens_parser *p) {
+    if (!p->calls)
+        return read_text(p, LATENS_PART_CONTENT, NULL, 0, 0);
+    const char *const markers[] = {p->calls->section_open, p->calls->call_open};
+    if (!read_text(p, LATENS_PART_CONTENT, markers, LT_COUNT(markers), p->breaks.before_calls))
+        return false;
+    p->follows_call = false;
+    p->state = BETWEEN_CALLS;
+    return true;
+}
+
+static bool read_between_calls(latens_parser *p) {
+    const lt_call_format *calls = p->calls;
+    const char *const markers[] = {calls->call_open, calls->section_open,
+                                   p->follows_call ? calls->section_close : NULL};
+    const char *found;
+    while (!at_end(p) && lt_is_blank(p->text.data[p->at]))
+        p->at++;
+    if (!find_marker(p, markers, LT_COUNT(markers), &found))
+        return false;
+    if (!found) {
+        if (p->follows_call && at_end(p))
+            p->held = p->at;
+        p->state = CONTENT;
+    } else if (found == calls->section_close) {
+        drop_marker(p, found, 0);
+    } else {
+        p->at += strlen(found);
+        p->follows_call = p->quoted = false;
+        p->body_length = 0;
+        p->state = found == calls->call_open ? CALL : BETWEEN_CALLS;
+    }
+    return true;
+}
+
+/* The body ends at `at`, before a closing marker of `marker_length` bytes. */
+static void end_call(latens_parser *p, size_t marker_length) {
+    const char *end = p->text.data + p->at;
+    lt_call call;
+    latens_status status = lt_call_read(p->calls, (lt_slice){end - p->body_length, end}, p->tools, &call);
+    latens_part view = {.kind = LATENS_PART_TOOL_CALL,
+                        .complete = true,
+                        .text = call.arguments.data,
+                        .length = call.arguments.length,
+                        .name = call.name.data,
+                        .id = call.id.data};
+    p->at += marker_length;
+    p->failed = p->failed || status == LATENS_NO_MEMORY;
+    p->follows_call = status == LATENS_OK && add_part(p, (part){view, call.arguments, call.name, call.id});
+    p->state = p->follows_call ? BETWEEN_CALLS : CONTENT;
+    if (p->follows_call)
+        p->held = p->at;
+    else
+        lt_call_free(&call);
+}
+
+/* Stops at a marker outside the values, which it returns, or where it needs more text. */
+static const char *read_body(latens_parser *p) {
+    const lt_call_format *calls = p->calls;
+    const char *const outside[] = {calls->quote_open, calls->call_close, calls->call_open};
+    const char *const inside[] = {calls->quote_close, calls->backslash_escapes ? "\\\\" : NULL,
+                                  calls->backslash_escapes ? "\\\"" : NULL};
+    const char *found;
+    while (!at_end(p) && find_marker(p, p->quoted ? inside : outside, LT_COUNT(inside), &found)) {
+        if (is_marker(found, p->quoted ? calls->quote_close : calls->quote_open))
+            p->quoted = !p->quoted;
+        else if (found && !p->quoted)
+            return found;
+        size_t length = found ? strlen(found) : 1;
+        p->at += length;
+        p->body_length += length;
+    }
+    return NULL;
+}
+
+static bool read_call(latens_parser *p) {
+    const char *found = read_body(p);
+    if (!found && !p->ended)
+        return false;
+    if (is_marker(found, p->calls->call_close))
+        end_call(p, strlen(found));
+    else if (p->calls->close_is_optional)
+        end_call(p, 0);
+    else
+        p->state = CONTENT; /* cut short, or only a mention before the real call */
+    return true;
+}
+
+/* The interface. */
+
+static void begin(latens_parser *p, const lt_prompt *prompt, lt_reasoning_rule rule) {
+    bool open = prompt->reasoning == LT_REASONING_OPEN ||
+                (rule == LT_IMPLICIT_REASONING && prompt->reasoning == LT_REASONING_UNDECIDED);
+    p->after_start = open ? REASONING : CONTENT;
+    p->state = rule == LT_NO_REASONING ? CONTENT : START;
+    p->skip = rule == LT_NO_REASONING ? 0 : prompt->line_breaks_due;
+}
+
+latens_status latens_parser_create(const latens_prompt *prompt, const latens_reply_format *format,
+                                   latens_parser **parser, latens_error *error) {
+    const lt_prompt *whole = (const lt_prompt *)prompt;
+    lt_parser_rules rules;
+    *parser = NULL;
+    LT_TRY(lt_parser_rules_of(format, &rules, error));
+    *parser = malloc(sizeof **parser);
+    if (!*parser)
+        return LT_FAIL_MEMORY(error);
+    **parser = (latens_parser){.calls = rules.calls, .tools = whole->tools, .breaks = whole->breaks};
+    begin(*parser, whole, rules.reasoning);
+    return LATENS_OK;
+}
+
+void latens_parser_destroy(latens_parser *parser) {
+    if (!parser)
+        return;
+    for (size_t i = 0; i < parser->parts.count; i++) {
+        lt_buffer_free(&parser->parts.items[i].text);
+        lt_buffer_free(&parser->parts.items[i].name);
+        lt_buffer_free(&parser->parts.items[i].id);
+    }
+    free(parser->parts.items);
+    lt_buffer_free(&parser->text);
+    free(parser);
+}
+
+latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
+                                 latens_error *error) {
+    static bool (*const read[])(latens_parser *) = {[START] = read_start,
+                                                    [REASONING] = read_reasoning,
+                                                    [CONTENT] = read_content,
+                                                    [BETWEEN_CALLS] = read_between_calls,
+                                                    [CALL] = read_call};
+    if (parser->ended)
+        return LT_FAIL(error, LATENS_INVALID, "the reply has ended already");
+    lt_buffer_append(&parser->text, text, length);
+    parser->failed = parser->failed || parser->text.failed;
+    parser->ended = last;
+    while (!parser->failed && read[parser->state](parser))
+        continue;
+    if (parser->failed)
+        return LT_FAIL_MEMORY(error);
+    if (last)
+        complete_part(parser);
+    if (parser->held)
+        lt_buffer_drop_front(&parser->text, parser->held);
+    parser->at -= parser->held;
+    parser->held = 0;
+    return LATENS_OK;
+}
+
+const latens_part *latens_parser_part(const latens_parser *parser, size_t index) {
+    return index < parser->parts.count ? &parser->parts.items[index].view : NULL;
+}

@@ -1,0 +1,117 @@
+/* vLLM's names for parsers, and the choice of those that suit a template. */
+#include "text/parser.h"
+
+#include "base/util.h"
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+static const char NONE[] = "none";
+
+static const struct {
+    const char *name;
+    lt_reasoning_rule rule;
+} REASONING_PARSERS[] = {
+    {"deepseek_r1", LT_IMPLICIT_REASONING}, {"deepseek_v3", LT_TAGGED_REASONING},
+    {"deepseek_v4", LT_TAGGED_REASONING},   {"kimi_k2", LT_TAGGED_REASONING},
+    {"glm45", LT_TAGGED_REASONING},         {"glm47", LT_TAGGED_REASONING},
+    {"qwen3", LT_TAGGED_REASONING},
+};
+
+/* Releases `known`, in which a comma follows each name. */
+static latens_status refuse_name(const char *param, const char *name, lt_buffer *known, latens_error *error) {
+    lt_error_set(error, LATENS_UNSUPPORTED, param, "there is no %s '%.40s'; use %sor %s", param, name,
+                 known->failed ? "" : known->data, NONE);
+    lt_buffer_free(known);
+    return LATENS_UNSUPPORTED;
+}
+
+static latens_status find_calls(const char *name, const lt_call_format **found, latens_error *error) {
+    const lt_call_format *format;
+    for (size_t i = 0; (format = *found = lt_call_format_at(i)); i++)
+        if (strcmp(name, format->name) == 0 || (format->alias && strcmp(name, format->alias) == 0))
+            return LATENS_OK;
+    lt_buffer known = {0};
+    for (size_t i = 0; (format = lt_call_format_at(i)); i++) {
+        lt_buffer_printf(&known, "%s, ", format->name);
+        if (format->alias)
+            lt_buffer_printf(&known, "%s, ", format->alias);
+    }
+    return refuse_name("tool-call-parser", name, &known, error);
+}
+
+static latens_status find_reasoning(const char *name, lt_reasoning_rule *rule, latens_error *error) {
+    for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++) {
+        *rule = REASONING_PARSERS[i].rule;
+        if (strcmp(name, REASONING_PARSERS[i].name) == 0)
+            return LATENS_OK;
+    }
+    lt_buffer known = {0};
+    for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++)
+        lt_buffer_printf(&known, "%s, ", REASONING_PARSERS[i].name);
+    return refuse_name("reasoning-parser", name, &known, error);
+}
+
+static latens_reply_format known_fields(const latens_reply_format *format) {
+    latens_reply_format known = {0};
+    memcpy(&known, format, LT_MIN(format->size, sizeof known));
+    return known;
+}
+
+latens_status lt_parser_rules_of(const latens_reply_format *format, lt_parser_rules *rules,
+                                 latens_error *error) {
+    latens_reply_format known = known_fields(format);
+    *rules = (lt_parser_rules){0};
+    if (known.tool_call_parser && strcmp(known.tool_call_parser, NONE) != 0)
+        LT_TRY(find_calls(known.tool_call_parser, &rules->calls, error));
+    if (known.reasoning_parser && strcmp(known.reasoning_parser, NONE) != 0)
+        LT_TRY(find_reasoning(known.reasoning_parser, &rules->reasoning, error));
+    return LATENS_OK;
+}
+
+static void name_the_templates_own(const latens_chat *chat, latens_reply_format *format) {
+    const lt_call_format *calls = (chat->with_tools.source ? &chat->with_tools : &chat->plain)->calls;
+    bool reasons = strstr(chat->plain.source, LT_THINK_OPEN) || strstr(chat->plain.source, LT_THINK_CLOSE);
+    if (!format->tool_call_parser)
+        format->tool_call_parser = calls ? calls->name : NONE;
+    if (!format->reasoning_parser)
+        format->reasoning_parser = !reasons ? NONE : calls ? calls->reasoning_parser : "qwen3";
+}
+
+/* Sets *found if `marker`, which may be NULL, has a token that decoding would skip. */
+static latens_status find_special_token(const latens_tokenizer *tokenizer, const char *marker, bool *found,
+                                        latens_error *error) {
+    if (!marker)
+        return LATENS_OK;
+    int32_t *tokens;
+    size_t count;
+    LT_TRY(latens_tokenizer_encode(tokenizer, marker, strlen(marker), 0, &tokens, &count, error));
+    for (size_t i = 0; i < count; i++)
+        *found = *found || lt_tokenizer_is_special(tokenizer, tokens[i]);
+    free(tokens);
+    return LATENS_OK;
+}
+
+static latens_status find_special_markers(const latens_tokenizer *tokenizer, lt_parser_rules rules,
+                                          bool *found, latens_error *error) {
+    const lt_call_format *calls = rules.calls ? rules.calls : &(lt_call_format){0};
+    const char *const markers[] = {rules.reasoning ? LT_THINK_CLOSE : NULL, calls->section_open,
+                                   calls->call_open, calls->quote_open};
+    *found = false;
+    for (size_t i = 0; i < LT_COUNT(markers); i++)
+        LT_TRY(find_special_token(tokenizer, markers[i], found, error));
+    return LATENS_OK;
+}
+
+latens_status latens_chat_reply_format(const latens_chat *chat, latens_reply_format *format,
+                                       latens_error *error) {
+    latens_reply_format known = known_fields(format);
+    lt_parser_rules rules;
+    if (chat)
+        name_the_templates_own(chat, &known);
+    LT_TRY(lt_parser_rules_of(&known, &rules, error));
+    if (chat)
+        LT_TRY(find_special_markers(chat->tokenizer, rules, &known.has_special_tokens, error));
+    memcpy(format, &known, LT_MIN(format->size, sizeof known));
+    return LATENS_OK;
+}

@@ -1,0 +1,89 @@
+#include "text/tool_schema.h"
+
+#include "base/util.h"
+
+/* References can form cycles, so the walk for one argument visits no more schemas than this. */
+enum { MAX_VISITS = 256 };
+
+typedef struct walk {
+    json_object *root;
+    int visits;
+} walk;
+
+lt_type_set lt_type_of(const json_object *value) {
+    static const lt_type_set types[] = {
+        [json_type_null] = LT_TYPE_NULL,     [json_type_boolean] = LT_TYPE_BOOLEAN,
+        [json_type_int] = LT_TYPE_INTEGER,   [json_type_double] = LT_TYPE_FRACTION,
+        [json_type_string] = LT_TYPE_STRING, [json_type_array] = LT_TYPE_ARRAY,
+        [json_type_object] = LT_TYPE_OBJECT};
+    return types[json_object_get_type(value)];
+}
+
+static lt_type_set of_name(walk *w, const json_object *name) {
+    (void)w;
+    static const struct {
+        const char *name;
+        lt_type_set types;
+    } names[] = {{"null", LT_TYPE_NULL},       {"boolean", LT_TYPE_BOOLEAN},
+                 {"integer", LT_TYPE_INTEGER}, {"number", LT_TYPE_INTEGER | LT_TYPE_FRACTION},
+                 {"string", LT_TYPE_STRING},   {"array", LT_TYPE_ARRAY},
+                 {"object", LT_TYPE_OBJECT}};
+    for (size_t i = 0; i < LT_COUNT(names); i++)
+        if (lt_json_is(name, names[i].name))
+            return names[i].types;
+    return LT_TYPE_ANY;
+}
+
+static lt_type_set of_value(walk *w, const json_object *value) {
+    (void)w;
+    return lt_type_of(value);
+}
+
+static size_t count_items(const json_object *array) {
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
+
+/* What a keyword allows that holds one alternative or an array of them. */
+static lt_type_set any_of(walk *w, const json_object *keyword,
+                          lt_type_set (*types_of)(walk *, const json_object *)) {
+    if (!count_items(keyword))
+        return keyword ? types_of(w, keyword) : LT_TYPE_ANY;
+    lt_type_set types = 0;
+    for (size_t i = 0; i < count_items(keyword); i++)
+        types |= types_of(w, json_object_array_get_idx(keyword, i));
+    return types;
+}
+
+/* NULL unless the schema has a reference into its own document, such as "#/$defs/Unit". */
+static const json_object *follow_reference(const walk *w, const json_object *schema) {
+    const char *reference = "";
+    json_object *target = NULL;
+    lt_json_get_string(schema, "$ref", &reference, NULL, NULL);
+    return *reference == '#' && json_pointer_get(w->root, reference + 1, &target) == 0 ? target : NULL;
+}
+
+static lt_type_set of_schema(walk *w, const json_object *schema) {
+    if (!schema || ++w->visits > MAX_VISITS)
+        return LT_TYPE_ANY;
+    lt_type_set types = any_of(w, lt_json_get(schema, "type"), of_name);
+    types &= any_of(w, lt_json_get(schema, "enum"), of_value);
+    types &= any_of(w, lt_json_get(schema, "anyOf"), of_schema);
+    types &= any_of(w, lt_json_get(schema, "oneOf"), of_schema);
+    types &= of_schema(w, follow_reference(w, schema));
+    const json_object *constant = lt_json_get(schema, "const"), *all = lt_json_get(schema, "allOf");
+    for (size_t i = 0; i < count_items(all); i++)
+        types &= of_schema(w, json_object_array_get_idx(all, i));
+    return constant ? lt_type_of(constant) : types;
+}
+
+lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument) {
+    for (size_t i = 0; i < count_items(tools); i++) {
+        const json_object *definition = lt_json_get(json_object_array_get_idx(tools, i), "function");
+        if (!lt_json_is(lt_json_get(definition, "name"), function))
+            continue;
+        walk w = {.root = lt_json_get(definition, "parameters")};
+        const json_object *schema = lt_json_get(lt_json_get(w.root, "properties"), argument);
+        return of_schema(&w, schema ? schema : lt_json_get(w.root, "additionalProperties"));
+    }
+    return LT_TYPE_ANY;
+}

@@ -1,0 +1,25 @@
+/* The JSON types that a tool's schema allows for an argument. */
+#ifndef LT_TEXT_TOOL_SCHEMA_H
+#define LT_TEXT_TOOL_SCHEMA_H
+
+#include "base/json.h"
+
+typedef unsigned lt_type_set;
+
+enum {
+    LT_TYPE_NULL = 1,
+    LT_TYPE_BOOLEAN = 2,
+    LT_TYPE_INTEGER = 4,
+    LT_TYPE_FRACTION = 8,
+    LT_TYPE_STRING = 16,
+    LT_TYPE_ARRAY = 32,
+    LT_TYPE_OBJECT = 64,
+    LT_TYPE_ANY = 127
+};
+
+lt_type_set lt_type_of(const json_object *value);
+
+/* `tools` is an array of definitions, or NULL. What they do not describe may have any type. */
+lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument);
+
+#endif

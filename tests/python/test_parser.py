@@ -1,0 +1,202 @@
+"""Replies to reasoning, content and calls. jinja2 renders an assistant's turn, and the parser must give it
+back, whole and cut at every byte."""
+
+import json
+import random
+
+import pytest
+from chat_support import chat_driver
+from reply_cases import ARGUMENTS, OWN, PUBLISHED, QUESTION, TOOLS, find_template, generated_text, turn
+
+CONTENT, REASONING, CALL = range(3)
+TWO_CALLS = [("weather", ARGUMENTS), ("my-clock.v2", {})]
+MARKERS = (
+    "<tool_call></tool_call></think></arg_value>.</parameter>.</｜DSML｜parameter>."
+    "<|tool_call_end|><｜tool▁call▁end｜>"
+)
+HERMES, GLM, KIMI = (OWN[name].source for name in ("hermes", "glm47", "kimi_k2"))
+GOOD = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+GOOD_PART = [CALL, '{"a": 1}', "f", ""]
+
+
+@pytest.fixture(scope="module")
+def ask(build_dir, toy_checkpoint):
+    with chat_driver(build_dir) as function:
+
+        def parse_reply(source, reply, messages=QUESTION, tools=TOOLS, variables=None, **fields):
+            texts = {"messages": messages, "tools": tools, "variables": variables or {}}
+            fields |= {key: json.dumps(value) for key, value in texts.items()}
+            fields["add_generation_prompt"] = "continue_final_message" not in fields
+            answer = function(folder=str(toy_checkpoint), source=source, reply=reply, **fields)
+            assert answer.get("cuts_agree"), (answer.get("error"), reply)
+            return answer
+
+        yield parse_reply
+
+
+@pytest.fixture(scope="module")
+def parse(ask):
+    """Parts as (kind, text) or, for a call, [kind, arguments, name, id]."""
+    return lambda *args, **fields: [
+        part if part[0] == CALL else tuple(part[:2]) for part in ask(*args, **fields)["parts"]
+    ]
+
+
+@pytest.fixture(params=[*OWN, *PUBLISHED])
+def template(request):
+    return find_template(request, request.param)
+
+
+def as_turn(parts):
+    reasoning, content = ("".join(p[1] for p in parts if p[0] == kind) for kind in (REASONING, CONTENT))
+    return turn(reasoning, content, *((p[2], json.loads(p[1])) for p in parts if p[0] == CALL))
+
+
+def assert_reads_back(ask, template, message):
+    answer = ask(template.source, generated_text(template, message), variables=template.variables)
+    assert json.dumps(as_turn(answer["parts"])) == json.dumps(message)  # which tells 1 from 1.0 and true
+    return answer
+
+
+def test_a_turn_is_read_back(ask, template):
+    reasoning = "First <b>.\n\nThen 你好." if template.reasons else ""
+    for content, calls in [
+        ("It is 3 < 4.\n\n🦊 <tool", []),
+        ("", TWO_CALLS),
+        ("Let me\nlook.", TWO_CALLS[:1]),
+        ("", [("weather", {"text": MARKERS, "zip": ""})]),
+    ]:
+        shown = calls or "last_non_tool_call" not in template.source  # Kimi drops an answer's reasoning
+        answer = assert_reads_back(ask, template, turn(reasoning if shown else "", content, *calls))
+        assert answer["tool_call_parser"] == template.parser
+        assert answer["reasoning_parser"] != "none" or not template.reasons
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_only_the_templates_own_line_breaks_are_dropped(ask, name):
+    assert_reads_back(ask, OWN[name], turn("\n a \n", "\n\n b\n\n\n", *TWO_CALLS))
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_two_calls_of_100_kb(ask, name):
+    calls = [("weather", {"text": letter * 25_000}) for letter in ('a"\n<', "🦊")]
+    assert_reads_back(ask, OWN[name], turn("r", "", *calls))
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_call_that_is_cut_short_is_content(parse, name):
+    text = generated_text(OWN[name], turn("r", "Look.", ("weather", {"zip": "1", "days": 2})))
+    for end in range(text.index("Look.") + 1, text.index("2", text.index("days")) + 2):
+        assert parse(OWN[name].source, text[:end]) == [
+            (REASONING, "r"),
+            (CONTENT, text[text.index("Look.") : end]),
+        ]
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_mangled_replies_give_only_valid_calls(parse, name):
+    text = generated_text(OWN[name], turn("r", "c", ("weather", {"zip": "1", "hours": [2]}), ("f", {})))
+    generator = random.Random(name)
+    for _ in range(60):
+        a, b, c, d = (generator.randrange(len(text)) for _ in range(4))
+        noise = generator.choice(["", '"', "\\", "\0", "\ufeff", "\n"])
+        for part in parse(OWN[name].source, text[:a] + noise + text[b:c] + text[d:]):
+            assert part[1]
+            assert part[0] != CALL or (part[2] and isinstance(json.loads(part[1]), dict))
+
+
+@pytest.mark.parametrize(
+    ("reply", "parts"),
+    [
+        ('<tool_call>{"arguments":{"a":1e400} ,"name":"f"}</tool_call>', [[CALL, '{"a":1e400}', "f", ""]]),
+        ('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', [GOOD_PART]),
+        ('<tool_call>{"name": "f"}</tool_call>\n', [[CALL, "{}", "f", ""]]),
+        (GOOD.removesuffix("</tool_call>"), [GOOD_PART]),
+        (f"a{GOOD} b", [(CONTENT, "a"), GOOD_PART, (CONTENT, " b")]),
+        (f"Use <tool_call> so:\n{GOOD}", [(CONTENT, "Use <tool_call> so:"), GOOD_PART]),
+        *(
+            (f"{bad}\n{GOOD}", [(CONTENT, bad), GOOD_PART])
+            for bad in [GOOD.replace("1", "one"), GOOD.replace('{"a": 1}', "[1]"), GOOD.replace('"f"', '""')]
+        ),
+        (f"<think>{GOOD}</think>", [(REASONING, GOOD)]),
+        ("\n<think>\nunfinished\n", [(REASONING, "unfinished\n")]),
+        ("<think>\n\n</think>\n\na", [(CONTENT, "a")]),
+        (" a <think>b</think>", [(CONTENT, " a <think>b</think>")]),
+        ("<thin", [(CONTENT, "<thin")]),
+        ("", []),
+    ],
+)
+def test_replies_off_the_usual_path(parse, reply, parts):
+    assert parse(HERMES, reply) == parts
+
+
+def test_kimi_keeps_its_ids_and_may_leave_reasoning_open(parse):
+    call = "<|tool_call_begin|> functions.a.b:7 <|tool_call_argument_begin|> {} <|tool_call_end|>"
+    reply = f"<think>r<|tool_calls_section_begin|> {call} <|tool_calls_section_end|>"
+    assert parse(KIMI, reply) == [(REASONING, "r"), [CALL, "{}", "a.b", "functions.a.b:7"]]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "[1]", "[1]"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "integer"}, " 7\n", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "12345678901234567890123", 12345678901234567890123),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "1", "1"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"oneOf": [{"const": "1"}, {"type": "array"}]}, "1", "1"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"allOf": [{"$ref": "#/$defs/Zip"}]}, "1", "1"),
+        ({"anyOf": [{"$ref": "#/properties/a"}] * 50}, "1", 1),
+        (None, "1", 1),
+        (None, " 1", " 1"),
+        (None, "True", "True"),
+    ],
+)
+def test_the_schema_types_a_bare_value(parse, schema, text, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"Zip": {"type": "string"}}}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    reply = f"</think><tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    (call,) = parse(GLM, reply, tools=tools)
+    assert repr(json.loads(call[1])) == repr({"a": value})
+
+
+def test_the_prompt_decides_where_a_reply_starts(parse):
+    source = "{{ '<think>' if false }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    reasons, answers = [(REASONING, "a"), (CONTENT, "b")], [(CONTENT, "a</think>b")]
+    assert parse(source, "a</think>b", messages=[{"role": "user", "content": "<think>"}]) == answers
+    for start, parts in [("<think>so", reasons), ("<think>so</think>so", answers), ("so", answers)]:
+        messages = [*QUESTION, {"role": "assistant", "content": start}]
+        assert parse(source, "a</think>b", messages=messages, continue_final_message=True) == parts
+    assert parse(source, "a</think>b", reasoning_parser="deepseek_r1") == reasons
+    assert parse(source + "</think>", "a</think>b", reasoning_parser="deepseek_r1") == answers
+
+
+def test_names_override_the_template(ask, parse):
+    reply = f"<think>a</think>{GOOD}"
+    plain = ask("{{ messages[0].content }}", reply)
+    assert (plain["tool_call_parser"], plain["reasoning_parser"]) == ("none", "none")
+    assert parse(HERMES, reply, tool_call_parser="none", reasoning_parser="none") == [(CONTENT, reply)]
+    assert parse("a", reply, tool_call_parser="hermes", reasoning_parser="qwen3") == [
+        (REASONING, "a"),
+        GOOD_PART,
+    ]
+
+
+def test_a_template_that_shows_calls_only_without_content(ask):
+    """As DeepSeek-V3's and R1's do, which also join the arguments to a string."""
+    call = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>"
+    source = (
+        "{% for m in messages %}{% if m.content is none %}<｜tool▁calls▁begin｜>{% for c in m.tool_calls %}"
+        + call.replace("NAME", "{{ c.function.name }}").replace(
+            "ARGUMENTS", "{{ '' + c.function.arguments }}"
+        )
+        + "{% endfor %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    answer = ask(source, "", messages=[*QUESTION, turn("", "", ("f", '{"a":1}'))])
+    assert answer["tool_call_parser"] == "deepseek_v3"
+    assert answer["text"].endswith(call.replace("NAME", "f").replace("ARGUMENTS", '{"a":1}'))
