@@ -13,7 +13,8 @@ typedef struct settings {
     const char *model, *host, *chat_template, *allowed_origins;
     cli_list names, api_keys;
     int64_t port, max_body_bytes, max_sequences, idle_seconds, shutdown_seconds;
-    bool trust_special_tokens, quiet;
+    latens_reply_format reply_format;
+    bool trust_special_tokens, auto_tool_choice, quiet;
 } settings;
 
 static latens_status parse(cli_call *call, settings *s, latens_error *error) {
@@ -23,7 +24,9 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
                     .max_body_bytes = 32 * LT_MIB,
                     .max_sequences = 4096,
                     .idle_seconds = 75,
-                    .shutdown_seconds = 30};
+                    .shutdown_seconds = 30,
+                    .reply_format.size = sizeof s->reply_format,
+                    .auto_tool_choice = true};
     const cli_flag flags[] = {
         {"host", "HOST", "The address to listen on; 0.0.0.0 is all of them.", .text = &s->host},
         {"port", "PORT", "0 picks a free one.", .integer = &s->port, .max = 65535},
@@ -35,6 +38,13 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
         CLI_CHAT_TEMPLATE_FLAG(&s->chat_template),
         {"trust-special-tokens", NULL, "Read special tokens inside messages as tokens, as transformers does.",
          .on = &s->trust_special_tokens},
+        {"enable-auto-tool-choice", NULL,
+         "Let the model call tools. --no-enable-auto-tool-choice refuses them.", .on = &s->auto_tool_choice},
+        {"tool-call-parser", "NAME",
+         "How the model writes tool calls, or none. By default, as its template does.",
+         .text = &s->reply_format.tool_call_parser},
+        {"reasoning-parser", "NAME", "How it marks reasoning, or none. By default, as its template does.",
+         .text = &s->reply_format.reasoning_parser},
         {"max-body-bytes", "BYTES", "The largest request body.", .integer = &s->max_body_bytes, .min = 1,
          .max = LT_GIB},
         {"max-num-queued-reqs", "N", "Most sequences running and waiting; further requests get 429.",
@@ -93,17 +103,26 @@ static latens_status read_keys(const settings *s, const char **from_environment,
     return LATENS_OK;
 }
 
+static latens_status serve(const cli_chat_model *model, server_config config, const server_socket *listener,
+                           latens_error *error) {
+    config.engine = model->engine;
+    config.chat = model->chat;
+    config.no_chat_reason = model->no_chat.message;
+    LT_TRY(latens_chat_reply_format(model->chat, &config.reply_format, error));
+    if (model->chat)
+        lt_log(config.observer, LATENS_LOG_INFO, "tool-call parser %s, reasoning parser %s",
+               config.reply_format.tool_call_parser, config.reply_format.reasoning_parser);
+    else
+        lt_log(config.observer, LATENS_LOG_WARNING, "chat requests will be refused: %s",
+               model->no_chat.message);
+    return server_run(&config, listener, error);
+}
+
 static latens_status load_and_serve(const cli_call *call, const settings *s, server_config config,
                                     const server_socket *listener, latens_error *error) {
     cli_chat_model model;
     LT_TRY(cli_chat_model_load(call, s->model, s->chat_template, &model, error));
-    if (!model.chat)
-        lt_log(call->observer, LATENS_LOG_WARNING, "chat requests will be refused: %s",
-               model.no_chat.message);
-    config.engine = model.engine;
-    config.chat = model.chat;
-    config.no_chat_reason = model.no_chat.message;
-    latens_status status = server_run(&config, listener, error);
+    latens_status status = serve(&model, config, listener, error);
     cli_chat_model_free(&model);
     return status;
 }
@@ -111,8 +130,11 @@ static latens_status load_and_serve(const cli_call *call, const settings *s, ser
 latens_status cli_serve(cli_call *call, latens_error *error) {
     settings s;
     LT_TRY(parse(call, &s, error));
+    LT_TRY(latens_chat_reply_format(NULL, &s.reply_format, error)); /* a wrong name must not cost a load */
     server_config config = {
         .trust_special_tokens = s.trust_special_tokens,
+        .reply_format = s.reply_format,
+        .auto_tool_choice = s.auto_tool_choice,
         .model = s.model,
         .names =
             s.names.count ? (server_strings){s.names.items, s.names.count} : (server_strings){&s.model, 1},

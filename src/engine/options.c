@@ -333,9 +333,6 @@ static const option OPTIONS[] = {
     UNBUILT("kv-pool", NULL, "URL", NULL, "A cache tier on disk or in Redis."),
     UNBUILT("kv-pool-timeout", NULL, "SECONDS", NULL, "The deadline of that tier."),
     UNBUILT("kv-transfer-config", NULL, "JSON", NULL, "The role towards that tier."),
-    UNBUILT("enable-auto-tool-choice", NULL, NULL, "false", "Tool calls."),
-    UNBUILT("tool-call-parser", NULL, "NAME", NULL, "Tool calls."),
-    UNBUILT("reasoning-parser", NULL, "NAME", NULL, "Reasoning apart from the answer."),
 
     IGNORED("trust-remote-code", NULL, "Latens never runs a checkpoint's code."),
     IGNORED("language-model-only", NULL, "Latens loads only the language model."),

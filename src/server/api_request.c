@@ -53,12 +53,10 @@ latens_request api_choice_request(api_choice *choice) {
     return sequence;
 }
 
-/* The engine knows one name for what the chat route has other names for. */
-static void use_callers_name(const json_object *body, latens_error *error) {
-    static const char *const names[][2] = {{"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}};
-    for (size_t i = 0; i < LT_COUNT(names); i++)
-        if (strcmp(error->param, names[i][0]) == 0 && lt_json_get(body, names[i][1]))
-            lt_error_set(error, error->status, names[i][1], "%s: %s", names[i][1], error->message);
+static void use_callers_name(const api_alias *aliases, const json_object *body, latens_error *error) {
+    for (const api_alias *alias = aliases; alias && alias->own; alias++)
+        if (strcmp(error->param, alias->shared) == 0 && lt_json_get(body, alias->own))
+            lt_error_set(error, error->status, alias->own, "%s: %s", alias->own, error->message);
 }
 
 size_t api_count_characters(const char *text, size_t length) {
@@ -96,6 +94,8 @@ static latens_status make_choices(api_request *request, latens_error *error) {
         if (i % n == 0)
             LT_TRY(latens_request_check(request->config->engine, &sequence, error));
         LT_TRY(start_offsets(choice, error));
+        if (request->rendered)
+            LT_TRY(latens_parser_create(request->rendered, &request->reply_format, &choice->parser, error));
     }
     return LATENS_OK;
 }
@@ -108,10 +108,7 @@ static latens_status read_object(api_request *request, const api_route *route, j
     LT_TRY(lt_json_get_string(body, "model", &model, NULL, error));
     LT_TRY(api_check_model(request->config, model, error));
     LT_TRY(route->read(request, body, reply, error));
-    latens_status status = request->prompt_count ? make_choices(request, error) : LATENS_OK;
-    if (status != LATENS_OK)
-        use_callers_name(body, error);
-    return status;
+    return request->prompt_count ? make_choices(request, error) : LATENS_OK;
 }
 
 latens_status api_request_read(api_request *request, const api_route *route, const char *body, size_t length,
@@ -119,6 +116,8 @@ latens_status api_request_read(api_request *request, const api_route *route, con
     json_object *json = NULL;
     LT_TRY(parse_body(body, length, &json, error));
     latens_status status = read_object(request, route, json, reply, error);
+    if (status != LATENS_OK)
+        use_callers_name(route->aliases, json, error);
     json_object_put(json);
     return status;
 }
@@ -131,7 +130,9 @@ void api_request_free(api_request *request) {
         free(choice->logprobs.items);
         free(choice->text_offsets.items);
         latens_detokenizer_destroy(choice->detokenizer);
+        latens_parser_destroy(choice->parser);
     }
+    latens_prompt_destroy(request->rendered);
     lt_arena_free(&request->arena);
 }
 
@@ -153,6 +154,22 @@ static bool take_tokens(api_choice *choice, const latens_output *output) {
     return true;
 }
 
+static bool take_text(api_choice *choice, const latens_output *output) {
+    if (!choice->parser) {
+        lt_buffer_append(&choice->text, output->text, output->text_length);
+        return !choice->text.failed;
+    }
+    const latens_part *first = latens_parser_part(choice->parser, 0);
+    bool was_complete = first && first->complete;
+    bool ends = output->finish == LATENS_FINISH_STOP || output->finish == LATENS_FINISH_LENGTH;
+    if (latens_parser_push(choice->parser, output->text, output->text_length, ends, NULL) != LATENS_OK)
+        return false;
+    first = latens_parser_part(choice->parser, 0);
+    if (first && first->kind == LATENS_PART_REASONING && !was_complete)
+        choice->reasoning_count = output->generated_count;
+    return true;
+}
+
 bool api_choice_take(api_choice *choice, const latens_output *output) {
     choice->finish = output->finish;
     choice->stop_token = output->stop_token;
@@ -170,11 +187,12 @@ bool api_choice_take(api_choice *choice, const latens_output *output) {
         if (!choice->prompt_logprobs)
             return false;
     }
-    lt_buffer_append(&choice->text, output->text, output->text_length);
-    return !choice->text.failed && take_tokens(choice, output);
+    return take_text(choice, output) && take_tokens(choice, output);
 }
 
-void api_choice_written(api_choice *choice) {
+void api_choice_written(api_choice *choice, const lt_buffer *chunk) {
+    if (chunk->length)
+        choice->generated_at_last_event = choice->generated_count;
     lt_buffer_truncate(&choice->text, 0);
     choice->tokens.count = choice->logprobs.count = choice->text_offsets.count = 0;
     choice->begun = true;

@@ -63,13 +63,13 @@ static int http_status_of(const latens_error *error) {
 }
 
 /* The log never has a client's text, so of a refusal it has the field and not the message. */
-void call_refuse(const server_config *config, http_exchange *exchange, int http_status,
-                 const latens_error *error) {
+void call_refuse(const server_config *config, const api_route *route, http_exchange *exchange,
+                 int http_status, const latens_error *error) {
     if (config->log_requests)
         lt_log(config->observer, LATENS_LOG_INFO, "%s %.100s %d%s%s", http_method(exchange),
                http_path(exchange), http_status, *error->param ? " param=" : "", error->param);
     lt_buffer body = {0};
-    openai_write_error(http_status, error, &body);
+    (route && route->write_error ? route->write_error : openai_write_error)(http_status, error, &body);
     if (http_status == 429)
         http_set_header(exchange, "Retry-After", "1");
     http_reply(exchange, http_status, "application/json", &body);
@@ -142,7 +142,7 @@ static void fail(call *c, int http_status, const latens_error *error) {
     if (c->streaming)
         end_stream(c, http_status, error);
     else
-        call_refuse(c->set->config, detach(c), http_status, error);
+        call_refuse(c->set->config, c->route, detach(c), http_status, error);
 }
 
 static void fail_for_memory(call *c) {
@@ -204,7 +204,7 @@ static void complete(call *c) {
 static bool send_chunk(call *c, api_choice *choice) {
     lt_buffer_truncate(&c->reply, 0);
     c->route->write_chunk(choice, &c->reply);
-    api_choice_written(choice);
+    api_choice_written(choice, &c->reply);
     return http_write_stream(c->exchange, &c->reply);
 }
 
@@ -252,8 +252,8 @@ static void submit(call *c) {
         fail(c, 429, &c->error);
         return;
     }
-    snprintf(request->id, sizeof request->id, "%s-%016" PRIx64, c->route->id_prefix,
-             lt_mix64(set->next_id++));
+    snprintf(request->serial, sizeof request->serial, "%016" PRIx64, lt_mix64(set->next_id++));
+    snprintf(request->id, sizeof request->id, "%s%s", c->route->id_prefix, request->serial);
     request->created = time(NULL);
     c->submitted = lt_now();
     for (size_t i = 0; i < request->choice_count; i++) {
@@ -314,7 +314,7 @@ void call_set_start(call_set *set, const api_route *route, const char *path, htt
     latens_error error;
     bool small = evbuffer_get_length(http_body(exchange)) <= SMALL_BODY_BYTES;
     if (!small && !has_room(set, 1, &error)) {
-        call_refuse(set->config, exchange, 429, &error);
+        call_refuse(set->config, route, exchange, 429, &error);
         return;
     }
     call *c = create(set, route, path, exchange);

@@ -23,8 +23,8 @@ void call_set_deliver(call_set *set, const latens_output *output);
 /* Ends every call with a 503. */
 void call_set_abort(call_set *set, const latens_error *reason);
 
-/* Answers with an error, and logs it. */
-void call_refuse(const server_config *config, http_exchange *exchange, int http_status,
-                 const latens_error *error);
+/* Answers with an error, and logs it. `route`, which may be NULL, gives its shape. */
+void call_refuse(const server_config *config, const api_route *route, http_exchange *exchange,
+                 int http_status, const latens_error *error);
 
 #endif

@@ -1,21 +1,10 @@
 #include "server/openai.h"
 
 #include "base/utf8.h"
+#include "server/api_chat.h"
 
 #include <inttypes.h>
 #include <string.h>
-
-static void write_string(const char *text, lt_buffer *out) {
-    if (text)
-        lt_json_append_string(out, text, strlen(text));
-    else
-        lt_buffer_puts(out, "null");
-}
-
-void openai_separate(size_t index, lt_buffer *out) {
-    if (index)
-        lt_buffer_puts(out, ",");
-}
 
 const char *openai_finish_name(latens_finish finish) {
     static const char *const names[] = {[LATENS_FINISH_STOP] = "stop",
@@ -63,7 +52,7 @@ void openai_write_logprob(float logprob, lt_buffer *out) {
 static void write_head(const api_request *request, const char *object, lt_buffer *out) {
     lt_buffer_printf(out, "{\"id\":\"%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":", request->id,
                      object, request->created);
-    write_string(request->config->names.items[0], out);
+    api_write_string(request->config->names.items[0], out);
 }
 
 static void write_usage(const api_request *request, lt_buffer *out) {
@@ -82,12 +71,13 @@ static void write_choice(const openai_format *format, const api_choice *choice, 
         openai_write_token_ids(choice->tokens.items, choice->tokens.count, out);
     }
     lt_buffer_puts(out, ",\"finish_reason\":");
-    write_string(openai_finish_name(choice->finish), out);
+    bool calls = choice->finish == LATENS_FINISH_STOP && choice->parser && api_has_calls(choice);
+    api_write_string(calls ? "tool_calls" : openai_finish_name(choice->finish), out);
     lt_buffer_puts(out, ",\"stop_reason\":");
     if (choice->finish == LATENS_FINISH_STOP && choice->stop_token >= 0)
         lt_buffer_printf(out, "%d", choice->stop_token);
     else
-        write_string(choice->stop_string, out);
+        api_write_string(choice->stop_string, out);
     lt_buffer_puts(out, "}");
 }
 
@@ -95,7 +85,7 @@ void openai_write_reply(const openai_format *format, const api_request *request,
     write_head(request, format->reply_object, out);
     lt_buffer_puts(out, ",\"choices\":[");
     for (size_t i = 0; i < request->choice_count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         write_choice(format, &request->choices[i], out);
     }
     lt_buffer_puts(out, "]");
@@ -137,33 +127,18 @@ void openai_write_end(const openai_format *format, const api_request *request, i
     lt_buffer_puts(out, "data: [DONE]\n\n");
 }
 
-static const char *error_type(int http_status) {
-    switch (http_status) {
-    case 401:
-        return "authentication_error";
-    case 404:
-        return "not_found_error";
-    case 429:
-        return "rate_limit_error";
-    default:
-        return http_status < 500 ? "invalid_request_error" : "server_error";
-    }
-}
-
 void openai_write_error(int http_status, const latens_error *error, lt_buffer *out) {
-    lt_buffer_puts(out, "{\"error\":{\"message\":");
-    write_string(error->message, out);
-    lt_buffer_printf(out, ",\"type\":\"%s\",\"param\":", error_type(http_status));
-    write_string(*error->param ? error->param : NULL, out);
-    lt_buffer_printf(out, ",\"code\":%d}}", http_status);
+    lt_buffer_puts(out, "{\"error\":");
+    api_write_error(api_error_type(http_status), http_status, error, out);
+    lt_buffer_puts(out, "}");
 }
 
 void openai_write_model(const server_config *config, const char *name, int64_t created, lt_buffer *out) {
     lt_buffer_puts(out, "{\"id\":");
-    write_string(name, out);
+    api_write_string(name, out);
     lt_buffer_printf(
         out, ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"latens\",\"root\":", created);
-    write_string(config->model, out);
+    api_write_string(config->model, out);
     lt_buffer_printf(out, ",\"parent\":null,\"max_model_len\":%d}",
                      latens_engine_describe(config->engine)->plan->max_model_len);
 }
@@ -171,7 +146,7 @@ void openai_write_model(const server_config *config, const char *name, int64_t c
 void openai_write_models(const server_config *config, int64_t created, lt_buffer *out) {
     lt_buffer_puts(out, "{\"object\":\"list\",\"data\":[");
     for (size_t i = 0; i < config->names.count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         openai_write_model(config, config->names.items[i], created, out);
     }
     lt_buffer_puts(out, "]}");

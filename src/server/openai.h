@@ -36,9 +36,6 @@ void openai_write_token(const api_request *request, int32_t token, lt_buffer *ou
 
 void openai_write_logprob(float logprob, lt_buffer *out);
 
-/* The comma before every item of a list but the first. */
-void openai_separate(size_t index, lt_buffer *out);
-
 /* "stop", "length", "abort" or "error". */
 const char *openai_finish_name(latens_finish finish);
 

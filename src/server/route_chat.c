@@ -1,9 +1,8 @@
 /* POST /v1/chat/completions. */
+#include "server/api_chat.h"
 #include "server/openai.h"
 
 #include "base/util.h"
-
-#include <limits.h>
 
 static latens_status read_logprobs(latens_request *sampling, const json_object *body, latens_error *error) {
     bool wanted = false;
@@ -20,22 +19,16 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
                                latens_error *error) {
     (void)reply;
     static const api_refusal refusals[] = {
-        {"tools", "[[]]"},     {"tool_choice", "[\"none\", \"auto\"]"},
         {"functions", "[[]]"}, {"function_call", "[\"none\", \"auto\"]"},
         {"echo", "[false]"},   {"modalities", "[[\"text\"]]"},
         {"audio", "[]"},       {"web_search_options", "[]"},
     };
-    latens_request *sampling = &request->sampling;
+    api_turns turns;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
-    LT_TRY(api_read_sampling(request, body, error));
-    LT_TRY(lt_json_get_int(body, "max_tokens", 1, INT_MAX, &sampling->max_tokens, error));
-    LT_TRY(lt_json_get_int(body, "max_completion_tokens", 1, INT_MAX, &sampling->max_tokens, error));
-    LT_TRY(read_logprobs(sampling, body, error));
-    request->prompts = API_NEW(request, api_prompt, 1);
-    if (!request->prompts)
-        return LT_FAIL_MEMORY(error);
-    request->prompt_count = 1;
-    return api_read_conversation(request, body, request->prompts, error);
+    LT_TRY(api_read_turns(body, &turns, error));
+    LT_TRY(api_read_tool_choice(lt_json_get(body, "tool_choice"), &turns, error));
+    LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
+    return read_logprobs(&request->sampling, body, error);
 }
 
 /* Leaves the object open. */
@@ -56,7 +49,7 @@ static void write_position(const api_request *request, const latens_logprobs *en
     write_token(request, entry->token, entry->logprob, out);
     lt_buffer_puts(out, ",\"top_logprobs\":[");
     for (size_t i = 0; i < (size_t)entry->top_count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         write_token(request, entry->top_tokens[i], entry->top_logprobs[i], out);
         lt_buffer_puts(out, "}");
     }
@@ -66,18 +59,65 @@ static void write_position(const api_request *request, const latens_logprobs *en
 static void write_logprobs(const api_choice *choice, lt_buffer *out) {
     lt_buffer_puts(out, "{\"content\":[");
     for (size_t i = 0; i < choice->logprobs.count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         write_position(choice->request, &choice->logprobs.items[i], out);
     }
     lt_buffer_puts(out, "]}");
+}
+
+static void add_call(const api_choice *choice, const api_delta *call, lt_buffer *calls) {
+    lt_buffer_puts(calls, calls->length ? ",{" : ",\"tool_calls\":[{");
+    if (choice->request->stream)
+        lt_buffer_printf(calls, "\"index\":%zu,", call->call_index);
+    lt_buffer_puts(calls, "\"id\":");
+    api_write_call_id(choice, call, calls);
+    lt_buffer_puts(calls, ",\"type\":\"function\",\"function\":{\"name\":");
+    api_write_string(call->part->name, calls);
+    lt_buffer_puts(calls, ",\"arguments\":");
+    lt_json_append_string(calls, call->text, call->length);
+    lt_buffer_puts(calls, "}}");
+}
+
+/* Clients know reasoning under either name. */
+static void write_fields(const lt_buffer *content, const lt_buffer *reasoning, const lt_buffer *calls,
+                         lt_buffer *out) {
+    static const char *const names[] = {"reasoning", "reasoning_content"};
+    lt_buffer_puts(out, "\"content\":");
+    if (content->length || !calls->length)
+        lt_json_append_string(out, content->data, content->length);
+    else
+        lt_buffer_puts(out, "null");
+    for (size_t i = 0; reasoning->length && i < LT_COUNT(names); i++) {
+        lt_buffer_printf(out, ",\"%s\":", names[i]);
+        lt_json_append_string(out, reasoning->data, reasoning->length);
+    }
+    lt_buffer_append(out, calls->data, calls->length);
+    lt_buffer_puts(out, calls->length ? "]" : "");
+}
+
+/* A message has one field for each kind of part, so the parts are sorted into them. */
+static void write_message(const api_choice *choice, lt_buffer *out) {
+    lt_buffer content = {0}, reasoning = {0}, calls = {0};
+    api_cursor cursor = choice->written;
+    for (api_delta delta; choice->parser && api_next_delta(choice, &cursor, &delta);) {
+        latens_part_kind kind = delta.part->kind;
+        if (kind == LATENS_PART_TOOL_CALL)
+            add_call(choice, &delta, &calls);
+        else
+            lt_buffer_append(kind == LATENS_PART_CONTENT ? &content : &reasoning, delta.text, delta.length);
+    }
+    write_fields(&content, &reasoning, &calls, out);
+    out->failed |= content.failed || reasoning.failed || calls.failed;
+    lt_buffer_free(&content);
+    lt_buffer_free(&reasoning);
+    lt_buffer_free(&calls);
 }
 
 static void write_content(const api_choice *choice, lt_buffer *out) {
     lt_buffer_puts(out, choice->request->stream ? ",\"delta\":{" : ",\"message\":{");
     if (!choice->begun)
         lt_buffer_puts(out, "\"role\":\"assistant\",");
-    lt_buffer_puts(out, "\"content\":");
-    lt_json_append_string(out, choice->text.data, choice->text.length);
+    write_message(choice, out);
     lt_buffer_puts(out, "},\"logprobs\":");
     if (choice->logprobs.count)
         write_logprobs(choice, out);
@@ -97,16 +137,19 @@ static void write_reply(const api_request *request, lt_buffer *out) {
 
 /* A choice opens with a chunk that has only the role, as OpenAI's do: the official client's accumulator
  * counts the log-probabilities of a first chunk twice. */
-static void write_chunk(const api_choice *choice, lt_buffer *out) {
+static void write_chunk(api_choice *choice, lt_buffer *out) {
     if (!choice->begun)
         openai_write_chunk(&FORMAT, &(api_choice){.request = choice->request, .index = choice->index}, out);
-    api_choice content = *choice;
-    content.begun = true;
-    openai_write_chunk(&FORMAT, &content, out);
+    choice->begun = true;
+    openai_write_chunk(&FORMAT, choice, out);
+    for (api_delta delta; api_next_delta(choice, &choice->written, &delta);)
+        continue;
 }
 
-static void write_end(const api_request *request, int status, const latens_error *failure, lt_buffer *out) {
+static void write_end(api_request *request, int status, const latens_error *failure, lt_buffer *out) {
     openai_write_end(&FORMAT, request, status, failure, out);
 }
 
-const api_route api_chat = {read_body, "chatcmpl", write_reply, write_chunk, write_end};
+static const api_alias ALIASES[] = {{"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}, {0}};
+
+const api_route api_chat = {read_body, "chatcmpl-", write_reply, write_chunk, write_end, .aliases = ALIASES};

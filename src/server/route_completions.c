@@ -100,12 +100,12 @@ static void write_alternatives(const api_choice *choice, size_t index, lt_buffer
     size_t count = (size_t)entry->top_count;
     bool listed = false;
     for (size_t i = 0; i < count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         write_pair(choice->request, entry->top_tokens[i], entry->top_logprobs[i], out);
         listed = listed || entry->top_tokens[i] == entry->token;
     }
     if (!listed) {
-        openai_separate(count, out);
+        api_separate(count, out);
         write_pair(choice->request, entry->token, entry->logprob, out);
     }
     lt_buffer_puts(out, "}");
@@ -115,7 +115,7 @@ static void write_column(const api_choice *choice, const char *opening,
                          void (*write_item)(const api_choice *, size_t, lt_buffer *), lt_buffer *out) {
     lt_buffer_puts(out, opening);
     for (size_t i = 0; i < echoed_count(choice) + choice->logprobs.count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         write_item(choice, i, out);
     }
     lt_buffer_puts(out, "]");
@@ -188,12 +188,12 @@ static void write_reply(const api_request *request, lt_buffer *out) {
     openai_write_reply(&FORMAT, request, out);
 }
 
-static void write_chunk(const api_choice *choice, lt_buffer *out) {
+static void write_chunk(api_choice *choice, lt_buffer *out) {
     openai_write_chunk(&FORMAT, choice, out);
 }
 
-static void write_end(const api_request *request, int status, const latens_error *failure, lt_buffer *out) {
+static void write_end(api_request *request, int status, const latens_error *failure, lt_buffer *out) {
     openai_write_end(&FORMAT, request, status, failure, out);
 }
 
-const api_route api_completions = {read_body, "cmpl", write_reply, write_chunk, write_end};
+const api_route api_completions = {read_body, "cmpl-", write_reply, write_chunk, .write_end = write_end};

@@ -1,10 +1,14 @@
 /* POST /tokenize and /detokenize. */
+#include "server/api_chat.h"
 #include "server/openai.h"
 
 static latens_status read_prompt(api_request *request, json_object *body, api_prompt *prompt,
                                  latens_error *error) {
-    if (lt_json_get(body, "messages"))
-        return api_read_conversation(request, body, prompt, error);
+    if (lt_json_get(body, "messages")) {
+        api_turns turns;
+        LT_TRY(api_read_turns(body, &turns, error));
+        return api_render(request, body, &turns, prompt, error);
+    }
     const json_object *text = lt_json_get(body, "prompt");
     if (!text)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt", "'prompt' or 'messages' is required");
@@ -16,7 +20,7 @@ static latens_status read_prompt(api_request *request, json_object *body, api_pr
 static void write_token_strings(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
     lt_buffer_puts(out, ",\"token_strs\":[");
     for (size_t i = 0; i < prompt->count; i++) {
-        openai_separate(i, out);
+        api_separate(i, out);
         openai_write_token(request, prompt->tokens[i], out);
     }
     lt_buffer_puts(out, "]");

@@ -28,11 +28,11 @@ typedef struct server {
     bool draining;
 } server;
 
-#define REFUSE(s, exchange, http_status, ...)                      \
-    do {                                                           \
-        latens_error refusal;                                      \
-        lt_error_set(&refusal, LATENS_INVALID, "", __VA_ARGS__);   \
-        call_refuse((s)->config, exchange, http_status, &refusal); \
+#define REFUSE(s, api, exchange, http_status, ...)                      \
+    do {                                                                \
+        latens_error refusal;                                           \
+        lt_error_set(&refusal, LATENS_INVALID, "", __VA_ARGS__);        \
+        call_refuse((s)->config, api, exchange, http_status, &refusal); \
     } while (0)
 
 /* Routes that need no body. */
@@ -47,7 +47,7 @@ static void get_health(server *s, http_exchange *exchange) {
     if (latens_engine_health(s->config->engine, &error) == LATENS_OK)
         http_reply(exchange, 200, NULL, NULL);
     else
-        call_refuse(s->config, exchange, 503, &error);
+        call_refuse(s->config, NULL, exchange, 503, &error);
 }
 
 static void get_metrics(server *s, http_exchange *exchange) {
@@ -75,7 +75,7 @@ static void get_model(server *s, http_exchange *exchange) {
     if (!name) {
         http_reply(exchange, 500, NULL, NULL);
     } else if (api_check_model(s->config, name, &error) != LATENS_OK) {
-        call_refuse(s->config, exchange, 404, &error);
+        call_refuse(s->config, NULL, exchange, 404, &error);
     } else {
         lt_buffer body = {0};
         openai_write_model(s->config, name, s->started, &body);
@@ -87,10 +87,6 @@ static void get_model(server *s, http_exchange *exchange) {
 static void reset_prefix_cache(server *s, http_exchange *exchange) {
     latens_engine_reset_prefix_cache(s->config->engine);
     http_reply(exchange, 200, NULL, NULL);
-}
-
-static void refuse_protocol(server *s, http_exchange *exchange) {
-    REFUSE(s, exchange, 404, "%s is not implemented; use /v1/chat/completions", http_path(exchange));
 }
 
 /* Routing. */
@@ -108,9 +104,9 @@ static const route ROUTES[] = {
     {"POST", "/tokenize", .api = &api_tokenize},
     {"POST", "/detokenize", .api = &api_detokenize},
     {"POST", "/reset_prefix_cache", .answer = reset_prefix_cache},
-    {"POST", "/v1/messages", .answer = refuse_protocol},
-    {"POST", "/v1/messages/count_tokens", .answer = refuse_protocol},
-    {"POST", "/v1/responses", .answer = refuse_protocol},
+    {"POST", "/v1/messages", .api = &api_messages},
+    {"POST", "/v1/messages/count_tokens", .api = &api_count_tokens},
+    {"POST", "/v1/responses", .api = &api_responses},
     {"GET", "/v1/models", .answer = get_models},
     {"GET", MODEL_PATH, .answer = get_model},
     {"GET", "/version", .answer = get_version},
@@ -135,25 +131,27 @@ static void on_request(void *user, http_exchange *exchange) {
     const server_config *config = s->config;
     const char *method = http_method(exchange), *path = http_path(exchange);
     const route *found = find_route(path);
+    const api_route *api = found ? found->api : NULL;
     access_allow_origin(config->allowed_origins, exchange);
     if (strcmp(method, "OPTIONS") == 0) {
         http_reply(exchange, 200, NULL, NULL);
     } else if (!found) {
-        REFUSE(s, exchange, 404, "there is no route %.200s; the API is under /v1, as in /v1/models", path);
+        REFUSE(s, api, exchange, 404, "there is no route %.200s; the API is under /v1, as in /v1/models",
+               path);
     } else if (strcmp(method, found->method) != 0) {
         http_set_header(exchange, "Allow", found->method);
-        REFUSE(s, exchange, 405, "%s takes %s, not %s", found->path, found->method, method);
+        REFUSE(s, api, exchange, 405, "%s takes %s, not %s", found->path, found->method, method);
     } else if (!found->open && !access_has_key(config->api_keys, exchange)) {
         http_set_header(exchange, "WWW-Authenticate", "Bearer");
-        REFUSE(s, exchange, 401, "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
+        REFUSE(s, api, exchange, 401, "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
     } else if (s->draining && found->answer != get_metrics) {
         http_set_header(exchange, "Connection", "close");
-        REFUSE(s, exchange, 503, "the server is shutting down");
+        REFUSE(s, api, exchange, 503, "the server is shutting down");
     } else if (evbuffer_get_length(http_body(exchange)) > config->max_body_bytes) {
-        REFUSE(s, exchange, 413, "the request body is over the limit of %zu bytes (--max-body-bytes)",
+        REFUSE(s, api, exchange, 413, "the request body is over the limit of %zu bytes (--max-body-bytes)",
                config->max_body_bytes);
-    } else if (found->api) {
-        call_set_start(s->calls, found->api, found->path, exchange);
+    } else if (api) {
+        call_set_start(s->calls, api, found->path, exchange);
     } else {
         found->answer(s, exchange);
     }

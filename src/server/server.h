@@ -5,6 +5,7 @@
  *     access.c       API keys and CORS
  *     calls.c        the life of a POST: prepare, generate, reply, cancel
  *     api.h          what a route makes of a body, and of the engine's outputs
+ *     api_chat.h     what the three chat protocols share
  *     http.c         the only file that knows evhttp */
 #ifndef LT_SERVER_SERVER_H
 #define LT_SERVER_SERVER_H
@@ -31,6 +32,8 @@ typedef struct server_config {
     const latens_chat *chat; /* NULL if there is none, and then `no_chat_reason` says why */
     const char *no_chat_reason;
     bool trust_special_tokens;
+    latens_reply_format reply_format; /* with both names, if there is a chat */
+    bool auto_tool_choice;
 
     const char *model;              /* as given on the command line */
     server_strings names;           /* that requests may call the model; replies carry the first */

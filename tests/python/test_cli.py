@@ -105,7 +105,8 @@ def test_the_manual_lists_every_option(latens, commands):
         ("plan m -tp 2", "--tensor-parallel-size 2 is not implemented"),
         ("plan m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not implemented"),
         ("plan m --speculative-config {}", "--speculative-config {} is not implemented"),
-        ("serve m --enable-auto-tool-choice", "--enable-auto-tool-choice is not implemented"),
+        ("serve m --tool-call-parser kimi", "no tool-call-parser 'kimi'; use deepseek_v3, "),
+        ("serve m --reasoning-parser r1", "no reasoning-parser 'r1'; use deepseek_r1, "),
         ("bench latency --model m --depth 5 --no-enable-prefix-caching", "--depth needs the prefix cache"),
     ],
 )

@@ -450,8 +450,6 @@ def test_wrong_routes(server):
     assert_refused(server.http.get("/v1/completions"), 405)
     assert_refused(server.http.delete("/health"), 405)
     assert_refused(server.http.post("/completions", json={}), 404)
-    for path in ("/v1/messages", "/v1/responses"):
-        assert f"{path} is not implemented" in assert_refused(server.http.post(path, json={}), 404)
 
 
 def test_a_checkpoint_without_a_tokenizer_serves_token_ids(build_dir, tmp_path):

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 BOS, EOS, TURN, POISON = range(4)  # the embedding of POISON is NaN
 VOCAB_SIZE, WIDTH, MAX_LENGTH = 320, 64, 200_000
@@ -87,3 +87,39 @@ def write_checkpoint(folder, template=TEMPLATE):
 
 # Small and exact, so that a crowd gives the answers that requests get alone.
 FLAGS = ["--device", "cpu", "--threads", "1", "--dtype", "float32", "--kv-cache-memory-bytes", "256M"]
+
+
+def cut_into_pieces(text, corpus):
+    """Short pieces that each occur once in `corpus`, so that they are also how `text` is tokenised. Only the
+    first may begin like one of DeepSeek's control tokens."""
+    for size in range(8, len(text) - 7):
+        piece, rest = text[:size], text[size:]
+        if corpus.count(piece) == corpus.count(rest) == 1 and not rest.startswith("<｜"):
+            return [piece, *cut_into_pieces(rest, corpus)]
+    return [text]
+
+
+def write_scripted_checkpoint(folder, template, scripts, special=()):
+    """A model that answers any prompt with scripts[0], a list of distinct pieces. Each piece is a token that
+    predicts the next. Returns for each script the `logit_bias` that selects it instead."""
+    write_checkpoint(folder, template)
+    pieces = [piece for script in scripts for piece in script]
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([AddedToken(piece, special=piece in special, normalized=False) for piece in pieces])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    size = tokenizer.get_vocab_size()
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": size}))
+
+    weights = {name: np.full_like(value, "norm" in name) for name, value in make_weights().items()}
+    embedding = weights["model.embed_tokens.weight"] = np.zeros((size, WIDTH), np.float32)
+    head = weights["lm_head.weight"] = np.zeros((size, WIDTH), np.float32)
+    embedding[:, 0] = 1  # feature 0 stands for every token that is in no script
+    for number, script in enumerate(scripts):
+        tokens = [*map(tokenizer.token_to_id, script), EOS]
+        head[tokens[0], 0] = 25 if number else 30  # the norm makes these logits of 200 and 240
+        for piece, token, following in zip(script, tokens, tokens[1:], strict=False):
+            feature = 1 + pieces.index(piece)
+            embedding[token] = np.eye(WIDTH)[feature]
+            head[following, feature] = 30
+    save_file(weights, folder / "model.safetensors")
+    return [{str(tokenizer.token_to_id(script[0])): 100} for script in scripts]

@@ -1,0 +1,201 @@
+/* What the three chat protocols share: a conversation on the way in, and the parts of a reply on the way out.
+ */
+#include "server/api_chat.h"
+
+#include "base/util.h"
+
+#include <limits.h>
+
+enum { TOKENS_BETWEEN_SIGNS_OF_LIFE = 32 };
+
+/* The conversation. */
+
+/* Takes over `value`, which is NULL if memory ran out. */
+static latens_status set_field(json_object *object, const char *key, json_object *value,
+                               latens_error *error) {
+    if (value && json_object_object_add(object, key, value) == 0)
+        return LATENS_OK;
+    json_object_put(value);
+    return LT_FAIL_MEMORY(error);
+}
+
+latens_status api_rename_field(json_object *body, const char *from, const char *to, latens_error *error) {
+    json_object *value = lt_json_get(body, from);
+    return value ? set_field(body, to, json_object_get(value), error) : LATENS_OK;
+}
+
+/* Templates know the switch under two names. What the client has put in the kwargs itself wins. */
+latens_status api_set_thinking(json_object *body, bool thinks, const char *effort, latens_error *error) {
+    json_object *variables = NULL;
+    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", &variables, error));
+    if (!variables)
+        LT_TRY(set_field(body, "chat_template_kwargs", variables = json_object_new_object(), error));
+    if (effort)
+        LT_TRY(set_field(variables, "reasoning_effort", json_object_new_string(effort), error));
+    if (lt_json_get(variables, "enable_thinking") || lt_json_get(variables, "thinking"))
+        return LATENS_OK;
+    LT_TRY(set_field(variables, "enable_thinking", json_object_new_boolean(thinks), error));
+    return set_field(variables, "thinking", json_object_new_boolean(thinks), error);
+}
+
+latens_status api_read_effort(json_object *body, const json_object *holder, const char *key,
+                              latens_error *error) {
+    const char *effort = NULL;
+    LT_TRY(lt_json_get_string(holder, key, &effort, NULL, error));
+    return effort ? api_set_thinking(body, strcmp(effort, "none") != 0, effort, error) : LATENS_OK;
+}
+
+bool api_has_type(const json_object *object, const char *type) {
+    return lt_json_is(lt_json_get(object, "type"), type);
+}
+
+latens_status api_serialise(json_object *json, const char **text, latens_error *error) {
+    *text =
+        json ? json_object_to_json_string_ext(json, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE)
+             : NULL;
+    return !json || *text ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error) {
+    json_object *messages = NULL, *tools = NULL;
+    *turns = (api_turns){0};
+    LT_TRY(lt_json_require(body, "messages", error));
+    LT_TRY(lt_json_get_array(body, "messages", &messages, error));
+    LT_TRY(lt_json_get_array(body, "tools", &tools, error));
+    LT_TRY(api_serialise(messages, &turns->messages, error));
+    return api_serialise(tools && json_object_array_length(tools) ? tools : NULL, &turns->tools, error);
+}
+
+static latens_status read_template_fields(json_object *body, latens_conversation *conversation,
+                                          latens_error *error) {
+    static const api_refusal refusals[] = {
+        {"chat_template", "[]"}, {"documents", "[[]]"}, {"add_special_tokens", "[false]"}};
+    json_object *variables = NULL;
+    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(api_read_effort(body, body, "reasoning_effort", error));
+    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", &variables, error));
+    LT_TRY(lt_json_get_bool(body, "continue_final_message", &conversation->continue_final_message, error));
+    conversation->add_generation_prompt = !conversation->continue_final_message;
+    LT_TRY(lt_json_get_bool(body, "add_generation_prompt", &conversation->add_generation_prompt, error));
+    return api_serialise(variables, &conversation->variables, error);
+}
+
+latens_status api_render(api_request *request, json_object *body, const api_turns *turns, api_prompt *prompt,
+                         latens_error *error) {
+    const server_config *config = request->config;
+    latens_conversation conversation = {.size = sizeof conversation,
+                                        .messages = turns->messages,
+                                        .tools = turns->tools,
+                                        .continue_final_message = turns->continues,
+                                        .trust_special_tokens = config->trust_special_tokens};
+    LT_TRY(read_template_fields(body, &conversation, error));
+    LT_TRY(api_require_tokenizer(request, "messages", error));
+    if (!config->chat)
+        return LT_FAIL_PARAM(
+            error, LATENS_UNSUPPORTED, "messages",
+            "'messages' needs a chat template; use /v1/completions, or restart the server with "
+            "--chat-template (%s)",
+            config->no_chat_reason);
+    LT_TRY(latens_chat_render(config->chat, &conversation, &request->rendered, error));
+    const latens_prompt *rendered = request->rendered;
+    *prompt = (api_prompt){
+        .tokens = rendered->tokens, .count = rendered->token_count, .stable_count = rendered->stable_count};
+    return LATENS_OK;
+}
+
+/* Tools. */
+
+latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, latens_error *error) {
+    turns->forbids_calls = lt_json_is(choice, "none");
+    if (!choice || turns->forbids_calls || lt_json_is(choice, "auto"))
+        return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tool_choice",
+                         "'tool_choice' supports only 'auto' and 'none': a call cannot be forced, because "
+                         "constrained decoding is not implemented");
+}
+
+static latens_status choose_parsers(api_request *request, const api_turns *turns, latens_error *error) {
+    const server_config *config = request->config;
+    latens_reply_format *format = &request->reply_format;
+    *format = config->reply_format;
+    if (!turns->tools || turns->forbids_calls)
+        format->tool_call_parser = "none";
+    else if (!config->auto_tool_choice)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tools",
+                             "'tools' cannot be called: the server runs with --no-enable-auto-tool-choice");
+    else if (strcmp(format->tool_call_parser, "none") == 0)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tools",
+                             "'tools' cannot be called: the server has no parser for this model's calls; "
+                             "restart it with --tool-call-parser, or with a --chat-template that has tools");
+    LT_TRY(latens_chat_reply_format(config->chat, format, error));
+    if (format->has_special_tokens)
+        request->sampling.skip_special_tokens = false;
+    return LATENS_OK;
+}
+
+latens_status api_read_chat(api_request *request, json_object *body, const api_turns *turns,
+                            const char *length_field, latens_error *error) {
+    LT_TRY(api_read_sampling(request, body, error));
+    LT_TRY(lt_json_get_int(body, "max_tokens", 1, INT_MAX, &request->sampling.max_tokens, error));
+    LT_TRY(lt_json_get_int(body, length_field, 1, INT_MAX, &request->sampling.max_tokens, error));
+    bool parallel = !request->single_call, reasoning = true;
+    LT_TRY(lt_json_get_bool(body, "parallel_tool_calls", &parallel, error));
+    LT_TRY(lt_json_get_bool(body, "include_reasoning", &reasoning, error));
+    request->single_call = !parallel;
+    request->hides_reasoning = !reasoning;
+    request->prompts = API_NEW(request, api_prompt, 1);
+    if (!request->prompts)
+        return LT_FAIL_MEMORY(error);
+    request->prompt_count = 1;
+    LT_TRY(api_render(request, body, turns, request->prompts, error));
+    return choose_parsers(request, turns, error);
+}
+
+/* The reply. */
+
+static bool is_shown(const api_request *request, const latens_part *part, const api_cursor *cursor) {
+    if (part->kind == LATENS_PART_REASONING)
+        return !request->hides_reasoning;
+    return !(request->single_call && cursor->calls);
+}
+
+bool api_next_delta(const api_choice *choice, api_cursor *cursor, api_delta *delta) {
+    const latens_part *part;
+    while ((part = latens_parser_part(choice->parser, cursor->part)) &&
+           !is_shown(choice->request, part, cursor))
+        cursor->part++;
+    if (!part || (!part->complete && cursor->bytes == part->length))
+        return false;
+    *delta = (api_delta){.part = part,
+                         .index = cursor->shown,
+                         .call_index = cursor->calls,
+                         .text = part->text + cursor->bytes,
+                         .length = part->length - cursor->bytes,
+                         .opens = cursor->bytes == 0};
+    if (part->complete)
+        *cursor = (api_cursor){.part = cursor->part + 1,
+                               .shown = cursor->shown + 1,
+                               .calls = cursor->calls + (part->kind == LATENS_PART_TOOL_CALL)};
+    else
+        cursor->bytes = part->length;
+    return true;
+}
+
+bool api_has_calls(const api_choice *choice) {
+    api_cursor cursor = {0};
+    for (api_delta delta; !cursor.calls && api_next_delta(choice, &cursor, &delta);)
+        continue;
+    return cursor.calls;
+}
+
+bool api_owes_sign_of_life(const api_choice *choice) {
+    return choice->generated_count >= choice->generated_at_last_event + TOKENS_BETWEEN_SIGNS_OF_LIFE;
+}
+
+void api_write_call_id(const api_choice *choice, const api_delta *call, lt_buffer *out) {
+    if (call->part->id)
+        api_write_string(call->part->id, out);
+    else
+        lt_buffer_printf(out, "\"call_%s_%zu_%zu\"", choice->request->serial, choice->index,
+                         call->call_index);
+}

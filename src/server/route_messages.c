@@ -1,0 +1,294 @@
+/* POST /v1/messages and /v1/messages/count_tokens: Anthropic's Messages API. */
+#include "server/transcript.h"
+
+#include "base/util.h"
+
+/* The request. */
+
+static latens_status read_text_block(transcript *t, const json_object *block, latens_error *error) {
+    return api_has_type(block, "text") ? transcript_add_text(t, block, "text", error)
+                                       : transcript_refuse_type(block, "text", error);
+}
+
+/* Claude Code starts its system prompt with a block for Anthropic's accounting. It differs between requests,
+ * so no prefix would ever be found in the cache. */
+static latens_status read_system_block(transcript *t, const json_object *block, latens_error *error) {
+    static const char billing[] = "x-anthropic-billing-header:";
+    const char *text = json_object_get_string(lt_json_get(block, "text"));
+    return text && strncmp(text, billing, strlen(billing)) == 0 ? LATENS_OK
+                                                                : read_text_block(t, block, error);
+}
+
+static latens_status read_user_block(transcript *t, const json_object *block, latens_error *error) {
+    if (api_has_type(block, "tool_result")) {
+        LT_TRY(transcript_begin_result(t, block, "tool_use_id", error));
+        return transcript_read_content(t, block, "content", read_text_block, error);
+    }
+    if (!api_has_type(block, "text"))
+        return transcript_refuse_type(block, "text and tool_result", error);
+    transcript_continue(t, "user");
+    return transcript_add_text(t, block, "text", error);
+}
+
+static latens_status read_assistant_block(transcript *t, const json_object *block, latens_error *error) {
+    if (api_has_type(block, "text"))
+        return transcript_add_text(t, block, "text", error);
+    if (api_has_type(block, "thinking"))
+        return transcript_add_reasoning(t, block, "thinking", error);
+    if (api_has_type(block, "redacted_thinking")) /* which only Anthropic can read */
+        return LATENS_OK;
+    if (!api_has_type(block, "tool_use"))
+        return transcript_refuse_type(block, "text, thinking and tool_use", error);
+    json_object *input;
+    LT_TRY(lt_json_get_object(block, "input", &input, error));
+    return transcript_add_call(t, block, "id", "input", error);
+}
+
+static bool starts_with_result(const json_object *content) {
+    return json_object_is_type(content, json_type_array) &&
+           api_has_type(json_object_array_get_idx(content, 0), "tool_result");
+}
+
+/* Neighbours of the same role make one turn. A tool's result is a message of its own. */
+static latens_status read_message(transcript *t, const json_object *message, latens_error *error) {
+    static const struct {
+        const char *name;
+        transcript_reader *read_block;
+    } roles[] = {{"user", read_user_block}, {"assistant", read_assistant_block}, {"system", read_text_block}};
+    const json_object *role = lt_json_get(message, "role");
+    LT_TRY(lt_json_require(message, "content", error));
+    for (size_t i = 0; i < LT_COUNT(roles); i++) {
+        if (!lt_json_is(role, roles[i].name))
+            continue;
+        if (!starts_with_result(lt_json_get(message, "content")))
+            transcript_continue(t, roles[i].name);
+        return transcript_read_content(t, message, "content", roles[i].read_block, error);
+    }
+    return LT_FAIL_JSON(error, role, "role", "user, assistant or system");
+}
+
+static latens_status read_tool(transcript *t, const json_object *tool, latens_error *error) {
+    if (lt_json_get(tool, "type") && !api_has_type(tool, "custom"))
+        return transcript_refuse_type(tool, "tools with an input_schema", error);
+    return transcript_add_tool(t, tool, "input_schema", error);
+}
+
+static latens_status read_turns(transcript *t, const json_object *body, api_turns *turns,
+                                latens_error *error) {
+    const json_object *system = lt_json_get(body, "system");
+    if (system && !lt_json_is(system, ""))
+        transcript_begin(t, "system");
+    if (t->role)
+        LT_TRY(transcript_read_content(t, body, "system", read_system_block, error));
+    LT_TRY(lt_json_require(body, "messages", error));
+    LT_TRY(transcript_read_each(t, body, "messages", read_message, error));
+    if (!json_object_array_length(lt_json_get(body, "messages")))
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "messages", "'messages' must hold at least one message");
+    turns->continues = t->role && strcmp(t->role, "assistant") == 0 && !t->calls.length;
+    LT_TRY(transcript_read_each(t, body, "tools", read_tool, error));
+    return transcript_end(t, turns, error);
+}
+
+static latens_status read_thinking(json_object *body, latens_error *error) {
+    static const api_refusal refusals[] = {{"format", "[]"}};
+    json_object *thinking = NULL, *output = NULL;
+    const char *effort = NULL;
+    LT_TRY(lt_json_get_object(body, "thinking", &thinking, error));
+    LT_TRY(lt_json_get_object(body, "output_config", &output, error));
+    LT_TRY(api_refuse_fields(output, refusals, LT_COUNT(refusals), error));
+    LT_TRY(lt_json_get_string(output, "effort", &effort, NULL, error));
+    return thinking || effort ? api_set_thinking(body, !api_has_type(thinking, "disabled"), effort, error)
+                              : LATENS_OK;
+}
+
+static latens_status read_generation(api_request *request, json_object *body, api_turns *turns,
+                                     latens_error *error) {
+    static const api_refusal refusals[] = {
+        {"n", "[1]"}, {"output_format", "[]"}, {"mcp_servers", "[[]]"}, {"container", "[]"}};
+    json_object *choice = NULL;
+    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(lt_json_get_object(body, "tool_choice", &choice, error));
+    LT_TRY(api_read_tool_choice(lt_json_get(choice, "type"), turns, error));
+    LT_TRY(lt_json_get_bool(choice, "disable_parallel_tool_use", &request->single_call, error));
+    LT_TRY(api_rename_field(body, "stop_sequences", "stop", error));
+    return api_read_chat(request, body, turns, "max_tokens", error);
+}
+
+static latens_status write_count(api_request *request, json_object *body, const api_turns *turns,
+                                 lt_buffer *reply, latens_error *error) {
+    api_prompt prompt;
+    LT_TRY(api_render(request, body, turns, &prompt, error));
+    lt_buffer_printf(reply, "{\"input_tokens\":%zu}", prompt.count);
+    return LATENS_OK;
+}
+
+/* Only counts if there is a `count_reply`. */
+static latens_status translate(api_request *request, json_object *body, lt_buffer *count_reply,
+                               latens_error *error) {
+    LT_TRY(read_thinking(body, error));
+    transcript t = {0};
+    api_turns turns = {0};
+    latens_status status = read_turns(&t, body, &turns, error);
+    if (status == LATENS_OK)
+        status = count_reply ? write_count(request, body, &turns, count_reply, error)
+                             : read_generation(request, body, &turns, error);
+    transcript_free(&t);
+    return status;
+}
+
+static latens_status read_body(api_request *request, json_object *body, lt_buffer *reply,
+                               latens_error *error) {
+    (void)reply;
+    return translate(request, body, NULL, error);
+}
+
+/* The reply. */
+
+static const struct {
+    const char *type, *delta_type, *delta_key;
+} BLOCKS[] = {[LATENS_PART_CONTENT] = {"text", "text_delta", "text"},
+              [LATENS_PART_REASONING] = {"thinking", "thinking_delta", "thinking"},
+              [LATENS_PART_TOOL_CALL] = {"tool_use", "input_json_delta", "partial_json"}};
+
+/* A stream starts each block empty. Nothing checks a signature, but clients drop thinking without one. */
+static void write_block(const api_choice *choice, const api_delta *delta, bool empty, lt_buffer *out) {
+    const latens_part *part = delta->part;
+    const char *type = BLOCKS[part->kind].type;
+    lt_buffer_printf(out, "{\"type\":\"%s\",", type);
+    if (part->kind == LATENS_PART_TOOL_CALL) {
+        lt_buffer_puts(out, "\"id\":");
+        api_write_call_id(choice, delta, out);
+        lt_buffer_puts(out, ",\"name\":");
+        api_write_string(part->name, out);
+        lt_buffer_puts(out, ",\"input\":");
+        lt_buffer_puts(out, empty ? "{}" : part->text);
+    } else {
+        lt_buffer_printf(out, "\"%s\":", type);
+        lt_json_append_string(out, part->text, empty ? 0 : part->length);
+    }
+    if (part->kind == LATENS_PART_REASONING)
+        lt_buffer_printf(out, ",\"signature\":\"%s\"", empty ? "" : choice->request->serial);
+    lt_buffer_puts(out, "}");
+}
+
+static void write_stop(const api_choice *choice, lt_buffer *out) {
+    bool calls = api_has_calls(choice);
+    const char *reason = choice->finish == LATENS_FINISH_LENGTH ? "max_tokens"
+                         : calls                                ? "tool_use"
+                         : choice->stop_string                  ? "stop_sequence"
+                                                                : "end_turn";
+    lt_buffer_printf(out, "\"stop_reason\":\"%s\",\"stop_sequence\":", reason);
+    api_write_string(calls ? NULL : choice->stop_string, out);
+}
+
+/* Anthropic's input_tokens leave out those that came from the cache. */
+static void write_usage(const api_request *request, lt_buffer *out) {
+    api_usage usage = api_request_usage(request);
+    lt_buffer_printf(out,
+                     ",\"usage\":{\"input_tokens\":%zu,\"cache_creation_input_tokens\":0,"
+                     "\"cache_read_input_tokens\":%zu,\"output_tokens\":%zu}",
+                     usage.prompt - usage.cached, usage.cached, usage.generated);
+}
+
+/* Leaves the object open, and in it the array of blocks. */
+static void write_head(const api_request *request, lt_buffer *out) {
+    lt_buffer_printf(out,
+                     "{\"id\":\"%s\",\"type\":\"message\",\"role\":\"assistant\",\"model\":", request->id);
+    api_write_string(request->config->names.items[0], out);
+    write_usage(request, out);
+    lt_buffer_puts(out, ",\"content\":[");
+}
+
+static void write_reply(const api_request *request, lt_buffer *out) {
+    write_head(request, out);
+    api_cursor cursor = {0};
+    for (api_delta delta; api_next_delta(request->choices, &cursor, &delta);) {
+        api_separate(delta.index, out);
+        write_block(request->choices, &delta, false, out);
+    }
+    lt_buffer_puts(out, "],");
+    write_stop(request->choices, out);
+    lt_buffer_puts(out, "}");
+}
+
+static void begin_block_event(const char *type, const api_delta *delta, lt_buffer *out) {
+    api_begin_event(type, out);
+    lt_buffer_printf(out, ",\"index\":%zu", delta->index);
+}
+
+static void write_block_delta(const api_delta *delta, const char *type, const char *key, const char *text,
+                              size_t length, lt_buffer *out) {
+    begin_block_event("content_block_delta", delta, out);
+    lt_buffer_printf(out, ",\"delta\":{\"type\":\"%s\",\"%s\":", type, key);
+    lt_json_append_string(out, text, length);
+    lt_buffer_puts(out, "}");
+    api_end_event(out);
+}
+
+static void write_block_events(const api_choice *choice, const api_delta *delta, lt_buffer *out) {
+    latens_part_kind kind = delta->part->kind;
+    if (delta->opens) {
+        begin_block_event("content_block_start", delta, out);
+        lt_buffer_puts(out, ",\"content_block\":");
+        write_block(choice, delta, true, out);
+        api_end_event(out);
+    }
+    if (delta->length)
+        write_block_delta(delta, BLOCKS[kind].delta_type, BLOCKS[kind].delta_key, delta->text, delta->length,
+                          out);
+    if (!delta->part->complete)
+        return;
+    const char *signature = choice->request->serial;
+    if (kind == LATENS_PART_REASONING)
+        write_block_delta(delta, "signature_delta", "signature", signature, strlen(signature), out);
+    begin_block_event("content_block_stop", delta, out);
+    api_end_event(out);
+}
+
+static void write_chunk(api_choice *choice, lt_buffer *out) {
+    if (!choice->begun) {
+        api_begin_event("message_start", out);
+        lt_buffer_puts(out, ",\"message\":");
+        write_head(choice->request, out);
+        lt_buffer_puts(out, "],\"stop_reason\":null,\"stop_sequence\":null}");
+        api_end_event(out);
+    }
+    for (api_delta delta; api_next_delta(choice, &choice->written, &delta);)
+        write_block_events(choice, &delta, out);
+    if (!out->length && api_owes_sign_of_life(choice)) {
+        api_begin_event("ping", out);
+        api_end_event(out);
+    }
+}
+
+static void write_error(int http_status, const latens_error *error, lt_buffer *out) {
+    const char *type = http_status == 413   ? "request_too_large"
+                       : http_status >= 500 ? "api_error"
+                                            : api_error_type(http_status);
+    lt_buffer_puts(out, "{\"type\":\"error\",\"error\":");
+    api_write_error(type, http_status, error, out);
+    lt_buffer_puts(out, "}");
+}
+
+static void write_end(api_request *request, int http_status, const latens_error *failure, lt_buffer *out) {
+    if (failure) {
+        lt_buffer_puts(out, "event: error\ndata: ");
+        write_error(http_status, failure, out);
+        lt_buffer_puts(out, "\n\n");
+        return;
+    }
+    api_begin_event("message_delta", out);
+    lt_buffer_puts(out, ",\"delta\":{");
+    write_stop(request->choices, out);
+    lt_buffer_puts(out, "}");
+    write_usage(request, out);
+    api_end_event(out);
+    api_begin_event("message_stop", out);
+    api_end_event(out);
+}
+
+static const api_alias ALIASES[] = {{"prompt", "messages"}, {"stop", "stop_sequences"}, {0}};
+
+const api_route api_messages = {
+    read_body, "msg_", write_reply, write_chunk, write_end, .write_error = write_error, .aliases = ALIASES};
+const api_route api_count_tokens = {.read = translate, .write_error = write_error};
