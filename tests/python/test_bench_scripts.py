@@ -1,12 +1,14 @@
 """The scripts of bench/ run, and report what they measured. No time is judged."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import toy_model
+from serving import Server
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 
@@ -59,3 +61,51 @@ def test_a_refused_request_is_not_timed(build_dir, toy_checkpoint):
     result = run("startup.py", build_dir / "latens", "--model", toy_checkpoint, *flags)
     assert "First token" in result.stdout and "serve" not in result.stdout
     assert result.returncode == 1 and "a request failed" in result.stderr
+
+
+def score(server, folder, *arguments):
+    path = folder / "results.json"
+    result = run("accuracy.py", *arguments, "--base-url", f"{server.url}/v1", "--output-json", path)
+    assert result.returncode == 0, result.stderr
+    return json.loads(path.read_text())
+
+
+def saying(build_dir, folder, text):
+    toy_model.write_scripted_checkpoint(folder, None, [[text]])
+    return Server(build_dir, folder, *toy_model.FLAGS)
+
+
+def test_gsm8k_compares_final_numbers(build_dir, tmp_path):
+    problems = tmp_path / "problems.jsonl"
+    answers = ["7 #### 1200", "#### 1,200", "1200 #### 120", "#### -1200", "#### 7"]
+    lines = [json.dumps({"question": "How many?", "answer": answer}) for answer in answers]
+    problems.write_text("\ufeff" + "\r\n".join(lines))
+    with saying(build_dir, tmp_path, " It is 7.\n#### $1,200.00 in 7 days\n\nQuestion: 7?") as server:
+        results = score(server, tmp_path, "gsm8k", "--test", problems, "--train", problems)
+    assert [case["correct"] for case in results["cases"]] == [True, True, False, False, False]
+    assert results["accuracy"] == 0.4
+
+
+def test_passkey_finds_only_the_right_key(build_dir, tmp_path):
+    with saying(build_dir, tmp_path, f"~{random.Random(3).randrange(10_000, 100_000)}.") as server:
+        (length,) = score(server, tmp_path, "passkey", "--tokens", 900, "--trials", 3, "--seed", 3)["lengths"]
+    assert [(case["depth"], case["correct"]) for case in length["cases"]] == [
+        (0, True),
+        (0.5, False),
+        (1, False),
+    ]
+    assert all(820 < case["prompt_tokens"] <= 900 for case in length["cases"])
+
+
+def test_loglikelihood_weighs_documents_by_their_tokens(serve_toy, tmp_path):
+    texts = {tmp_path / "a.txt": "The lazy dog. " * 20, tmp_path / "b.txt": "你好"}
+    for path, text in texts.items():
+        path.write_text(text)
+    with serve_toy("--max-model-len", 512) as server:
+        results = score(server, tmp_path, "loglikelihood", *texts)
+        choices = server.complete([*texts.values()], max_tokens=0, echo=True, logprobs=0)["choices"]
+        refused = run("accuracy.py", "passkey", "--base-url", f"{server.url}/v1")
+    scores = [value for choice in choices for value in choice["logprobs"]["token_logprobs"][1:]]
+    assert results["tokens"] == len(scores)
+    assert abs(results["nats_per_token"] - sum(scores) / len(scores)) < 1e-4
+    assert refused.returncode == 1 and "answered 400" in refused.stderr and not refused.stdout
