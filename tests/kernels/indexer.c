@@ -13,14 +13,27 @@ typedef struct scores_shape {
     bool fp8;
 } scores_shape;
 
-/* The kernel may have left anything in the scores that a query does not see. */
+static float typical_score(rig *r, const lt_index_scores_args *args, const lt_visible *visible) {
+    double squares = 0, count = 0;
+    for (int t = 0; t < args->tokens; t++) {
+        const float *scores = rig_host(r, lt_row(args->scores, t));
+        count += visible[t].end - visible[t].first;
+        for (int p = visible[t].first; p < visible[t].end; p++)
+            squares += (double)scores[p] * scores[p];
+    }
+    return (float)sqrt(squares / count);
+}
+
+/* The kernel may have left anything in the scores that a query does not see. They get a typical size, since
+ * errors are judged against a row's RMS, and a query may see just one score in which the heads cancel. */
 static void clear_unseen(rig *r, const lt_index_scores_args *args) {
     const lt_visible *visible = rig_host(r, args->batch.visible + args->first_token);
+    float typical = typical_score(r, args, visible);
     for (int t = 0; t < args->tokens; t++) {
         float *scores = rig_host(r, lt_row(args->scores, t));
         for (int p = 0; p < args->scores.stride; p++)
             if (p < visible[t].first || p >= visible[t].end)
-                scores[p] = NAN;
+                scores[p] = typical;
     }
 }
 
@@ -180,6 +193,8 @@ void check_indexer(void) {
         {13, 2048, 2054, .step = 1},
         {13, 100, 700, .step = 60, .first = 3},
         {1, 2048, 70001},
+        {2, 100, 200003, .step = 9, .first = 33001},
+        {7, 4000, 20000, .first = 6},
         {300, 37, 1500, .step = 99, .first = 130},
         {7, 5000, 9001, .step = 700},
         {0, 16, 100},

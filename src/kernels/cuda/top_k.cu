@@ -1,20 +1,22 @@
 /* Choosing each query's best positions, and turning them into slots.
  *
  * A block finds the k-th best rank digit by digit, from histograms, and then copies out what reaches it, in
- * order. The first digit usually leaves few enough candidates for shared memory, so scores are read twice.
- * When rows are few and long, several blocks each choose k from a part of one, and the last to finish chooses
- * among those. */
+ * order. That costs dozens of instructions a score, so a long row is first cut to a shortlist that is sure to
+ * hold its best k, in two passes of a few instructions each. When rows are few and very long, several blocks
+ * each choose k from a part of one, and the last to finish chooses among those. */
 #include "kernels/cuda/index_scores.cuh"
 #include "kernels/cuda/operations.h"
 
 enum {
     THREADS = 1024,
-    LONG_RUN = 8,  /* neighbouring candidates that a thread takes at a time */
-    SHORT_RUN = 4, /* the same in the shortlist */
+    RUN = 4, /* neighbouring scores in one load */
     DIGIT_BITS = 12,
     BINS = 1 << DIGIT_BITS,
+    CLASSES = THREADS * RUN,
     SHORTLIST = 6144,
-    SPLIT_LENGTH = 16384 /* one block is faster than two rounds for rows up to this long */
+    WORD_BITS = 32,
+    NARROW_LENGTH = 8192, /* shorter rows are faster without a shortlist */
+    SPLIT_LENGTH = 98304  /* shorter rows are faster in one round */
 };
 
 /* Entries `first` to `end` - 1, in rising order of position. `scores` is aligned to 16 bytes, and can be read
@@ -23,6 +25,10 @@ struct candidates {
     float *scores;
     int32_t *positions; /* or NULL, if they are the indices */
     int first, end;
+
+    __device__ int position(int index) const {
+        return positions ? positions[index] : index;
+    }
 };
 
 /* What is known of the k-th best rank: all but its last `unknown_bits`, which are zero in `rank`. */
@@ -36,26 +42,26 @@ struct selection_memory {
     int bins[BINS];
     float scores[SHORTLIST];
     int32_t positions[SHORTLIST];
+    uint32_t marks[THREADS];
     cut found;
 };
 
-/* Ranks the RUN candidates from `index` on. Returns which of them exist, one bit each. */
-template <int RUN> LT_DEVICE uint32_t read_ranks(const candidates &list, int index, uint32_t (&ranks)[RUN]) {
-    if (index >= list.end)
-        return 0;
-#pragma unroll
-    for (int i = 0; i < RUN; i += 4) {
-        float4 scores = *(const float4 *)(list.scores + index + i);
-        ranks[i] = lt_score_rank(scores.x);
-        ranks[i + 1] = lt_score_rank(scores.y);
-        ranks[i + 2] = lt_score_rank(scores.z);
-        ranks[i + 3] = lt_score_rank(scores.w);
-    }
-    return ((1u << min(list.end - index, RUN)) - 1) & ~0u << max(list.first - index, 0);
+/* Which of the 32 entries from `index` on are in the list, one bit each. */
+LT_DEVICE uint32_t present_from(const candidates &list, int index) {
+    auto below = [&](int bound) { return __funnelshift_lc(~0u, 0, max(bound - index, 0)); };
+    return below(list.end) & ~below(list.first);
+}
+
+/* A run that lies past the end reads as -inf. */
+LT_DEVICE void read_run(const candidates &list, int index, float (&scores)[RUN]) {
+    float4 run = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    if (index < list.end)
+        run = *(const float4 *)(list.scores + index);
+    memcpy(scores, &run, sizeof run);
 }
 
 /* Learns the next digit of the cut. */
-template <int RUN> LT_DEVICE cut refine(selection_memory &shared, const candidates &list, int k, cut known) {
+LT_DEVICE cut refine(selection_memory &shared, const candidates &list, int k, cut known) {
     constexpr int OWN_BINS = BINS / THREADS;
     int shift = max(known.unknown_bits - DIGIT_BITS, 0);
     uint32_t digits = 1u << (known.unknown_bits - shift);
@@ -63,10 +69,12 @@ template <int RUN> LT_DEVICE cut refine(selection_memory &shared, const candidat
         shared.bins[i] = 0;
     __syncthreads();
     for (int index = (list.first & -RUN) + threadIdx.x * RUN; index < list.end; index += THREADS * RUN) {
-        uint32_t ranks[RUN], present = read_ranks(list, index, ranks);
+        float scores[RUN];
+        read_run(list, index, scores);
+        uint32_t present = present_from(list, index);
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
-            uint32_t digit = (ranks[i] ^ known.rank) >> shift;
+            uint32_t digit = (lt_score_rank(scores[i]) ^ known.rank) >> shift;
             if (digit < digits && present >> i & 1)
                 atomicAdd(&shared.bins[digit], 1);
         }
@@ -77,58 +85,137 @@ template <int RUN> LT_DEVICE cut refine(selection_memory &shared, const candidat
     for (int i = 0; i < OWN_BINS; i++)
         own += counts[i] = shared.bins[lowest + i];
     int above = known.above + lt_block_sum_before(own, total);
+    if (above < k && above + own >= k) {
 #pragma unroll
-    for (int i = OWN_BINS - 1; i >= 0; above += counts[i--])
-        if (above < k && above + counts[i] >= k)
-            shared.found = {known.rank | (uint32_t)(lowest + i) << shift, shift, above, counts[i]};
+        for (int i = OWN_BINS - 1; i >= 0; above += counts[i--])
+            if (above < k)
+                shared.found = {known.rank | (uint32_t)(lowest + i) << shift, shift, above, counts[i]};
+    }
     __syncthreads();
     return shared.found;
 }
 
+/* Refines the cut until at most k + `slack` candidates reach it, or only ties are left. */
+LT_DEVICE cut find_cut(selection_memory &shared, const candidates &list, int k, int slack) {
+    cut known = {0, 32};
+#pragma unroll 1
+    do
+        known = refine(shared, list, k, known);
+    while (known.unknown_bits && known.above + known.level > k + slack);
+    return known;
+}
+
 /* Copies to `to` the candidates above `rank`, and the first `ties` of those at it. Its scores may be NULL. */
-template <int RUN>
 LT_DEVICE void keep(const candidates &list, uint32_t rank, int ties, const candidates &to) {
     int kept = to.first;
     for (int round = list.first & -RUN; round < list.end; round += THREADS * RUN) {
         int index = round + threadIdx.x * RUN, totals;
-        uint32_t ranks[RUN] = {}, present = read_ranks(list, index, ranks), above = 0, level = 0;
+        float scores[RUN];
+        read_run(list, index, scores);
+        uint32_t present = present_from(list, index), above = 0, level = 0;
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
-            above |= (uint32_t)(ranks[i] > rank) << i;
-            level |= (uint32_t)(ranks[i] == rank) << i;
+            above |= (uint32_t)(lt_score_rank(scores[i]) > rank) << i & present;
+            level |= (uint32_t)(lt_score_rank(scores[i]) == rank) << i & present;
         }
-        above &= present;
-        level &= present;
         int before = lt_block_sum_before(__popc(level) << 16 | __popc(above), totals);
         int place = kept + (before & 0xffff) + min(before >> 16, ties), own_ties = ties - (before >> 16);
-        for (uint32_t left = own_ties > 0 ? above | level : above; left; left &= left - 1) {
-            int i = __ffs(left) - 1;
-            if (level >> i & 1 && own_ties-- <= 0)
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            if (!(above >> i & 1) && !(level >> i & 1 && own_ties-- > 0))
                 continue;
             if (to.scores)
-                to.scores[place] = list.scores[index + i];
-            to.positions[place++] = list.positions ? list.positions[index + i] : index + i;
+                to.scores[place] = scores[i];
+            to.positions[place++] = list.position(index + i);
         }
         kept += (totals & 0xffff) + min(totals >> 16, ties);
         ties = max(ties - (totals >> 16), 0);
     }
 }
 
+/* A score that at least k candidates reach, or NaN. Candidates are dealt out to classes in turn, and the k-th
+ * best of the classes' maxima is such a score. For k = CLASSES / 2, about 1.5 k reach it at any length.
+ * Reading backwards leaves the start of the row in the L2 cache for the next pass. */
+LT_DEVICE float lower_bound(selection_memory &shared, const candidates &list, int k) {
+    constexpr int AT_ONCE = 8;
+    int column = threadIdx.x * RUN;
+    float4 best = {NAN, NAN, NAN, NAN};
+    for (int index = (list.end & -RUN) - RUN - column; index >= list.first; index -= AT_ONCE * CLASSES) {
+        float4 runs[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            runs[i] = index - i * CLASSES >= list.first ? *(const float4 *)(list.scores + index - i * CLASSES)
+                                                        : best;
+#pragma unroll
+        for (float4 run : runs)
+            best = {fmaxf(best.x, run.x), fmaxf(best.y, run.y), fmaxf(best.z, run.z), fmaxf(best.w, run.w)};
+    }
+    *(float4 *)(shared.scores + column) = best;
+    uint32_t rank = find_cut(shared, {shared.scores, NULL, 0, CLASSES}, k, k / 8).rank;
+    return __uint_as_float(rank >> 31 ? rank ^ 0x80000000u : ~rank); /* undoes lt_score_rank */
+}
+
+/* Marks the scores that are not below `bound`, among the warp's 32 for each lane from `index` on. The warp
+ * reads them in order, and a lane gets the marks of 32 neighbours. */
+LT_DEVICE uint32_t mark(selection_memory &shared, const candidates &list, int index, float bound) {
+    constexpr int BYTES = WORD_BITS / 8, BYTE_RUNS = 8 / RUN;
+    int lane = threadIdx.x % LT_WARP;
+    float scores[BYTES][BYTE_RUNS][RUN];
+#pragma unroll
+    for (int byte = 0; byte < BYTES; byte++)
+#pragma unroll
+        for (int run = 0; run < BYTE_RUNS; run++)
+            read_run(list, index + (byte * LT_WARP + lane) * 8 + run * RUN, scores[byte][run]);
+    uint8_t *bytes = (uint8_t *)&shared.marks[threadIdx.x - lane];
+#pragma unroll
+    for (int byte = 0; byte < BYTES; byte++) {
+        uint32_t marks = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (!(scores[byte][i / RUN][i % RUN] < bound))
+                marks |= 1 << i;
+        bytes[byte * LT_WARP + lane] = (uint8_t)marks;
+    }
+    __syncwarp();
+    return shared.marks[threadIdx.x];
+}
+
+LT_DEVICE void copy_word_async(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(lt_shared_address(to)), "l"(from)
+                 : "memory");
+}
+
+/* The candidates that may be among the best k, in shared memory, or `list` itself if they do not fit. */
+LT_DEVICE candidates narrow(selection_memory &shared, const candidates &list, int k) {
+    float bound = lower_bound(shared, list, k);
+    int count = 0;
+    for (int round = list.first & -RUN; round < list.end; round += THREADS * WORD_BITS) {
+        int index = round + threadIdx.x * WORD_BITS, total;
+        uint32_t marks =
+            mark(shared, list, index - threadIdx.x % LT_WARP * WORD_BITS, bound) & present_from(list, index);
+        int place = count + lt_block_sum_before(__popc(marks), total);
+        count += total;
+        if (count > SHORTLIST)
+            return list;
+        for (; marks; marks &= marks - 1)
+            shared.positions[place++] = index + __ffs(marks) - 1;
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+        copy_word_async(&shared.scores[i], &list.scores[shared.positions[i]]);
+        shared.positions[i] = list.position(shared.positions[i]);
+    }
+    lt_commit_copies();
+    lt_wait_for_copies<0>();
+    return {shared.scores, shared.positions, 0, count};
+}
+
 /* The best k of at least k candidates. */
 LT_DEVICE void choose(selection_memory &shared, candidates list, int k, candidates to) {
-    cut known = {0, 32, 0, list.end - list.first};
-    do
-        known = refine<LONG_RUN>(shared, list, k, known);
-    while (known.unknown_bits && known.above + known.level > SHORTLIST);
-    if (!known.unknown_bits) {
-        keep<LONG_RUN>(list, known.rank, k - known.above, to);
-        return;
-    }
-    candidates shortlist = {shared.scores, shared.positions, 0, known.above + known.level};
-    keep<LONG_RUN>(list, known.rank, known.level, shortlist);
-    while (known.unknown_bits)
-        known = refine<SHORT_RUN>(shared, shortlist, k, known);
-    keep<SHORT_RUN>(shortlist, known.rank, k - known.above, to);
+    if (list.end - list.first > NARROW_LENGTH && k < CLASSES)
+        list = narrow(shared, list, k);
+    cut known = find_cut(shared, list, k, 0);
+    keep(list, known.rank, k - known.above, to);
 }
 
 /* With p parts the two rounds read length / p and p * k candidates, which is least when they are equal. */
@@ -173,7 +260,7 @@ void lt_cuda_top_k(lt_exec exec, const lt_top_k_args *args) {
     if (!args->tokens || !args->k)
         return;
     size_t room = exec.scratch_bytes / 4 / sizeof(float) / args->tokens / args->k;
-    int most = (int)LT_MIN((size_t)(2 * exec.device->processors / args->tokens), room);
+    int most = (int)LT_MIN((size_t)(exec.device->processors / args->tokens), room);
     int parts = parts_for(args->scores.stride, args->k, most);
     candidates finalists = {};
     if (parts > 1) {
