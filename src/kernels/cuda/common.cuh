@@ -125,6 +125,16 @@ LT_DEVICE float2 lt_unpack_bf16(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
+/* Bytes 2 * pair and 2 * pair + 1 of a word of e4m3, as two bf16. That is exact, but for NaN, which becomes
+ * 480. Moved into the fields of a bf16, an e4m3 is 2^120 times too small, subnormals too. */
+LT_DEVICE uint32_t lt_widen_e4m3_pair(uint32_t bytes, int pair) {
+    uint32_t halves; /* each a byte with its sign extended */
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(bytes), "r"(pair ? 0xb3a2 : 0x9180));
+    halves = halves << 4 & 0x87f087f0u;
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(halves) : "r"(0x7b807b80u), "r"(0x80008000u));
+    return halves;
+}
+
 /* One instruction, good to 22 bits. Results too small to be normal become zero. */
 LT_DEVICE float lt_fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -148,6 +148,8 @@ static void add_mlps(lt_exec &exec, mlp_products &products, const lt_feed_forwar
     lt_product_part &first = lt_add_part(products.inner, mlp.gate, args.input, inner);
     lt_product_part &second = lt_add_part(products.down, mlp.down, inner, output);
     first.up = mlp.up.data;
+    first.up_scales = mlp.up.scales;
+    first.limit = experts && args.expert_limit > 0 ? args.expert_limit : INFINITY;
     if (!experts)
         return;
     first.groups = second.groups = experts;

@@ -39,7 +39,8 @@ void lt_cuda_linear(lt_exec exec, const lt_linear_args *args) {
     }
     if (args->norm.weight && !(args->dtype == LT_BF16 && lt_fuses_norm(product)))
         normalize_first(exec, *args, product);
-    if (args->tokens > OWN_TOKENS && lt_suits_tensor_cores(product))
+    if (args->tokens > OWN_TOKENS && product.parts[0].weight.dtype == LT_BF16 &&
+        lt_suits_tensor_cores(product))
         offer_to_library(exec.device, product);
     lt_multiply(exec.device, lt_choose_product_kernel(exec.device, product), product);
 }

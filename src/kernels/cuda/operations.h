@@ -27,6 +27,7 @@ void lt_cuda_regroup(lt_exec exec, const lt_regroup_args *args);
 void lt_cuda_nominate(lt_exec exec, const lt_nominate_args *args);
 void lt_cuda_elect(lt_exec exec, const lt_elect_args *args);
 void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
+void lt_cuda_quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales);
 void lt_cuda_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                          float deviation);
 void lt_cuda_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum);

@@ -5,9 +5,11 @@
 enum { FUSED_NORM_TOKENS = 2, FUSED_NORM_COLUMNS = 8192 };
 
 bool lt_suits_tensor_cores(const lt_product &product) {
+    lt_dtype dtype = product.parts[0].weight.dtype == LT_E4M3 ? LT_E4M3 : LT_BF16;
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
-        bool weights = part.weight.dtype == LT_BF16 && !part.transposed && part.weight.columns % 8 == 0 &&
+        bool weights = part.weight.dtype == dtype && !part.transposed &&
+                       part.weight.columns * lt_dtype_bytes(dtype) % 16 == 0 &&
                        ((uintptr_t)part.weight.data | (uintptr_t)part.up) % 16 == 0;
         bool inputs = part.input.dtype == LT_BF16 && lt_rows_aligned(part.input) && part.input_step % 8 == 0;
         if (!weights || !(inputs || product.norm.weight))
@@ -41,13 +43,14 @@ static bool fills_device(const lt_device *device, lt_product product, lt_product
 /* An expert's weights are read once if its tokens fit a tile, so the tile leaves room above the mean. */
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product, int experts) {
     int mean = product.routing.pairs / experts;
+    lt_dtype weights = product.parts[0].weight.dtype;
     if (product.tokens <= 4)
-        return lt_mma_product_kernel(LT_MMA_8_TOKENS);
+        return lt_mma_product_kernel(LT_MMA_8_TOKENS, weights);
     if (mean <= 9)
-        return lt_mma_product_kernel(LT_MMA_16_TOKENS);
+        return lt_mma_product_kernel(LT_MMA_16_TOKENS, weights);
     if (lt_suits_wgmma(device, product))
         return lt_wgmma_product_kernel();
-    return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
+    return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS, weights);
 }
 
 lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
@@ -56,14 +59,17 @@ lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_pro
     for (int p = 0; p < product.part_count; p++)
         if (product.parts[p].pairs_per_input)
             return choose_for_experts(device, product, product.parts[p].groups);
+    lt_dtype weights = product.parts[0].weight.dtype;
     if (product.tokens > 16 && lt_suits_wgmma(device, product) &&
         fills_device(device, product, lt_wgmma_product_kernel()))
         return lt_wgmma_product_kernel();
-    if (product.tokens > 64 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS)))
-        return lt_mma_product_kernel(LT_MMA_128_TOKENS);
-    if (product.tokens > 16 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS)))
-        return lt_mma_product_kernel(LT_MMA_64_TOKENS);
-    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS);
+    if (product.tokens > 64 &&
+        fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS, weights)))
+        return lt_mma_product_kernel(LT_MMA_128_TOKENS, weights);
+    if (product.tokens > 16 &&
+        fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS, weights)))
+        return lt_mma_product_kernel(LT_MMA_64_TOKENS, weights);
+    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS, weights);
 }
 
 void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product) {

@@ -25,6 +25,9 @@ struct lt_product_part {
      * p / pairs_per_input and writes output row p. */
     int pairs_per_input;
 
+    const float *up_scales; /* as weight.scales, where each group's follow the last group's */
+    float limit;            /* with `up`: as lt_feed_forward_args.expert_limit, but infinite for none */
+
     int row_tiles, token_tiles; /* set by lt_multiply */
 };
 
@@ -66,7 +69,7 @@ static inline lt_product_part &lt_add_part(lt_product &product, lt_weight weight
     return part;
 }
 
-/* Whether weights and inputs are bf16 in aligned rows. */
+/* Whether inputs are bf16, weights all bf16 or all e4m3, and the rows of both aligned. */
 bool lt_suits_tensor_cores(const lt_product &product);
 
 /* The fastest kernel that can compute the product. */
@@ -80,7 +83,7 @@ void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
 enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
-lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
+lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile, lt_dtype weights);
 lt_product_kernel lt_wgmma_product_kernel();
 bool lt_suits_wgmma(const lt_device *device,
                     const lt_product &product); /* given that it suits tensor cores */
@@ -160,7 +163,20 @@ template <int ROWS> struct lt_tile_weights {
     }
 };
 
-LT_DEVICE float lt_swiglu(float gate, float up) {
+/* The scales, block by block, of the first or second half of a tile of `rows` e4m3 weight rows. */
+LT_DEVICE const float *lt_tile_scales(const lt_tile &tile, int rows, bool second) {
+    const lt_product_part &part = *tile.part;
+    auto blocks = [](unsigned elements) { return (elements + LT_BLOCK - 1) / LT_BLOCK; };
+    unsigned row = min(tile.first_row + (second && !part.up ? rows / 2 : 0), part.weight.rows - 1);
+    return (second && part.up ? part.up_scales : part.weight.scales) +
+           (tile.group * blocks(part.weight.rows) + row / LT_BLOCK) * blocks(part.weight.columns);
+}
+
+/* A NaN stays one. */
+LT_DEVICE float lt_swiglu(float gate, float up, float limit) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(limit));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(-limit));
     return __fdividef(gate, 1 + __expf(-gate)) * up;
 }
 
@@ -175,7 +191,8 @@ LT_DEVICE void lt_write_tile(const lt_product &product, const lt_tile &tile, con
     lt_rows output = lt_rows_at(part.output, 0, tile.group * part.output_step + row);
     float bias = part.bias ? part.bias[row] : 0;
     for (int i = threadIdx.x >> shift; i < tile.count; i += blockDim.x >> shift) {
-        float value = part.up ? lt_swiglu(sum(i, own), sum(i, own + ROWS / 2)) : sum(i, own) + bias;
+        float value =
+            part.up ? lt_swiglu(sum(i, own), sum(i, own + ROWS / 2), part.limit) : sum(i, own) + bias;
         /* An element has one writer. The atomic only spares it the trip to read the old value. */
         if (product.accumulate)
             atomicAdd((float *)output.data + targets[i] * output.stride, value);

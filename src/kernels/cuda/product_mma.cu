@@ -1,30 +1,47 @@
-/* bf16 products on the tensor cores of sm_80 and later, one tile for each block.
+/* Products on the bf16 tensor cores of sm_80 and later, one tile for each block.
  *
  * Weights are the 16-row operand of the instruction and tokens the 8-row one, so few tokens waste little.
  * Both stream through a ring of stages in shared memory. Tiles for few tokens are short and deep, and their
  * warps split the columns: that gives even a small weight enough blocks, each with most of its bytes in
  * flight at once. A block fills its ring with weights before it waits for the kernel that computes its input.
- */
+ *
+ * Weights in e4m3 stay so in the ring. They are widened in registers, which is exact, and their scales
+ * multiply the sums in fp32. */
 #include "kernels/cuda/octets.cuh"
 #include "kernels/cuda/product.cuh"
 
 enum { WARPS = 8, THREADS = WARPS * LT_WARP };
 
+/* One operand's rows in a stage, made of 16-byte pieces. An XOR spreads the rows over the banks, for readers
+ * that take SPREAD neighbouring pieces of each. */
+template <int COLUMNS, int ELEMENT_BYTES_, int SPREAD> struct stage_rows {
+    static constexpr int ELEMENT_BYTES = ELEMENT_BYTES_, ROW_BYTES = COLUMNS * ELEMENT_BYTES;
+    static constexpr int PIECES = ROW_BYTES / 16;
+    static_assert(PIECES >= 8, "the XOR stays within a row");
+
+    LT_DEVICE unsigned swizzle(unsigned row) {
+        return row * SPREAD % 8;
+    }
+
+    LT_DEVICE unsigned offset(unsigned row, unsigned piece) {
+        return row * ROW_BYTES + (piece ^ swizzle(row)) * 16;
+    }
+};
+
 /* A stage holds COLUMNS columns of the tile. The warps form a ROW_WARPS x TOKEN_WARPS x COLUMN_WARPS grid. */
-template <int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_, int TOKEN_WARPS_> struct tiling {
+template <lt_dtype WEIGHTS, int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_,
+          int TOKEN_WARPS_>
+struct tiling {
+    static constexpr bool FP8 = WEIGHTS == LT_E4M3;
     static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, COLUMNS = COLUMNS_, STAGES = STAGES_;
     static constexpr int ROW_WARPS = ROW_WARPS_, TOKEN_WARPS = TOKEN_WARPS_;
-    static constexpr int COLUMN_WARPS = WARPS / ROW_WARPS / TOKEN_WARPS;
+    static constexpr int COLUMN_WARPS = WARPS / ROW_WARPS / TOKEN_WARPS,
+                         SLICE_COLUMNS = COLUMNS / COLUMN_WARPS;
     static constexpr int ROW_FRAGMENTS = ROWS / ROW_WARPS / 16, TOKEN_FRAGMENTS = TOKENS / TOKEN_WARPS / 8;
-    static constexpr int OCTETS = COLUMNS / LT_OCTET, ROW_BYTES = 2 * COLUMNS;
-    static constexpr int ROWS_PER_COPY = THREADS / OCTETS; /* when each thread copies one octet */
     static constexpr int SUM_PITCH = ROWS + 4;
     static constexpr bool FUSES_NORM = TOKENS == 8;
-
-    /* Where an octet lies within a stage. The XOR puts eight rows' octets in different banks. */
-    LT_DEVICE unsigned offset(unsigned row, unsigned octet) {
-        return row * ROW_BYTES + (octet ^ row % 8) * 16;
-    }
+    using weight_rows = stage_rows<COLUMNS, FP8 ? 1 : 2, 1>;
+    using input_rows = stage_rows<COLUMNS, 2, FP8 ? 2 : 1>;
 };
 
 /* Shared memory is the weights' ring, then the inputs'. A normalised input has a stage for every step. */
@@ -52,27 +69,27 @@ LT_DEVICE void copy_with_policy(uint32_t line, uint32_t swizzle, const void *fro
                  : "memory");
 }
 
-/* One thread's share in filling a ring whose stages have up to ROWS rows. */
-template <typename T, int ROWS> struct ring_filler {
-    static constexpr int COPIES = (ROWS + T::ROWS_PER_COPY - 1) / T::ROWS_PER_COPY;
-    const lt_bf16 *sources[COPIES];
+/* One thread's share in filling a ring whose stages have up to ROWS rows, laid out as R. */
+template <typename R, int ROWS, int STAGES> struct ring_filler {
+    static constexpr int ROWS_PER_COPY = THREADS / R::PIECES; /* when each thread copies one piece */
+    static constexpr int COPIES = (ROWS + ROWS_PER_COPY - 1) / ROWS_PER_COPY;
+    const char *sources[COPIES];
     uint32_t ring;
-    int stage_bytes, rows, columns;
+    int stage_bytes, rows, source_bytes;
     uint64_t policy;
 
     template <typename Source>
-    __device__ ring_filler(uint32_t ring, int stage_rows, int rows, int columns, bool read_once,
-                           Source source)
-        : ring(ring), stage_bytes(stage_rows * T::ROW_BYTES), rows(rows), columns(columns),
-          policy(cache_policy(read_once)) {
+    __device__ ring_filler(uint32_t ring, int capacity, int rows, int columns, bool read_once, Source source)
+        : ring(ring), stage_bytes(capacity * R::ROW_BYTES), rows(rows),
+          source_bytes(columns * R::ELEMENT_BYTES), policy(cache_policy(read_once)) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
-            sources[i] = has(i) ? (const lt_bf16 *)source(row(i)) : NULL;
+            sources[i] = has(i) ? (const char *)source(row(i)) : NULL;
     }
 
     LT_DEVICE unsigned row(int copy) {
         __builtin_assume(threadIdx.x < THREADS);
-        return threadIdx.x / T::OCTETS + copy * T::ROWS_PER_COPY;
+        return threadIdx.x / R::PIECES + copy * ROWS_PER_COPY;
     }
 
     __device__ __forceinline__ bool has(int copy) const {
@@ -80,16 +97,39 @@ template <typename T, int ROWS> struct ring_filler {
     }
 
     __device__ __forceinline__ void fill(unsigned step) const {
-        if (step * T::COLUMNS >= columns)
+        if (step * R::ROW_BYTES >= source_bytes)
             return;
-        unsigned octet = threadIdx.x % T::OCTETS, column = step * T::COLUMNS + octet * LT_OCTET;
-        uint32_t first = ring + step % T::STAGES * stage_bytes + octet * 16;
-        bool present = column < columns;
+        unsigned own = threadIdx.x % R::PIECES * 16, byte = step * R::ROW_BYTES + own;
+        uint32_t first = ring + step % STAGES * stage_bytes + own;
+        bool present = byte < source_bytes;
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
             if (has(i))
-                copy_with_policy(first + row(i) * T::ROW_BYTES, row(i) % 8 * 16,
-                                 sources[i] + (present ? column : 0), present, policy);
+                copy_with_policy(first + row(i) * R::ROW_BYTES, R::swizzle(row(i)) * 16,
+                                 sources[i] + (present ? byte : 0), present, policy);
+    }
+};
+
+/* The scales of the tile's two halves in one warp's slice of each step, fetched a step ahead. */
+template <typename T> struct scale_reader {
+    static_assert(!T::FP8 || LT_BLOCK % T::SLICE_COLUMNS == 0, "a slice lies within a block");
+    const float *halves[2];
+    unsigned column, last_column;
+    float2 ahead = {};
+
+    __device__ scale_reader(const lt_tile &tile, int slice)
+        : halves{lt_tile_scales(tile, T::ROWS, false), lt_tile_scales(tile, T::ROWS, true)},
+          column(slice * T::SLICE_COLUMNS), last_column(tile.part->weight.columns - 1) {
+        next();
+    }
+
+    __device__ __forceinline__ float2 next() {
+        float2 scales = ahead;
+        unsigned block = min(column, last_column) / LT_BLOCK;
+        if (T::FP8)
+            ahead = {__ldg(halves[0] + block), __ldg(halves[1] + block)};
+        column += T::COLUMNS;
+        return scales;
     }
 };
 
@@ -102,28 +142,74 @@ template <typename T> struct warp_sums {
     int slice = warp / (T::ROW_WARPS * T::TOKEN_WARPS); /* of a stage's columns */
 
     /* Tokens past `count` repeat the last. A token's sums depend on no other's row. */
-    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count) {
-        constexpr int SLICE_OCTETS = T::OCTETS / T::COLUMN_WARPS;
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, float2 scales) {
         if (first_token >= count)
             return;
 #pragma unroll
-        for (int k = 0; k < SLICE_OCTETS; k += 4) {
-            int octet = slice * SLICE_OCTETS + k;
-            uint32_t a[4], b[T::TOKEN_FRAGMENTS][4];
+        for (int k = 0; k < T::SLICE_COLUMNS; k += 32) {
+            if constexpr (T::FP8)
+                add_e4m3(weights, inputs, count, slice * T::SLICE_COLUMNS + k, scales);
+            else
+                add_bf16(weights, inputs, count, slice * T::SLICE_COLUMNS + k);
+        }
+    }
+
+    /* Pieces `piece` and `piece` + 1 of the 16 rows of fragment r. */
+    __device__ __forceinline__ void load_weights(uint32_t (&to)[4], uint32_t weights, int r,
+                                                 int piece) const {
+        lt_load_matrices(to, weights + (first_row + 16 * r) * T::weight_rows::ROW_BYTES +
+                                 T::weight_rows::offset(lane % 16, piece + lane / 16));
+    }
+
+    /* These two add 32 columns. */
+    __device__ __forceinline__ void add_bf16(uint32_t weights, uint32_t inputs, int count, unsigned column) {
+        uint32_t a[4], b[T::TOKEN_FRAGMENTS][4];
 #pragma unroll
-            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-                lt_load_matrices(b[t], inputs + T::offset(min(first_token + 8 * t + lane % 8, count - 1),
-                                                          octet + lane / 8));
+        for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+            lt_load_matrices(b[t],
+                             inputs + T::input_rows::offset(min(first_token + 8 * t + lane % 8, count - 1),
+                                                            column / 8 + lane / 8));
 #pragma unroll
-            for (int half = 0; half < 4; half += 2)
+        for (int half = 0; half < 4; half += 2)
 #pragma unroll
-                for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
-                    lt_load_matrices(a, weights + (first_row + 16 * r) * T::ROW_BYTES +
-                                            T::offset(lane % 16, octet + half + lane / 16));
+            for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
+                load_weights(a, weights, r, column / 8 + half);
 #pragma unroll
-                    for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-                        lt_mma(sums[r][t], a, b[t][half], b[t][half + 1]);
-                }
+                for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                    lt_mma(sums[r][t], a, b[t][half], b[t][half + 1]);
+            }
+    }
+
+    /* A lane gets four neighbouring bytes of a row, where lt_mma expects two pairs that lie eight columns
+     * apart. A sum does not care, as long as the lane takes the same four columns of the input. */
+    __device__ __forceinline__ void add_e4m3(uint32_t weights, uint32_t inputs, int count, unsigned column,
+                                             float2 scales) {
+        uint2 b[T::TOKEN_FRAGMENTS][2];
+#pragma unroll
+        for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                b[t][half] = *(const uint2 *)__cvta_shared_to_generic(
+                    inputs + lane % 2 * 8 +
+                    T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1),
+                                          column / 8 + 2 * half + lane / 2 % 2));
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
+            uint32_t bytes[4], a[2][4];
+            load_weights(bytes, weights, r, column / 16);
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                a[i / 4][i % 4] = lt_widen_e4m3_pair(bytes[i / 4 * 2 + i % 2], i / 2 % 2);
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++) {
+                float unscaled[4] = {};
+                lt_mma(unscaled, a[0], b[t][0].x, b[t][0].y);
+                lt_mma(unscaled, a[1], b[t][1].x, b[t][1].y);
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[r][t][i] +=
+                        unscaled[i] * (first_row + 16 * r + i / 2 * 8 < T::ROWS / 2 ? scales.x : scales.y);
+            }
         }
     }
 
@@ -151,8 +237,8 @@ template <typename T> LT_DEVICE void normalize_inputs(const lt_product &product,
     lt_wait_for_inputs();
     for (int token = 0; token < product.tokens; token++) {
         auto place = [&](int column) -> uint4 & {
-            return *(uint4 *)(stages + column / T::COLUMNS * product.tokens * T::ROW_BYTES +
-                              T::offset(token, column % T::COLUMNS / LT_OCTET));
+            return *(uint4 *)(stages + column / T::COLUMNS * product.tokens * T::input_rows::ROW_BYTES +
+                              T::input_rows::offset(token, column % T::COLUMNS / LT_OCTET));
         };
         for (int column = columns + threadIdx.x * LT_OCTET; column < padded; column += THREADS * LT_OCTET)
             place(column) = {};
@@ -181,19 +267,22 @@ static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
 
     int columns = tile.part->weight.columns;
     bool read_once = tile.part->pairs_per_input || product.tokens <= T::TOKENS;
-    lt_tile_weights<T::ROWS> rows(tile, sizeof(lt_bf16));
-    ring_filler<T, T::ROWS> weights(lt_shared_address(rings), T::ROWS, T::ROWS, columns, read_once, rows);
+    lt_tile_weights<T::ROWS> rows(tile, T::weight_rows::ELEMENT_BYTES);
+    ring_filler<typename T::weight_rows, T::ROWS, T::STAGES> weights(lt_shared_address(rings), T::ROWS,
+                                                                     T::ROWS, columns, read_once, rows);
 
 #pragma unroll
     for (int step = 0; step < T::STAGES; step++)
         weights.fill(step);
+    warp_sums<T> own;
+    scale_reader<T> scales(tile, own.slice);
     if (threadIdx.x < tile.count)
         targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
     __syncthreads();
     bool normalized = T::FUSES_NORM && product.norm.weight;
-    ring_filler<T, T::TOKENS> inputs(weights.ring + layout.input_offset, layout.token_rows,
-                                     normalized ? 0 : tile.count, columns, false,
-                                     [&](int i) { return lt_tile_input(tile, targets[i]).data; });
+    ring_filler<typename T::input_rows, T::TOKENS, T::STAGES> inputs(
+        weights.ring + layout.input_offset, layout.token_rows, normalized ? 0 : tile.count, columns, false,
+        [&](int i) { return lt_tile_input(tile, targets[i]).data; });
     if (normalized)
         normalize_inputs<T>(product, rings + layout.input_offset);
     else
@@ -206,13 +295,12 @@ static __global__ void __launch_bounds__(THREADS, T::TOKENS <= 16 ? 4 : 2)
         lt_commit_copies();
     }
 
-    warp_sums<T> own;
     for (unsigned step = 0; step * T::COLUMNS < columns; step++) {
         unsigned stage = step % T::STAGES;
         lt_wait_for_copies<T::STAGES - 1>();
         __syncthreads();
         own.add(weights.ring + stage * weights.stage_bytes,
-                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count);
+                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count, scales.next());
         __syncthreads();
         weights.fill(step + T::STAGES);
         inputs.fill(step + T::STAGES);
@@ -237,8 +325,9 @@ template <typename T> static void launch(lt_device *device, const lt_product &pr
     for (int p = 0; p < product.part_count; p++)
         steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
     int stages = LT_MIN(steps, T::STAGES);
-    ring_layout layout = {stages * T::ROWS * T::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
-    size_t input_bytes = (product.norm.weight ? steps : stages) * layout.token_rows * T::ROW_BYTES;
+    ring_layout layout = {stages * T::ROWS * T::weight_rows::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
+    size_t input_bytes =
+        (product.norm.weight ? steps : stages) * layout.token_rows * T::input_rows::ROW_BYTES;
     size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);
     lt_launch(device, multiply<T>,
               {product.tile_count, THREADS, LT_MAX(layout.input_offset + input_bytes, sum_bytes)}, product,
@@ -250,15 +339,20 @@ template <typename T> static lt_product_kernel kernel_for() {
 }
 
 /* None needs more than 96 KiB, which every GPU from sm_80 on can give a block. */
-lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile) {
+lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile, lt_dtype weights) {
+    bool fp8 = weights == LT_E4M3;
     switch (tile) {
     case LT_MMA_8_TOKENS:
-        return kernel_for<tiling<16, 8, 512, 3, 1, 1>>();
+        return fp8 ? kernel_for<tiling<LT_E4M3, 16, 8, 512, 4, 1, 1>>()
+                   : kernel_for<tiling<LT_BF16, 16, 8, 512, 3, 1, 1>>();
     case LT_MMA_16_TOKENS:
-        return kernel_for<tiling<32, 16, 256, 2, 2, 1>>();
+        return fp8 ? kernel_for<tiling<LT_E4M3, 32, 16, 256, 3, 2, 1>>()
+                   : kernel_for<tiling<LT_BF16, 32, 16, 256, 2, 2, 1>>();
     case LT_MMA_64_TOKENS:
-        return kernel_for<tiling<64, 64, 128, 3, 2, 2>>();
+        return fp8 ? kernel_for<tiling<LT_E4M3, 64, 64, 128, 3, 2, 2>>()
+                   : kernel_for<tiling<LT_BF16, 64, 64, 128, 3, 2, 2>>();
     default:
-        return kernel_for<tiling<128, 128, 64, 3, 2, 4>>();
+        return fp8 ? kernel_for<tiling<LT_E4M3, 128, 128, 128, 2, 4, 2>>()
+                   : kernel_for<tiling<LT_BF16, 128, 128, 64, 3, 2, 4>>();
     }
 }

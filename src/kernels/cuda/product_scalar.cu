@@ -4,6 +4,11 @@
 /* A thread sums one row for PER_THREAD tokens. */
 enum { ROWS = LT_WARP, TOKENS = 32, COLUMNS = 64, WARPS = 8, PER_THREAD = TOKENS / WARPS };
 
+/* An e4m3 comes without its scale. */
+LT_DEVICE float read_weight(const void *row, lt_dtype dtype, int64_t index) {
+    return dtype == LT_E4M3 ? lt_from_e4m3(((const uint8_t *)row)[index]) : lt_read(row, dtype, index);
+}
+
 static __global__ void __launch_bounds__(WARPS *LT_WARP)
     multiply(const __grid_constant__ lt_product product) {
     __shared__ float weights[ROWS][COLUMNS + 1], inputs[TOKENS][COLUMNS];
@@ -21,6 +26,7 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
     lt_tile_weights<ROWS> rows(tile, lt_dtype_bytes(weight.dtype));
     int64_t column_stride = tile.part->transposed ? weight.rows : 1;
     int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    const float *scales = weight.dtype == LT_E4M3 ? lt_tile_scales(tile, ROWS, lane >= ROWS / 2) : NULL;
     float sums[PER_THREAD] = {};
     for (int first = 0; first < weight.columns; first += COLUMNS) {
         int own = threadIdx.x % COLUMNS, column = first + own;
@@ -28,7 +34,7 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
 #pragma unroll 4
         for (int i = threadIdx.x / COLUMNS; i < ROWS; i += WARPS * LT_WARP / COLUMNS) {
 
-            weights[i][own] = present ? lt_read(rows(i), weight.dtype, column * column_stride) : 0;
+            weights[i][own] = present ? read_weight(rows(i), weight.dtype, column * column_stride) : 0;
             inputs[i][own] =
                 present && i < tile.count ? lt_read(lt_tile_input(tile, targets[i]), 0, column) : 0;
         }
@@ -39,8 +45,9 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
         for (int k = 0; k < COLUMNS; k++)
             for (int t = 0; t < PER_THREAD; t++)
                 run[t] += weights[lane][k] * inputs[warp * PER_THREAD + t][k];
+        float scale = scales ? scales[first / LT_BLOCK] : 1;
         for (int t = 0; t < PER_THREAD; t++)
-            sums[t] += run[t];
+            sums[t] += run[t] * scale;
         __syncthreads();
     }
     for (int t = 0; t < PER_THREAD; t++)

@@ -24,6 +24,7 @@ const lt_kernels *lt_cuda_kernels(void) {
         .nominate = lt_cuda_nominate,
         .elect = lt_cuda_elect,
         .change_table = lt_cuda_change_table,
+        .quantize = lt_cuda_quantize,
         .fill_random = lt_cuda_fill_random,
         .read_through = lt_cuda_read_through,
     };

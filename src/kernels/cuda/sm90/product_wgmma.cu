@@ -184,7 +184,7 @@ LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int war
         sum_tile(sums, shared, ring, part.weight.columns, first_token);
         if (part.up)
             write_bf16<HALF>(to, shared.outputs[warp],
-                             [&](int i) { return lt_swiglu(sums[i], sums[i + HALF / 2]); });
+                             [&](int i) { return lt_swiglu(sums[i], sums[i + HALF / 2], part.limit); });
         else if (part.output.dtype == LT_BF16)
             write_bf16<ROWS>(to, shared.outputs[warp], [&](int i) { return sums[i]; });
         else
@@ -241,7 +241,8 @@ static void launch(lt_device *device, const lt_product &product) {
 bool lt_suits_wgmma(const lt_device *device, const lt_product &product) {
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
-        if (part.bias || part.weight.rows % 8 || !lt_rows_aligned(part.output))
+        if (part.weight.dtype != LT_BF16 || part.bias || part.weight.rows % 8 ||
+            !lt_rows_aligned(part.output))
             return false;
     }
     return device->compute_capability == 90;
