@@ -133,7 +133,7 @@ enum { LT_MAX_EXPERTS = 1024, LT_MAX_CHOSEN_EXPERTS = 32 };
  * `chosen_groups` groups, and a group ranks by the sum of its best `group_votes`. Ties go to the lower index.
  * Their shares are the unbiased scores, renormalised if asked, times `scale`. */
 typedef struct lt_router {
-    lt_weight weight;  /* [experts][hidden], in any type */
+    lt_weight weight;  /* [experts][hidden], in any type but LT_E4M3 */
     const float *bias; /* or NULL */
     bool sigmoid, renormalize;
     int chosen, groups, chosen_groups, group_votes;

@@ -173,6 +173,9 @@ void check_fp8_dense(void) {
         check_linear((linear_shape){n, 336, {11000}, LT_E4M3, .fp32_output = n == 64, .nan = true},
                      RIG_LARGE);
     }
+    /* Enough tiles for FP8 tensor cores, with partial blocks both ways. */
+    check_linear((linear_shape){300, 208, {2312, 136}, LT_E4M3, .norm = true, .nan = true}, RIG_SMALL);
+    check_linear((linear_shape){300, 2352, {2312}, LT_E4M3, .norm = true}, RIG_LARGE);
     static const lt_weight sources[] = {{NULL, LT_BF16, 576, 320},
                                         {NULL, LT_F32, 130, 259},
                                         {NULL, LT_BF16, 257, 77},

@@ -185,6 +185,10 @@ void check_fp8_experts(void) {
         check_layer((layer_shape){n, 128, 128, 128, 2, 3, LT_E4M3, .foreign = 3}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 64, 96, 8, 2, LT_BF16, false, 0.5f}, RIG_SMALL);
     }
+    /* FP8 tensor cores take both products, the first alone, and the second alone. */
+    check_layer((layer_shape){700, 1040, 528, 0, 0, 0, LT_E4M3, false}, RIG_LARGE);
+    check_layer((layer_shape){700, 144, 528, 0, 0, 0, LT_E4M3, false}, RIG_SMALL);
+    check_layer((layer_shape){700, 1040, 48, 0, 0, 0, LT_E4M3, false}, RIG_SMALL);
     static const int real_counts[] = {1, 8, 512};
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         check_layer((layer_shape){real_counts[i], 2048, 1408, 1408, 4, 2, LT_E4M3, false}, RIG_LARGE);

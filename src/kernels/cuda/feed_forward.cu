@@ -158,11 +158,27 @@ static void add_mlps(lt_exec &exec, mlp_products &products, const lt_feed_forwar
     second.pairs_per_input = 1;
 }
 
+/* Has the first product round its results as it writes them. */
+static void round_inner(mlp_products &products) {
+    for (int p = 0; p < products.inner.part_count; p++) {
+        lt_product_part &first = products.inner.parts[p];
+        first.output = products.down.parts[p].input = lt_rounded_rows(first.output.data, first.weight.rows);
+    }
+}
+
 static void run_dense(lt_exec exec, const lt_feed_forward_args &args) {
     mlp_products products = {{args.tokens}, {args.tokens, true}};
     add_mlps(exec, products, args, args.shared, 0, args.output);
-    lt_multiply(exec.device, lt_choose_product_kernel(exec.device, products.inner), products.inner);
-    lt_multiply(exec.device, lt_choose_product_kernel(exec.device, products.down), products.down);
+    lt_product_kernel inner = lt_choose_product_kernel(exec.device, products.inner);
+    lt_product_kernel down = lt_choose_product_kernel(exec.device, products.down);
+    if (inner.wants_rounded)
+        lt_round_input(exec.device, products.inner, exec.scratch);
+    if (inner.wants_rounded && down.wants_rounded)
+        round_inner(products);
+    lt_multiply(exec.device, inner, products.inner);
+    if (!inner.wants_rounded && down.wants_rounded)
+        lt_round_input(exec.device, products.down, exec.scratch);
+    lt_multiply(exec.device, down, products.down);
 }
 
 static void sort_by_expert(lt_exec &exec, const lt_feed_forward_args &args, int run_length,
@@ -198,6 +214,10 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
     lt_routing routing = products.inner.routing = products.down.routing = {pairs, pairs, args.ids};
     lt_product_kernel kernel = lt_choose_product_kernel(
         exec.device, lt_suits_tensor_cores(products.inner) ? products.down : products.inner);
+    if (kernel.wants_rounded) {
+        lt_round_input(exec.device, products.inner, sum.routed.data); /* free until the second product */
+        round_inner(products);
+    }
     if (args.tokens > UNSORTED_TOKENS) {
         sort_by_expert(exec, args, kernel.tokens, routing);
         sum.experts_read = NULL;

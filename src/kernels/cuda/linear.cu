@@ -37,6 +37,14 @@ void lt_cuda_linear(lt_exec exec, const lt_linear_args *args) {
         const lt_projection &projection = args->projections[p];
         lt_add_part(product, projection.weight, args->input, projection.output).bias = projection.bias;
     }
+    if (args->dtype == LT_BF16) {
+        lt_product_kernel kernel = lt_choose_product_kernel(exec.device, product);
+        if (kernel.wants_rounded) {
+            lt_round_input(exec.device, product, exec.scratch);
+            lt_multiply(exec.device, kernel, product);
+            return;
+        }
+    }
     if (args->norm.weight && !(args->dtype == LT_BF16 && lt_fuses_norm(product)))
         normalize_first(exec, *args, product);
     if (args->tokens > OWN_TOKENS && product.parts[0].weight.dtype == LT_BF16 &&

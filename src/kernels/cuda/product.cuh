@@ -60,6 +60,8 @@ struct lt_product {
 struct lt_product_kernel {
     int rows, tokens; /* of a tile. With `up`, half the rows are the gate's and half are up's. */
     void (*launch)(lt_device *device, const lt_product &product);
+    /* It reads only lt_rounded_rows. With `up` it can write them too. */
+    bool wants_rounded;
 };
 
 static inline lt_product_part &lt_add_part(lt_product &product, lt_weight weight, lt_rows input,
@@ -80,11 +82,20 @@ bool lt_fuses_norm(const lt_product &product);
 
 void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product);
 
+/* Activations in e4m3 with their scales, which sm90/rounding.cuh describes. They take the room of bf16 rows
+ * that are padded to a multiple of 64 columns. */
+static inline lt_rows lt_rounded_rows(void *room, int width) {
+    return {room, LT_E4M3, 2 * lt_round_up(width, 64)};
+}
+
+/* Replaces the input that all parts share, and its norm, by rounded rows in `room`. */
+void lt_round_input(lt_device *device, lt_product &product, void *room);
+
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
 enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile, lt_dtype weights);
-lt_product_kernel lt_wgmma_product_kernel();
+lt_product_kernel lt_wgmma_product_kernel(lt_dtype weights);
 bool lt_suits_wgmma(const lt_device *device,
                     const lt_product &product); /* given that it suits tensor cores */
 

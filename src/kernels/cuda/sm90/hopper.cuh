@@ -289,7 +289,26 @@ LT_DEVICE void lt_wgmma(float (&sums)[count], uint64_t a, uint64_t b, bool accum
         LT_WGMMA(256, 128, "%128", "%131, %129, p, 1, 1, 0, %130", "l"(a));
 }
 
-/* The same with each warp's rows of `a` in registers, as lt_mma takes them. */
+#define LT_WGMMA_E4M3(n, count, add, rest)                                                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+                 "k32.f32.e4m3.e4m3 {" LT_OPERANDS_##count "}, " rest ", p, 1, 1; }"               \
+                 : LT_SUMS_##count                                                                 \
+                 : "r"((int)accumulate), "l"(a), "l"(b))
+
+/* The same for a[64][32] and b[n][32] in e4m3. These sums keep only about 14 bits, so they should be short.
+ */
+template <int count>
+LT_DEVICE void lt_wgmma_e4m3(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) {
+    static_assert(count == 32 || count == 64 || count == 128);
+    if constexpr (count == 32)
+        LT_WGMMA_E4M3(64, 32, "%32", "%33, %34");
+    else if constexpr (count == 64)
+        LT_WGMMA_E4M3(128, 64, "%64", "%65, %66");
+    else
+        LT_WGMMA_E4M3(256, 128, "%128", "%129, %130");
+}
+
+/* lt_wgmma with each warp's rows of `a` in registers, as lt_mma takes them. */
 template <lt_b_layout layout, int count>
 LT_DEVICE void lt_wgmma(float (&sums)[count], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     static_assert(count == 32 || count == 64);

@@ -1,19 +1,27 @@
-/* bf16 products for many tokens on sm_90. Each multiprocessor runs one block, which walks through tiles.
+/* Products for many tokens on sm_90. Each multiprocessor runs one block, which walks through tiles.
  *
  * One warpgroup fills a ring of stages: weights by bulk copy, and inputs row by row, since an expert's tokens
  * are scattered. It runs ahead into the next tile while the other two write theirs out. Each of those two
- * multiplies 64 tokens by all 256 weight rows, and rests if the tile has no tokens for it. */
+ * multiplies 64 tokens by all 256 weight rows, and rests if the tile has no tokens for it.
+ *
+ * A stage is one line of every row: 64 columns in bf16, or with FP8 a block of 128 and its scales. */
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"
+#include "kernels/cuda/sm90/rounding.cuh"
 
-enum { ROWS = 256, HALF = ROWS / 2, TOKENS = 128, GROUP_TOKENS = 64, COLUMNS = LT_LINE_COLUMNS, STAGES = 4 };
+enum { ROWS = 256, HALF = ROWS / 2, TOKENS = 128, GROUP_TOKENS = 64, STAGES = 4 };
 enum { CONSUMER_WARPS = 8, WARP_TOKENS = 16, THREADS = 3 * LT_WARPGROUP };
+static_assert((int)HALF == LT_BLOCK && (int)LT_LINE_BYTES == LT_BLOCK,
+              "half a stage of weights has one scale");
 
 struct shared_memory {
     struct {
         char weights[ROWS][LT_LINE_BYTES], inputs[TOKENS][LT_LINE_BYTES];
     } stages[STAGES];
     char outputs[CONSUMER_WARPS][WARP_TOKENS][LT_LINE_BYTES];
+    struct {
+        float weights[2], inputs[TOKENS];
+    } scales[STAGES];
     lt_barrier full[STAGES], empty[STAGES];
 };
 
@@ -39,37 +47,67 @@ LT_DEVICE void arrive_after_copies(lt_barrier *barrier) {
                  : "memory");
 }
 
+template <bool FP8> LT_DEVICE int row_bytes(const lt_tile &tile) {
+    return tile.part->weight.columns * (FP8 ? 1 : 2);
+}
+
+/* Thread i copies the scales of token i. The first two threads also copy those of the weights' halves. */
+struct scale_copier {
+    const float *weights, *inputs;
+
+    __device__ scale_copier(const lt_product &product, const lt_tile &tile) {
+        int target = lt_tile_target(product, tile, min(threadIdx.x, tile.count - 1));
+        inputs = lt_rounded_scales(lt_tile_input(tile, target).data, tile.part->weight.columns);
+        weights = lt_tile_scales(tile, ROWS, threadIdx.x == 1);
+    }
+
+    LT_DEVICE void copy(float *to, const float *from) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(lt_shared_address(to)), "l"(from)
+                     : "memory");
+    }
+
+    __device__ void copy_next(shared_memory &shared, int stage) {
+        copy(&shared.scales[stage].inputs[threadIdx.x], inputs++);
+        if (threadIdx.x < 2)
+            copy(&shared.scales[stage].weights[threadIdx.x], weights++);
+    }
+};
+
+template <bool FP8>
 LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, shared_memory &shared) {
-    constexpr int OCTETS = COLUMNS / 8, ROWS_PER_COPY = LT_WARPGROUP / OCTETS,
+    constexpr int PIECES = LT_LINE_BYTES / 16, ROWS_PER_COPY = LT_WARPGROUP / PIECES,
                   COPIES = TOKENS / ROWS_PER_COPY;
-    int octet = threadIdx.x % OCTETS, row = threadIdx.x / OCTETS;
+    int own = threadIdx.x % PIECES * 16, row = threadIdx.x / PIECES;
     lt_ring<STAGES> ring;
     for_each_tile(product, [&](const lt_tile &tile) {
-        const lt_bf16 *sources[COPIES];
+        const char *sources[COPIES];
 #pragma unroll
         for (int i = 0; i < COPIES; i++) {
             int target = lt_tile_target(product, tile, min(row + i * ROWS_PER_COPY, tile.count - 1));
-            sources[i] = (const lt_bf16 *)lt_tile_input(tile, target).data;
+            sources[i] = (const char *)lt_tile_input(tile, target).data;
         }
+        scale_copier scales(product, tile);
         const CUtensorMap *halves = maps.halves[tile.part - product.parts];
-        int second_row = tile.first_row + (tile.part->up ? 0 : HALF), columns = tile.part->weight.columns;
-        for (int first = 0; first < columns; first += COLUMNS, ring.advance()) {
+        int second_row = tile.first_row + (tile.part->up ? 0 : HALF), bytes = row_bytes<FP8>(tile);
+        for (int first = 0; first < bytes; first += LT_LINE_BYTES, ring.advance()) {
             lt_barrier *full = &shared.full[ring.index];
             uint32_t weights = lt_shared_address(shared.stages[ring.index].weights);
-            uint32_t inputs =
-                lt_swizzle(lt_shared_address(&shared.stages[ring.index].inputs[row][octet * 16]));
+            uint32_t inputs = lt_swizzle(lt_shared_address(&shared.stages[ring.index].inputs[row][own]));
             lt_wait(&shared.empty[ring.index], ring.parity ^ 1);
             if (threadIdx.x == 0) {
                 lt_arrive_expecting(full, ROWS * LT_LINE_BYTES);
-                lt_load_box(weights, halves, full, first, tile.first_row, tile.group);
-                lt_load_box(weights + HALF * LT_LINE_BYTES, halves + 1, full, first, second_row, tile.group);
+                lt_load_box(weights, halves, full, first / 2, tile.first_row, tile.group);
+                lt_load_box(weights + HALF * LT_LINE_BYTES, halves + 1, full, first / 2, second_row,
+                            tile.group);
             }
-            int column = first + octet * 8;
+            bool present = first + own < bytes;
 #pragma unroll
             for (int i = 0; i < COPIES; i++)
                 if (row + i * ROWS_PER_COPY < tile.count)
                     lt_copy_async(inputs + i * ROWS_PER_COPY * LT_LINE_BYTES,
-                                  sources[i] + (column < columns ? column : 0), column < columns);
+                                  sources[i] + (present ? first + own : 0), present);
+            if (FP8)
+                scales.copy_next(shared, ring.index);
             arrive_after_copies(full);
         }
     });
@@ -83,10 +121,10 @@ LT_DEVICE void release(shared_memory &shared, int stage) {
 }
 
 /* Rows of a stage past the tile's tokens hold anything, and their sums are never written. */
-LT_DEVICE void sum_tile(float (&sums)[HALF], shared_memory &shared, lt_ring<STAGES> &ring, int columns,
+LT_DEVICE void sum_bf16(float (&sums)[HALF], shared_memory &shared, lt_ring<STAGES> &ring, int columns,
                         int first_token) {
     int previous = 0;
-    for (int first = 0; first < columns; first += COLUMNS, ring.advance()) {
+    for (int first = 0; first < columns; first += LT_LINE_COLUMNS, ring.advance()) {
         auto &stage = shared.stages[ring.index];
         uint64_t inputs = lt_matrix(lt_shared_address(stage.inputs[first_token]), LT_ATOM_BYTES);
         uint64_t weights = lt_matrix(lt_shared_address(stage.weights), LT_ATOM_BYTES);
@@ -94,7 +132,7 @@ LT_DEVICE void sum_tile(float (&sums)[HALF], shared_memory &shared, lt_ring<STAG
         lt_fence_async();
         lt_wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < COLUMNS; k += 16)
+        for (int k = 0; k < LT_LINE_COLUMNS; k += 16)
             lt_wgmma<LT_B_N_BY_K>(sums, lt_matrix_at(inputs, 2 * k), lt_matrix_at(weights, 2 * k), first + k);
         lt_wgmma_commit();
         lt_wgmma_wait<1>();
@@ -107,22 +145,86 @@ LT_DEVICE void sum_tile(float (&sums)[HALF], shared_memory &shared, lt_ring<STAG
     release(shared, previous);
 }
 
+/* The tensor cores sum one block of weights at a time, which is then scaled and added in fp32. Meanwhile they
+ * work for the other warpgroup. */
+LT_DEVICE void sum_e4m3(float (&sums)[HALF], shared_memory &shared, lt_ring<STAGES> &ring, int columns,
+                        int first_token) {
+    int token = first_token + threadIdx.x % LT_WARPGROUP / LT_WARP * WARP_TOKENS + threadIdx.x % LT_WARP / 4;
+    float unscaled[HALF / 2];
+#pragma unroll
+    for (float &sum : sums)
+        sum = 0;
+    for (int first = 0; first < columns; first += LT_BLOCK, ring.advance()) {
+        auto &stage = shared.stages[ring.index];
+        auto &scales = shared.scales[ring.index];
+        uint64_t inputs = lt_matrix(lt_shared_address(stage.inputs[first_token]), LT_ATOM_BYTES);
+        uint64_t weights = lt_matrix(lt_shared_address(stage.weights), LT_ATOM_BYTES);
+        lt_wait(&shared.full[ring.index], ring.parity);
+        lt_fence_async();
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float factors[2] = {scales.weights[half] * scales.inputs[token],
+                                scales.weights[half] * scales.inputs[token + 8]};
+            lt_wgmma_begin();
+#pragma unroll
+            for (int k = 0; k < LT_BLOCK; k += 32)
+                lt_wgmma_e4m3(unscaled, lt_matrix_at(inputs, k),
+                              lt_matrix_at(weights, half * HALF * LT_LINE_BYTES + k), k);
+            lt_wgmma_commit();
+            lt_wgmma_wait<0>();
+            lt_pin(unscaled);
+            if (half) {
+                __syncwarp(); /* every lane has its scales */
+                release(shared, ring.index);
+            }
+#pragma unroll
+            for (int i = 0; i < HALF / 2; i++)
+                sums[half * HALF / 2 + i] += unscaled[i] * factors[i / 2 % 2];
+            lt_pin(sums);
+        }
+    }
+}
+
 /* Where a warp's sums go. Lane i has the output row of the warp's token i % 16, or -1. */
 struct destination {
     lt_rows output; /* from the tile's first row */
     int rows, target;
 };
 
-/* Goes through shared memory a line at a time, so that each token's line leaves in one piece. */
-template <int OUTPUTS, typename Value>
-LT_DEVICE void write_bf16(const destination &to, char (&lines)[WARP_TOKENS][LT_LINE_BYTES], Value value) {
-    int lane = threadIdx.x % LT_WARP;
-    lt_bf16 *targets[4];
+typedef char warp_lines[WARP_TOKENS][LT_LINE_BYTES];
+
+/* Results go through shared memory a line at a time, so that each token's line leaves in one piece. */
+struct line_writer {
+    warp_lines &lines;
+    char *targets[4];
+    int lane = threadIdx.x % LT_WARP, bytes; /* from the lane's piece to the row's end */
+
+    __device__ line_writer(const destination &to, warp_lines &lines, int element_bytes)
+        : lines(lines), bytes(to.rows * element_bytes - lane % 8 * 16) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        int target = __shfl_sync(LT_ALL_LANES, to.target, 4 * i + lane / 8);
-        targets[i] = target < 0 ? NULL : (lt_bf16 *)to.output.data + target * to.output.stride + lane % 8 * 8;
+        for (int i = 0; i < 4; i++) {
+            int target = __shfl_sync(LT_ALL_LANES, to.target, 4 * i + lane / 8);
+            targets[i] = target < 0 ? NULL
+                                    : (char *)to.output.data + target * to.output.stride * element_bytes +
+                                          lane % 8 * 16;
+        }
     }
+
+    __device__ __forceinline__ void flush(int first_byte) const {
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (targets[i] && first_byte < bytes)
+                *(uint4 *)(targets[i] + first_byte) =
+                    *(uint4 *)(lines[0] + lt_swizzle((i * LT_WARP + lane) * 16));
+        __syncwarp();
+    }
+};
+
+template <int OUTPUTS, typename Value>
+LT_DEVICE void write_bf16(const destination &to, warp_lines &lines, Value value) {
+    int lane = threadIdx.x % LT_WARP;
+    line_writer writer(to, lines, sizeof(lt_bf16));
     uint32_t base = lt_shared_address(lines);
 #pragma unroll
     for (int first = 0; first < OUTPUTS; first += LT_LINE_COLUMNS) {
@@ -136,13 +238,32 @@ LT_DEVICE void write_bf16(const destination &to, char (&lines)[WARP_TOKENS][LT_L
             lt_store_matrices(lt_swizzle(base + lane % 16 * LT_LINE_BYTES + 2 * column + lane / 16 * 16),
                               matrices);
         }
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (targets[i] && first + lane % 8 * 8 < to.rows)
-                *(uint4 *)(targets[i] + first) = *(uint4 *)(lines[0] + lt_swizzle((i * LT_WARP + lane) * 16));
-        __syncwarp();
+        writer.flush(2 * first);
     }
+}
+
+/* A tile with `up` has the columns of exactly one scale, number `block`, and four lanes hold a token's. */
+template <typename Value>
+LT_DEVICE void write_rounded(const destination &to, warp_lines &lines, int block, Value value) {
+    int lane = threadIdx.x % LT_WARP;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float values[HALF / 4], largest = 0;
+#pragma unroll
+        for (int i = 0; i < HALF / 4; i++) {
+            values[i] = value(i / 2 * 4 + 2 * half + i % 2);
+            largest = fmaxf(largest, fabsf(values[i]));
+        }
+        float scale = lt_block_scale(lt_warp_max(largest, 4)), inverse = 1 / scale;
+        int token = 8 * half + lane / 4, target = __shfl_sync(LT_ALL_LANES, to.target, token);
+#pragma unroll
+        for (int i = 0; i < HALF / 4; i += 2)
+            *(uint16_t *)(lines[0] + (lt_swizzle(token * LT_LINE_BYTES + lane % 4 * 2) ^ 4 * i)) =
+                lt_pack_e4m3(values[i] * inverse, values[i + 1] * inverse);
+        if (target >= 0 && lane % 4 == 0)
+            lt_rounded_scales(lt_row(to.output, target), to.rows)[block] = scale;
+    }
+    line_writer(to, lines, 1).flush(0);
 }
 
 LT_DEVICE void write_fp32(const destination &to, const float (&sums)[HALF], bool accumulate) {
@@ -164,13 +285,13 @@ LT_DEVICE void write_fp32(const destination &to, const float (&sums)[HALF], bool
     }
 }
 
-LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int warp) {
+template <bool FP8> LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int warp) {
     int first_token = warp / LT_WARPGROUP_WARPS * GROUP_TOKENS, token = warp * WARP_TOKENS + threadIdx.x % 16;
     lt_ring<STAGES> ring;
     for_each_tile(product, [&](const lt_tile &tile) {
         const lt_product_part &part = *tile.part;
         if (first_token >= tile.count) {
-            for (int first = 0; first < part.weight.columns; first += COLUMNS, ring.advance()) {
+            for (int first = 0; first < row_bytes<FP8>(tile); first += LT_LINE_BYTES, ring.advance()) {
                 lt_wait(&shared.full[ring.index], ring.parity);
                 __syncwarp();
                 release(shared, ring.index);
@@ -181,10 +302,15 @@ LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int war
                           part.weight.rows - tile.first_row,
                           token < tile.count ? lt_tile_target(product, tile, token) : -1};
         float sums[HALF];
-        sum_tile(sums, shared, ring, part.weight.columns, first_token);
-        if (part.up)
-            write_bf16<HALF>(to, shared.outputs[warp],
-                             [&](int i) { return lt_swiglu(sums[i], sums[i + HALF / 2], part.limit); });
+        if (FP8)
+            sum_e4m3(sums, shared, ring, part.weight.columns, first_token);
+        else
+            sum_bf16(sums, shared, ring, part.weight.columns, first_token);
+        auto gated = [&](int i) { return lt_swiglu(sums[i], sums[i + HALF / 2], part.limit); };
+        if (FP8 && part.output.dtype == LT_E4M3)
+            write_rounded(to, shared.outputs[warp], tile.first_row / LT_BLOCK, gated);
+        else if (part.up)
+            write_bf16<HALF>(to, shared.outputs[warp], gated);
         else if (part.output.dtype == LT_BF16)
             write_bf16<ROWS>(to, shared.outputs[warp], [&](int i) { return sums[i]; });
         else
@@ -192,6 +318,7 @@ LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int war
     });
 }
 
+template <bool FP8>
 static __global__ void __launch_bounds__(THREADS, 1)
     multiply(const __grid_constant__ lt_product product, const __grid_constant__ weight_maps maps) {
     extern __shared__ __align__(LT_ATOM_BYTES) char memory[];
@@ -206,27 +333,28 @@ static __global__ void __launch_bounds__(THREADS, 1)
     lt_let_next_start();
     int warp = lt_warp_index();
     if (warp < LT_WARPGROUP_WARPS) {
-        lt_give_registers<72>();
-        produce(product, maps, shared);
+        lt_give_registers<FP8 ? 56 : 72>();
+        produce<FP8>(product, maps, shared);
     } else {
-        lt_take_registers<216>();
-        consume(product, shared, warp - LT_WARPGROUP_WARPS);
+        lt_take_registers<FP8 ? 224 : 216>();
+        consume<FP8>(product, shared, warp - LT_WARPGROUP_WARPS);
     }
 }
 
+/* A map only moves bytes, so two e4m3 pass for one of its bf16. */
 static bool map_weights(lt_device *device, const lt_product_part &part, const void *data, CUtensorMap *map) {
-    uint64_t columns = part.weight.columns, rows = part.weight.rows;
-    uint64_t step = part.groups > 1 ? part.weight_step : rows * columns;
+    uint64_t size = lt_dtype_bytes(part.weight.dtype), bytes = part.weight.columns * size,
+             rows = part.weight.rows;
     lt_cuda_tensor tensor = {data,
                              3,
-                             {columns, rows, (uint64_t)part.groups},
-                             {columns * sizeof(lt_bf16), step * sizeof(lt_bf16)},
-                             {COLUMNS, HALF, 1},
+                             {bytes / sizeof(lt_bf16), rows, (uint64_t)part.groups},
+                             {bytes, part.groups > 1 ? part.weight_step * size : rows * bytes},
+                             {LT_LINE_COLUMNS, HALF, 1},
                              CU_TENSOR_MAP_SWIZZLE_128B};
     return lt_cuda_tensor_map(device, &tensor, map);
 }
 
-static void launch(lt_device *device, const lt_product &product) {
+template <bool FP8> static void launch(lt_device *device, const lt_product &product) {
     weight_maps maps = {};
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
@@ -235,19 +363,19 @@ static void launch(lt_device *device, const lt_product &product) {
             return;
     }
     unsigned blocks = LT_MIN(product.tile_count, (unsigned)device->processors);
-    lt_launch(device, multiply, {blocks, THREADS, sizeof(shared_memory)}, product, maps);
+    lt_launch(device, multiply<FP8>, {blocks, THREADS, sizeof(shared_memory)}, product, maps);
 }
 
 bool lt_suits_wgmma(const lt_device *device, const lt_product &product) {
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
-        if (part.weight.dtype != LT_BF16 || part.bias || part.weight.rows % 8 ||
-            !lt_rows_aligned(part.output))
+        if (part.bias || part.weight.rows % 8 || !lt_rows_aligned(part.output))
             return false;
     }
     return device->compute_capability == 90;
 }
 
-lt_product_kernel lt_wgmma_product_kernel() {
-    return {ROWS, TOKENS, launch};
+lt_product_kernel lt_wgmma_product_kernel(lt_dtype weights) {
+    bool fp8 = weights == LT_E4M3;
+    return {ROWS, TOKENS, fp8 ? launch<true> : launch<false>, fp8};
 }
