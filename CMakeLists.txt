@@ -30,7 +30,7 @@ include(cmake/dependencies.cmake)
 # The library is all of src/ but the program's two folders. The cmake/ files add the sources that
 # need their own compiler flags.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(server|cli|device/cuda|kernels/(cpu|cuda))/")
+list(FILTER library_sources EXCLUDE REGEX "/src/(server|cli|comm/mpi|device/cuda|kernels/(cpu|cuda))/")
 add_library(latens STATIC ${library_sources})
 target_include_directories(latens PUBLIC include src)
 target_link_libraries(latens PUBLIC ${LATENS_LIBRARY_DEPENDENCIES})
@@ -38,11 +38,12 @@ set_source_files_properties(src/base/version.c PROPERTIES
   COMPILE_DEFINITIONS LATENS_VERSION="${PROJECT_VERSION}")
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+include(cmake/ranks.cmake)
 
 file(GLOB_RECURSE program_sources CONFIGURE_DEPENDS src/server/*.c src/cli/*.c)
 if(program_sources)
   add_executable(latens_program ${program_sources})
-  set_target_properties(latens_program PROPERTIES OUTPUT_NAME latens)
+  set_target_properties(latens_program PROPERTIES OUTPUT_NAME latens BUILD_RPATH $ORIGIN)
   target_link_libraries(latens_program PRIVATE latens ${LATENS_PROGRAM_DEPENDENCIES})
 endif()
 

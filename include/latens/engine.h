@@ -40,14 +40,17 @@ void latens_options_destroy(latens_options *options);
 latens_status latens_options_set(latens_options *options, const char *name, const char *value,
                                  latens_error *error);
 
-/* Memory plan. */
+/* The processes that an engine with these options runs on. */
+int32_t latens_options_ranks(const latens_options *options);
+
+/* Memory plan, as rank 0 sees it. */
 
 typedef struct latens_plan {
     size_t size;
     uint64_t device_bytes; /* the memory that the plan divides */
     uint64_t weight_bytes, workspace_bytes, cache_bytes;
     uint64_t cache_tokens; /* tokens that fit if the cache holds rows alone */
-    uint64_t token_bytes;  /* the rows of one token */
+    uint64_t token_bytes;  /* the rows of one token, on the rank that keeps them */
     uint64_t state_bytes;  /* one recurrent state; 0 for a model without */
     uint64_t step_bytes;   /* weights that every step reads: all but the embedding and the routed experts */
     uint64_t expert_bytes; /* one routed expert */
@@ -71,6 +74,15 @@ latens_status latens_engine_create(const char *model, const latens_options *opti
 
 /* Drops unfinished requests. No other call on the engine may be in progress. */
 void latens_engine_destroy(latens_engine *engine);
+
+/* An engine on several ranks needs an MPI job of that many processes. Rank 0 creates it and uses it as any
+ * other. Each of the rest calls latens_engine_follow with the same model and options, which returns when rank
+ * 0 has destroyed the engine or been told why it could not start. MPI lets a process do either once.
+ *
+ * If following fails, or the engine's health does, the process must exit, upon which the launcher ends the
+ * job. */
+int32_t latens_launched_rank(void); /* -1 outside an MPI job of several processes */
+latens_status latens_engine_follow(const char *model, const latens_options *options, latens_error *error);
 
 /* All of it lives as long as the engine. */
 typedef struct latens_engine_info {

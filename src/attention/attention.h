@@ -5,6 +5,7 @@
 #ifndef LT_ATTENTION_ATTENTION_H
 #define LT_ATTENTION_ATTENTION_H
 
+#include "comm/group.h"
 #include "kernels/scratch.h"
 
 /* The transforms get their rotations from the step. */
@@ -24,18 +25,26 @@ typedef struct lt_selection {
     int32_t *slots, *counts; /* [tokens][k], [tokens] */
 } lt_selection;
 
+/* What holds for every step, and sizes the scratch. */
+typedef struct lt_attention_limits {
+    lt_target target;
+    int tokens, sequences;
+    lt_shard shard; /* the positions whose rows this rank keeps */
+} lt_attention_limits;
+
 /* One step, as all attention layers see it. */
 typedef struct lt_attention_step {
     const lt_kernels *kernels;
     const lt_attention_backend *backend;
-    lt_target target;
-    int max_tokens; /* of any step */
-    lt_attention_batch batch;
-    const int32_t *slots;   /* [tokens] */
-    const float *rotations; /* [tokens][rope_dim] */
+    lt_attention_limits limits;
+    lt_group *peers;           /* the ranks with the other shards, or NULL */
+    lt_attention_batch batch;  /* its lengths and bounds count the shard's rows */
+    const lt_visible *visible; /* [tokens], in positions */
+    const int32_t *slots;      /* [tokens] */
+    const float *rotations;    /* [tokens][rope_dim] */
     lt_selection selection;
-    /* Host copies of the batch's arrays. Sequences with fewer queries come first. When each has one, the work
-     * queued does not depend on these, so a graph can hold it. */
+    /* Host copies of the batch's arrays, with lengths in positions. Sequences with fewer queries come first.
+     * When each has one, the work queued does not depend on these, so a graph can hold it. */
     const int32_t *host_query_starts, *host_lengths, *host_seats;
 } lt_attention_step;
 
@@ -49,7 +58,7 @@ void lt_attend(lt_exec exec, const lt_attention_step *step, const lt_attention_l
                lt_paged_rows cache, lt_rows queries, lt_rows output);
 
 /* The scratch that those two need. */
-size_t lt_attend_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+size_t lt_attend_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer);
 
 typedef struct lt_indexer {
     lt_head_transform key_transform, query_transform;
@@ -60,7 +69,7 @@ typedef struct lt_indexer {
  * is overwritten; it and `weights` are as in lt_index_scores_args. */
 void lt_select(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer, lt_paged_rows keys,
                lt_rows queries, lt_rows weights);
-size_t lt_select_scratch(lt_target target, const lt_indexer *indexer, int k, int max_tokens);
+size_t lt_select_scratch(const lt_attention_limits *limits, const lt_indexer *indexer, int k);
 
 /* The fastest back end that serves the layer, or the one called `name` unless that is NULL. */
 latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,

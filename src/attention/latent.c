@@ -22,6 +22,12 @@ static double saving_if_expanded(const lt_attention_layer *layer, int queries, i
     return absorbed - expanded;
 }
 
+/* On several ranks an absorbed token takes scratch for the heads of all. */
+static int absorbed_capacity(const lt_attention_limits *limits) {
+    int ranks = limits->shard.ranks;
+    return ranks == 1 ? limits->tokens : LT_MAX(limits->tokens / (4 * ranks), limits->sequences);
+}
+
 /* How many of the leading sequences to absorb. Those with one query always are. */
 static int count_absorbed(const call *c) {
     const lt_attention_step *step = c->step;
@@ -37,6 +43,8 @@ static int count_absorbed(const call *c) {
             best = s;
         }
     }
+    while (step->host_query_starts[best] > absorbed_capacity(&step->limits))
+        best--;
     return best;
 }
 
@@ -49,12 +57,13 @@ static void attend_absorbed(lt_exec exec, const call *c, int sequences) {
     batch.max_queries = batch.tokens - step->host_query_starts[sequences - 1];
 
     lt_attention_shape shape = layer->shape;
-    lt_rows queries = lt_take_rows(&exec, batch.tokens, shape.heads * shape.key_dim, step->target.dtype);
-    lt_rows latents = lt_take_rows(&exec, batch.tokens, shape.heads * shape.value_dim, step->target.dtype);
+    lt_rows queries =
+        lt_take_rows(&exec, batch.tokens, shape.heads * shape.key_dim, step->limits.target.dtype);
+    lt_rows latents =
+        lt_take_rows(&exec, batch.tokens, shape.heads * shape.value_dim, step->limits.target.dtype);
     lt_head_transform transform = lt_step_transform(step, layer->query_transform, 0);
     step->kernels->absorb(exec, &(lt_absorb_args){batch.tokens, c->queries, transform, layer->up, queries});
-    step->backend->attend_paged(
-        exec, &(lt_attend_paged_args){shape, layer->scale, batch, c->cache, queries, latents, NULL});
+    lt_attend_in_pages(exec, step, layer, batch, c->cache, queries, latents);
     step->kernels->expand_values(exec, &(lt_expand_values_args){batch.tokens, latents, layer->up, c->output});
 }
 
@@ -62,11 +71,21 @@ static int expanded_width(const lt_attention_layer *layer) {
     return layer->up.heads * (layer->up.nope_dim + layer->up.value_dim);
 }
 
+/* Slices are cut at multiples of this. Interleaves are powers of two, so it is whole rounds. */
+static int slice_unit(lt_shard shard) {
+    return shard.ranks * LT_MAX(shard.interleave, 128);
+}
+
 /* The most rows expanded at once: enough to make the merges cheap, within a bound on memory. */
-static int slice_capacity(lt_target target, const lt_attention_layer *layer, int max_tokens) {
-    size_t budget = (target.kind == LT_DEVICE_CUDA ? 256 : 16) * LT_MIB;
-    int64_t rows = (int64_t)(budget / lt_rows_bytes(1, expanded_width(layer), target.dtype));
-    return (int)lt_round_up(LT_MAX(LT_MIN(rows, 4 * (int64_t)max_tokens), 1), 128);
+static int slice_capacity(const lt_attention_limits *limits, const lt_attention_layer *layer) {
+    size_t budget = (limits->target.kind == LT_DEVICE_CUDA ? 256 : 16) * LT_MIB;
+    int64_t rows = (int64_t)(budget / lt_rows_bytes(1, expanded_width(layer), limits->target.dtype));
+    return (int)lt_round_up(LT_MAX(LT_MIN(rows, 4 * (int64_t)limits->tokens), 1), slice_unit(limits->shard));
+}
+
+/* The room that gathering takes. */
+static int padded(const lt_attention_step *step, int rows) {
+    return (int)lt_round_up(rows, lt_shard_round(step->limits.shard));
 }
 
 static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_rows output, float *lse) {
@@ -74,12 +93,12 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
     const lt_attention_layer *layer = c->layer;
     const lt_segment *last = &slice->segments[slice->count - 1];
     int count = last->key_start + last->key_count, latent = layer->shape.value_dim;
-    lt_dtype dtype = step->target.dtype;
-    lt_rows rows = lt_take_rows(&exec, count, c->cache.width, dtype);
+    lt_dtype dtype = step->limits.target.dtype;
+    lt_rows rows =
+        lt_take_rows(&exec, last->key_start + padded(step, last->key_count), c->cache.width, dtype);
     lt_rows keys_values = lt_take_rows(&exec, count, expanded_width(layer), dtype);
 
-    step->backend->gather(
-        exec, &(lt_gather_args){slice, step->batch.page_tables, step->batch.table_stride, c->cache, rows});
+    lt_gather_context(exec, step, slice, c->cache, rows);
     step->kernels->linear(exec, &(lt_linear_args){.tokens = count,
                                                   .dtype = dtype,
                                                   .input = rows,
@@ -92,7 +111,7 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
                                              .value_dim = layer->up.value_dim,
                                              .scale = layer->scale,
                                              .slice = slice,
-                                             .visible = step->batch.visible,
+                                             .visible = step->visible,
                                              .queries = c->queries,
                                              .keys_values = keys_values,
                                              .rope_keys = lt_rows_at(rows, 0, latent),
@@ -112,7 +131,8 @@ static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capa
     lt_slice slice = {1, {whole_segment(c->step, sequence, 0)}};
     lt_segment *segment = &slice.segments[0];
     int heads = c->layer->up.heads, length = segment->key_count, first = segment->query_start;
-    int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)), 128);
+    int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)),
+                                slice_unit(c->step->limits.shard));
 
     int tokens = segment->query_count, value_dim = c->layer->up.value_dim;
     lt_rows parts[2];
@@ -142,13 +162,15 @@ static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
         exec, &(lt_transform_args){step->batch.tokens - first, lt_rows_at(c->queries, first, 0),
                                    lt_step_transform(step, c->layer->query_transform, first)});
 
-    int capacity = slice_capacity(step->target, c->layer, step->max_tokens);
+    int capacity = slice_capacity(&step->limits, c->layer);
     for (int s = first_sequence; s < sequences;) {
         lt_slice slice = {0};
-        for (int rows = 0;
-             s < sequences && slice.count < LT_MAX_SEGMENTS && step->host_lengths[s] <= capacity - rows;
-             rows += step->host_lengths[s++])
+        for (int rows = 0, room = capacity;
+             s < sequences && slice.count < LT_MAX_SEGMENTS && step->host_lengths[s] <= room; s++) {
             slice.segments[slice.count++] = whole_segment(step, s, rows);
+            rows += step->host_lengths[s];
+            room -= padded(step, step->host_lengths[s]);
+        }
         if (slice.count)
             attend_slice(exec, c, &slice, c->output, NULL);
         else
@@ -166,16 +188,19 @@ void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_atte
         attend_expanded(exec, &c, absorbed);
 }
 
-size_t lt_attend_latent_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens) {
+size_t lt_attend_latent_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer) {
     lt_attention_shape shape = layer->shape;
-    int capacity = slice_capacity(target, layer, max_tokens);
-    size_t absorbed = lt_rows_bytes(max_tokens, shape.heads * shape.key_dim, target.dtype) +
-                      lt_rows_bytes(max_tokens, shape.heads * shape.value_dim, target.dtype);
+    lt_target target = limits->target;
+    int capacity = slice_capacity(limits, layer), tokens = absorbed_capacity(limits);
+    size_t absorbed = lt_rows_bytes(tokens, shape.heads * shape.key_dim, target.dtype) +
+                      lt_rows_bytes(tokens, shape.heads * shape.value_dim, target.dtype) +
+                      lt_pool_heads_scratch(limits, shape, tokens);
     size_t expanded = lt_rows_bytes(capacity, shape.key_dim, target.dtype) +
                       lt_rows_bytes(capacity, expanded_width(layer), target.dtype) +
-                      2 * lt_rows_bytes(max_tokens, shape.heads * layer->up.value_dim, LT_F32) +
-                      2 * lt_rows_bytes(max_tokens, shape.heads, LT_F32);
-    size_t linear = lt_linear_scratch(target, LT_MAX(capacity, max_tokens),
+                      lt_gather_context_scratch(limits, shape.key_dim, capacity) +
+                      2 * lt_rows_bytes(limits->tokens, shape.heads * layer->up.value_dim, LT_F32) +
+                      2 * lt_rows_bytes(limits->tokens, shape.heads, LT_F32);
+    size_t linear = lt_linear_scratch(target, LT_MAX(capacity, limits->tokens),
                                       LT_MAX(shape.value_dim, layer->query_transform.head_dim));
     return LT_MAX(absorbed, expanded) + LT_MAX(linear, lt_attention_scratch(target));
 }

@@ -2,15 +2,19 @@
 #ifndef LT_ATTENTION_LATENT_H
 #define LT_ATTENTION_LATENT_H
 
-#include "attention/attention.h"
+#include "attention/sharded.h"
+
+/* Attends to the rows of all ranks where they lie. `batch` is the step's, or its leading sequences. */
+void lt_attend_in_pages(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
+                        lt_attention_batch batch, lt_paged_rows cache, lt_rows queries, lt_rows output);
 
 void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                       lt_paged_rows cache, lt_rows queries, lt_rows output);
-size_t lt_attend_latent_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+size_t lt_attend_latent_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer);
 
 void lt_attend_sparse(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                       lt_paged_rows cache, lt_rows queries, lt_rows output);
-size_t lt_attend_sparse_scratch(lt_target target, const lt_attention_layer *layer, int max_tokens);
+size_t lt_attend_sparse_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer);
 
 /* `transform` for the step's tokens from `first` on. */
 static inline lt_head_transform lt_step_transform(const lt_attention_step *step, lt_head_transform transform,

@@ -22,6 +22,8 @@
 #define LT_END_C
 #endif
 
+#define LT_QUOTE(text) #text
+#define LT_STRING(macro) LT_QUOTE(macro)
 #define LT_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define LT_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LT_MAX(a, b) ((a) > (b) ? (a) : (b))

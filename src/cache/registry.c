@@ -29,29 +29,40 @@ static int64_t entry_bytes(const lt_cache_entry *entry) {
     return lt_row_bytes(entry->format, entry->dtype, entry->elements);
 }
 
-/* The room that the entries of one kind before `end` take in a page or in a state. */
-static int64_t bytes_before(const lt_registry *registry, size_t end, lt_cache_kind kind, int page_size) {
+/* The room that the entries before `end`, of the stage and kind of `like`, take in a page or in a state. With
+ * a page size of 0, that of one token's rows. */
+static int64_t bytes_before(const lt_registry *registry, size_t end, const lt_cache_entry *like,
+                            int page_size) {
     int64_t bytes = 0;
-    for (size_t i = 0; i < end; i++) {
-        const lt_cache_entry *entry = &registry->entries.items[i];
-        if (entry->kind == kind)
-            bytes += kind == LT_CACHE_ROWS ? lt_round_up(entry_bytes(entry) * page_size, ROW_ALIGNMENT)
-                                           : lt_round_up(entry_bytes(entry), LT_STATE_GRAIN);
+    for (const lt_cache_entry *entry = registry->entries.items; entry < registry->entries.items + end;
+         entry++) {
+        if (entry->kind != like->kind || entry->stage != like->stage)
+            continue;
+        bytes += entry->kind == LT_CACHE_STATE ? lt_round_up(entry_bytes(entry), LT_STATE_GRAIN)
+                 : page_size                   ? lt_round_up(entry_bytes(entry) * page_size, ROW_ALIGNMENT)
+                                               : entry_bytes(entry);
     }
     return bytes;
 }
 
-static latens_status count_token_bytes(const lt_registry *registry, lt_geometry *geometry,
-                                       latens_error *error) {
-    for (size_t i = 0; i < registry->entries.count; i++) {
+static int64_t most_in_a_stage(const lt_registry *registry, lt_cache_kind kind, int page_size) {
+    size_t count = registry->entries.count;
+    int64_t most = 0;
+    for (int stage = 0; count && stage <= registry->entries.items[count - 1].stage; stage++) {
+        int64_t bytes =
+            bytes_before(registry, count, &(lt_cache_entry){.kind = kind, .stage = stage}, page_size);
+        most = LT_MAX(most, bytes);
+    }
+    return most;
+}
+
+static latens_status check_splits(const lt_registry *registry, int row_ranks, latens_error *error) {
+    for (size_t i = 0; i < registry->entries.count && row_ranks > 1; i++) {
         const lt_cache_entry *entry = &registry->entries.items[i];
-        if (entry->kind != LT_CACHE_ROWS)
-            continue;
-        if (geometry->row_ranks > 1 && entry->split == LT_SPLIT_NONE)
+        if (entry->kind == LT_CACHE_ROWS && entry->split == LT_SPLIT_NONE)
             return LT_FAIL(error, LATENS_UNSUPPORTED,
                            "layer %d's %s cache cannot be split by token; use one context-parallel rank",
                            entry->layer, entry->name);
-        geometry->token_bytes += entry_bytes(entry);
     }
     return LATENS_OK;
 }
@@ -65,13 +76,13 @@ latens_status lt_geometry_make(const lt_registry *registry, int page_size, int r
         return LT_FAIL_PARAM(error, LATENS_INVALID, "block-size",
                              "a page cannot cover %d tokens on each of %d ranks; lower --block-size",
                              page_size, row_ranks);
-    size_t count = registry->entries.count;
+    LT_TRY(check_splits(registry, row_ranks, error));
     *geometry = (lt_geometry){.page_size = page_size,
                               .row_ranks = row_ranks,
                               .page_tokens = page_size * row_ranks,
-                              .page_bytes = bytes_before(registry, count, LT_CACHE_ROWS, page_size),
-                              .state_bytes = bytes_before(registry, count, LT_CACHE_STATE, page_size)};
-    LT_TRY(count_token_bytes(registry, geometry, error));
+                              .page_bytes = most_in_a_stage(registry, LT_CACHE_ROWS, page_size),
+                              .token_bytes = most_in_a_stage(registry, LT_CACHE_ROWS, 0),
+                              .state_bytes = most_in_a_stage(registry, LT_CACHE_STATE, 0)};
     if (!geometry->state_bytes)
         return geometry->page_bytes ? LATENS_OK : LT_FAIL(error, LATENS_INVALID, "the model has no cache");
     if (geometry->state_bytes > UINT32_MAX)
@@ -88,7 +99,7 @@ latens_status lt_geometry_make(const lt_registry *registry, int page_size, int r
 lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,
                                void *pages, int page_count) {
     const lt_cache_entry *entry = &registry->entries.items[index];
-    int64_t offset = bytes_before(registry, (size_t)index, LT_CACHE_ROWS, geometry->page_size);
+    int64_t offset = bytes_before(registry, (size_t)index, entry, geometry->page_size);
     return (lt_paged_rows){.data = (char *)pages + offset,
                            .dtype = entry->dtype,
                            .width = (int)entry->elements,
@@ -101,7 +112,7 @@ lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *g
 
 lt_paged_states lt_registry_states(const lt_registry *registry, const lt_geometry *geometry, int index,
                                    void *pages, const int32_t *slot_pages) {
-    int64_t offset = bytes_before(registry, (size_t)index, LT_CACHE_STATE, geometry->page_size);
+    int64_t offset = bytes_before(registry, (size_t)index, &registry->entries.items[index], 0);
     return (lt_paged_states){.data = pages,
                              .page_bytes = geometry->page_bytes,
                              .page_payload = geometry->page_payload,

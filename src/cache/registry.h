@@ -8,7 +8,8 @@
  *     state slot   | entry 1 | entry 3 | ... |   cut into pages_per_state pieces of page_payload bytes
  *
  * So a page is copied or moved as one run of bytes, and memory passes between rows and states without
- * fragmenting. */
+ * fragmenting. Every pipeline stage has the same pages and slots, sized for the stage that needs most, and
+ * keeps its own entries in them. */
 #ifndef LT_CACHE_REGISTRY_H
 #define LT_CACHE_REGISTRY_H
 
@@ -28,17 +29,18 @@ typedef struct lt_cache_entry {
     int layer;        /* in the whole model */
     lt_cache_kind kind;
     lt_dtype dtype;
-    int64_t elements; /* in one row or one state, unsharded */
+    int64_t elements; /* in one row or one state; if it is split by head, in one rank's heads */
     lt_split split;
     lt_row_format format; /* of rows */
     lt_layer_scales scales;
+    int stage; /* the pipeline stage that keeps it */
 } lt_cache_entry;
 
 typedef struct lt_registry {
     LT_VEC(lt_cache_entry) entries;
 } lt_registry;
 
-/* *index names the entry from then on. */
+/* *index names the entry from then on. Stages come in order. */
 latens_status lt_registry_add(lt_registry *registry, lt_cache_entry entry, int *index, latens_error *error);
 void lt_registry_free(lt_registry *registry);
 
@@ -48,7 +50,7 @@ typedef struct lt_geometry {
     int row_ranks;   /* ranks that share out the rows by token; states are never split that way */
     int page_tokens; /* consecutive positions that a page covers: page_size * row_ranks */
     int64_t page_bytes;
-    int64_t token_bytes; /* one token's rows */
+    int64_t token_bytes; /* one token's rows, on the rank that keeps them */
     int64_t state_bytes; /* 0 for a model without states */
     uint32_t page_payload;
     int pages_per_state;

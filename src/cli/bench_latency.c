@@ -320,6 +320,7 @@ static latens_status save_results(const bench *b, const results *r, latens_error
 latens_status cli_bench_latency(cli_call *call, latens_error *error) {
     bench b = {0};
     LT_TRY(parse(call, &b.settings, error));
+    LT_TRY(cli_start_ranks(call, b.settings.model, false, error));
     LT_TRY(latens_engine_create(b.settings.model, call->options, &b.engine, error));
     latens_status status = run_engine(call, &b, error);
     latens_engine_destroy(b.engine);

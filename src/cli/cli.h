@@ -28,6 +28,11 @@ latens_status cli_bench_kda(cli_call *call, latens_error *error);
 latens_status cli_bench_replay(cli_call *call, latens_error *error);
 latens_status cli_bench_scheduler(cli_call *call, latens_error *error);
 
+/* A command that runs an engine calls this first. With several ranks it returns in rank 0 alone: the other
+ * processes do their part and exit. `drains` says that the command ends gently on SIGINT, and that SIGTERM
+ * should mean the same. */
+latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, latens_error *error);
+
 /* Flags. */
 
 typedef struct cli_list {
@@ -83,6 +88,7 @@ void cli_nearest_offer(cli_nearest *nearest, const char *candidate);
 /* Output. */
 
 const latens_observer *cli_terminal_observer(void);
+void cli_print_error(const latens_error *error);
 
 /* Such as "1.25 GiB". */
 typedef struct cli_size {

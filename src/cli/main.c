@@ -95,6 +95,6 @@ int main(int argc, char **argv) {
         status = LT_FAIL(&error, LATENS_IO, "cannot write to standard output");
     if (status == LATENS_OK)
         return EXIT_SUCCESS;
-    lt_log(cli_terminal_observer(), LATENS_LOG_INFO, "error: %s", error.message);
+    cli_print_error(&error);
     return EXIT_FAILURE;
 }

@@ -61,9 +61,17 @@ static void on_progress(void *user, const char *task, uint64_t done, uint64_t to
     funlockfile(stderr);
 }
 
+static terminal state;
+
+void cli_print_error(const latens_error *error) {
+    lt_log(&(latens_observer){&state, on_log}, LATENS_LOG_INFO, "error: %s", error->message);
+}
+
 const latens_observer *cli_terminal_observer(void) {
-    static terminal state;
     static const latens_observer with_bars = {&state, on_log, on_progress}, plain = {&state, on_log, NULL};
+    static const latens_observer silent = {0};
+    if (latens_launched_rank() > 0) /* rank 0 has the same to say */
+        return &silent;
     return isatty(STDERR_FILENO) ? &with_bars : &plain;
 }
 

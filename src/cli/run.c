@@ -219,6 +219,7 @@ static latens_status converse(session *s, latens_error *error) {
 latens_status cli_run(cli_call *call, latens_error *error) {
     settings given;
     LT_TRY(parse(call, &given, error));
+    LT_TRY(cli_start_ranks(call, given.model, false, error));
     session s = {.settings = &given, .observer = call->observer};
     LT_TRY(cli_chat_model_load(call, given.model, given.chat_template, &s.model, error));
     latens_status status = converse(&s, error);

@@ -142,12 +142,15 @@ latens_status cli_serve(cli_call *call, latens_error *error) {
         .max_sequences = (size_t)s.max_sequences,
         .idle_seconds = (int)s.idle_seconds,
         .shutdown_seconds = (int)s.shutdown_seconds,
+        .terminates_at_once = latens_launched_rank() == 0,
         .observer = call->observer,
         .log_requests = !s.quiet,
     };
     const char *key;
     LT_TRY(read_keys(&s, &key, &config.api_keys, error));
     LT_TRY(read_origins(call, s.allowed_origins, &config.allowed_origins, error));
+
+    LT_TRY(cli_start_ranks(call, s.model, true, error));
 
     server_socket listener;
     LT_TRY(server_listen(s.host, (int)s.port, &listener, error));

@@ -69,7 +69,7 @@ latens_status weightless_add(weightless *engine, const int32_t *prompt, int32_t 
 }
 
 latens_status weightless_schedule(weightless *engine, latens_error *error) {
-    for (; engine->in_flight < LT_STEPS_IN_FLIGHT; engine->in_flight++) {
+    for (; engine->in_flight < lt_steps_in_flight(&(lt_step_limits){0}); engine->in_flight++) {
         LT_TRY(lt_scheduler_schedule(engine->scheduler, &engine->step, error));
         if (!engine->step.sequences.count)
             break;

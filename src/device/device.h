@@ -62,6 +62,7 @@ struct lt_device {
     char name[96];
     int processors;         /* threads, or multiprocessors */
     int compute_capability; /* 90 for sm_90; 0 on the CPU */
+    uint64_t identity;      /* tells one GPU from all others */
     const char *warning;    /* something that slows the device and that the user can mend, or NULL */
 };
 

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 static latens_status load_rules(latens_engine *engine, latens_error *error) {
-    const lt_blueprint *blueprint = &engine->blueprint;
+    const lt_blueprint *blueprint = &engine->rank.blueprint;
     latens_error cause;
     latens_status status = latens_tokenizer_load(blueprint->folder, &engine->tokenizer, &cause);
     if (status == LATENS_NOT_FOUND)
@@ -36,7 +36,7 @@ static latens_status load_rules(latens_engine *engine, latens_error *error) {
 }
 
 static void announce(latens_engine *engine) {
-    const lt_blueprint *blueprint = &engine->blueprint;
+    const lt_blueprint *blueprint = &engine->rank.blueprint;
     const lt_device *device = blueprint->device;
     const latens_plan *plan = &blueprint->plan;
     engine->info = (latens_engine_info){.folder = blueprint->folder,
@@ -44,7 +44,7 @@ static void announce(latens_engine *engine) {
                                         .device = device->kind == LT_DEVICE_CUDA ? "cuda" : "cpu",
                                         .device_name = device->name,
                                         .dtype = lt_dtype_name(blueprint->model->settings.dtype),
-                                        .attention_backend = lt_runner_backend_name(engine->runner),
+                                        .attention_backend = lt_runner_backend_name(engine->rank.runner),
                                         .vocab_size = blueprint->model->vocab,
                                         .tokenizer = engine->tokenizer,
                                         .plan = plan};
@@ -53,25 +53,32 @@ static void announce(latens_engine *engine) {
            engine->info.model_type, engine->info.dtype, device->name, engine->info.attention_backend,
            (double)plan->weight_bytes / LT_GIB, (double)plan->cache_bytes / LT_GIB,
            (unsigned long long)plan->cache_tokens);
+    lt_layout layout = blueprint->layout;
+    if (lt_layout_ranks(layout) > 1)
+        lt_log(&engine->observer, LATENS_LOG_INFO,
+               "that is rank 0 of %d: tensor %d, context %d, pipeline %d%s", lt_layout_ranks(layout),
+               layout.tensor, layout.context, layout.stages, layout.whole_experts ? ", whole experts" : "");
     if (device->warning)
         lt_log(&engine->observer, LATENS_LOG_WARNING, "%s", device->warning);
 }
 
-/* Weights come last, since they take longest and all else can fail first. */
-static latens_status start(latens_engine *engine, const char *model, const latens_options *options,
-                           latens_error *error) {
-    lt_blueprint *b = &engine->blueprint;
-    LT_TRY(lt_blueprint_make(model, options, options->dummy_weights ? LT_HUB_TEXT : LT_HUB_WEIGHTS, 0, b,
-                             error));
+static latens_status create_scheduler(latens_engine *engine, const latens_options *options,
+                                      latens_error *error) {
     LT_TRY(load_rules(engine, error));
-    lt_scheduler_config config = {.geometry = b->geometry,
-                                  .limits = b->limits,
+    lt_scheduler_config config = {.geometry = engine->rank.blueprint.geometry,
+                                  .limits = engine->rank.blueprint.limits,
                                   .prefix_caching = options->enable_prefix_caching,
                                   .retention_interval = options->prefix_cache_retention_interval};
-    LT_TRY(lt_scheduler_create(&config, &engine->scheduler, error));
-    LT_TRY(lt_runner_create(b->device, b->model, &b->geometry, &b->limits, options, &engine->runner, error));
-    LT_TRY(lt_model_load(b->model, b->device, b->weights, options->seed, &engine->observer, error));
-    LT_TRY(lt_pipeline_create(b->device, engine->runner, &engine->pipeline, error));
+    return lt_scheduler_create(&config, &engine->scheduler, error);
+}
+
+static latens_status start(latens_engine *engine, const char *model, const latens_options *options,
+                           latens_error *error) {
+    if (latens_options_ranks(options) > 1 && latens_launched_rank() > 0)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "only rank 0 creates the engine; the others call latens_engine_follow");
+    LT_TRY(lt_rank_plan(&engine->rank, model, options, error));
+    LT_TRY(lt_rank_load(&engine->rank, options, create_scheduler(engine, options, error), error));
     announce(engine);
 
     lt_scheduler_stats(engine->scheduler, &engine->stats);
@@ -95,7 +102,8 @@ latens_status latens_engine_create(const char *model, const latens_options *opti
                                .has_outputs = PTHREAD_COND_INITIALIZER,
                                .next_id = 1,
                                .stats.size = sizeof(latens_stats)};
-    latens_status status = start(*engine, model, options, error);
+    latens_error unwanted; /* other ranks are told the error */
+    latens_status status = start(*engine, model, options, error ? error : &unwanted);
     if (status != LATENS_OK) {
         latens_engine_destroy(*engine);
         *engine = NULL;
@@ -120,15 +128,12 @@ void latens_engine_destroy(latens_engine *engine) {
     }
     for (latens_output *output; (output = latens_engine_next(engine, 0));)
         latens_output_destroy(output);
-    lt_pipeline_destroy(engine->pipeline);
-    if (engine->blueprint.device)
-        engine->blueprint.device->ops->attach_thread(engine->blueprint.device);
-    lt_runner_destroy(engine->runner);
+    lt_rank_free(&engine->rank, engine->failure.status != LATENS_OK);
     if (engine->scheduler)
         lt_scheduler_destroy(engine->scheduler);
     if (engine->tokenizer)
         latens_tokenizer_destroy(engine->tokenizer);
-    lt_blueprint_free(&engine->blueprint);
+
     if (engine->output_fd >= 0)
         close(engine->output_fd);
     free(engine);

@@ -4,8 +4,7 @@
 #define LT_ENGINE_ENGINE_H
 
 #include "engine/job.h"
-#include "engine/pipeline.h"
-#include "engine/plan.h"
+#include "engine/rank.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,7 +15,7 @@ typedef struct lt_output_list {
 
 struct latens_engine {
     /* Fixed once the engine exists. */
-    lt_blueprint blueprint;
+    lt_rank rank; /* but for its steps, which are the loop's */
     latens_tokenizer *tokenizer;
     lt_job_rules rules;
     latens_engine_info info;
@@ -30,8 +29,6 @@ struct latens_engine {
     pthread_t thread;
     bool started;
     lt_scheduler *scheduler;
-    lt_runner *runner;
-    lt_pipeline *pipeline;
     lt_output_list unpublished;
     uint64_t experts_read;
 

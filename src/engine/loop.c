@@ -1,4 +1,4 @@
-/* The engine's loop: take in what callers left, keep two steps in flight, and hand out the older one's
+/* The engine's loop: take in what callers left, keep the pipeline full, and hand out the oldest step's
  * tokens. */
 #include "engine/engine.h"
 
@@ -60,12 +60,13 @@ static void publish(latens_engine *engine) {
 }
 
 static latens_status fill_pipeline(latens_engine *engine, latens_error *error) {
-    while (lt_pipeline_in_flight(engine->pipeline) < LT_STEPS_IN_FLIGHT) {
-        lt_step *step = lt_pipeline_vacant(engine->pipeline);
+    while (lt_pipeline_in_flight(engine->rank.pipeline) <
+           lt_steps_in_flight(&engine->rank.blueprint.limits)) {
+        lt_step *step = lt_pipeline_vacant(engine->rank.pipeline);
         LT_TRY(lt_scheduler_schedule(engine->scheduler, step, error));
         if (!step->sequences.count)
             break;
-        lt_pipeline_submit(engine->pipeline);
+        LT_TRY(lt_rank_submit(&engine->rank, error));
     }
     return LATENS_OK;
 }
@@ -74,7 +75,7 @@ static latens_status complete_step(latens_engine *engine, latens_error *error) {
     const lt_step_result *result;
     const lt_request_update *updates;
     size_t count;
-    LT_TRY(lt_pipeline_collect(engine->pipeline, &result, error));
+    LT_TRY(lt_rank_collect(&engine->rank, &result, error));
     LT_TRY(lt_scheduler_complete(engine->scheduler, result->draws, &updates, &count, error));
     engine->experts_read = result->experts_read;
     for (size_t i = 0; i < count; i++) {
@@ -94,7 +95,7 @@ static latens_status complete_step(latens_engine *engine, latens_error *error) {
 
 static latens_status take_turn(latens_engine *engine, latens_error *error) {
     LT_TRY(fill_pipeline(engine, error));
-    if (!lt_pipeline_in_flight(engine->pipeline))
+    if (!lt_pipeline_in_flight(engine->rank.pipeline))
         return LT_FAIL(error, LATENS_INTERNAL, "the scheduler has requests but no step for them");
     pthread_mutex_lock(&engine->lock); /* a step can be long: show what it is running */
     publish(engine);
@@ -105,12 +106,13 @@ static latens_status take_turn(latens_engine *engine, latens_error *error) {
 void *lt_engine_loop(void *argument) {
     latens_engine *engine = argument;
     latens_error error = {0};
-    engine->blueprint.device->ops->attach_thread(engine->blueprint.device);
+    lt_device *device = engine->rank.blueprint.device;
+    device->ops->attach_thread(device);
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping && !error.status) {
         take_arrivals(engine);
         publish(engine);
-        if (!engine->oldest && !lt_pipeline_in_flight(engine->pipeline)) {
+        if (!engine->oldest && !lt_pipeline_in_flight(engine->rank.pipeline)) {
             pthread_cond_wait(&engine->has_work, &engine->lock);
             continue;
         }
@@ -118,6 +120,9 @@ void *lt_engine_loop(void *argument) {
         take_turn(engine, &error);
         pthread_mutex_lock(&engine->lock);
     }
+    const lt_step_result *unwanted; /* the last stage waits until its results are taken */
+    while (!error.status && lt_pipeline_in_flight(engine->rank.pipeline))
+        lt_rank_collect(&engine->rank, &unwanted, &error);
     engine->failure = error;
     engine->arrival_count = 0;
     for (lt_job *job = engine->oldest, *next; job; job = next) {

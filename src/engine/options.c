@@ -323,11 +323,36 @@ static const option OPTIONS[] = {
      INT_MAX,
      .automatic = -1},
 
-    UNBUILT("tensor-parallel-size", "tp", "N", "1", "Several ranks. Only 1 is accepted."),
-    UNBUILT("decode-context-parallel-size", "dcp", "N", "1", "Several ranks. Only 1 is accepted."),
-    UNBUILT("cp-kv-cache-interleave-size", NULL, "N", "1", "Several ranks. Only 1 is accepted."),
-    UNBUILT("pipeline-parallel-size", "pp", "N", "1", "Several ranks. Only 1 is accepted."),
-    UNBUILT("enable-expert-parallel", "ep", NULL, "false", "Experts spread over ranks."),
+    {{"tensor-parallel-size", "tp", "N", "1", "Ranks", "Ranks that share out each layer's heads and widths."},
+     set_int,
+     AT(layout.tensor),
+     1,
+     1024,
+     .automatic = 1},
+    {{"decode-context-parallel-size", "dcp", "N", "1", "Ranks",
+      "How many of those also share out each sequence's rows, and so hold that many times the tokens."},
+     set_int,
+     AT(layout.context),
+     1,
+     1024,
+     .automatic = 1},
+    {{"cp-kv-cache-interleave-size", NULL, "N", "1", "Ranks", "Consecutive tokens that one of them keeps."},
+     set_int,
+     AT(layout.interleave),
+     1,
+     4096,
+     .automatic = 1},
+    {{"pipeline-parallel-size", "pp", "N", "1", "Ranks", "Stages that share out the layers."},
+     set_int,
+     AT(layout.stages),
+     1,
+     LT_MAX_STAGES,
+     .automatic = 1},
+    {{"enable-expert-parallel", "ep", NULL, NULL, "Ranks",
+      "Give each tensor-parallel rank whole routed experts."},
+     set_switch,
+     AT(layout.whole_experts)},
+
     UNBUILT("speculative-config", NULL, "JSON", NULL, "Drafting."),
     UNBUILT("kv-offloading-size", NULL, "GIB", "0", "A cache tier in host memory."),
     UNBUILT("kv-pool", NULL, "URL", NULL, "A cache tier on disk or in Redis."),
@@ -386,4 +411,24 @@ latens_status latens_options_set(latens_options *options, const char *name, cons
         return o->set(options, o, value ? value : "true", error);
     }
     return LT_FAIL_PARAM(error, LATENS_NOT_FOUND, name, "there is no option --%s", name);
+}
+
+int32_t latens_options_ranks(const latens_options *options) {
+    return lt_layout_ranks(options->layout);
+}
+
+latens_status lt_options_layout(const latens_options *options, lt_layout *layout, latens_error *error) {
+    *layout = options->layout;
+    layout->whole_experts &= layout->tensor > 1;
+    if (layout->tensor % layout->context)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "decode-context-parallel-size",
+                             "--decode-context-parallel-size %d must divide --tensor-parallel-size %d, whose "
+                             "ranks it uses",
+                             layout->context, layout->tensor);
+    if ((options->block_size ? options->block_size : 4096) % layout->interleave)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "cp-kv-cache-interleave-size",
+            "--cp-kv-cache-interleave-size %d must divide --block-size, which is a power of two",
+            layout->interleave);
+    return LATENS_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef LT_ENGINE_OPTIONS_H
 #define LT_ENGINE_OPTIONS_H
 
-#include "kernels/tensor.h"
+#include "comm/layout.h"
 #include "latens/engine.h"
 
 typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
@@ -31,7 +31,12 @@ struct latens_options {
     bool enable_prefix_caching;
     int prefix_cache_retention_interval; /* tokens; 0: no periodic checkpoints; -1: automatic */
 
+    lt_layout layout; /* unchecked */
+
     bool poison_memory; /* fill the cache and the workspace with NaN at load */
 };
+
+/* Rank 0's layout, if the sizes go together. */
+latens_status lt_options_layout(const latens_options *options, lt_layout *layout, latens_error *error);
 
 #endif

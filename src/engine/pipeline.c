@@ -6,7 +6,8 @@
 struct lt_pipeline {
     lt_device *device;
     lt_runner *runner;
-    lt_step steps[LT_STEPS_IN_FLIGHT]; /* step n is in lane n % LT_STEPS_IN_FLIGHT */
+    uint64_t lanes;
+    lt_step steps[LT_MAX_STEPS_IN_FLIGHT]; /* step n is in lane n % lanes */
     uint64_t collected;
     pthread_t thread;
 
@@ -27,7 +28,7 @@ static void *launch_steps(void *argument) {
             pthread_cond_wait(&p->changed, &p->lock);
             continue;
         }
-        int lane = (int)(p->launched % LT_STEPS_IN_FLIGHT);
+        int lane = (int)(p->launched % p->lanes);
         pthread_mutex_unlock(&p->lock);
         lt_runner_launch(p->runner, lane, &p->steps[lane], &failure);
         pthread_mutex_lock(&p->lock);
@@ -41,13 +42,14 @@ static void *launch_steps(void *argument) {
     return NULL;
 }
 
-latens_status lt_pipeline_create(lt_device *device, lt_runner *runner, lt_pipeline **pipeline,
+latens_status lt_pipeline_create(lt_device *device, lt_runner *runner, int lanes, lt_pipeline **pipeline,
                                  latens_error *error) {
     lt_pipeline *p = malloc(sizeof *p);
     if (!p)
         return LT_FAIL_MEMORY(error);
     *p = (lt_pipeline){.device = device,
                        .runner = runner,
+                       .lanes = (uint64_t)lanes,
                        .lock = PTHREAD_MUTEX_INITIALIZER,
                        .changed = PTHREAD_COND_INITIALIZER};
     if (pthread_create(&p->thread, NULL, launch_steps, p) != 0) {
@@ -66,17 +68,24 @@ void lt_pipeline_destroy(lt_pipeline *pipeline) {
     pthread_cond_broadcast(&pipeline->changed);
     pthread_mutex_unlock(&pipeline->lock);
     pthread_join(pipeline->thread, NULL);
-    for (int i = 0; i < LT_STEPS_IN_FLIGHT; i++)
+    for (int i = 0; i < LT_MAX_STEPS_IN_FLIGHT; i++)
         lt_step_free(&pipeline->steps[i]);
     free(pipeline);
 }
 
-int lt_pipeline_in_flight(const lt_pipeline *pipeline) {
-    return (int)(pipeline->submitted - pipeline->collected);
+int lt_pipeline_in_flight(lt_pipeline *pipeline) {
+    pthread_mutex_lock(&pipeline->lock);
+    int count = (int)(pipeline->submitted - pipeline->collected);
+    pthread_mutex_unlock(&pipeline->lock);
+    return count;
+}
+
+const lt_step *lt_pipeline_oldest(const lt_pipeline *pipeline) {
+    return &pipeline->steps[pipeline->collected % pipeline->lanes];
 }
 
 lt_step *lt_pipeline_vacant(lt_pipeline *pipeline) {
-    return &pipeline->steps[pipeline->submitted % LT_STEPS_IN_FLIGHT];
+    return &pipeline->steps[pipeline->submitted % pipeline->lanes];
 }
 
 void lt_pipeline_submit(lt_pipeline *pipeline) {
@@ -94,5 +103,5 @@ latens_status lt_pipeline_collect(lt_pipeline *pipeline, const lt_step_result **
     pthread_mutex_unlock(&pipeline->lock);
     if (!launched)
         return LT_FAIL(error, pipeline->failure.status, "%s", pipeline->failure.message);
-    return lt_runner_wait(pipeline->runner, (int)(pipeline->collected++ % LT_STEPS_IN_FLIGHT), result, error);
+    return lt_runner_wait(pipeline->runner, (int)(pipeline->collected++ % pipeline->lanes), result, error);
 }

@@ -28,7 +28,8 @@ latens_status lt_device_open(const latens_options *options, lt_device **device, 
     return lt_cpu_device_create(options->threads, device, error);
 }
 
-static lt_model_settings choose_settings(const latens_options *options, const lt_device *device) {
+static lt_model_settings choose_settings(const latens_options *options, const lt_device *device,
+                                         lt_layout layout) {
     static const lt_device absent_gpu = {.kind = LT_DEVICE_CUDA};
     device = device ? device : &absent_gpu;
     bool gpu = device->kind == LT_DEVICE_CUDA;
@@ -42,7 +43,8 @@ static lt_model_settings choose_settings(const latens_options *options, const lt
                                .cache_format = options->cache_format,
                                .quantize = options->quantize,
                                .max_tokens = tokens,
-                               .max_sequences = LT_MIN(sequences, tokens)};
+                               .max_sequences = LT_MIN(sequences, tokens),
+                               .layout = layout};
 }
 
 static latens_status read_config(const char *model, const latens_options *options, lt_hub_files files,
@@ -63,8 +65,8 @@ static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, 
                             .max_length = max_length,
                             .pages_per_seat = (int)lt_ceil_div(max_length, geometry->page_tokens),
                             .pages = (int)pages,
-                            .slots =
-                                geometry->pages_per_state ? (int)(pages / geometry->pages_per_state) : 0};
+                            .slots = geometry->pages_per_state ? (int)(pages / geometry->pages_per_state) : 0,
+                            .stages = blueprint->layout.stages};
 }
 
 /* The bytes for the cache, given what the weights and the workspace take. */
@@ -79,13 +81,14 @@ static latens_status budget_cache(const lt_blueprint *blueprint, const latens_op
     if (gpu && blueprint->device) {
         uint64_t free_bytes;
         blueprint->device->ops->memory(blueprint->device, &free_bytes, &total);
+        free_bytes /= (uint64_t)blueprint->sharers;
         usable = LT_MIN(usable, free_bytes - LT_MIN(free_bytes, graph_bytes));
     }
     if (taken >= usable)
         return LT_FAIL(
             error, LATENS_NO_MEMORY,
             "the model does not fit: its weights take %.2f GiB and its workspace %.2f GiB, and %.2f GiB "
-            "can be used; free some memory, %slower --max-num-batched-tokens, or use a larger device",
+            "can be used; free some memory, %slower --max-num-batched-tokens, or use more ranks",
             gib(blueprint->model->weight_bytes), gib(taken - blueprint->model->weight_bytes), gib(usable),
             gpu ? "raise --gpu-memory-utilization, " : "");
     if (asked > usable - taken)
@@ -110,7 +113,7 @@ static int longest_that_fits(const lt_geometry *geometry, int64_t pages, int lim
     return low;
 }
 
-static latens_status plan_limits(lt_blueprint *blueprint, const latens_options *options,
+static latens_status count_pages(lt_blueprint *blueprint, const latens_options *options,
                                  latens_error *error) {
     const lt_model *model = blueprint->model;
     const lt_geometry *geometry = &blueprint->geometry;
@@ -132,18 +135,7 @@ static latens_status plan_limits(lt_blueprint *blueprint, const latens_options *
     uint64_t cache_bytes, taken = model->weight_bytes + lt_runner_workspace_bytes(model, geometry, &most);
     LT_TRY(budget_cache(blueprint, options, taken, &cache_bytes, error));
 
-    int pages = limits_for(blueprint, wanted, (int64_t)(cache_bytes / geometry->page_bytes)).pages;
-    int fits = longest_that_fits(geometry, pages, wanted);
-    if (fits < 2 || (fits < wanted && options->max_model_len))
-        return LT_FAIL_PARAM(error, LATENS_NO_MEMORY, "max-model-len",
-                             "a cache of %.3f GiB holds a request of %d tokens, not %d; raise "
-                             "--kv-cache-memory-bytes or lower --max-model-len",
-                             gib(cache_bytes), fits, wanted);
-    if (fits < wanted)
-        lt_log(&options->observer, LATENS_LOG_WARNING,
-               "requests are limited to %d of the model's %d tokens, which is what the cache holds", fits,
-               wanted);
-    blueprint->limits = limits_for(blueprint, fits, pages);
+    blueprint->limits = limits_for(blueprint, wanted, (int64_t)(cache_bytes / geometry->page_bytes));
     return LATENS_OK;
 }
 
@@ -169,42 +161,64 @@ static void summarize(lt_blueprint *blueprint) {
     };
 }
 
-static latens_status plan_model(lt_blueprint *blueprint, const latens_options *options,
-                                lt_model_settings settings, latens_error *error) {
-    int page_size = options->block_size                      ? options->block_size
-                    : settings.target.kind == LT_DEVICE_CUDA ? 64
-                                                             : 16;
-    lt_model_destroy(blueprint->model);
-    LT_TRY(lt_model_describe(blueprint->config, blueprint->weights, settings, &options->observer,
-                             &blueprint->model, error));
-    LT_TRY(lt_geometry_make(&blueprint->model->registry, page_size, 1, &blueprint->geometry, error));
-    LT_TRY(plan_limits(blueprint, options, error));
+latens_status lt_blueprint_fit(lt_blueprint *blueprint, const latens_options *options, int pages,
+                               latens_error *error) {
+    int wanted = blueprint->limits.max_length, fits = longest_that_fits(&blueprint->geometry, pages, wanted);
+    if (fits < 2 || (fits < wanted && options->max_model_len))
+        return LT_FAIL_PARAM(error, LATENS_NO_MEMORY, "max-model-len",
+                             "a cache of %.3f GiB holds a request of %d tokens, not %d; raise "
+                             "--kv-cache-memory-bytes or lower --max-model-len",
+                             gib((uint64_t)(pages * blueprint->geometry.page_bytes)), fits, wanted);
+    if (fits < wanted)
+        lt_log(&options->observer, LATENS_LOG_WARNING,
+               "requests are limited to %d of the model's %d tokens, which is what the cache holds", fits,
+               wanted);
+    blueprint->limits = limits_for(blueprint, fits, pages);
     summarize(blueprint);
     return LATENS_OK;
 }
 
-latens_status lt_blueprint_make(const char *model, const latens_options *options, lt_hub_files files,
-                                uint64_t device_bytes, lt_blueprint *blueprint, latens_error *error) {
-    *blueprint = (lt_blueprint){.plan.device_bytes = device_bytes};
-    LT_TRY(read_config(model, options, LT_HUB_CONFIG, blueprint, error));
-    if (!device_bytes || options->device == LT_CHOOSE_CPU)
-        LT_TRY(lt_device_open(options, &blueprint->device, error));
-    lt_device *device = blueprint->device;
-    uint64_t free_bytes;
-    if (!device_bytes)
-        device->ops->memory(device, &free_bytes, &blueprint->plan.device_bytes);
-    lt_model_settings settings = choose_settings(options, device);
+static latens_status describe(lt_blueprint *blueprint, const latens_options *options, latens_error *error) {
+    lt_model_destroy(blueprint->model);
+    return lt_model_describe(blueprint->config, blueprint->weights,
+                             choose_settings(options, blueprint->device, blueprint->layout),
+                             &options->observer, &blueprint->model, error);
+}
 
+static latens_status plan_model(lt_blueprint *blueprint, const latens_options *options, latens_error *error) {
+    LT_TRY(describe(blueprint, options, error));
+    lt_shard shard = lt_layout_shard(blueprint->layout);
+    int usual = blueprint->model->settings.target.kind == LT_DEVICE_CUDA ? 64 : 16;
+    int page_size = options->block_size ? options->block_size : LT_MAX(usual, shard.interleave);
+    LT_TRY(
+        lt_geometry_make(&blueprint->model->registry, page_size, shard.ranks, &blueprint->geometry, error));
+    return count_pages(blueprint, options, error);
+}
+
+static latens_options quietly(const latens_options *options) {
+    latens_options quiet = *options;
+    quiet.observer = (latens_observer){0};
+    return quiet;
+}
+
+latens_status lt_blueprint_make(lt_blueprint *blueprint, const char *model, const latens_options *options,
+                                lt_hub_files files, latens_error *error) {
+    LT_TRY(read_config(model, options, LT_HUB_CONFIG, blueprint, error));
+    if (!blueprint->plan.device_bytes) {
+        uint64_t free_bytes, total;
+        blueprint->device->ops->memory(blueprint->device, &free_bytes, &total);
+        blueprint->plan.device_bytes = total / (uint64_t)blueprint->sharers;
+    }
     if (files == LT_HUB_WEIGHTS) { /* a model that cannot run here is refused before its download */
-        latens_options quiet = *options;
-        quiet.observer = (latens_observer){0};
-        LT_TRY(plan_model(blueprint, &quiet, settings, error));
+        latens_options quiet = quietly(options);
+        LT_TRY(plan_model(blueprint, &quiet, error));
+        LT_TRY(lt_blueprint_fit(blueprint, &quiet, blueprint->limits.pages, error));
     }
     if (files != LT_HUB_CONFIG)
         LT_TRY(read_config(model, options, files, blueprint, error));
     if (files == LT_HUB_WEIGHTS)
         LT_TRY(lt_weights_open(blueprint->folder, &blueprint->weights, error));
-    return plan_model(blueprint, options, settings, error);
+    return plan_model(blueprint, options, error);
 }
 
 void lt_blueprint_free(lt_blueprint *blueprint) {
@@ -217,23 +231,55 @@ void lt_blueprint_free(lt_blueprint *blueprint) {
     free(blueprint->folder);
 }
 
+/* The first rank of a stage has the most weights, and the fullest stage limits all. */
+static latens_status plan_all_stages(lt_blueprint *b, const char *model, const latens_options *options,
+                                     latens_error *error) {
+    LT_TRY(lt_options_layout(options, &b->layout, error));
+    if (!b->plan.device_bytes || options->device == LT_CHOOSE_CPU)
+        LT_TRY(lt_device_open(options, &b->device, error));
+    b->sharers = b->device && b->device->kind == LT_DEVICE_CPU ? lt_layout_ranks(b->layout) : 1;
+    LT_TRY(lt_blueprint_make(b, model, options, LT_HUB_CONFIG, error));
+    int pages = b->limits.pages;
+    latens_options quiet = quietly(options);
+    for (int stage = b->layout.stages - 1; stage >= 0 && b->layout.stages > 1; stage--) {
+        b->layout.rank = stage * b->layout.tensor;
+        LT_TRY(plan_model(b, &quiet, error));
+        pages = LT_MIN(pages, b->limits.pages);
+    }
+    return lt_blueprint_fit(b, options, pages, error);
+}
+
 latens_status latens_plan_memory(const char *model, const latens_options *options, uint64_t device_bytes,
                                  latens_plan *plan, latens_error *error) {
-    lt_blueprint blueprint;
-    latens_status status = lt_blueprint_make(model, options, LT_HUB_CONFIG, device_bytes, &blueprint, error);
+    lt_blueprint blueprint = {.plan.device_bytes = device_bytes};
+    latens_status status = plan_all_stages(&blueprint, model, options, error);
     if (status == LATENS_OK)
         lt_copy_sized(plan, &blueprint.plan);
     lt_blueprint_free(&blueprint);
     return status;
 }
 
+static latens_status describe_config(lt_blueprint *blueprint, const char *model,
+                                     const latens_options *options, latens_error *error) {
+    latens_options quiet = quietly(options);
+    LT_TRY(read_config(model, options, LT_HUB_CONFIG, blueprint, error));
+    return describe(blueprint, &quiet, error);
+}
+
+latens_status lt_check_before_launch(const char *model, const latens_options *options, latens_error *error) {
+    lt_blueprint blueprint = {0};
+    LT_TRY(lt_options_layout(options, &blueprint.layout, error));
+    latens_status status = describe_config(&blueprint, model, options, error);
+    if (status == LATENS_OK)
+        status = read_config(model, options, lt_files_to_run(options), &blueprint, error);
+    lt_blueprint_free(&blueprint);
+    return status;
+}
+
 latens_status lt_model_registry(const char *model, const latens_options *options, lt_registry *registry,
                                 latens_error *error) {
-    lt_blueprint blueprint = {0};
-    latens_status status = read_config(model, options, LT_HUB_CONFIG, &blueprint, error);
-    if (status == LATENS_OK)
-        status = lt_model_describe(blueprint.config, NULL, choose_settings(options, NULL), NULL,
-                                   &blueprint.model, error);
+    lt_blueprint blueprint = {.layout = LT_ONE_RANK};
+    latens_status status = describe_config(&blueprint, model, options, error);
     if (status == LATENS_OK) {
         *registry = blueprint.model->registry;
         blueprint.model->registry = (lt_registry){0};

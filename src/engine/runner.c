@@ -11,6 +11,7 @@ enum {
  * so a graph finds its inputs where they were when it was captured. */
 typedef struct input_layout {
     size_t ids, positions, slots, visible, save_slots, query_starts, lengths, seats, resume_slots;
+    size_t own_visible, own_lengths; /* in the rows of this rank's shard */
     size_t draw_tokens, draws, bytes;
 } input_layout;
 
@@ -34,7 +35,7 @@ struct lt_runner {
     lt_forward forward;   /* the part that no step changes */
     int32_t *page_tables; /* the host's copy */
     uint16_t *counts;     /* room for one seat's, on the host */
-    lane lanes[LT_STEPS_IN_FLIGHT];
+    lane lanes[LT_MAX_STEPS_IN_FLIGHT];
     size_t staging_bytes;
     lt_graph **graphs; /* of decode steps, by their number of sequences; NULL to launch eagerly */
 };
@@ -56,6 +57,8 @@ static input_layout lay_out_inputs(size_t tokens, size_t sequences, size_t draws
     at.lengths = append(&at.bytes, sequences, sizeof(int32_t));
     at.seats = append(&at.bytes, sequences, sizeof(int32_t));
     at.resume_slots = append(&at.bytes, sequences, sizeof(int32_t));
+    at.own_visible = append(&at.bytes, tokens, sizeof(lt_visible));
+    at.own_lengths = append(&at.bytes, sequences, sizeof(int32_t));
     at.draw_tokens = append(&at.bytes, draws, sizeof(int32_t));
     at.draws = append(&at.bytes, draws, sizeof(lt_draw));
     return at;
@@ -65,17 +68,13 @@ static size_t largest_inputs(const lt_step_limits *limits) {
     return lay_out_inputs((size_t)limits->tokens, (size_t)limits->seats, (size_t)limits->tokens).bytes;
 }
 
-static size_t result_bytes(size_t draws) {
-    return sizeof(lt_step_result) + draws * sizeof(latens_logprobs);
-}
-
 static workspace_layout lay_out_workspace(const lt_model *model, const lt_geometry *geometry,
                                           const lt_step_limits *limits) {
     size_t seats = (size_t)limits->seats;
     workspace_layout at = {0};
     at.scratch = append(&at.bytes, 1, model->scratch_bytes);
     at.inputs = append(&at.bytes, 1, largest_inputs(limits));
-    at.result = append(&at.bytes, 1, result_bytes((size_t)limits->tokens));
+    at.result = append(&at.bytes, 1, lt_step_result_bytes((size_t)limits->tokens));
     at.changes = append(&at.bytes, CHANGES_AT_ONCE, sizeof(lt_table_change));
     at.page_tables = append(&at.bytes, seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
     at.slot_pages =
@@ -108,9 +107,9 @@ static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error 
         return LT_FAIL(error, LATENS_NO_MEMORY,
                        "%s has no room for %.2f GiB of cache and workspace; lower --kv-cache-memory-bytes",
                        device->name, (double)(cache_bytes(runner) + runner->layout.bytes) / LT_GIB);
-    runner->staging_bytes =
-        lt_device_align(result_bytes((size_t)limits->tokens)) + largest_inputs(limits) + SPARE_STAGING_BYTES;
-    for (lane *l = runner->lanes; l < runner->lanes + LT_STEPS_IN_FLIGHT; l++) {
+    runner->staging_bytes = lt_device_align(lt_step_result_bytes((size_t)limits->tokens)) +
+                            largest_inputs(limits) + SPARE_STAGING_BYTES;
+    for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
         l->staging = device->ops->allocate_staging(device, runner->staging_bytes);
         l->done = device->ops->create_event(device);
         if (!l->staging || !l->done)
@@ -155,9 +154,9 @@ static latens_status set_up(lt_runner *runner, const latens_options *options, la
     return device->ops->synchronize(device, error);
 }
 
-latens_status lt_runner_create(lt_device *device, const lt_model *model, const lt_geometry *geometry,
-                               const lt_step_limits *limits, const latens_options *options,
-                               lt_runner **runner, latens_error *error) {
+latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_model *model,
+                               const lt_geometry *geometry, const lt_step_limits *limits,
+                               const latens_options *options, lt_runner **runner, latens_error *error) {
     *runner = malloc(sizeof **runner);
     if (!*runner)
         return LT_FAIL_MEMORY(error);
@@ -168,9 +167,10 @@ latens_status lt_runner_create(lt_device *device, const lt_model *model, const l
         .limits = *limits,
         .layout = lay_out_workspace(model, geometry, limits),
         .forward = {.kernels = kernels,
+                    .groups = groups,
                     .attention = {.kernels = kernels,
-                                  .target = model->settings.target,
-                                  .max_tokens = limits->tokens},
+                                  .limits = model->attention_limits,
+                                  .peers = groups.context},
                     .registry = &model->registry,
                     .geometry = *geometry,
                     .page_count = limits->pages},
@@ -191,7 +191,7 @@ void lt_runner_destroy(lt_runner *runner) {
     for (int i = 0; runner->graphs && i <= runner->limits.seats; i++)
         if (runner->graphs[i])
             device->ops->destroy_graph(device, runner->graphs[i]);
-    for (lane *l = runner->lanes; l < runner->lanes + LT_STEPS_IN_FLIGHT; l++) {
+    for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
         if (l->staging)
             device->ops->release_staging(device, l->staging, runner->staging_bytes);
         if (l->done)
@@ -219,9 +219,8 @@ static void send(lt_runner *runner, lane *l, const void *to, const void *from, s
 
 static void take_seat(lt_runner *runner, lane *l, const lt_seating *seating) {
     const lt_sample_args *sample = &runner->forward.sample;
-    size_t used =
-        offsetof(lt_sampling, biases) + (size_t)seating->sampling->bias_count * sizeof(latens_logit_bias);
-    send(runner, l, &sample->settings[seating->seat], seating->sampling, used);
+    send(runner, l, &sample->settings[seating->seat], seating->sampling,
+         lt_sampling_bytes(seating->sampling));
     if (!seating->history)
         return;
     size_t bytes = (size_t)sample->vocab * sizeof *runner->counts;
@@ -267,19 +266,25 @@ static int32_t *integers(char *block, size_t offset) {
 
 static void write_inputs(const lt_runner *runner, const lt_step *step, const input_layout *at, char *block) {
     int page_size = runner->forward.geometry.page_size, t = 0;
+    lt_shard shard = runner->model->attention_limits.shard;
     for (size_t s = 0; s < step->sequences.count; s++) {
         lt_step_sequence sequence = step->sequences.items[s];
         const int32_t *pages = runner->page_tables + (int64_t)sequence.seat * runner->limits.pages_per_seat;
         integers(block, at->query_starts)[s] = t;
         integers(block, at->lengths)[s] = sequence.start + sequence.count;
+        integers(block, at->own_lengths)[s] = lt_shard_length(shard, sequence.start + sequence.count);
         integers(block, at->seats)[s] = sequence.seat;
         integers(block, at->resume_slots)[s] = sequence.resume_slot;
         for (int position = sequence.start; position < sequence.start + sequence.count; position++, t++) {
             integers(block, at->ids)[t] = step->tokens.items[t];
             integers(block, at->positions)[t] = position;
-            integers(block, at->slots)[t] = pages[position / page_size] * page_size + position % page_size;
+            int row = lt_shard_row(shard, position);
+            integers(block, at->slots)[t] =
+                row < 0 ? -1 : pages[row / page_size] * page_size + row % page_size;
             integers(block, at->save_slots)[t] = -1;
             ((lt_visible *)(block + at->visible))[t] = (lt_visible){0, position + 1};
+            ((lt_visible *)(block + at->own_visible))[t] =
+                (lt_visible){0, lt_shard_length(shard, position + 1)};
         }
     }
     integers(block, at->query_starts)[step->sequences.count] = t;
@@ -309,8 +314,9 @@ static void run_model(const lt_runner *runner, const lt_step *step, const input_
     attention->batch.sequences = (int)step->sequences.count;
     attention->batch.max_queries = step->sequences.items[step->sequences.count - 1].count;
     attention->batch.query_starts = integers(inputs, at->query_starts);
-    attention->batch.lengths = integers(inputs, at->lengths);
-    attention->batch.visible = (const lt_visible *)(inputs + at->visible);
+    attention->batch.lengths = integers(inputs, at->own_lengths);
+    attention->batch.visible = (const lt_visible *)(inputs + at->own_visible);
+    attention->visible = (const lt_visible *)(inputs + at->visible);
     attention->batch.seats = integers(inputs, at->seats);
     attention->host_query_starts = integers(host, at->query_starts);
     attention->host_lengths = integers(host, at->lengths);
@@ -341,7 +347,7 @@ latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step 
     lane *l = &runner->lanes[lane_index];
     size_t sequences = step->sequences.count, draws = step->draws.count;
     input_layout at = lay_out_inputs(step->tokens.count, sequences, draws);
-    l->staged = lt_device_align(result_bytes(draws));
+    l->staged = lt_device_align(lt_step_result_bytes(draws));
     char *inputs = l->staging + append(&l->staged, 1, at.bytes);
 
     apply_changes(runner, l, step);
@@ -352,8 +358,9 @@ latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step 
     else
         run_model(runner, step, &at, inputs);
     device->ops->download(device, l->staging, in_workspace(runner, runner->layout.result),
-                          result_bytes(draws));
+                          lt_step_result_bytes(draws));
     device->ops->record(device, l->done);
+    LT_TRY(lt_groups_check(&runner->forward.groups, error));
     return device->ops->check(device, error);
 }
 

@@ -14,14 +14,14 @@ size_t lt_runner_workspace_bytes(const lt_model *model, const lt_geometry *geome
                                  const lt_step_limits *limits);
 
 /* The model need not be loaded until the first step, and must outlive the runner. */
-latens_status lt_runner_create(lt_device *device, const lt_model *model, const lt_geometry *geometry,
-                               const lt_step_limits *limits, const latens_options *options,
-                               lt_runner **runner, latens_error *error);
+latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_model *model,
+                               const lt_geometry *geometry, const lt_step_limits *limits,
+                               const latens_options *options, lt_runner **runner, latens_error *error);
 void lt_runner_destroy(lt_runner *runner);
 
 const char *lt_runner_backend_name(const lt_runner *runner);
 
-/* Steps take turns in LT_STEPS_IN_FLIGHT lanes, and a lane is used again only after lt_runner_wait. One
+/* Steps take turns in lt_steps_in_flight lanes, and a lane is used again only after lt_runner_wait. One
  * thread may launch while another waits. On the CPU, launching runs the whole step. */
 latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error);
 
@@ -30,7 +30,11 @@ typedef struct lt_step_result {
     latens_logprobs draws[];
 } lt_step_result;
 
-/* The result lasts until the lane's next launch. */
+static inline size_t lt_step_result_bytes(size_t draws) {
+    return sizeof(lt_step_result) + draws * sizeof(latens_logprobs);
+}
+
+/* The result, which only the last stage has, lasts until the lane's next launch. */
 latens_status lt_runner_wait(lt_runner *runner, int lane_index, const lt_step_result **result,
                              latens_error *error);
 

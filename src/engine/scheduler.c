@@ -7,7 +7,10 @@
  *    is still to be prefilled, or it would evict prefixes long before it writes to their pages. Short
  *    prompts may pass those that wait.
  * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves.
- *    What remains goes to those with the least to do, so that a short turn never waits for a long one. */
+ *    What remains goes to those with the least to do, so that a short turn never waits for a long one.
+ *
+ * In a pipeline the first stage cannot see what the last has drawn, so a decode waits for its step to
+ * complete. A step then takes only its share of the decodes, which keeps every stage busy. */
 #include "engine/scheduler_state.h"
 
 #include <stdlib.h>
@@ -34,7 +37,8 @@ static bool reserve_for_running(lt_scheduler *scheduler) {
     for (size_t i = 0; i < running->count; i++) {
         lt_request *request = running->items[i];
         request->awaited = 0;
-        request->chunk = tokens_ready(request);
+        bool drawing = request->scheduled >= (int32_t)request->tokens.count;
+        request->chunk = drawing && scheduler->limits.stages > 1 ? 0 : tokens_ready(request);
         while (request->chunk &&
                !lt_lease_reserve(&scheduler->cache, &request->lease, request->scheduled + 1)) {
             plenty = false;
@@ -249,11 +253,12 @@ static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_er
     const lt_queue *running = &scheduler->queues[LT_RUNNING];
     lt_queue *prefills = &scheduler->prefills;
     prefills->count = 0;
+    size_t share = (size_t)lt_ceil_div((int64_t)running->count, LT_MAX(scheduler->limits.stages, 1));
     for (size_t i = 0; i < running->count; i++) {
         lt_request *request = running->items[i];
-        if (request->chunk == 1) {
+        if (request->chunk == 1 && step->sequences.count < share) {
             LT_TRY(lt_request_emit(scheduler, request, step, error));
-        } else if (request->chunk) {
+        } else if (request->chunk > 1) {
             request->chunk = 0;
             prefills->items[prefills->count++] = request;
         }
@@ -276,7 +281,7 @@ static latens_status make_step(lt_scheduler *scheduler, lt_step *step, latens_er
 latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
     lt_step_clear(step);
     uint64_t in_flight = scheduler->stats.steps - scheduler->steps_completed;
-    if (in_flight == LT_STEPS_IN_FLIGHT)
+    if (in_flight == (uint64_t)lt_steps_in_flight(&scheduler->limits))
         return LATENS_OK;
     LT_TRY(make_step(scheduler, step, error));
     bool has_work = scheduler->queues[LT_RUNNING].count || scheduler->queues[LT_WAITING].count;

@@ -3,7 +3,8 @@
  *     lt_scheduler_add ...
  *     lt_scheduler_schedule -> run the step -> lt_scheduler_complete -> lt_scheduler_finish ...
  *
- * A step is *in flight* from schedule until complete, and a second may be scheduled meanwhile. An error from
+ * A step is *in flight* from schedule until complete, and others may be scheduled meanwhile, up to
+ * lt_steps_in_flight. An error from
  * either call means that host memory ran out; the scheduler can then only be destroyed. */
 #ifndef LT_ENGINE_SCHEDULER_H
 #define LT_ENGINE_SCHEDULER_H

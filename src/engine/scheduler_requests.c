@@ -69,7 +69,7 @@ void lt_scheduler_destroy(lt_scheduler *scheduler) {
             lt_scheduler_finish(scheduler, queue->items[i]);
         free(queue->items);
     }
-    for (int lane = 0; lane < LT_STEPS_IN_FLIGHT; lane++)
+    for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++)
         free(scheduler->flights[lane].items);
     free_unused(scheduler);
 }
@@ -164,7 +164,7 @@ void lt_request_start(lt_scheduler *scheduler, lt_request *request, int32_t posi
     request->seated = false;
     request->scheduled = position;
     request->awaited = request->pages_wanted = request->tokens_missing = 0;
-    for (int lane = 0; lane < LT_STEPS_IN_FLIGHT; lane++)
+    for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++)
         request->parts[lane] = -1;
     dequeue(scheduler, request);
     enqueue(scheduler, request, LT_RUNNING);
@@ -175,7 +175,7 @@ static void leave(lt_scheduler *scheduler, lt_request *request) {
     dequeue(scheduler, request);
     if (request->phase != LT_RUNNING)
         return;
-    for (int lane = 0; lane < LT_STEPS_IN_FLIGHT; lane++) {
+    for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++) {
         if (request->parts[lane] >= 0)
             scheduler->flights[lane].items[request->parts[lane]].request = NULL;
     }

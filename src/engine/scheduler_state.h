@@ -33,7 +33,7 @@ struct lt_request {
     int32_t scheduled; /* positions that were cached or have been put in steps */
     int32_t chunk;     /* tokens in the step being made */
     int32_t awaited;   /* the nearest position at which a waiting request would join it; 0 if none */
-    int32_t parts[LT_STEPS_IN_FLIGHT]; /* its index in each flight, or -1 */
+    int32_t parts[LT_MAX_STEPS_IN_FLIGHT]; /* its index in each flight, or -1 */
     lt_lease lease;
 
     /* While it waits: what its last lookup found, so that it is not looked up at every step. */
@@ -71,14 +71,15 @@ struct lt_scheduler {
     lt_request **occupants; /* [seats] */
     uint64_t arrivals;
 
-    lt_flight flights[LT_STEPS_IN_FLIGHT]; /* step n is in flights[n % LT_STEPS_IN_FLIGHT] */
-    uint64_t steps_completed;              /* stats.steps counts those scheduled */
-    lt_request_update *updates;            /* [seats] */
+    lt_flight flights[LT_MAX_STEPS_IN_FLIGHT]; /* by lane */
+    uint64_t steps_completed;                  /* stats.steps counts those scheduled */
+    lt_request_update *updates;                /* [seats] */
     latens_stats stats;
 };
 
-static inline size_t lt_sampling_bytes(const lt_sampling *sampling) {
-    return offsetof(lt_sampling, biases) + (size_t)sampling->bias_count * sizeof *sampling->biases;
+/* Where step number `step` is kept while it is in flight. */
+static inline size_t lt_lane_of(const lt_scheduler *scheduler, uint64_t step) {
+    return step % (uint64_t)lt_steps_in_flight(&scheduler->limits);
 }
 
 /* The position from which the request's logits are wanted, so that no hit may pass it. */

@@ -122,7 +122,7 @@ latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_s
         LT_TRY(emit_saves(scheduler, request, offset, step, error));
     LT_TRY(emit_draws(request, offset, &part, step, error));
 
-    size_t lane = scheduler->stats.steps % LT_STEPS_IN_FLIGHT;
+    size_t lane = lt_lane_of(scheduler, scheduler->stats.steps);
     PUSH(&scheduler->flights[lane], part);
     request->parts[lane] = (int32_t)scheduler->flights[lane].count - 1;
     request->scheduled = part.end;
@@ -166,7 +166,7 @@ latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logpro
     *update_count = 0;
     if (scheduler->steps_completed == scheduler->stats.steps)
         return LT_FAIL(error, LATENS_INTERNAL, "no step is in flight");
-    size_t lane = scheduler->steps_completed++ % LT_STEPS_IN_FLIGHT;
+    size_t lane = lt_lane_of(scheduler, scheduler->steps_completed++);
     lt_flight *flight = &scheduler->flights[lane];
     for (size_t i = 0; i < flight->count; i++) {
         const lt_part *part = &flight->items[i];

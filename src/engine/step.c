@@ -7,19 +7,15 @@ void lt_step_clear(lt_step *step) {
         free(step->seatings.items[i].sampling);
         free(step->seatings.items[i].history);
     }
-    step->seatings.count = step->page_changes.count = step->slot_changes.count = step->copies.count = 0;
-    step->sequences.count = step->tokens.count = step->saves.count = step->draws.count = 0;
+    step->seatings.count = 0;
+#define EMPTY(name) step->name.count = 0;
+    LT_STEP_PLAIN_ARRAYS(EMPTY)
 }
 
 void lt_step_free(lt_step *step) {
     lt_step_clear(step);
     free(step->seatings.items);
-    free(step->page_changes.items);
-    free(step->slot_changes.items);
-    free(step->copies.items);
-    free(step->sequences.items);
-    free(step->tokens.items);
-    free(step->saves.items);
-    free(step->draws.items);
+#define FREE(name) free(step->name.items);
+    LT_STEP_PLAIN_ARRAYS(FREE)
     *step = (lt_step){0};
 }

@@ -9,9 +9,8 @@
 #define LT_ENGINE_STEP_H
 
 #include "base/containers.h"
+#include "comm/layout.h"
 #include "kernels/kernels.h"
-
-enum { LT_STEPS_IN_FLIGHT = 2 };
 
 /* A request takes a seat, for the first time or after preemption. The step owns copies of both arrays. */
 typedef struct lt_seating {
@@ -56,12 +55,24 @@ typedef struct lt_step {
     LT_VEC(lt_step_draw) draws; /* by token number; the result is one latens_logprobs for each */
 } lt_step;
 
+/* All arrays but the seatings. */
+#define LT_STEP_PLAIN_ARRAYS(X) \
+    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws)
+
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {
     int seats, tokens;
     int max_length, pages_per_seat; /* one request's */
     int pages, slots;
+    int stages; /* of the pipeline; 0 means 1 */
 } lt_step_limits;
+
+/* One step is prepared while another runs, and every stage of a pipeline has its own. */
+enum { LT_MAX_STEPS_IN_FLIGHT = LT_MAX_STAGES };
+
+static inline int lt_steps_in_flight(const lt_step_limits *limits) {
+    return LT_MAX(limits->stages, 2);
+}
 
 /* Empties the step, keeping its capacity. */
 void lt_step_clear(lt_step *step);

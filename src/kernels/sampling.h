@@ -27,6 +27,11 @@ typedef struct lt_sampling {
     latens_logit_bias biases[LATENS_MAX_LOGIT_BIASES]; /* for distinct tokens */
 } lt_sampling;
 
+/* Without the unused biases. */
+static inline size_t lt_sampling_bytes(const lt_sampling *sampling) {
+    return offsetof(lt_sampling, biases) + (size_t)sampling->bias_count * sizeof *sampling->biases;
+}
+
 /* A token count: how often the request has generated the token, saturating, and whether its prompt has it.
  * A seat's counts are read and kept up only if it has penalties. */
 enum { LT_COUNT_IN_PROMPT = 0x8000, LT_COUNT_MASK = 0x7fff };

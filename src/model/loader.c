@@ -1,11 +1,11 @@
 #include "model/loader.h"
 
+#include "model/stored_matrix.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
-
-enum { CONVERTED_AT_ONCE = 1 << 22 };
 
 typedef struct tensor_name {
     char text[192];
@@ -37,7 +37,7 @@ void lt_loader_end_run(lt_loader *loader) {
     loader->in_run = false;
 }
 
-void lt_loader_skip(lt_loader *loader, const char *name) {
+static void mark_used(lt_loader *loader, const char *name) {
     size_t low = 0, high = loader->used ? lt_weights_count(loader->weights) : 0;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
@@ -53,12 +53,27 @@ void lt_loader_skip(lt_loader *loader, const char *name) {
     }
 }
 
+static tensor_name scales_of(const char *name) {
+    tensor_name scales;
+    snprintf(scales.text, sizeof scales.text, "%.180s_scale_inv", name);
+    return scales;
+}
+
+void lt_loader_skip(lt_loader *loader, const char *name, ...) {
+    va_list arguments;
+    va_start(arguments, name);
+    tensor_name full = name_of(loader, name, arguments), scales = scales_of(full.text);
+    va_end(arguments);
+    mark_used(loader, full.text);
+    mark_used(loader, scales.text);
+}
+
 /* With `shape` NULL, any will do. */
 static bool find(lt_loader *loader, const char *name, int rank, const int64_t *shape,
                  lt_stored_tensor *tensor) {
     if (!lt_loader_ok(loader))
         return false;
-    lt_loader_skip(loader, name);
+    mark_used(loader, name);
     return LATENS_OK ==
            (shape ? lt_weights_require(loader->weights, name, rank, shape, tensor, &loader->failure)
                   : lt_weights_find(loader->weights, name, tensor, &loader->failure));
@@ -68,43 +83,22 @@ static size_t element_count(const lt_stored_tensor *tensor) {
     return tensor->bytes / lt_dtype_bytes(tensor->dtype);
 }
 
-/* Uploads the tensor as `dtype`. `scales` are those of an FP8 matrix of `columns` that is being widened. */
-static void upload(lt_loader *loader, char *to, lt_dtype dtype, const lt_stored_tensor *tensor,
-                   const lt_stored_tensor *scales, int columns) {
-    lt_device *device = loader->device;
-    if (dtype == tensor->dtype) {
-        device->ops->upload(device, to, tensor->data, tensor->bytes);
-        return;
-    }
-    int64_t count = (int64_t)element_count(tensor), size = (int64_t)lt_dtype_bytes(dtype);
-    void *piece = malloc((size_t)(LT_MIN(count, CONVERTED_AT_ONCE) * size));
-    if (!piece)
+static void upload(lt_loader *loader, const lt_stored_matrix *matrix, void *to, lt_dtype dtype) {
+    if (!lt_stored_upload(loader->device, matrix, to, dtype))
         (void)LT_FAIL_MEMORY(&loader->failure);
-    for (int64_t first = 0; piece && first < count; first += CONVERTED_AT_ONCE) {
-        int64_t end = LT_MIN(count, first + CONVERTED_AT_ONCE);
-        for (int64_t i = first; i < end; i++) {
-            float value = lt_load(tensor->data, tensor->dtype, i);
-            if (scales)
-                value *= lt_load(scales->data, scales->dtype,
-                                 i / columns / LT_BLOCK * scales->shape[1] + i % columns / LT_BLOCK);
-            lt_store(piece, dtype, i - first, value);
-        }
-        device->ops->upload(device, to + first * size, piece, (size_t)((end - first) * size));
-    }
-    free(piece);
 }
 
-static const float *copy_as_fp32(lt_loader *loader, lt_region *region, const lt_stored_tensor *tensor) {
-    void *to = place(loader, region, element_count(tensor) * sizeof(float));
+static const float *copy_as_fp32(lt_loader *loader, lt_region *region, lt_stored_matrix matrix) {
+    void *to =
+        place(loader, region, (size_t)matrix.rows.count * (size_t)matrix.columns.count * sizeof(float));
     if (to)
-        upload(loader, to, LT_F32, tensor, NULL, 0);
+        upload(loader, &matrix, to, LT_F32);
     return to;
 }
 
 /* Where a matrix comes from: the checkpoint, or else a seed. */
 typedef struct source {
-    lt_weight weight; /* its data is the host's */
-    lt_stored_tensor tensor, scales;
+    lt_stored_matrix matrix;
     uint64_t seed;
     float deviation;
 } source;
@@ -115,25 +109,31 @@ static uint64_t dummy_seed(const lt_loader *loader, const char *name, int64_t pa
 
 /* Writes `rows` rows from `first` on to the device, as `dtype`. */
 static void write_rows(lt_loader *loader, const source *from, int first, int rows, void *to, lt_dtype dtype) {
-    int columns = from->weight.columns;
-    size_t skipped = (size_t)first * (size_t)columns, count = (size_t)rows * (size_t)columns;
+    lt_stored_matrix part = from->matrix;
+    size_t columns = (size_t)part.columns.count;
     if (!loader->weights) { /* the seed advances by one for every four elements */
         lt_device_kernels(loader->device)
-            ->fill_random((lt_exec){.device = loader->device}, to, dtype, count, from->seed + skipped / 4, 0,
-                          from->deviation);
+            ->fill_random((lt_exec){.device = loader->device}, to, dtype, (size_t)rows * columns,
+                          from->seed + (size_t)first * columns / 4, 0, from->deviation);
         return;
     }
-    lt_stored_tensor part = from->tensor;
-    part.data = (const char *)from->weight.data + skipped * lt_dtype_bytes(part.dtype);
-    part.bytes = count * lt_dtype_bytes(part.dtype);
-    upload(loader, to, dtype, &part, from->scales.data ? &from->scales : NULL, columns);
-    if (part.bytes >= LT_MIB / 4)
-        lt_weights_evict(loader->weights, &part);
+    part.rows.first += first;
+    part.rows.count = rows;
+    upload(loader, &part, to, dtype);
+    part.columns.first = 0;
+    lt_stored_tensor read = {.data = lt_stored_row(&part, 0),
+                             .bytes = (size_t)rows * (size_t)part.columns.total * lt_dtype_bytes(part.dtype)};
+    if (read.bytes >= LT_MIB / 4)
+        lt_weights_evict(loader->weights, &read);
+}
+
+static lt_weight shape_of(const source *from) {
+    return (lt_weight){NULL, from->matrix.dtype, from->matrix.rows.count, from->matrix.columns.count};
 }
 
 /* A band of rows at a time, so that the wide matrix is never on the device whole. */
 static lt_weight quantize(lt_loader *loader, const source *from) {
-    lt_weight weight = {NULL, LT_E4M3, from->weight.rows, from->weight.columns}, band = from->weight;
+    lt_weight band = shape_of(from), weight = {NULL, LT_E4M3, band.rows, band.columns};
     uint8_t *data = place(loader, &loader->tensors, lt_weight_bytes(weight));
     float *scales = place(loader, &loader->scales, lt_scale_count(weight) * sizeof *scales);
     weight.data = data;
@@ -154,50 +154,81 @@ static lt_weight quantize(lt_loader *loader, const source *from) {
     return weight;
 }
 
-static bool find_matrix(lt_loader *loader, lt_matrix_request request, const char *name, source *from) {
-    const int64_t flat[] = {request.rows, request.columns};
-    const int64_t stacked[] = {request.stack, request.stack_rows, request.columns};
-    if (!find(loader, name, request.stack ? 3 : 2, request.stack ? stacked : flat, &from->tensor))
+static bool find_matrix(lt_loader *loader, lt_matrix_request request, const char *name,
+                        lt_stored_matrix *matrix) {
+    int rows = request.rows.total, columns = request.columns.total;
+    const int64_t flat[] = {rows, columns}, stacked[] = {request.stack, request.stack_rows, columns};
+    lt_stored_tensor tensor, scales;
+    if (!find(loader, name, request.stack ? 3 : 2, request.stack ? stacked : flat, &tensor))
         return false;
-    from->weight.dtype = from->tensor.dtype;
-    from->weight.data = (const char *)from->tensor.data +
-                        request.first_row * request.columns * (int64_t)lt_dtype_bytes(from->tensor.dtype);
-    if (from->tensor.dtype != LT_E4M3)
+    matrix->dtype = tensor.dtype;
+    matrix->data =
+        (const char *)tensor.data + request.first_row * columns * (int64_t)lt_dtype_bytes(tensor.dtype);
+    if (tensor.dtype != LT_E4M3)
         return true;
     if (request.stack) {
         lt_error_set(
             &loader->failure, LATENS_UNSUPPORTED, "",
             "%s: tensor %s stacks its experts in FP8, which is not supported; use the bf16 checkpoint "
             "with --quantization fp8",
-            from->tensor.path, name);
+            tensor.path, name);
         return false;
     }
-    char scales_name[sizeof(tensor_name) + 16];
-    snprintf(scales_name, sizeof scales_name, "%s_scale_inv", name);
-    const int64_t blocks[] = {lt_ceil_div(request.rows, LT_BLOCK), lt_ceil_div(request.columns, LT_BLOCK)};
-    return find(loader, scales_name, 2, blocks, &from->scales);
+    tensor_name scales_name = scales_of(name);
+    const int64_t blocks[] = {lt_ceil_div(rows, LT_BLOCK), lt_ceil_div(columns, LT_BLOCK)};
+    if (!find(loader, scales_name.text, 2, blocks, &scales))
+        return false;
+    matrix->scales = scales.data;
+    matrix->scale_dtype = scales.dtype;
+    return true;
+}
+
+static lt_weight copy_matrix(lt_loader *loader, const source *from, lt_dtype dtype) {
+    lt_weight weight = shape_of(from);
+    weight.dtype = dtype;
+    void *to = place(loader, &loader->tensors, lt_weight_bytes(weight));
+    if (to)
+        write_rows(loader, from, 0, weight.rows, to, dtype);
+    weight.data = to;
+    return weight;
+}
+
+/* A part that cuts blocks of scales cannot be FP8. It gets the values that it would have had, in a wide type.
+ */
+static lt_weight widen(lt_loader *loader, source from) {
+    float *scales = NULL;
+    loader->widened++;
+    if (loader->weights && loader->device && !from.matrix.scales) {
+        from.matrix.scales = scales = lt_stored_find_scales(&from.matrix);
+        from.matrix.scale_dtype = LT_F32;
+        if (!scales)
+            (void)LT_FAIL_MEMORY(&loader->failure);
+    }
+    lt_weight weight = copy_matrix(loader, &from, loader->widened_dtype);
+    free(scales);
+    return weight;
 }
 
 static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const source *from) {
-    lt_weight weight = from->weight;
-    bool stored_in_fp8 = weight.dtype == LT_E4M3;
-    if (precision == LT_ANY_PRECISION && stored_in_fp8)
-        weight.scales = copy_as_fp32(loader, &loader->scales, &from->scales);
-    else if (precision == LT_ANY_PRECISION && loader->quantize)
+    const lt_stored_matrix *matrix = &from->matrix;
+    lt_weight weight = shape_of(from);
+    bool stored_in_fp8 = matrix->dtype == LT_E4M3;
+    bool in_fp8 = precision == LT_ANY_PRECISION && (stored_in_fp8 || loader->quantize);
+    if (in_fp8 && !lt_stored_keeps_blocks(matrix))
+        return widen(loader, *from);
+    if (in_fp8 && !stored_in_fp8)
         return quantize(loader, from);
+    if (in_fp8)
+        weight.scales = copy_as_fp32(loader, &loader->scales, lt_stored_scales(matrix));
     else if (stored_in_fp8)
         weight.dtype = loader->widened_dtype;
     else if (precision != LT_AS_STORED && loader->target.dtype == LT_BF16)
         weight.dtype = LT_BF16;
 
-    if (loader->weights && loader->target.kind == LT_DEVICE_CPU && weight.dtype == from->weight.dtype) {
-        loader->bytes += lt_weight_bytes(weight); /* read in place */
-        return weight;
-    }
-    void *to = place(loader, &loader->tensors, lt_weight_bytes(weight));
-    if (to)
-        write_rows(loader, from, 0, weight.rows, to, weight.dtype);
-    weight.data = to;
+    bool in_place = loader->weights && loader->target.kind == LT_DEVICE_CPU &&
+                    weight.dtype == matrix->dtype && lt_stored_is_contiguous(matrix);
+    loader->bytes += in_place ? lt_weight_bytes(weight) : 0;
+    weight.data = in_place ? lt_stored_row(matrix, 0) : copy_matrix(loader, from, weight.dtype).data;
     return weight;
 }
 
@@ -206,11 +237,12 @@ lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const cha
     va_start(arguments, name);
     tensor_name full = name_of(loader, name, arguments);
     va_end(arguments);
-    source from = {.weight = {NULL, loader->assumed_dtype, request.rows, request.columns},
-                   .seed = dummy_seed(loader, full.text, request.first_row),
-                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns)};
-    if (loader->weights && !find_matrix(loader, request, full.text, &from))
-        return from.weight;
+    int64_t start = (request.first_row + request.rows.first) * request.columns.total + request.columns.first;
+    source from = {.matrix = {NULL, loader->assumed_dtype, request.rows, request.columns},
+                   .seed = dummy_seed(loader, full.text, start),
+                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns.total)};
+    if (loader->weights && !find_matrix(loader, request, full.text, &from.matrix))
+        return shape_of(&from);
     size_t placed = loader->tensors.bytes;
     lt_weight weight = place_matrix(loader, request.precision, &from);
     if (loader->tensors.bytes > placed)
@@ -228,22 +260,23 @@ static bool find_vector(lt_loader *loader, const char *name, int count, lt_store
     return lt_loader_ok(loader);
 }
 
-const float *lt_load_vector(lt_loader *loader, int count, float mean, float deviation, const char *name,
-                            ...) {
+const float *lt_load_vector(lt_loader *loader, lt_share elements, float mean, float deviation,
+                            const char *name, ...) {
     va_list arguments;
     va_start(arguments, name);
     tensor_name full = name_of(loader, name, arguments);
     va_end(arguments);
     lt_stored_tensor tensor;
     if (loader->weights)
-        return find_vector(loader, full.text, count, &tensor)
-                   ? copy_as_fp32(loader, &loader->tensors, &tensor)
+        return find_vector(loader, full.text, elements.total, &tensor)
+                   ? copy_as_fp32(loader, &loader->tensors,
+                                  (lt_stored_matrix){tensor.data, tensor.dtype, elements, lt_whole(1)})
                    : NULL;
-    float *to = place(loader, &loader->tensors, (size_t)count * sizeof *to);
+    float *to = place(loader, &loader->tensors, (size_t)elements.count * sizeof *to);
     if (to)
         lt_device_kernels(loader->device)
-            ->fill_random((lt_exec){.device = loader->device}, to, LT_F32, (size_t)count,
-                          dummy_seed(loader, full.text, 0), mean, deviation);
+            ->fill_random((lt_exec){.device = loader->device}, to, LT_F32, (size_t)elements.count,
+                          dummy_seed(loader, full.text, elements.first), mean, deviation);
     return to;
 }
 
@@ -260,18 +293,20 @@ void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale) {
                      tensor.path, full.text);
 }
 
-lt_projection lt_load_projection(lt_loader *loader, int rows, int columns, bool bias, const char *name) {
+lt_projection lt_load_projection(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
+                                 const char *name) {
     lt_projection projection = {
         lt_load_matrix(loader, (lt_matrix_request){rows, columns}, "%s.weight", name)};
-    projection.bias = bias ? lt_load_vector(loader, rows, 0, 0.1f, "%s.bias", name) : NULL;
+    const float *loaded = bias ? lt_load_vector(loader, rows, 0, 0.1f, "%s.bias", name) : NULL;
+    projection.bias = columns.first + columns.idle ? NULL : loaded;
     return projection;
 }
 
 lt_norm lt_load_norm(lt_loader *loader, int width, float epsilon, const char *name) {
-    return (lt_norm){lt_load_vector(loader, width, 1, 0.1f, "%s.weight", name), epsilon};
+    return (lt_norm){lt_load_vector(loader, lt_whole(width), 1, 0.1f, "%s.weight", name), epsilon};
 }
 
 const float *lt_load_values(lt_loader *loader, const float *values, int count) {
-    lt_stored_tensor tensor = {.data = values, .bytes = (size_t)count * sizeof *values, .dtype = LT_F32};
-    return count ? copy_as_fp32(loader, &loader->tensors, &tensor) : NULL;
+    lt_stored_matrix matrix = {values, LT_F32, lt_whole(1), lt_whole(count)};
+    return count ? copy_as_fp32(loader, &loader->tensors, matrix) : NULL;
 }

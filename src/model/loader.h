@@ -8,6 +8,7 @@
 #include "base/containers.h"
 #include "checkpoint/weights.h"
 #include "kernels/scratch.h"
+#include "model/share.h"
 
 /* A part of the allocation that is filled from its start. */
 typedef struct lt_region {
@@ -35,6 +36,7 @@ typedef struct lt_loader {
     lt_region tensors, scales;
     uint64_t bytes;       /* in those, and in the matrices that the CPU reads in the mapped file */
     int widest;           /* the most columns of a matrix that is quantised */
+    int widened;          /* matrices that are not kept in FP8 because this rank's part cuts their blocks */
     latens_error failure; /* its status is LATENS_OK until something fails */
 } lt_loader;
 
@@ -45,7 +47,7 @@ typedef enum lt_precision {
 } lt_precision;
 
 typedef struct lt_matrix_request {
-    int rows, columns;
+    lt_share rows, columns;
     lt_precision precision;
     float gain; /* dummy values keep a product this many times as large as its input; 0 means 1 */
     /* Unless `stack` is 0, the tensor is [stack][stack_rows][columns], and the matrix starts at this row of
@@ -56,15 +58,17 @@ typedef struct lt_matrix_request {
 
 lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const char *name, ...) LT_PRINTF(3);
 
-/* `count` elements of any shape, as fp32. Dummy values have this mean and deviation. */
-const float *lt_load_vector(lt_loader *loader, int count, float mean, float deviation, const char *name, ...)
-    LT_PRINTF(5);
+/* Elements of any shape, as fp32. Dummy values have this mean and deviation. */
+const float *lt_load_vector(lt_loader *loader, lt_share elements, float mean, float deviation,
+                            const char *name, ...) LT_PRINTF(5);
 
 /* Sets *scale, on the host, if the checkpoint has this tensor of one positive element. */
 void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale);
 
-/* NAME.weight, and NAME.bias if asked. The output is left unset. */
-lt_projection lt_load_projection(lt_loader *loader, int rows, int columns, bool bias, const char *name);
+/* NAME.weight, and NAME.bias if asked. Of ranks that share out the columns, the first has the bias. The
+ * output is left unset. */
+lt_projection lt_load_projection(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
+                                 const char *name);
 lt_norm lt_load_norm(lt_loader *loader, int width, float epsilon, const char *name);
 
 /* Values that do not come from the checkpoint. */
@@ -75,8 +79,8 @@ const float *lt_load_values(lt_loader *loader, const float *values, int count);
 void lt_loader_begin_run(lt_loader *loader);
 void lt_loader_end_run(lt_loader *loader);
 
-/* Marks a tensor, if there is one, as rightly left unread. */
-void lt_loader_skip(lt_loader *loader, const char *name);
+/* Marks a tensor and its FP8 scales, where there are any, as rightly left unread. */
+void lt_loader_skip(lt_loader *loader, const char *name, ...) LT_PRINTF(2);
 
 static inline bool lt_loader_ok(const lt_loader *loader) {
     return loader->failure.status == LATENS_OK;

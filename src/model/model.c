@@ -1,45 +1,8 @@
+/* Describing and loading a model. */
 #include "model/blocks/block.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-/* Draws whose logits exist at once. Scoring a prompt has a draw for every token. */
-static int draws_at_once(const lt_model_settings *settings) {
-    return LT_MIN(settings->target.kind == LT_DEVICE_CUDA ? 256 : 64, settings->max_tokens);
-}
-
-/* What lasts through a step, in rows of 32-bit elements. */
-enum { RESIDUAL, ROTATIONS, SLOTS, SLOT_COUNTS, BLOCK_INPUT, STREAMS, WRITE_GAINS, LASTING };
-
-static void lasting_widths(const lt_model_spec *spec, int widths[LASTING]) {
-    widths[RESIDUAL] = spec->hidden;
-    widths[ROTATIONS] = spec->rope.dim;
-    widths[SLOTS] = spec->indexer.k;
-    widths[SLOT_COUNTS] = spec->indexer.k > 0;
-    widths[BLOCK_INPUT] = spec->streams.count ? spec->hidden : 0;
-    widths[STREAMS] = spec->streams.count * spec->hidden;
-    widths[WRITE_GAINS] = spec->streams.count;
-}
-
-static size_t scratch_needed(const lt_model *model) {
-    const lt_model_spec *spec = &model->spec;
-    lt_target target = model->settings.target;
-    int tokens = model->settings.max_tokens, draws = draws_at_once(&model->settings);
-    size_t most =
-        lt_rows_bytes(draws, spec->hidden, target.dtype) + lt_rows_bytes(draws, spec->vocab, LT_F32) +
-        LT_MAX(lt_linear_scratch(target, draws, spec->hidden), lt_sample_scratch(target, draws, spec->vocab));
-    for (int i = 0; i < model->block_count; i++) {
-        size_t bytes = model->blocks[i]->scratch_bytes;
-        for (int a = 0; a < LT_MAX_ACTIVATIONS; a++)
-            bytes += lt_rows_bytes(tokens, model->blocks[i]->widths[a], target.dtype);
-        most = LT_MAX(most, bytes);
-    }
-    int widths[LASTING];
-    lasting_widths(spec, widths);
-    for (int i = 0; i < LASTING; i++)
-        most += lt_rows_bytes(tokens, widths[i], LT_F32);
-    return most;
-}
 
 static void forget_blocks(lt_model *model) {
     lt_arena_free(&model->arena);
@@ -49,10 +12,65 @@ static void forget_blocks(lt_model *model) {
     model->sparse_bytes = 0;
 }
 
-/* One pass of the loader over the whole model. */
-static latens_status build(lt_model *model, lt_loader *loader, latens_error *error) {
+static void add_layer(const lt_builder *builder) {
     static void (*const add_mixer[])(const lt_builder *) = {
         [LT_MIXER_GQA] = lt_add_gqa, [LT_MIXER_MLA] = lt_add_mla, [LT_MIXER_KDA] = lt_add_kda};
+    lt_loader *loader = builder->loader;
+    snprintf(loader->prefix, sizeof loader->prefix, "model.layers.%d.", builder->layer);
+    lt_add_stream_mixer(builder, "hc_attn_layer.hc_pre.hc", true);
+    add_mixer[builder->spec->mixers[builder->layer]](builder);
+    lt_add_stream_mixer(builder, "hc_mlp_layer.hc_pre.hc", true);
+    lt_add_feed_forward(builder);
+    loader->prefix[0] = '\0';
+}
+
+static lt_matrix_request vocab_table(const lt_model *model) {
+    return (lt_matrix_request){model->own_vocab, lt_whole(model->spec.hidden), LT_AT_LEAST_BF16};
+}
+
+static void add_embedding(const lt_builder *builder) {
+    lt_model *model = builder->model;
+    const lt_model_spec *spec = builder->spec;
+    lt_matrix_request table = vocab_table(model);
+    /* A dummy embedding outweighs what the blocks add, so tokens stay unlike and spread over the experts. */
+    table.gain = spec->tied_embeddings ? 1 : sqrtf((float)spec->hidden * (float)spec->layers);
+    model->embedding = lt_load_matrix(builder->loader, table, "model.embed_tokens.weight");
+    model->sparse_bytes += spec->tied_embeddings ? 0 : lt_weight_bytes(model->embedding);
+}
+
+static void add_head(const lt_builder *builder) {
+    lt_model *model = builder->model;
+    const lt_model_spec *spec = builder->spec;
+    lt_add_stream_mixer(builder, "model.hc_head.hc_head", false);
+    model->final_norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "model.norm");
+    if (spec->tied_embeddings && model->settings.layout.stages > 1)
+        add_embedding(builder);
+    lt_loader_skip(builder->loader, "lm_head.weight");
+    model->head = spec->tied_embeddings
+                      ? model->embedding
+                      : lt_load_matrix(builder->loader, vocab_table(model), "lm_head.weight");
+}
+
+/* A part of another stage is checked and registers its caches, but leaves no weights and no blocks. */
+static void add_part(lt_model *model, lt_loader *loader, int layer, void (*add)(const lt_builder *)) {
+    if (lt_model_stage_of(model, layer) == lt_layout_stage(model->settings.layout)) {
+        add(&(lt_builder){model, &model->spec, loader, layer});
+        return;
+    }
+    lt_loader checker = *loader;
+    checker.device = NULL;
+    checker.observer = NULL;
+    checker.tensors = checker.scales = (lt_region){0};
+    int block_count = model->block_count;
+    uint64_t sparse_bytes = model->sparse_bytes;
+    add(&(lt_builder){model, &model->spec, &checker, layer});
+    model->block_count = block_count;
+    model->sparse_bytes = sparse_bytes;
+    loader->failure = checker.failure;
+}
+
+/* One pass of the loader over the whole model. */
+static latens_status build(lt_model *model, lt_loader *loader, latens_error *error) {
     const lt_model_spec *spec = &model->spec;
     forget_blocks(model);
     loader->target = model->settings.target;
@@ -60,32 +78,41 @@ static latens_status build(lt_model *model, lt_loader *loader, latens_error *err
     loader->widened_dtype = model->settings.dtype;
     loader->quantize = model->settings.quantize || (spec->stored_in_fp8 && !loader->weights);
 
-    /* A dummy embedding outweighs what the blocks add, so tokens stay unlike and spread over the experts. */
-    lt_matrix_request table = {spec->vocab, spec->hidden, LT_AT_LEAST_BF16}, embedding = table;
-    embedding.gain = spec->tied_embeddings ? 1 : sqrtf((float)spec->hidden * (float)spec->layers);
-    model->embedding = lt_load_matrix(loader, embedding, "model.embed_tokens.weight");
-    for (int layer = 0; layer < spec->layers && lt_loader_ok(loader); layer++) {
-        lt_builder builder = {model, spec, loader, layer};
-        snprintf(loader->prefix, sizeof loader->prefix, "model.layers.%d.", layer);
-        lt_add_stream_mixer(&builder, "hc_attn_layer.hc_pre.hc", true);
-        add_mixer[spec->mixers[layer]](&builder);
-        lt_add_stream_mixer(&builder, "hc_mlp_layer.hc_pre.hc", true);
-        lt_add_feed_forward(&builder);
-    }
-    loader->prefix[0] = '\0';
-    lt_add_stream_mixer(&(lt_builder){model, spec, loader, spec->layers}, "model.hc_head.hc_head", false);
-    model->final_norm = lt_load_norm(loader, spec->hidden, spec->epsilon, "model.norm");
+    add_part(model, loader, 0, add_embedding);
+    for (int layer = 0; layer < spec->layers && lt_loader_ok(loader); layer++)
+        add_part(model, loader, layer, add_layer);
+    add_part(model, loader, spec->layers, add_head);
     model->frequencies = lt_load_values(loader, spec->rope.frequencies, spec->rope.dim / 2);
-    if (spec->tied_embeddings) {
-        model->head = model->embedding;
-        lt_loader_skip(loader, "lm_head.weight");
-    } else {
-        model->head = lt_load_matrix(loader, table, "lm_head.weight");
-        model->sparse_bytes += lt_weight_bytes(model->embedding);
-    }
     if (!lt_loader_ok(loader) && error)
         *error = loader->failure;
     return loader->failure.status;
+}
+
+static latens_status check_layout(const lt_model_spec *spec, lt_layout layout, latens_error *error) {
+    if (layout.stages > spec->layers)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "pipeline-parallel-size",
+            "--pipeline-parallel-size %d is above the model's %d layers; every stage needs one",
+            layout.stages, spec->layers);
+    if (lt_ceil_div(spec->vocab, layout.tensor) * (layout.tensor - 1) >= spec->vocab)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "tensor-parallel-size",
+            "--tensor-parallel-size %d leaves a rank none of the %d tokens of the vocabulary", layout.tensor,
+            spec->vocab);
+    if (layout.whole_experts && spec->experts.count < layout.tensor)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "enable-expert-parallel",
+            "--enable-expert-parallel needs a routed expert for each of the %d tensor-parallel "
+            "ranks, and the model has %d",
+            layout.tensor, spec->experts.count);
+    if (spec->mixers[0] == LT_MIXER_GQA && layout.context > 1 &&
+        layout.tensor % (spec->gqa.kv_heads * layout.context))
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "decode-context-parallel-size",
+            "only ranks with the same KV head can share its rows, so --tensor-parallel-size %d "
+            "must be a multiple of the model's %d KV heads times --decode-context-parallel-size %d",
+            layout.tensor, spec->gqa.kv_heads, layout.context);
+    return LATENS_OK;
 }
 
 /* A tensor that the model would not read means that it computes something else than the checkpoint's makers
@@ -119,12 +146,23 @@ static latens_status describe(lt_model *model, const json_object *config, lt_loa
     model->model_type = model->spec.model_type;
     model->vocab = model->spec.vocab;
     model->max_length = model->spec.max_length;
+    const lt_model_settings *settings = &model->settings;
+    lt_layout layout = settings->layout;
+    LT_TRY(check_layout(&model->spec, layout, error));
+    model->own_vocab =
+        lt_share_without_idle(lt_share_of(model->vocab, lt_layout_tensor_rank(layout), layout.tensor));
+    model->attention_limits = (lt_attention_limits){settings->target, settings->max_tokens,
+                                                    settings->max_sequences, lt_layout_shard(layout)};
     LT_TRY(build(model, loader, error));
+    if (loader->widened)
+        lt_log(observer, LATENS_LOG_WARNING,
+               "%d matrices stay in %s, since %d tensor-parallel ranks cut their blocks of FP8 scales",
+               loader->widened, lt_dtype_name(settings->dtype), layout.tensor);
     model->weight_bytes = loader->bytes;
     model->tensor_bytes = lt_device_align(loader->tensors.bytes);
     model->scale_bytes = loader->scales.bytes;
     model->widest_quantized = loader->widest;
-    model->scratch_bytes = scratch_needed(model);
+    model->scratch_bytes = lt_model_run_scratch(model);
     return loader->weights ? check_all_used(model, loader, observer, error) : LATENS_OK;
 }
 
@@ -182,62 +220,4 @@ void lt_model_destroy(lt_model *model) {
     if (model->device)
         model->device->ops->release(model->device, model->memory, model->tensor_bytes + model->scale_bytes);
     free(model);
-}
-
-static void run_block(const lt_block *block, const lt_forward *forward, lt_exec exec) {
-    lt_rows activations[LT_MAX_ACTIVATIONS];
-    for (int i = 0; i < LT_MAX_ACTIVATIONS; i++)
-        activations[i] =
-            lt_take_rows(&exec, forward->tokens, block->widths[i], forward->attention.target.dtype);
-    block->run(block, forward, exec, activations);
-}
-
-/* Draws `first` to `first + count - 1`. */
-static void run_head(const lt_model *model, const lt_forward *forward, lt_exec exec, int first, int count) {
-    const lt_model_spec *spec = &model->spec;
-    lt_dtype dtype = model->settings.target.dtype;
-    lt_rows hidden = lt_take_rows(&exec, count, spec->hidden, dtype);
-    lt_sample_args sample = forward->sample;
-    sample.count = count;
-    sample.draws += first;
-    sample.results += first;
-    sample.logits = lt_take_rows(&exec, count, spec->vocab, LT_F32);
-
-    forward->kernels->rms_norm(exec,
-                               &(lt_rms_norm_args){count, spec->hidden, forward->input,
-                                                   forward->draw_tokens + first, model->final_norm, hidden});
-    forward->kernels->linear(exec, &(lt_linear_args){.tokens = count,
-                                                     .dtype = dtype,
-                                                     .input = hidden,
-                                                     .count = 1,
-                                                     .projections = {{model->head, NULL, sample.logits}}});
-    forward->kernels->sample(exec, &sample);
-}
-
-void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
-    const lt_rope_spec *rope = &model->spec.rope;
-    int widths[LASTING];
-    lt_rows lasting[LASTING];
-    lasting_widths(&model->spec, widths);
-    for (int i = 0; i < LASTING; i++)
-        lasting[i] = lt_take_rows(&exec, forward.tokens, widths[i], LT_F32);
-    forward.residual = lasting[RESIDUAL];
-    forward.input = lasting[widths[BLOCK_INPUT] ? BLOCK_INPUT : RESIDUAL];
-    forward.streams = lasting[STREAMS];
-    forward.write_gains = lasting[WRITE_GAINS].data;
-    forward.attention.rotations = lasting[ROTATIONS].data;
-    forward.attention.selection =
-        (lt_selection){widths[SLOTS], lasting[SLOTS].data, lasting[SLOT_COUNTS].data};
-
-    forward.kernels->embed(exec, &(lt_embed_args){forward.tokens, forward.ids, forward.sample.latest,
-                                                  model->embedding, forward.residual});
-    if (rope->dim)
-        forward.kernels->rotations(exec, &(lt_rotations_args){forward.tokens, rope->dim / 2,
-                                                              forward.positions, model->frequencies,
-                                                              rope->scale, lasting[ROTATIONS].data});
-    for (int i = 0; i < model->block_count; i++)
-        run_block(model->blocks[i], &forward, exec);
-    int at_once = draws_at_once(&model->settings);
-    for (int first = 0; first < forward.sample.count; first += at_once)
-        run_head(model, &forward, exec, first, LT_MIN(at_once, forward.sample.count - first));
 }

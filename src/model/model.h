@@ -13,10 +13,11 @@ typedef struct lt_model_settings {
     lt_row_format cache_format;
     bool quantize;                 /* weights to FP8 */
     int max_tokens, max_sequences; /* of a step */
+    lt_layout layout;
 } lt_model_settings;
 
 typedef struct lt_model {
-    /* What the engine reads. */
+    /* What the engine reads. The registry is the whole model's, and the sizes are this rank's. */
     const char *model_type;
     int vocab, max_length;
     lt_registry registry;
@@ -27,10 +28,12 @@ typedef struct lt_model {
     /* One attention layer and its rows. All are alike, so it chooses the back end. */
     const lt_attention_layer *attention;
     int attention_entry;
+    lt_attention_limits attention_limits;
 
     lt_model_settings settings;
     lt_model_spec spec;
-    lt_weight embedding, head;
+    lt_share own_vocab;
+    lt_weight embedding, head; /* of the first and of the last stage */
     lt_norm final_norm;
     const float *frequencies;
     struct lt_block *blocks[4 * LT_MAX_LAYERS + 1];
@@ -54,9 +57,15 @@ latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights
                             const latens_observer *observer, latens_error *error);
 void lt_model_destroy(lt_model *model);
 
+/* Stages differ by one layer at most, and what follows the layers is the last one's. */
+static inline int lt_model_stage_of(const lt_model *model, int layer) {
+    return LT_MIN(layer, model->spec.layers - 1) * model->settings.layout.stages / model->spec.layers;
+}
+
 /* One step. Arrays are on the device. */
 typedef struct lt_forward {
     const lt_kernels *kernels;
+    lt_groups groups;
     int tokens;
     const int32_t *ids, *positions; /* [tokens] */
     lt_attention_step attention;
@@ -79,8 +88,10 @@ typedef struct lt_forward {
     float *write_gains;
 } lt_forward;
 
-/* Queues the whole step, up to the sampled tokens. */
+/* Queues this rank's part of the step. All ranks of the last stage sample, and draw the same tokens. */
 void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward);
+
+size_t lt_model_run_scratch(const lt_model *model);
 
 static inline lt_paged_rows lt_forward_rows(const lt_forward *forward, int entry) {
     return lt_registry_rows(forward->registry, &forward->geometry, entry, forward->pages,

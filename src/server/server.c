@@ -188,10 +188,11 @@ static void on_deadline(evutil_socket_t fd, short what, void *user) {
 
 static void on_signal(evutil_socket_t number, short what, void *user) {
     server *s = user;
-    if (s->draining)
-        on_deadline(number, what, s);
-    else
+    bool at_once = s->draining || (number == SIGTERM && s->config->terminates_at_once);
+    if (!s->draining)
         drain(s);
+    if (at_once)
+        on_deadline(number, what, s);
 }
 
 /* Running. */

@@ -44,6 +44,7 @@ typedef struct server_config {
     size_t max_sequences; /* running and waiting together */
     int idle_seconds, shutdown_seconds;
 
+    bool terminates_at_once; /* SIGTERM comes from a launcher that is ending the job, so nothing can finish */
     const latens_observer *observer;
     bool log_requests;
 } server_config;

@@ -1,9 +1,10 @@
 """Comparing a server's replies with the oracle's."""
 
 import json
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from oracle_models import TOP
+from oracle_models import STEPS, TOP
 
 TOLERANCE = 1e-3  # in fp32; transformers' own paths agree within 4e-5
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -11,6 +12,10 @@ AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 def load_cases(checkpoint):
     return json.loads((checkpoint / "expected.json").read_text())
+
+
+def short(cases):
+    return [case for case in cases.values() if len(case["prompt"]) <= 300]
 
 
 def errors(step, reported):
@@ -34,8 +39,36 @@ def check(server, case, given=0, count=None, **fields):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def check_together(server, cases, salted=True):
+def check_together(server, cases, salted=True, **fields):
     """With salts, none of them can reuse another's work."""
     salts = [{"cache_salt": f"together {i}"} if salted else {} for i in range(len(cases))]
     with ThreadPoolExecutor(len(cases)) as pool:
-        return list(pool.map(lambda case, salt: check(server, case, **salt), cases, salts))
+        return list(pool.map(lambda case, salt: check(server, case, **salt, **fields), cases, salts))
+
+
+def mean_error(case, reported):
+    return statistics.mean(e for pair in zip(case["steps"], reported, strict=True) for e in errors(*pair))
+
+
+def feed(server, cases):
+    """Each case's log-probabilities when it is fed its expected tokens: in one prompt, and one at a time."""
+    fields = {"logprobs": 20} | AS_IDS
+    whole = server.complete(
+        [c["prompt"] + c["output"] for c in cases], max_tokens=0, echo=True, cache_salt="whole", **fields
+    )
+    # Each further prompt is a prefix hit and one token, which is a decode step.
+    steps = [
+        server.complete([c["prompt"] + c["output"][:i] for c in cases], max_tokens=1, **fields)
+        for i in range(STEPS)
+    ]
+    for i, case in enumerate(cases):
+        yield (
+            case,
+            whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:],
+            [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps],
+        )
+
+
+def mean_error_fed(server, cases):
+    """For each case, the worse of the two ways."""
+    return [max(mean_error(case, way) for way in ways) for case, *ways in feed(server, cases)]

@@ -57,8 +57,13 @@ class Server:
         try:
             assert self.process.wait(PATIENCE) == 0, self.log()
         finally:
-            self.process.kill()
-            self._folder.cleanup()
+            self.close()
+
+    def close(self):
+        self.http.close()
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
 
     def log(self):
         return self._log.read_text()

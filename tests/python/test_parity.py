@@ -7,14 +7,10 @@ import subprocess
 
 import pytest
 from oracle_models import LATENT, MODELS, SPARSE, STEPS
-from parity import AS_IDS, TOLERANCE, check, check_together, errors, load_cases
+from parity import AS_IDS, TOLERANCE, check, check_together, feed, load_cases, mean_error_fed, short
 
 pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", MODELS)
-
-
-def short(cases):
-    return [case for case in cases.values() if len(case["prompt"]) <= 300]
 
 
 @every_model
@@ -63,29 +59,6 @@ def test_after_preemption(serve, oracle, build_dir, tmp_path, name):
         assert server.metric("vllm:num_preemptions_total") > 0
 
 
-def mean_error(case, reported):
-    return statistics.mean(e for pair in zip(case["steps"], reported, strict=True) for e in errors(*pair))
-
-
-def feed(server, cases):
-    """Each case's log-probabilities when it is fed its expected tokens: in one prompt, and one at a time."""
-    fields = {"logprobs": 20} | AS_IDS
-    whole = server.complete(
-        [c["prompt"] + c["output"] for c in cases], max_tokens=0, echo=True, cache_salt="whole", **fields
-    )
-    # Each further prompt is a prefix hit and one token, which is a decode step.
-    steps = [
-        server.complete([c["prompt"] + c["output"][:i] for c in cases], max_tokens=1, **fields)
-        for i in range(STEPS)
-    ]
-    for i, case in enumerate(cases):
-        yield (
-            case,
-            whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:],
-            [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps],
-        )
-
-
 def serve_fast(serve, oracle, name, backend, *flags):
     if backend == "hopper" and MODELS[name]["config"].get("kv_lora_rank") != 512:
         pytest.skip("the Hopper back end serves latents of 512")
@@ -97,8 +70,7 @@ def test_bfloat16_fed_the_expected_tokens(serve, oracle, fast_backend, name):
     """In a sparse model, rounding changes which positions are selected."""
     bound = 0.25 if name == "hy_v4" else 0.7 if name in SPARSE else 0.15
     with serve_fast(serve, oracle, name, fast_backend) as server:
-        for case, whole, stepwise in feed(server, short(load_cases(oracle / name))):
-            assert max(mean_error(case, whole), mean_error(case, stepwise)) < bound
+        assert max(mean_error_fed(server, short(load_cases(oracle / name)))) < bound
 
 
 FP8_CACHES = [
@@ -116,8 +88,8 @@ def test_fp8_caches_fed_the_expected_tokens(serve, oracle, fast_backend, name, c
     """In transformers, rounding the rows gives mean errors up to 0.32, and indexer keys up to 0.61."""
     bound = 0.61 + 0.25 if name in SPARSE else 0.32 + 0.15  # plus that of bf16
     with serve_fast(serve, oracle, name, fast_backend, "--kv-cache-dtype", cache) as server:
-        for case, whole, stepwise in feed(server, short(load_cases(oracle / name))):
-            assert 1e-3 < max(mean_error(case, whole), mean_error(case, stepwise)) < bound
+        errors = mean_error_fed(server, short(load_cases(oracle / name)))
+    assert min(errors) > 1e-3 and max(errors) < bound
 
 
 @pytest.mark.parametrize("name, cache", FP8_CACHES)

@@ -41,7 +41,8 @@ simulator *sim_create(sim_config config) {
                                .tokens = or_default(config.tokens, 256),
                                .max_length = or_default(config.max_length, 2048),
                                .pages = or_default(config.pages, 1 << 15)};
-    limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, geometry->page_tokens);
+    limits->stages = config.stages;
+limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, geometry->page_tokens);
     limits->slots = config.pages_per_state ? limits->pages / config.pages_per_state : 0;
     sim->config.prefix_caching = !config.no_prefix_caching;
     sim->config.retention_interval = config.retention_interval;
@@ -68,7 +69,7 @@ void sim_destroy(simulator *sim) {
     sim_audit(sim);
     EXPECT(!idle || sim_stats(sim).pages_in_use == 0);
     lt_scheduler_destroy(sim->scheduler);
-    for (int i = 0; i < LT_STEPS_IN_FLIGHT; i++) {
+    for (int i = 0; i < LT_MAX_STEPS_IN_FLIGHT; i++) {
         lt_step_free(&sim->flights[i].step);
         free(sim->flights[i].requests.items);
         free(sim->flights[i].results.items);
@@ -311,7 +312,8 @@ static void run_step(simulator *sim, sim_flight *flight) {
         lt_step_sequence sequence = step->sequences.items[i];
         EXPECT(sequence.count >= (i ? step->sequences.items[i - 1].count : 1));
         sim->sequences++;
-        write_rows(sim, sequence, step->tokens.items + offset, first);
+        EXPECT(limits->stages < 2 || step->tokens.items[offset] >= 0); /* only the last stage has drawn */
+write_rows(sim, sequence, step->tokens.items + offset, first);
         write_states(sim, step, &save, sequence, offset, first);
         draw(sim, flight, sequence, offset);
         EXPECT(LT_VEC_PUSH(&flight->requests, sim->seated[sequence.seat]));
@@ -326,9 +328,9 @@ static void run_step(simulator *sim, sim_flight *flight) {
 /* The engine's loop. */
 
 bool sim_schedule(simulator *sim) {
-    if (sim->scheduled - sim->completed == LT_STEPS_IN_FLIGHT)
+    if (sim->scheduled - sim->completed == lt_steps_in_flight(&sim->config.limits))
         return false;
-    sim_flight *flight = &sim->flights[sim->scheduled % LT_STEPS_IN_FLIGHT];
+    sim_flight *flight = &sim->flights[sim->scheduled % LT_MAX_STEPS_IN_FLIGHT];
     const lt_step *step = &flight->step;
     EXPECT(lt_scheduler_schedule(sim->scheduler, &flight->step, NULL) == LATENS_OK);
     if (!step->sequences.count) {
@@ -371,7 +373,7 @@ static void take_update(simulator *sim, const lt_request_update *update) {
 }
 
 void sim_complete(simulator *sim) {
-    const sim_flight *flight = &sim->flights[sim->completed++ % LT_STEPS_IN_FLIGHT];
+    const sim_flight *flight = &sim->flights[sim->completed++ % LT_MAX_STEPS_IN_FLIGHT];
     for (size_t i = 0; i < flight->requests.count; i++) {
         sim_request *request = flight->requests.items[i];
         lt_step_sequence sequence = flight->step.sequences.items[i];

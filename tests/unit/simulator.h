@@ -13,7 +13,7 @@ enum { SIM_VOCAB = 3, SIM_POISON = 1 << 30 };
 typedef struct sim_config {
     int page_size, row_ranks, pages_per_state; /* without states by default */
     int pages, seats, tokens, max_length;
-    int retention_interval;
+    int retention_interval, stages;
     bool no_prefix_caching;
 } sim_config;
 
@@ -47,7 +47,7 @@ typedef struct simulator {
     lt_scheduler_config config;
     lt_scheduler *scheduler;
     LT_VEC(sim_request *) requests;
-    sim_flight flights[LT_STEPS_IN_FLIGHT];
+    sim_flight flights[LT_MAX_STEPS_IN_FLIGHT];
     int64_t scheduled, completed; /* steps */
     int64_t tokens_computed;
 

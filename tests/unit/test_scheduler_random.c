@@ -40,6 +40,7 @@ static sim_config random_config(trial *t, bool states) {
     config.seats = ONE_OF(t, 1, 3, 8, 16);
     config.tokens = ONE_OF(t, 1, 7, 64, 512);
     config.retention_interval = ONE_OF(t, 0, 0, 5, 32);
+    config.stages = ONE_OF(t, 1, 1, 2, 5);
     config.no_prefix_caching = below(t, 16) == 0;
     lt_geometry geometry = {.page_tokens = config.page_size * config.row_ranks,
                             .pages_per_state = config.pages_per_state};
@@ -95,7 +96,9 @@ static expectation look_up(const trial *t, const sim_request *request, int32_t c
                other->prompt.tokens[same] == request->prompt.tokens[same]) {
             same++;
             bool at_end = t->serial && same == computed;
-            if (t->records[i].state_after[same] || (at_end && !other->failed))
+            /* A deep pipeline may have had several chunks of a cancelled prompt in flight. */
+            bool overtaken = t->sim->config.limits.stages > 2 && computed < other->prompt.count;
+            if (t->records[i].state_after[same] || (at_end && !other->failed && !overtaken))
                 found.state = LT_MAX(found.state, same);
             if (at_end) /* after NaN, that state is left only if no later step was in flight */
                 found.possible_state = LT_MAX(found.possible_state, same);
@@ -201,8 +204,8 @@ static latens_stats run_trial(uint64_t seed, bool states, bool tight) {
         add_arrivals(&t);
         if (below(&t, 400) == 0)
             reset(&t);
-        if (schedule(&t) && below(&t, 8))
-            schedule(&t);
+        while (schedule(&t) && below(&t, 8))
+            continue;
         if (!t.serial)
             maybe_cancel(&t);
         if (t.sim->scheduled > t.sim->completed)

@@ -4,9 +4,6 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
-#define STRING(text) #text
-#define LIBRARY_NAME(major) "libcublasLt.so." STRING(major)
-
 #define FUNCTIONS(X)                         \
     X(cublasLtCreate)                        \
     X(cublasLtDestroy)                       \
@@ -26,7 +23,8 @@ struct lt_cuda_blas {
 
 /* The library stays mapped for good: it registers exit handlers with the driver. */
 lt_cuda_blas *lt_cuda_blas_open(void) {
-    void *library = dlopen(LIBRARY_NAME(CUBLAS_VER_MAJOR), RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
+    void *library =
+        dlopen("libcublasLt.so." LT_STRING(CUBLAS_VER_MAJOR), RTLD_LAZY | RTLD_LOCAL | RTLD_NODELETE);
     if (!library)
         return NULL;
     lt_cuda_blas *blas = calloc(1, sizeof *blas);

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
 
@@ -316,6 +317,7 @@ latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_erro
     base->ops = &OPS;
     base->kind = LT_DEVICE_CUDA;
     snprintf(base->name, sizeof base->name, "%.*s", (int)sizeof base->name - 1, properties.name);
+    base->identity = XXH3_64bits(&properties.uuid, sizeof properties.uuid);
     base->processors = properties.multiProcessorCount;
     base->compute_capability = properties.major * 10 + properties.minor;
     self->cuda.max_shared_bytes = (int)properties.sharedMemPerBlockOptin;

@@ -15,6 +15,7 @@ void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run) {
 int lt_register_cache(const lt_builder *builder, lt_cache_entry entry) {
     int index = 0;
     entry.layer = builder->layer;
+    entry.stage = lt_model_stage_of(builder->model, builder->layer);
     if (lt_loader_ok(builder->loader))
         lt_registry_add(&builder->model->registry, entry, &index, &builder->loader->failure);
     return index;
@@ -56,7 +57,7 @@ int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_a
             "--kv-cache-dtype fp8_ds_mla needs latent attention with a latent of 512 and a rotated part of "
             "64; use fp8");
     entry.scales = load_scales(builder->loader, shape);
-    lt_block_needs(block, lt_attend_scratch(model->settings.target, attention, model->settings.max_tokens));
+    lt_block_needs(block, lt_attend_scratch(&model->attention_limits, attention));
     model->attention = attention;
     model->attention_entry = lt_register_rows(builder, entry);
     return model->attention_entry;
@@ -73,7 +74,7 @@ void lt_block_projects(const lt_builder *builder, lt_block *block, int columns) 
 
 static lt_linear_args linear_args(const lt_forward *forward, lt_rows input) {
     return (lt_linear_args){
-        .tokens = forward->tokens, .dtype = forward->attention.target.dtype, .input = input};
+        .tokens = forward->tokens, .dtype = forward->attention.limits.target.dtype, .input = input};
 }
 
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
@@ -89,10 +90,18 @@ void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm 
     }
 }
 
+void lt_sum_residuals(const lt_forward *forward) {
+    lt_group *group = forward->groups.tensor;
+    if (group)
+        group->ops->all_reduce(group, forward->residual.data,
+                               (size_t)(forward->tokens * forward->residual.stride));
+}
+
 void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection) {
     lt_linear_args args = linear_args(forward, input);
     args.count = 1;
     args.projections[0] = lt_into(projection, forward->residual);
-    args.accumulate = true;
+    args.accumulate = lt_keeps_residual(forward);
     forward->kernels->linear(exec, &args);
+    lt_sum_residuals(forward);
 }

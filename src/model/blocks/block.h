@@ -28,6 +28,12 @@ typedef struct lt_builder {
     int layer;
 } lt_builder;
 
+/* This tensor rank's heads, or other items. */
+static inline lt_share lt_own_share(const lt_builder *builder, int items) {
+    lt_layout layout = builder->model->settings.layout;
+    return lt_share_of(items, lt_layout_tensor_rank(layout), layout.tensor);
+}
+
 /* Each appends one block to the model, or fails the loader. */
 void lt_add_gqa(const lt_builder *builder);
 void lt_add_mla(const lt_builder *builder);
@@ -68,7 +74,15 @@ static inline lt_projection lt_into(lt_projection projection, lt_rows output) {
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
                 const lt_projection *projections, int count);
 
-/* residual += projection * input. */
+/* Tensor ranks sum their parts of a block's output. The residual counts once, so all but the first drop it.
+ */
+static inline bool lt_keeps_residual(const lt_forward *forward) {
+    return !forward->groups.tensor || forward->groups.tensor->rank == 0;
+}
+
+void lt_sum_residuals(const lt_forward *forward);
+
+/* residual += projection * input, over all tensor ranks. */
 void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection);
 
 #endif

@@ -10,6 +10,7 @@ typedef struct feed_forward_block {
     lt_mlp shared;
     lt_router router;
     lt_mlp *experts;
+    lt_share own; /* which of the router's those are */
     float limit;
 } feed_forward_block;
 
@@ -28,7 +29,8 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
         forward->kernels->route(
             exec, &(lt_route_args){tokens, forward->input, b->norm, b->router, x[HIDDEN], ids, shares});
         args.experts = b->experts;
-        args.expert_count = b->router.weight.rows;
+        args.first_expert = b->own.first;
+        args.expert_count = b->own.count;
         args.chosen = b->router.chosen;
         args.expert_limit = b->limit;
         args.ids = ids;
@@ -38,7 +40,34 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
         forward->kernels->rms_norm(exec, &(lt_rms_norm_args){tokens, block->widths[HIDDEN], forward->input,
                                                              NULL, b->norm, x[HIDDEN]});
     }
+    if (!lt_keeps_residual(forward))
+        exec.device->ops->fill(exec.device, args.output.data, 0,
+                               (size_t)(tokens * args.output.stride) * sizeof(float));
     forward->kernels->feed_forward(exec, &args);
+    lt_sum_residuals(forward);
+}
+
+/* A width is cut where FP8 scales, or else the kernels' tiles, end. */
+static lt_share own_width(const lt_builder *builder, int width) {
+    int unit = builder->spec->stored_in_fp8 || builder->loader->quantize ? LT_BLOCK : LT_BLOCK / 2;
+    lt_share share = lt_share_times(lt_own_share(builder, (int)lt_ceil_div(width, unit)), unit);
+    share.total = width;
+    share.count = LT_MIN(share.count, width - share.first);
+    share.idle = LT_MIN(share.idle, share.count);
+    return share;
+}
+
+static lt_share own_expert_width(const lt_builder *builder) {
+    int width = builder->spec->experts.width;
+    return builder->model->settings.layout.whole_experts ? lt_whole(width) : own_width(builder, width);
+}
+
+static lt_share own_experts(const lt_builder *builder) {
+    lt_layout layout = builder->model->settings.layout;
+    int count = builder->spec->experts.count, rank = lt_layout_tensor_rank(layout);
+    int first = (int)lt_ceil_div((int64_t)count * rank, layout.tensor),
+        end = (int)lt_ceil_div((int64_t)count * (rank + 1), layout.tensor);
+    return layout.whole_experts ? (lt_share){count, first, end - first} : lt_whole(count);
 }
 
 static void require_alike(const lt_builder *builder, lt_weight a, lt_weight b) {
@@ -49,7 +78,8 @@ static void require_alike(const lt_builder *builder, lt_weight a, lt_weight b) {
 }
 
 static lt_mlp load_mlp(const lt_builder *builder, int width, const char *module, const char *part) {
-    lt_matrix_request in = {width, builder->spec->hidden}, out = {in.columns, in.rows};
+    lt_matrix_request in = {own_width(builder, width), lt_whole(builder->spec->hidden)},
+                      out = {in.columns, in.rows};
     lt_mlp mlp;
     mlp.gate = lt_load_matrix(builder->loader, in, "%s%s.gate_proj.weight", module, part);
     mlp.up = lt_load_matrix(builder->loader, in, "%s%s.up_proj.weight", module, part);
@@ -66,37 +96,42 @@ static void load_each(const lt_builder *builder, lt_mlp *experts, size_t offset,
     const char *module = spec->names.module;
     lt_loader *loader = builder->loader;
     lt_loader_begin_run(loader);
-    for (int e = 0; e < spec->count; e++, request.first_row += request.stack_rows) {
-        lt_weight *weight = (lt_weight *)((char *)&experts[e] + offset);
+    lt_share own = own_experts(builder);
+    request.first_row += (int64_t)own.first * request.stack_rows;
+    for (int e = own.first; e < own.first + own.count; e++, request.first_row += request.stack_rows) {
+        lt_weight *weight = (lt_weight *)((char *)&experts[e - own.first] + offset);
         *weight = request.stack ? lt_load_matrix(loader, request, "%s.experts.%s", module, name)
                                 : lt_load_matrix(loader, request, "%s.experts.%d.%s.weight", module, e, name);
         require_alike(builder, *weight, experts->gate);
     }
     lt_loader_end_run(loader);
+    for (int e = 0; e < spec->count && own.count < spec->count; e++)
+        lt_loader_skip(loader, "%s.experts.%d.%s.weight", module, e, name);
 }
 
 static void load_routed(const lt_builder *builder, lt_mlp *experts) {
     const lt_experts_spec *spec = &builder->spec->experts;
-    lt_matrix_request gate = {spec->width, builder->spec->hidden}, up = gate,
+    lt_matrix_request gate = {own_expert_width(builder), lt_whole(builder->spec->hidden)}, up = gate,
                       down = {gate.columns, gate.rows};
     if (spec->names.stacked) {
         gate.stack = up.stack = down.stack = spec->count;
         gate.stack_rows = up.stack_rows = 2 * spec->width;
         up.first_row = spec->width;
-        down.stack_rows = down.rows;
+        down.stack_rows = down.rows.total;
     }
     uint64_t before = builder->loader->bytes;
     load_each(builder, experts, offsetof(lt_mlp, gate), gate, spec->names.gate);
     load_each(builder, experts, offsetof(lt_mlp, up), up, spec->names.up);
     load_each(builder, experts, offsetof(lt_mlp, down), down, spec->names.down);
-    builder->model->expert_bytes = (builder->loader->bytes - before) / (uint64_t)spec->count;
+    builder->model->expert_bytes = (builder->loader->bytes - before) / (uint64_t)own_experts(builder).count;
     builder->model->sparse_bytes += builder->loader->bytes - before;
 }
 
 static void load_experts(const lt_builder *builder, feed_forward_block *b) {
     const lt_experts_spec *spec = &builder->spec->experts;
     lt_loader *loader = builder->loader;
-    b->experts = lt_arena_alloc(&builder->model->arena, (size_t)spec->count, sizeof *b->experts);
+    b->own = own_experts(builder);
+    b->experts = lt_arena_alloc(&builder->model->arena, (size_t)b->own.count, sizeof *b->experts);
     if (!b->experts) {
         (void)LT_FAIL_MEMORY(&loader->failure);
         return;
@@ -104,12 +139,12 @@ static void load_experts(const lt_builder *builder, feed_forward_block *b) {
     const char *module = spec->names.module;
     b->limit = spec->limit;
     b->router = spec->router;
-    b->router.weight =
-        lt_load_matrix(loader, (lt_matrix_request){spec->count, builder->spec->hidden, LT_AS_STORED},
-                       "%s.gate.weight", module);
+    b->router.weight = lt_load_matrix(
+        loader, (lt_matrix_request){lt_whole(spec->count), lt_whole(builder->spec->hidden), LT_AS_STORED},
+        "%s.gate.weight", module);
     if (spec->has_bias)
-        b->router.bias =
-            lt_load_vector(loader, spec->count, 0, 1e-3f, "%s.gate.e_score_correction_bias", module);
+        b->router.bias = lt_load_vector(loader, lt_whole(spec->count), 0, 1e-3f,
+                                        "%s.gate.e_score_correction_bias", module);
     load_routed(builder, b->experts);
     if (spec->shared) {
         b->shared = load_mlp(builder, spec->shared * spec->width, module, ".shared_experts");
@@ -129,13 +164,12 @@ void lt_add_feed_forward(const lt_builder *builder) {
     if (!spec->routed[builder->layer]) {
         b->shared = load_mlp(builder, spec->dense_width, "mlp", "");
         lt_block_needs(&b->base,
-                       lt_feed_forward_scratch(target, tokens, spec->hidden, spec->dense_width, 0, 0, 0));
+                       lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows, 0, 0, 0));
         return;
     }
     load_experts(builder, b);
     lt_block_needs(&b->base, lt_route_scratch(target, tokens, spec->hidden, spec->experts.count));
-    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, spec->hidden,
-                                                     spec->experts.shared * spec->experts.width,
-                                                     spec->experts.width, spec->experts.count, chosen));
+    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows,
+                                                     own_expert_width(builder).count, b->own.count, chosen));
     b->base.scratch_bytes += 2 * choices_bytes(tokens, chosen);
 }

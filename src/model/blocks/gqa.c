@@ -36,28 +36,46 @@ static lt_head_transform load_transform(const lt_builder *builder, int heads, co
     return transform;
 }
 
+/* Ranks share out the KV heads. Where there are too few, several ranks keep the same one and share out its
+ * query heads. */
+static void share_heads(const lt_builder *builder, lt_share *heads, lt_share *kv_heads) {
+    lt_gqa_spec gqa = builder->spec->gqa;
+    lt_layout layout = builder->model->settings.layout;
+    int group = gqa.heads / gqa.kv_heads, copies = LT_MAX(layout.tensor / gqa.kv_heads, 1);
+    int rank = lt_layout_tensor_rank(layout);
+    *kv_heads = lt_share_of(gqa.kv_heads, rank / copies, (int)lt_ceil_div(layout.tensor, copies));
+    *heads = lt_share_times(*kv_heads, group);
+    if (copies > 1) {
+        lt_share part = lt_share_of(group, rank % copies, copies);
+        *heads = (lt_share){gqa.heads, heads->first + part.first, part.count,
+                            heads->idle ? part.count : part.idle};
+    }
+}
+
 void lt_add_gqa(const lt_builder *builder) {
     gqa_block *b = lt_new_block(builder, sizeof *b, run);
     if (!b)
         return;
     lt_loader *loader = builder->loader;
     lt_gqa_spec gqa = builder->spec->gqa;
-    int hidden = builder->spec->hidden, width = gqa.heads * gqa.head_dim,
-        kv_width = gqa.kv_heads * gqa.head_dim;
+    lt_share hidden = lt_whole(builder->spec->hidden), heads, kv_heads;
+    share_heads(builder, &heads, &kv_heads);
+    lt_share width = lt_share_times(heads, gqa.head_dim), kv_width = lt_share_times(kv_heads, gqa.head_dim);
 
-    b->norm = lt_load_norm(loader, hidden, builder->spec->epsilon, "input_layernorm");
+    b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     b->query = lt_load_projection(loader, width, hidden, gqa.input_bias, "self_attn.q_proj");
     b->key = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.k_proj");
     b->value = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.v_proj");
     b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
-    b->attention.shape = (lt_attention_shape){gqa.heads, gqa.kv_heads, gqa.head_dim, gqa.head_dim, kv_width};
+    b->attention.shape =
+        (lt_attention_shape){heads.count, kv_heads.count, gqa.head_dim, gqa.head_dim, kv_width.count};
     b->attention.scale = 1 / sqrtf((float)gqa.head_dim);
-    b->attention.query_transform = load_transform(builder, gqa.heads, "self_attn.q_norm");
-    b->attention.row_transform = load_transform(builder, gqa.kv_heads, "self_attn.k_norm");
-    b->cache = lt_register_attention(builder, &b->base, &b->attention, "keys and values", 2 * kv_width,
+    b->attention.query_transform = load_transform(builder, heads.count, "self_attn.q_norm");
+    b->attention.row_transform = load_transform(builder, kv_heads.count, "self_attn.k_norm");
+    b->cache = lt_register_attention(builder, &b->base, &b->attention, "keys and values", 2 * kv_width.count,
                                      LT_SPLIT_BY_HEAD);
 
-    b->base.widths[QUERIES] = b->base.widths[HEADS] = width;
-    b->base.widths[ROWS] = 2 * kv_width;
-    lt_block_projects(builder, &b->base, LT_MAX(hidden, width));
+    b->base.widths[QUERIES] = b->base.widths[HEADS] = width.count;
+    b->base.widths[ROWS] = 2 * kv_width.count;
+    lt_block_projects(builder, &b->base, LT_MAX(hidden.count, width.count));
 }

@@ -39,15 +39,15 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }
 
-static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, float epsilon) {
-    lt_kda_args kda = {.heads = spec.heads, .head_dim = spec.head_dim, .taps = spec.taps};
-    int width = spec.heads * spec.head_dim;
+static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, lt_share heads, float epsilon) {
+    lt_kda_args kda = {.heads = heads.count, .head_dim = spec.head_dim, .taps = spec.taps};
+    lt_share width = lt_share_times(heads, spec.head_dim), taps = lt_share_times(width, spec.taps);
     lt_loader_begin_run(loader);
-    kda.convolution = lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.q_conv1d.weight");
-    lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.k_conv1d.weight");
-    lt_load_vector(loader, width * spec.taps, 0, 0.5f, "self_attn.v_conv1d.weight");
+    kda.convolution = lt_load_vector(loader, taps, 0, 0.5f, "self_attn.q_conv1d.weight");
+    lt_load_vector(loader, taps, 0, 0.5f, "self_attn.k_conv1d.weight");
+    lt_load_vector(loader, taps, 0, 0.5f, "self_attn.v_conv1d.weight");
     lt_loader_end_run(loader);
-    kda.a_log = lt_load_vector(loader, spec.heads, 0.5f, 0.7f, "self_attn.A_log");
+    kda.a_log = lt_load_vector(loader, heads, 0.5f, 0.7f, "self_attn.A_log");
     kda.decay_bias = lt_load_vector(loader, width, -4.5f, 1.5f, "self_attn.dt_bias");
     kda.norm = lt_load_norm(loader, spec.head_dim, epsilon, "self_attn.o_norm");
     return kda;
@@ -59,32 +59,34 @@ void lt_add_kda(const lt_builder *builder) {
         return;
     lt_loader *loader = builder->loader;
     lt_kda_spec kda = builder->spec->kda;
-    int hidden = builder->spec->hidden, width = kda.heads * kda.head_dim, *widths = b->base.widths;
-    widths[INPUTS] = 3 * width;
-    widths[DECAY_LATENTS] = widths[GATE_LATENTS] = kda.head_dim;
-    widths[BETAS] = kda.heads;
-    widths[DECAYS] = widths[GATES] = widths[HEADS] = width;
+    lt_share hidden = lt_whole(builder->spec->hidden), rank = lt_whole(kda.head_dim);
+    lt_share heads = lt_own_share(builder, kda.heads), width = lt_share_times(heads, kda.head_dim);
+    int *widths = b->base.widths;
+    widths[INPUTS] = 3 * width.count;
+    widths[DECAY_LATENTS] = widths[GATE_LATENTS] = rank.count;
+    widths[BETAS] = heads.count;
+    widths[DECAYS] = widths[GATES] = widths[HEADS] = width.count;
 
-    b->norm = lt_load_norm(loader, hidden, builder->spec->epsilon, "input_layernorm");
+    b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     b->query = lt_load_projection(loader, width, hidden, false, "self_attn.q_proj");
     b->key = lt_load_projection(loader, width, hidden, false, "self_attn.k_proj");
     b->value = lt_load_projection(loader, width, hidden, false, "self_attn.v_proj");
-    b->decay_down = lt_load_projection(loader, kda.head_dim, hidden, false, "self_attn.f_a_proj");
-    b->decay_up = lt_load_projection(loader, width, kda.head_dim, false, "self_attn.f_b_proj");
-    b->gate_down = lt_load_projection(loader, kda.head_dim, hidden, false, "self_attn.g_a_proj");
-    b->gate_up = lt_load_projection(loader, width, kda.head_dim, false, "self_attn.g_b_proj");
-    b->beta = lt_load_projection(loader, kda.heads, hidden, false, "self_attn.b_proj");
-    b->kda = load_recurrence(loader, kda, builder->spec->epsilon);
+    b->decay_down = lt_load_projection(loader, rank, hidden, false, "self_attn.f_a_proj");
+    b->decay_up = lt_load_projection(loader, width, rank, false, "self_attn.f_b_proj");
+    b->gate_down = lt_load_projection(loader, rank, hidden, false, "self_attn.g_a_proj");
+    b->gate_up = lt_load_projection(loader, width, rank, false, "self_attn.g_b_proj");
+    b->beta = lt_load_projection(loader, heads, hidden, false, "self_attn.b_proj");
+    b->kda = load_recurrence(loader, kda, heads, builder->spec->epsilon);
     b->output = lt_load_projection(loader, hidden, width, false, "self_attn.o_proj");
 
-    size_t state_bytes = lt_kda_state_bytes(kda.heads, kda.head_dim, kda.taps);
+    size_t state_bytes = lt_kda_state_bytes(heads.count, kda.head_dim, kda.taps);
     b->cache = lt_register_cache(builder, (lt_cache_entry){.name = "recurrent state",
                                                            .kind = LT_CACHE_STATE,
                                                            .dtype = LT_F32,
                                                            .elements = (int64_t)(state_bytes / sizeof(float)),
                                                            .split = LT_SPLIT_BY_HEAD});
     const lt_model_settings *settings = &builder->model->settings;
-    lt_block_projects(builder, &b->base, LT_MAX(hidden, width));
+    lt_block_projects(builder, &b->base, LT_MAX(hidden.count, width.count));
     lt_block_needs(&b->base, lt_kda_scratch(settings->target, settings->max_tokens, settings->max_sequences,
-                                            kda.heads, kda.head_dim));
+                                            heads.count, kda.head_dim));
 }

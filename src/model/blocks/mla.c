@@ -50,45 +50,49 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }
 
-static lt_attention_layer load_attention(const lt_builder *builder) {
+static lt_attention_layer load_attention(const lt_builder *builder, lt_share heads) {
     lt_loader *loader = builder->loader;
     lt_mla_spec mla = builder->spec->mla;
     const lt_rope_spec *rope = &builder->spec->rope;
     lt_head_transform rotate = {.rope_dim = rope->dim, .rope_interleaved = rope->interleaved};
     lt_attention_layer layer = {
-        .shape = {mla.heads, 1, mla.latent + mla.rope_dim, mla.latent, 0},
+        .shape = {heads.count, 1, mla.latent + mla.rope_dim, mla.latent, 0},
         .scale = rope->latent_boost / sqrtf((float)(mla.nope_dim + mla.rope_dim)), /* in either form */
         .row_transform = rotate,
         .query_transform = rotate,
-        .up = {.heads = mla.heads, .nope_dim = mla.nope_dim, .value_dim = mla.value_dim},
+        .up = {.heads = heads.count, .nope_dim = mla.nope_dim, .value_dim = mla.value_dim},
         .sparse = builder->spec->indexer.k > 0,
     };
-    layer.query_transform.heads = mla.heads;
+    layer.query_transform.heads = heads.count;
     layer.query_transform.head_dim = mla.nope_dim + mla.rope_dim;
     layer.row_transform.heads = 1;
     layer.row_transform.head_dim = layer.shape.key_dim;
     layer.row_transform.norm_dim = mla.latent;
     layer.row_transform.norm = lt_load_norm(loader, mla.latent, latent_epsilon, "self_attn.kv_a_layernorm");
-    lt_matrix_request up = {mla.heads * (mla.nope_dim + mla.value_dim), mla.latent, LT_AT_LEAST_BF16};
+    lt_matrix_request up = {lt_share_times(heads, mla.nope_dim + mla.value_dim), lt_whole(mla.latent),
+                            LT_AT_LEAST_BF16};
     layer.up.weight = lt_load_matrix(loader, up, "self_attn.kv_b_proj.weight");
     if (mla.sinks)
-        layer.sinks = lt_load_vector(loader, mla.heads, 0, 1, "self_attn.learnable_sink_param");
+        layer.sinks = lt_load_vector(loader, heads, 0, 1, "self_attn.learnable_sink_param");
     return layer;
 }
 
-/* The publishers scale the scores by positive constants too, which cannot change the selection. */
+/* Every rank has the whole indexer. The publishers scale the scores by positive constants too, which cannot
+ * change the selection. */
 static void load_indexer(const lt_builder *builder, mla_block *b) {
     lt_loader *loader = builder->loader;
     const lt_model_spec *spec = builder->spec;
     const lt_model_settings *settings = &builder->model->settings;
     lt_indexer_spec indexer = spec->indexer;
-    int width = indexer.heads * indexer.dim;
-    b->base.widths[INDEX_QUERIES] = width;
+    lt_share width = lt_whole(indexer.heads * indexer.dim), hidden = lt_whole(spec->hidden),
+             dim = lt_whole(indexer.dim);
+    b->base.widths[INDEX_QUERIES] = width.count;
     b->base.widths[INDEX_KEYS] = indexer.dim;
-    b->index_query = lt_load_projection(loader, width, spec->mla.query_rank, false, "self_attn.indexer.wq_b");
-    b->index_key = lt_load_projection(loader, indexer.dim, spec->hidden, false, "self_attn.indexer.wk");
+    b->index_query =
+        lt_load_projection(loader, width, lt_whole(spec->mla.query_rank), false, "self_attn.indexer.wq_b");
+    b->index_key = lt_load_projection(loader, dim, hidden, false, "self_attn.indexer.wk");
     b->index_weights.weight =
-        lt_load_matrix(loader, (lt_matrix_request){indexer.heads, spec->hidden, LT_AT_LEAST_BF16},
+        lt_load_matrix(loader, (lt_matrix_request){lt_whole(indexer.heads), hidden, LT_AT_LEAST_BF16},
                        "self_attn.indexer.weights_proj.weight");
 
     lt_head_transform transform = {.heads = indexer.heads,
@@ -100,14 +104,13 @@ static void load_indexer(const lt_builder *builder, mla_block *b) {
     transform.heads = 1;
     transform.norm_dim = indexer.dim;
     transform.norm = lt_load_norm(loader, indexer.dim, indexer.epsilon, "self_attn.indexer.k_norm");
-    transform.norm_bias = lt_load_vector(loader, indexer.dim, 0, 0.1f, "self_attn.indexer.k_norm.bias");
+    transform.norm_bias = lt_load_vector(loader, dim, 0, 0.1f, "self_attn.indexer.k_norm.bias");
     b->indexer.key_transform = transform;
 
     lt_cache_entry keys = {.name = "indexer keys", .elements = indexer.dim, .split = LT_SPLIT_BY_TOKEN};
     keys.format = settings->cache_format == LT_ROWS_PLAIN ? LT_ROWS_PLAIN : LT_ROWS_FP8_KEYS;
     b->index_cache = lt_register_rows(builder, keys);
-    lt_block_needs(&b->base,
-                   lt_select_scratch(settings->target, &b->indexer, indexer.k, settings->max_tokens));
+    lt_block_needs(&b->base, lt_select_scratch(&builder->model->attention_limits, &b->indexer, indexer.k));
 }
 
 void lt_add_mla(const lt_builder *builder) {
@@ -116,32 +119,35 @@ void lt_add_mla(const lt_builder *builder) {
         return;
     lt_loader *loader = builder->loader;
     lt_mla_spec mla = builder->spec->mla;
-    int hidden = builder->spec->hidden, *widths = b->base.widths;
+    lt_share hidden = lt_whole(builder->spec->hidden), rank = lt_whole(mla.query_rank);
+    lt_share heads = lt_own_share(builder, mla.heads), values = lt_share_times(heads, mla.value_dim);
+    lt_share queries = lt_share_times(heads, mla.nope_dim + mla.rope_dim);
+    int *widths = b->base.widths;
     widths[QUERY_LATENTS] = mla.query_rank;
-    widths[QUERIES] = mla.heads * (mla.nope_dim + mla.rope_dim);
+    widths[QUERIES] = queries.count;
     widths[ROWS] = mla.latent + mla.rope_dim;
-    widths[HEADS] = mla.heads * mla.value_dim;
-    widths[GATES] = mla.gated ? widths[HEADS] : 0;
+    widths[HEADS] = values.count;
+    widths[GATES] = mla.gated ? values.count : 0;
 
-    b->norm = lt_load_norm(loader, hidden, builder->spec->epsilon, "input_layernorm");
+    b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     if (mla.query_rank) {
-        b->query_down = lt_load_projection(loader, mla.query_rank, hidden, mla.bias, "self_attn.q_a_proj");
+        b->query_down = lt_load_projection(loader, rank, hidden, mla.bias, "self_attn.q_a_proj");
         b->query_norm = lt_load_norm(loader, mla.query_rank, latent_epsilon, "self_attn.q_a_layernorm");
-        b->query_up =
-            lt_load_projection(loader, widths[QUERIES], mla.query_rank, false, "self_attn.q_b_proj");
+        b->query_up = lt_load_projection(loader, queries, rank, false, "self_attn.q_b_proj");
     } else {
-        b->full_query = lt_load_projection(loader, widths[QUERIES], hidden, false, "self_attn.q_proj");
+        b->full_query = lt_load_projection(loader, queries, hidden, false, "self_attn.q_proj");
     }
-    b->row = lt_load_projection(loader, widths[ROWS], hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
-    b->attention = load_attention(builder);
+    b->row =
+        lt_load_projection(loader, lt_whole(widths[ROWS]), hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
+    b->attention = load_attention(builder, heads);
     if (mla.gated)
-        b->gate = lt_load_projection(loader, widths[GATES], hidden, false, "self_attn.linear_gate");
-    b->output = lt_load_projection(loader, hidden, widths[HEADS], mla.bias, "self_attn.o_proj");
+        b->gate = lt_load_projection(loader, values, hidden, false, "self_attn.linear_gate");
+    b->output = lt_load_projection(loader, hidden, values, mla.bias, "self_attn.o_proj");
     b->cache =
         lt_register_attention(builder, &b->base, &b->attention, "latent", widths[ROWS], LT_SPLIT_BY_TOKEN);
     if (builder->spec->indexed[builder->layer])
         load_indexer(builder, b);
-    lt_block_projects(builder, &b->base, LT_MAX(LT_MAX(hidden, mla.query_rank), widths[HEADS]));
+    lt_block_projects(builder, &b->base, LT_MAX(LT_MAX(hidden.count, mla.query_rank), widths[HEADS]));
     b->base.scratch_bytes +=
         lt_rows_bytes(builder->model->settings.max_tokens, b->index_weights.weight.rows, LT_F32);
 }

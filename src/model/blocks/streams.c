@@ -20,7 +20,7 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
 
 void lt_add_stream_mixer(const lt_builder *builder, const char *name, bool writes) {
     const lt_model_spec *spec = builder->spec;
-    bool first = builder->model->block_count == 0;
+    bool first = builder->layer == 0 && builder->model->block_count == 0;
     streams_block *b = spec->streams.count ? lt_new_block(builder, sizeof *b, run) : NULL;
     if (!b)
         return;
@@ -29,10 +29,11 @@ void lt_add_stream_mixer(const lt_builder *builder, const char *name, bool write
     lt_stream_mixer *mixer = &b->args.mixer;
     *mixer = (lt_stream_mixer){
         .norm_epsilon = spec->epsilon, .floor = spec->streams.floor, .magnitude = spec->streams.magnitude};
-    mixer->weight =
-        lt_load_matrix(builder->loader,
-                       (lt_matrix_request){parts * count, count * spec->hidden, LT_AS_STORED}, "%s_fn", name);
-    mixer->bias = lt_load_vector(builder->loader, parts * count, 0, 0.5f, "%s_base", name);
-    mixer->gains = lt_load_vector(builder->loader, parts, 0.8f, 0.2f, "%s_scale", name);
+    mixer->weight = lt_load_matrix(
+        builder->loader,
+        (lt_matrix_request){lt_whole(parts * count), lt_whole(count * spec->hidden), LT_AS_STORED}, "%s_fn",
+        name);
+    mixer->bias = lt_load_vector(builder->loader, lt_whole(parts * count), 0, 0.5f, "%s_base", name);
+    mixer->gains = lt_load_vector(builder->loader, lt_whole(parts), 0.8f, 0.2f, "%s_scale", name);
     lt_block_needs(&b->base, lt_base_scratch(builder->model->settings.target));
 }

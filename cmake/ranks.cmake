@@ -1,0 +1,21 @@
+# Several ranks need the MPI plug-in, and on GPUs NCCL's header. A build without them serves on one rank.
+set(MPI_C_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS C)
+if(MPI_C_FOUND)
+  add_library(latens_mpi MODULE src/comm/mpi/plugin.c)
+  target_include_directories(latens_mpi PRIVATE src)
+  target_link_libraries(latens_mpi PRIVATE MPI::MPI_C)
+  add_dependencies(latens latens_mpi)
+else()
+  message(STATUS "MPI was not found: building for one rank")
+endif()
+
+if(TARGET CUDA::cudart_static)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NCCL_INCLUDE_DIR)
+    set_source_files_properties(src/comm/nccl.c PROPERTIES
+      COMPILE_DEFINITIONS LATENS_WITH_NCCL INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+  else()
+    message(STATUS "nccl.h was not found: building for one GPU")
+  endif()
+endif()

@@ -1,0 +1,127 @@
+/* Starting ranks. A command that needs several, and that no launcher has started, runs itself under mpirun
+ * and stays to pass signals on:
+ *
+ *     latens serve -tp 2  ->  mpirun  ->  latens serve -tp 2    rank 0: schedules and serves
+ *                                     ->  latens serve -tp 2    rank 1: follows
+ *
+ * mpirun answers SIGINT and SIGTERM by killing its ranks, but hands SIGUSR1 to them. So SIGUSR1 stands for
+ * Ctrl-C, and a SIGTERM that reaches a rank means that the job is over. */
+#include "cli/cli.h"
+
+#include "comm/world.h"
+#include "engine/plan.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* Defaults for Open MPI on one machine: shared memory alone, which needs no right to trace other processes,
+ * and no ssh. */
+static const char *const MPI_SETTINGS[][2] = {
+    {"OMPI_MCA_pml", "ob1"},
+    {"OMPI_MCA_btl", "self,vader"},
+    {"OMPI_MCA_osc", "sm"},
+    {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
+    {"OMPI_MCA_mpi_yield_when_idle", "1"},
+    {"OMPI_MCA_plm_rsh_agent", "false"},
+    {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+};
+
+enum { CANNOT_EXECUTE = 127 };
+
+static latens_status make_command(cli_call *call, int ranks, char ***command, latens_error *error) {
+    char self[PATH_MAX] = "", count[16], host[32];
+    if (readlink("/proc/self/exe", self, sizeof self - 1) < 0)
+        return LT_FAIL(error, LATENS_IO, "cannot find this program's file: %s", strerror(errno));
+    snprintf(count, sizeof count, "%d", ranks);
+    snprintf(host, sizeof host, "localhost:%d", ranks);
+    const char *front[] = {"mpirun", "--quiet", "--host", host, "--bind-to", "none", "-n", count, self};
+    int words = 1 + (strchr(call->name, ' ') != NULL); /* the command's name comes before its arguments */
+    char **next = *command =
+        lt_arena_alloc(&call->arena, LT_COUNT(front) + (size_t)(words + call->argc) + 1, sizeof *next);
+    for (size_t i = 0; next && i < LT_COUNT(front); i++)
+        next = (*next = lt_arena_strndup(&call->arena, front[i], strlen(front[i]))) ? next + 1 : NULL;
+    if (!next)
+        return LT_FAIL_MEMORY(error);
+    for (int i = -words; i < call->argc; i++)
+        if (strcmp(*next++ = call->argv[i], ":") == 0)
+            return LT_FAIL(error, LATENS_INVALID, "an argument of ':' cannot be passed through mpirun");
+    return LATENS_OK;
+}
+
+/* The terminal sends Ctrl-C to mpirun too, so that stays blocked there. */
+static _Noreturn void become_mpirun(char **command, sigset_t mask, pid_t parent) {
+    for (size_t i = 0; i < LT_COUNT(MPI_SETTINGS); i++)
+        setenv(MPI_SETTINGS[i][0], MPI_SETTINGS[i][1], false);
+    sigaddset(&mask, SIGINT);
+    sigprocmask(SIG_SETMASK, &mask, NULL);
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (getppid() == parent)
+        execvp(command[0], command);
+    _exit(CANNOT_EXECUTE);
+}
+
+static latens_status supervise(char **command, bool drains, int *exit_status, latens_error *error) {
+    sigset_t watched, before;
+    sigemptyset(&watched);
+    sigaddset(&watched, SIGINT);
+    sigaddset(&watched, SIGTERM);
+    sigaddset(&watched, SIGCHLD);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &watched, &before);
+    pid_t parent = getpid(), child = fork();
+    if (child == 0)
+        become_mpirun(command, before, parent);
+    if (child < 0)
+        return LT_FAIL(error, LATENS_IO, "cannot start mpirun: %s", strerror(errno));
+    int status = 0;
+    while (waitpid(child, &status, WNOHANG) == 0) {
+        int number = sigwaitinfo(&watched, NULL);
+        if (number == SIGINT || number == SIGTERM)
+            kill(child, number == SIGINT || drains ? SIGUSR1 : SIGTERM);
+    }
+    *exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    if (*exit_status == CANNOT_EXECUTE)
+        return LT_FAIL(error, LATENS_NOT_FOUND, "several ranks need mpirun; install openmpi-bin");
+    if (*exit_status > 128)
+        return LT_FAIL(error, LATENS_IO, "a rank died of signal %d (%s), so all have stopped",
+                       *exit_status - 128, strsignal(*exit_status - 128));
+    return LATENS_OK;
+}
+
+static latens_status launch(cli_call *call, const char *model, bool drains, int *exit_status,
+                            latens_error *error) {
+    char **command;
+    LT_TRY(lt_check_before_launch(model, call->options, error));
+    LT_TRY(lt_world_check_support(error));
+    LT_TRY(make_command(call, latens_options_ranks(call->options), &command, error));
+    return supervise(command, drains, exit_status, error);
+}
+
+static void interrupt(int number) {
+    (void)number;
+    kill(getpid(), SIGINT);
+}
+
+latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, latens_error *error) {
+    int rank = latens_launched_rank(), exit_status = EXIT_SUCCESS;
+    if (latens_options_ranks(call->options) == 1 && rank >= 0)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "a launcher started several ranks; set --tensor-parallel-size and "
+                       "--pipeline-parallel-size so that their product is that number");
+    if (latens_options_ranks(call->options) == 1)
+        return LATENS_OK;
+    if (rank >= 0)
+        signal(SIGUSR1, rank == 0 ? interrupt : SIG_IGN);
+    if (rank == 0)
+        return LATENS_OK;
+    LT_TRY(rank > 0 ? latens_engine_follow(model, call->options, error)
+                    : launch(call, model, drains, &exit_status, error));
+    exit(exit_status);
+}

@@ -1,0 +1,46 @@
+/* The processes of an MPI job, and messages between their hosts. MPI is loaded when a process joins. A
+ * waiting rank sleeps, so there may be more ranks than cores. */
+#ifndef LT_COMM_WORLD_H
+#define LT_COMM_WORLD_H
+
+#include "base/containers.h"
+#include "comm/group.h"
+
+/* Where a rank runs. */
+typedef struct lt_site {
+    int local_rank, local_ranks; /* among those on its machine */
+    int sharing_cores;           /* of those, how many may use the same cores */
+} lt_site;
+
+struct lt_world {
+    int rank, size;
+    lt_site site;
+    const struct lt_mpi_plugin *mpi;
+    struct lt_mpi_comm *comm;
+};
+
+/* What a launcher such as mpirun or srun has told this process: 0 of 1 if there is none. */
+void lt_launcher_says(int *rank, int *size);
+
+/* Whether this build and this machine have what lt_world_join needs. */
+latens_status lt_world_check_support(latens_error *error);
+
+/* MPI lets a process do this once. Leaving waits for all ranks. */
+latens_status lt_world_join(lt_world *world, latens_error *error);
+void lt_world_leave(lt_world *world);
+
+/* `all` is [size][bytes]. */
+latens_status lt_world_all_gather(lt_world *world, const void *own, void *all, size_t bytes,
+                                  latens_error *error);
+
+/* One thread may send while another receives. Messages between two ranks keep their order. */
+latens_status lt_world_send(lt_world *world, int peer, const void *data, size_t bytes, latens_error *error);
+
+/* `message` is replaced. */
+typedef LT_VEC(char) lt_message;
+latens_status lt_world_receive(lt_world *world, int peer, lt_message *message, latens_error *error);
+
+/* Turns one of the plug-in's results into a status. */
+latens_status lt_world_status(const lt_world *world, int code, latens_error *error);
+
+#endif

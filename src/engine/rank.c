@@ -1,0 +1,204 @@
+#include "engine/rank.h"
+
+#include "comm/nccl.h"
+#include "device/cpu/host.h"
+#include "engine/step_message.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+
+/* What a rank tells the others after a phase. */
+typedef struct note {
+    latens_error error;
+    uint64_t fingerprint; /* of what must be the same everywhere */
+    int pages;            /* that it has room for */
+} note;
+
+static uint64_t fingerprint(const lt_blueprint *b) {
+    lt_layout layout = b->layout;
+    const int64_t always[] = {layout.tensor, layout.context, layout.interleave, layout.whole_experts,
+                              b->device ? (int64_t)b->device->kind : -1};
+    uint64_t hash = XXH3_64bits(always, sizeof always);
+    if (!b->model)
+        return hash;
+    const lt_model_settings *settings = &b->model->settings;
+    const int64_t planned[] = {b->model->vocab,         b->model->spec.hidden,  b->model->spec.layers,
+                               settings->dtype,         settings->quantize,     settings->max_tokens,
+                               settings->max_sequences, b->limits.max_length,   b->geometry.page_size,
+                               b->geometry.page_bytes,  b->geometry.state_bytes};
+    return XXH3_64bits_withSeed(planned, sizeof planned, hash);
+}
+
+/* Gives every rank the first failure, and the fewest pages. */
+static latens_status read_notes(const note *notes, int count, int *pages, latens_error *error) {
+    for (int r = 0; r < count; r++) {
+        if (!notes[r].error.status)
+            continue;
+        *error = notes[r].error;
+        if (r > 0)
+            lt_error_prefix(error, "rank %d", r);
+        return error->status;
+    }
+    for (int r = 0; r < count; r++) {
+        *pages = LT_MIN(*pages, notes[r].pages);
+        if (notes[r].fingerprint != notes[0].fingerprint)
+            return LT_FAIL(error, LATENS_INVALID,
+                           "ranks 0 and %d differ in their model, their flags or their kind of device; start "
+                           "all ranks with the same command",
+                           r);
+    }
+    return LATENS_OK;
+}
+
+static latens_status agree(lt_rank *rank, latens_status status, int *pages, latens_error *error) {
+    *pages = rank->blueprint.limits.pages;
+    if (!rank->world.comm)
+        return status;
+    note own = {status ? *error : (latens_error){0}, fingerprint(&rank->blueprint), *pages};
+    note *notes = calloc((size_t)rank->world.size, sizeof *notes);
+    status =
+        notes ? lt_world_all_gather(&rank->world, &own, notes, sizeof own, error) : LT_FAIL_MEMORY(error);
+    if (status == LATENS_OK) {
+        status = read_notes(notes, rank->world.size, pages, error);
+        rank->failed_together = status != LATENS_OK;
+    }
+    free(notes);
+    return status;
+}
+
+static latens_status join(lt_rank *rank, const latens_options *options, latens_error *error) {
+    lt_layout *layout = &rank->blueprint.layout;
+    LT_TRY(lt_options_layout(options, layout, error));
+    int wanted = lt_layout_ranks(*layout), started;
+    if (wanted == 1)
+        return LATENS_OK;
+    lt_launcher_says(&layout->rank, &started);
+    if (started > 1) {
+        LT_TRY(lt_world_join(&rank->world, error));
+        layout->rank = rank->world.rank;
+        started = rank->world.size;
+    }
+    rank->failed_together = started != wanted;
+    if (started != wanted)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "--tensor-parallel-size %d times --pipeline-parallel-size %d is %d ranks, but the MPI "
+                       "job has %d; start it with mpirun -n %d",
+                       layout->tensor, layout->stages, wanted, started, wanted);
+    return LATENS_OK;
+}
+
+/* The ranks of a machine take its GPUs in turn, or divide its cores and memory. */
+static latens_status open_device(lt_rank *rank, const latens_options *options, latens_error *error) {
+    lt_blueprint *b = &rank->blueprint;
+    b->sharers = 1;
+    if (!rank->world.comm)
+        return lt_device_open(options, &b->device, error);
+    lt_site site = rank->world.site;
+    int gpus = options->device == LT_CHOOSE_CPU ? 0 : lt_cuda_device_count();
+    if (!gpus && options->device != LT_CHOOSE_CUDA) {
+        int threads =
+            options->threads ? options->threads : LT_MAX(lt_host_threads("") / site.sharing_cores, 1);
+        b->sharers = site.local_ranks;
+        return lt_cpu_device_create(threads, &b->device, error);
+    }
+    gpus = LT_MAX(gpus, 1);
+    LT_TRY(lt_cuda_device_create(site.local_rank % gpus, &b->device, error));
+    return lt_nccl_check_support(error);
+}
+
+/* By identity: a launcher may show each rank one GPU, and a different one. */
+static latens_status count_gpu_sharers(lt_rank *rank, const latens_options *options, latens_error *error) {
+    lt_blueprint *b = &rank->blueprint;
+    int size = rank->world.size;
+    uint64_t *identities = calloc((size_t)size, sizeof *identities);
+    if (!identities)
+        return LT_FAIL_MEMORY(error);
+    latens_status status =
+        lt_world_all_gather(&rank->world, &b->device->identity, identities, sizeof *identities, error);
+    for (int r = 0; r < size; r++)
+        b->sharers += r != rank->world.rank && identities[r] == b->device->identity;
+    free(identities);
+    if (b->sharers > 1) {
+        lt_log(&options->observer, LATENS_LOG_WARNING,
+               "%d ranks share one GPU, which is very slow and good for tests only", b->sharers);
+        lt_nccl_share_gpu(rank->world.rank);
+    }
+    return status;
+}
+
+latens_status lt_rank_plan(lt_rank *rank, const char *model, const latens_options *options,
+                           latens_error *error) {
+    lt_blueprint *b = &rank->blueprint;
+    int pages;
+    LT_TRY(join(rank, options, error));
+    LT_TRY(agree(rank, open_device(rank, options, error), &pages, error));
+    if (rank->world.comm && b->device->kind == LT_DEVICE_CUDA)
+        LT_TRY(count_gpu_sharers(rank, options, error));
+    LT_TRY(lt_groups_open(&rank->world, b->layout, b->device, &rank->groups, error));
+
+    LT_TRY(agree(rank, lt_blueprint_make(b, model, options, lt_files_to_run(options), error), &pages, error));
+    return agree(rank, lt_blueprint_fit(b, options, pages, error), &pages, error);
+}
+
+static latens_status load(lt_rank *rank, const latens_options *options, latens_error *error) {
+    lt_blueprint *b = &rank->blueprint;
+    LT_TRY(lt_model_load(b->model, b->device, b->weights, options->seed, &options->observer, error));
+    return lt_pipeline_create(b->device, rank->runner, lt_steps_in_flight(&b->limits), &rank->pipeline,
+                              error);
+}
+
+latens_status lt_rank_load(lt_rank *rank, const latens_options *options, latens_status status,
+                           latens_error *error) {
+    lt_blueprint *b = &rank->blueprint;
+    int pages;
+    if (status == LATENS_OK)
+        status = lt_runner_create(b->device, rank->groups, b->model, &b->geometry, &b->limits, options,
+                                  &rank->runner, error);
+    LT_TRY(agree(rank, status, &pages, error));
+    /* Weights come last, since they take longest and all else can fail first. */
+    LT_TRY(agree(rank, load(rank, options, error), &pages, error));
+    rank->started = true;
+    return LATENS_OK;
+}
+
+static latens_status tell_followers(lt_rank *rank, const void *message, size_t bytes, latens_error *error) {
+    for (int r = 1; r < rank->world.size; r++)
+        LT_TRY(lt_world_send(&rank->world, r, message, bytes, error));
+    return LATENS_OK;
+}
+
+void lt_rank_free(lt_rank *rank, bool failed) {
+    lt_buffer_free(&rank->step_message);
+    free(rank->result_message.items);
+    if (rank->world.comm && (rank->started ? failed : !rank->failed_together))
+        return;
+    if (rank->started && rank->world.rank == 0)
+        tell_followers(rank, "", 0, NULL);
+    lt_pipeline_destroy(rank->pipeline);
+    if (rank->blueprint.device)
+        rank->blueprint.device->ops->attach_thread(rank->blueprint.device);
+    lt_runner_destroy(rank->runner);
+    lt_groups_close(&rank->groups);
+    lt_blueprint_free(&rank->blueprint);
+    lt_world_leave(&rank->world);
+}
+
+latens_status lt_rank_submit(lt_rank *rank, latens_error *error) {
+    lt_buffer *message = &rank->step_message;
+    if (rank->world.comm) {
+        LT_TRY(lt_step_encode(lt_pipeline_vacant(rank->pipeline), message, error));
+        LT_TRY(tell_followers(rank, message->data, message->length, error));
+    }
+    lt_pipeline_submit(rank->pipeline);
+    return LATENS_OK;
+}
+
+latens_status lt_rank_collect(lt_rank *rank, const lt_step_result **result, latens_error *error) {
+    LT_TRY(lt_pipeline_collect(rank->pipeline, result, error));
+    int reporter = lt_reporting_rank(rank->blueprint.layout);
+    if (reporter) {
+        LT_TRY(lt_world_receive(&rank->world, reporter, &rank->result_message, error));
+        *result = (const lt_step_result *)rank->result_message.items;
+    }
+    return LATENS_OK;
+}

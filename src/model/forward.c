@@ -1,0 +1,163 @@
+/* Running a model, and the scratch that it takes. */
+#include "model/blocks/block.h"
+
+/* Draws whose logits exist at once. Scoring a prompt has a draw for every token. */
+static int draws_at_once(const lt_model_settings *settings) {
+    return LT_MIN(settings->target.kind == LT_DEVICE_CUDA ? 256 : 64, settings->max_tokens);
+}
+
+/* What lasts through a step, in rows of 32-bit elements. */
+enum { RESIDUAL, ROTATIONS, SLOTS, SLOT_COUNTS, BLOCK_INPUT, STREAMS, WRITE_GAINS, LASTING };
+
+static void lasting_widths(const lt_model_spec *spec, int widths[LASTING]) {
+    widths[RESIDUAL] = spec->hidden;
+    widths[ROTATIONS] = spec->rope.dim;
+    widths[SLOTS] = spec->indexer.k;
+    widths[SLOT_COUNTS] = spec->indexer.k > 0;
+    widths[BLOCK_INPUT] = spec->streams.count ? spec->hidden : 0;
+    widths[STREAMS] = spec->streams.count * spec->hidden;
+    widths[WRITE_GAINS] = spec->streams.count;
+}
+
+/* The tokens of each tensor rank's part of the head; the last may have fewer. */
+static int vocab_part(const lt_model *model) {
+    return (int)lt_ceil_div(model->vocab, model->settings.layout.tensor);
+}
+
+static size_t head_scratch(const lt_model *model) {
+    lt_target target = model->settings.target;
+    int draws = draws_at_once(&model->settings), ranks = model->settings.layout.tensor,
+        hidden = model->spec.hidden;
+    size_t parts = ranks > 1 ? (size_t)(1 + ranks) * lt_rows_bytes(draws, vocab_part(model), LT_F32) : 0;
+    return lt_rows_bytes(draws, hidden, target.dtype) +
+           lt_rows_bytes(draws, ranks * vocab_part(model), LT_F32) +
+           LT_MAX(parts + lt_linear_scratch(target, draws, hidden),
+                  lt_sample_scratch(target, draws, model->vocab));
+}
+
+size_t lt_model_run_scratch(const lt_model *model) {
+    const lt_model_spec *spec = &model->spec;
+    lt_target target = model->settings.target;
+    int tokens = model->settings.max_tokens;
+    size_t most = head_scratch(model);
+    for (int i = 0; i < model->block_count; i++) {
+        size_t bytes = model->blocks[i]->scratch_bytes;
+        for (int a = 0; a < LT_MAX_ACTIVATIONS; a++)
+            bytes += lt_rows_bytes(tokens, model->blocks[i]->widths[a], target.dtype);
+        most = LT_MAX(most, bytes);
+    }
+    int widths[LASTING];
+    lasting_widths(spec, widths);
+    for (int i = 0; i < LASTING; i++)
+        most += lt_rows_bytes(tokens, widths[i], LT_F32);
+    return most;
+}
+
+static void run_block(const lt_block *block, const lt_forward *forward, lt_exec exec) {
+    lt_rows activations[LT_MAX_ACTIVATIONS];
+    for (int i = 0; i < LT_MAX_ACTIVATIONS; i++)
+        activations[i] =
+            lt_take_rows(&exec, forward->tokens, block->widths[i], forward->attention.limits.target.dtype);
+    block->run(block, forward, exec, activations);
+}
+
+static void compute_logits(const lt_model *model, const lt_forward *forward, lt_exec exec, int count,
+                           lt_rows hidden, lt_rows logits) {
+    lt_group *group = forward->groups.tensor;
+    lt_rows own = group ? lt_take_rows(&exec, count, vocab_part(model), LT_F32) : logits;
+    forward->kernels->linear(exec, &(lt_linear_args){.tokens = count,
+                                                     .dtype = hidden.dtype,
+                                                     .input = hidden,
+                                                     .count = 1,
+                                                     .projections = {{model->head, NULL, own}}});
+    if (!group)
+        return;
+    int64_t size = sizeof(float), pitch = own.stride * size, run = vocab_part(model) * size;
+    group->ops->all_gather(group, own.data, exec.scratch, (size_t)(count * pitch));
+    forward->kernels->regroup(exec, &(lt_regroup_args){group->size, count, run,
+                                                       .from = {exec.scratch, count * pitch, pitch},
+                                                       .to = {logits.data, run, logits.stride * size}});
+}
+
+/* Draws `first` to `first + count - 1`. */
+static void run_head(const lt_model *model, const lt_forward *forward, lt_exec exec, int first, int count) {
+    const lt_model_spec *spec = &model->spec;
+    lt_dtype dtype = model->settings.target.dtype;
+    lt_rows hidden = lt_take_rows(&exec, count, spec->hidden, dtype);
+    lt_sample_args sample = forward->sample;
+    sample.count = count;
+    sample.draws += first;
+    sample.results += first;
+    sample.logits = lt_take_rows(&exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
+
+    forward->kernels->rms_norm(exec,
+                               &(lt_rms_norm_args){count, spec->hidden, forward->input,
+                                                   forward->draw_tokens + first, model->final_norm, hidden});
+    compute_logits(model, forward, exec, count, hidden, sample.logits);
+    forward->kernels->sample(exec, &sample);
+}
+
+/* Whether the stage begins with a layer that uses an earlier one's selection. */
+static bool needs_selection(const lt_model *model, int stage) {
+    int layer = 0;
+    while (lt_model_stage_of(model, layer) < stage)
+        layer++;
+    return !model->spec.indexed[layer];
+}
+
+/* Takes over from the stage before, or hands over to the next. Slots mean the same on both. */
+static void pass_between_stages(const lt_model *model, const lt_forward *forward, const lt_rows *lasting,
+                                int peer) {
+    lt_group *group = forward->groups.pipeline;
+    bool with_selection = needs_selection(model, LT_MAX(peer, group->rank));
+    for (int i = 0; i < LASTING; i++) {
+        bool passed = i == SLOTS || i == SLOT_COUNTS ? with_selection : i != ROTATIONS && i != BLOCK_INPUT;
+        size_t bytes = passed ? (size_t)(forward->tokens * lasting[i].stride) * sizeof(float) : 0;
+        if (bytes && peer > group->rank)
+            group->ops->send(group, peer, lasting[i].data, bytes);
+        else if (bytes)
+            group->ops->receive(group, peer, lasting[i].data, bytes);
+    }
+}
+
+static void embed(const lt_model *model, const lt_forward *forward, lt_exec exec) {
+    forward->kernels->embed(exec,
+                            &(lt_embed_args){forward->tokens, forward->ids, forward->sample.latest,
+                                             model->embedding, forward->residual, model->own_vocab.first});
+    lt_sum_residuals(forward);
+}
+
+void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
+    const lt_rope_spec *rope = &model->spec.rope;
+    int widths[LASTING];
+    lt_rows lasting[LASTING];
+    lasting_widths(&model->spec, widths);
+    for (int i = 0; i < LASTING; i++)
+        lasting[i] = lt_take_rows(&exec, forward.tokens, widths[i], LT_F32);
+    forward.residual = lasting[RESIDUAL];
+    forward.input = lasting[widths[BLOCK_INPUT] ? BLOCK_INPUT : RESIDUAL];
+    forward.streams = lasting[STREAMS];
+    forward.write_gains = lasting[WRITE_GAINS].data;
+    forward.attention.rotations = lasting[ROTATIONS].data;
+    forward.attention.selection =
+        (lt_selection){widths[SLOTS], lasting[SLOTS].data, lasting[SLOT_COUNTS].data};
+
+    int stage = lt_layout_stage(model->settings.layout);
+    if (stage == 0)
+        embed(model, &forward, exec);
+    else
+        pass_between_stages(model, &forward, lasting, stage - 1);
+    if (rope->dim)
+        forward.kernels->rotations(exec, &(lt_rotations_args){forward.tokens, rope->dim / 2,
+                                                              forward.positions, model->frequencies,
+                                                              rope->scale, lasting[ROTATIONS].data});
+    for (int i = 0; i < model->block_count; i++)
+        run_block(model->blocks[i], &forward, exec);
+    if (!lt_layout_is_last_stage(model->settings.layout)) {
+        pass_between_stages(model, &forward, lasting, stage + 1);
+        return;
+    }
+    int at_once = draws_at_once(&model->settings);
+    for (int first = 0; first < forward.sample.count; first += at_once)
+        run_head(model, &forward, exec, first, LT_MIN(at_once, forward.sample.count - first));
+}

@@ -1,0 +1,95 @@
+#include "model/stored_matrix.h"
+
+#include "kernels/kernels.h"
+
+#include <stdlib.h>
+
+enum { CONVERTED_AT_ONCE = 1 << 22 };
+
+static int blocks_in(int elements) {
+    return (int)lt_ceil_div(elements, LT_BLOCK);
+}
+
+static bool keeps_blocks(lt_share share) {
+    int cuts[] = {share.first, share.first + share.idle, share.first + share.count};
+    for (size_t i = 0; i < LT_COUNT(cuts); i++)
+        if (cuts[i] % LT_BLOCK && cuts[i] != share.total)
+            return false;
+    return true;
+}
+
+bool lt_stored_keeps_blocks(const lt_stored_matrix *matrix) {
+    return keeps_blocks(matrix->rows) && keeps_blocks(matrix->columns);
+}
+
+static lt_share blocks_of(lt_share share) {
+    return (lt_share){blocks_in(share.total), share.first / LT_BLOCK, blocks_in(share.count)};
+}
+
+lt_stored_matrix lt_stored_scales(const lt_stored_matrix *matrix) {
+    return (lt_stored_matrix){matrix->scales, matrix->scale_dtype, blocks_of(matrix->rows),
+                              blocks_of(matrix->columns)};
+}
+
+static int64_t block_of(const lt_stored_matrix *matrix, int64_t row, int64_t column) {
+    return row / LT_BLOCK * blocks_in(matrix->columns.total) + column / LT_BLOCK;
+}
+
+float *lt_stored_find_scales(const lt_stored_matrix *matrix) {
+    int rows = matrix->rows.total, columns = matrix->columns.total;
+    size_t count = (size_t)blocks_in(rows) * (size_t)blocks_in(columns);
+    float *scales = calloc(count, sizeof *scales);
+    if (!scales)
+        return NULL;
+    for (int64_t row = 0; row < rows; row++)
+        for (int column = 0; column < columns; column++) {
+            float *largest = &scales[block_of(matrix, row, column)];
+            *largest = fmaxf(*largest, fabsf(lt_load(matrix->data, matrix->dtype, row * columns + column)));
+        }
+    for (size_t i = 0; i < count; i++)
+        scales[i] = lt_block_scale(scales[i]);
+    return scales;
+}
+
+static bool is_copied(const lt_stored_matrix *matrix, lt_dtype dtype) {
+    return dtype == matrix->dtype && (dtype == LT_E4M3 || !matrix->scales);
+}
+
+static void convert_row(const lt_stored_matrix *matrix, int row, void *to, lt_dtype dtype) {
+    const void *from = lt_stored_row(matrix, row);
+    lt_share columns = matrix->columns;
+    if (is_copied(matrix, dtype))
+        memcpy(to, from, (size_t)columns.count * lt_dtype_bytes(dtype));
+    else
+        for (int i = 0; i < columns.count; i++) {
+            float value = lt_load(from, matrix->dtype, i);
+            if (matrix->scales) {
+                float scale = lt_load(matrix->scales, matrix->scale_dtype,
+                                      block_of(matrix, matrix->rows.first + row, columns.first + i));
+                value = scale * (matrix->dtype == LT_E4M3 ? value : lt_from_e4m3(lt_to_e4m3(value / scale)));
+            }
+            lt_store(to, dtype, i, value);
+        }
+    memset(to, 0, (size_t)columns.idle * lt_dtype_bytes(dtype));
+}
+
+bool lt_stored_upload(lt_device *device, const lt_stored_matrix *matrix, void *to, lt_dtype dtype) {
+    size_t row_bytes = (size_t)matrix->columns.count * lt_dtype_bytes(dtype);
+    int rows = matrix->rows.count;
+    if (is_copied(matrix, dtype) && lt_stored_is_contiguous(matrix)) {
+        device->ops->upload(device, to, lt_stored_row(matrix, 0), (size_t)rows * row_bytes);
+        return true;
+    }
+    int at_once = LT_MAX(LT_MIN(CONVERTED_AT_ONCE / matrix->columns.count, rows), 1);
+    char *piece = malloc((size_t)at_once * row_bytes);
+    if (!piece)
+        return false;
+    for (int first = 0; first < rows; first += at_once) {
+        int count = LT_MIN(at_once, rows - first);
+        for (int i = 0; i < count; i++)
+            convert_row(matrix, first + i, piece + (size_t)i * row_bytes, dtype);
+        device->ops->upload(device, (char *)to + (size_t)first * row_bytes, piece, (size_t)count * row_bytes);
+    }
+    free(piece);
+    return true;
+}
