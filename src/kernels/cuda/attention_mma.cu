@@ -236,7 +236,8 @@ template <int... parameters> static lt_attention_launch launch_of() {
     return {attend<T>, T::THREADS, ROWS, LT_MAX(2 * T::TILE, 2 * ROWS), T::BLOCKS, T::SHARED_BYTES};
 }
 
-/* `rows` is the most that could share a key. */
+/* The numbers below are key, value, value at; teams, warps in each; tile, stages, resident blocks. `rows` is
+ * the most that could share a key. */
 template <int LATENT> static lt_attention_launch latent_launch(int64_t rows) {
     constexpr int KEY = LATENT + 64;
     if (rows <= 16)

@@ -66,7 +66,7 @@ LT_DEVICE void write_merged(const lt_row_result &result, int column, int value_d
         *result.lse = all.top + logf(all.sum);
 }
 
-/* The grid is (slots, bands, helpers). The blocks of a job's n slots each merge an n-th of its output from
+/* The grid is (bins, bands, helpers). The blocks of a job's n bins each merge an n-th of its output from
  * all n parts, so every block reads the same amount however the jobs were cut. The fewer vectors of four
  * columns a block has, the more threads share the parts of each. */
 static __global__ void __launch_bounds__(MERGE_THREADS)
@@ -99,19 +99,19 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
 
 /* Cutting finer fills the last wave of blocks better, and costs more to merge. This takes the fewest waves
  * that would keep the device busy if the jobs were of equal length. */
-static int64_t choose_slots(int64_t jobs, int64_t bands, int64_t resident) {
+static int64_t choose_bins(int64_t jobs, int64_t bands, int64_t resident) {
     constexpr double BUSY_ENOUGH = 0.85;
-    int64_t best_slots = 0;
+    int64_t best_bins = 0;
     double best_use = 0;
     for (int waves = 1; waves <= MAX_WAVES && best_use < BUSY_ENOUGH; waves++) {
-        int64_t slots = waves * resident / bands, blocks = bands * jobs * LT_MAX(slots / jobs, 1);
+        int64_t bins = waves * resident / bands, blocks = bands * jobs * LT_MAX(bins / jobs, 1);
         double use = (double)blocks / (double)lt_round_up(blocks, resident);
         if (use > best_use) {
             best_use = use;
-            best_slots = slots;
+            best_bins = bins;
         }
     }
-    return best_slots;
+    return best_bins;
 }
 
 static int resident_blocks(lt_device *device, const lt_attention_launch &launch) {
@@ -121,16 +121,16 @@ static int resident_blocks(lt_device *device, const lt_attention_launch &launch)
     return device->processors * LT_MIN(launch.resident_blocks, (int)fit);
 }
 
-/* Lowers plan->slots to what the scratch holds, and places the partial results there. */
+/* Lowers plan->bins to what the scratch holds, and places the partial results there. */
 static void place_parts(lt_exec exec, lt_attention_plan *plan) {
-    size_t slot_rows = (size_t)plan->bands * plan->block_rows;
-    size_t slot_bytes = sizeof(lt_attention_part) + slot_rows * (plan->part_stride + 1) * sizeof(float);
-    size_t room = (exec.scratch_bytes - 4 * LT_DEVICE_ALIGNMENT) / slot_bytes;
-    size_t slots = LT_MIN((size_t)plan->slots, room);
-    plan->slots = (int)slots;
+    size_t bin_rows = (size_t)plan->bands * plan->block_rows;
+    size_t bin_bytes = sizeof(lt_attention_part) + bin_rows * (plan->part_stride + 1) * sizeof(float);
+    size_t room = (exec.scratch_bytes - 4 * LT_DEVICE_ALIGNMENT) / bin_bytes;
+    size_t bins = LT_MIN((size_t)plan->bins, room);
+    plan->bins = (int)bins;
     plan->part_count = (int *)lt_scratch_take(&exec, sizeof(int));
-    plan->parts = (lt_attention_part *)lt_scratch_take(&exec, slots * sizeof(lt_attention_part));
-    plan->part_lse = (float *)lt_scratch_take(&exec, slots * slot_rows * sizeof(float));
+    plan->parts = (lt_attention_part *)lt_scratch_take(&exec, bins * sizeof(lt_attention_part));
+    plan->part_lse = (float *)lt_scratch_take(&exec, bins * bin_rows * sizeof(float));
     plan->part_outputs = (float *)exec.scratch;
 }
 
@@ -150,13 +150,13 @@ static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &pro
     int sequences = LT_MIN(batch.sequences, batch.tokens);
     int most_jobs = (int)LT_MIN(sequences + (batch.tokens - sequences) / plan.job_tokens,
                                 sequences * lt_ceil_div(batch.max_queries, plan.job_tokens));
-    plan.slots = (int)choose_slots(most_jobs, plan.bands, resident_blocks(exec.device, launch));
+    plan.bins = (int)choose_bins(most_jobs, plan.bands, resident_blocks(exec.device, launch));
     /* Every block of a cut reads all lengths. Lists are short and alike, so many of them need none. */
-    if (problem.source == LT_FROM_LISTS && most_jobs > plan.slots)
-        plan.slots = 0;
+    if (problem.source == LT_FROM_LISTS && most_jobs > plan.bins)
+        plan.bins = 0;
     place_parts(exec, &plan);
     /* The last item is always spare. Its block passes every sequence, and so learns the number of parts. */
-    plan.items = most_jobs + plan.slots + 1;
+    plan.items = most_jobs + plan.bins + 1;
     return plan;
 }
 
@@ -167,9 +167,8 @@ void lt_run_attention(lt_exec exec, const lt_attention_problem &problem, const l
     unsigned blocks = (unsigned)plan.items * plan.bands;
     lt_launch(exec.device, launch.kernel, {blocks, launch.threads, launch.shared_bytes}, problem, plan);
 
-    /* A slot's share of its job's output is a half at most. */
+    /* A bin's share of its job's output is a half at most. */
     int64_t rows = LT_MIN(plan.job_tokens, problem.batch.max_queries) * plan.band_heads;
     unsigned helpers = lt_blocks_for(rows * plan.part_stride / 4, 2 * MERGE_THREADS * MERGE_VECTORS);
-    lt_launch(exec.device, merge_parts, {dim3(plan.slots, plan.bands, helpers), MERGE_THREADS}, problem,
-              plan);
+    lt_launch(exec.device, merge_parts, {dim3(plan.bins, plan.bands, helpers), MERGE_THREADS}, problem, plan);
 }

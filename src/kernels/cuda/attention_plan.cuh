@@ -8,7 +8,8 @@
  *
  * and there is a block for each item and band. The host fixes only how many items to aim for. Every block
  * then works out from the lengths how finely each sequence is cut, and which item is its own, so there is no
- * planning kernel and a graph stays valid. The parts of a job that was cut are merged by a second kernel. */
+ * planning kernel and a graph stays valid. The parts of a job that was cut go to *bins* in the
+ * scratch, and a second kernel merges them. */
 #ifndef LT_KERNELS_CUDA_ATTENTION_PLAN_CUH
 #define LT_KERNELS_CUDA_ATTENTION_PLAN_CUH
 
@@ -23,8 +24,7 @@ struct lt_attention_problem {
     int heads, kv_heads, key_dim, value_dim;
     float scale;
     lt_key_source source;
-    /* A slice has only the counts and `visible`. Lists have the counts, `lengths`, and themselves as tables.
-     */
+    /* A slice has only the sizes and `visible`. Lists are the tables, and their counts the lengths. */
     lt_attention_batch batch;
     const lt_segment *segments; /* of a slice */
     lt_paged_rows cache;
@@ -36,7 +36,7 @@ struct lt_attention_problem {
     float *lse;
 };
 
-/* An item that is one of several parts of its job. The parts have consecutive slots. */
+/* An item that is one of several parts of its job. The parts have consecutive bins. */
 struct __align__(16) lt_attention_part {
     int first_token, tokens, index, count;
 };
@@ -45,13 +45,13 @@ struct lt_attention_plan {
     int block_rows, job_tokens;
     int band_heads, bands_per_kv_head, bands;
     int items;                /* launched: more than there can be */
-    int slots;                /* the items to aim for; no more than this many are parts */
+    int bins;                 /* the items to aim for; no more than this many are parts */
     float most_parts_per_key; /* shorter parts would cost more to merge than they save */
     int part_stride;          /* value_dim, rounded up to whole vectors */
     int *part_count;
-    lt_attention_part *parts; /* [slots] */
-    float *part_lse;          /* [slots][bands][block_rows] */
-    float *part_outputs;      /* [slots][bands][block_rows][part_stride] */
+    lt_attention_part *parts; /* [bins] */
+    float *part_lse;          /* [bins][bands][block_rows] */
+    float *part_outputs;      /* [bins][bands][block_rows][part_stride] */
 };
 
 typedef void (*lt_attention_kernel)(lt_attention_problem problem, lt_attention_plan plan);
@@ -101,8 +101,8 @@ LT_DEVICE lt_block_rows lt_band_rows(const lt_attention_problem &problem, const 
     return {first_token, kv_head, kv_head * group + skipped, heads, tokens * heads};
 }
 
-LT_DEVICE int64_t lt_part_row(const lt_attention_plan &plan, int slot, int band) {
-    return ((int64_t)slot * plan.bands + band) * plan.block_rows;
+LT_DEVICE int64_t lt_part_row(const lt_attention_plan &plan, int bin, int band) {
+    return ((int64_t)bin * plan.bands + band) * plan.block_rows;
 }
 
 /* Sequence `s` as a segment, without its seat. Past the last one, an empty segment. */
@@ -137,13 +137,13 @@ LT_DEVICE void lt_visit_sequences(const lt_attention_problem &problem, const lt_
     }
 }
 
-/* The finest of several cuts that leaves no more items than slots. If none does, parts are two even shares
+/* The finest of several cuts that leaves no more items than bins. If none does, parts are two even shares
  * long: rounding up at most doubles a count, so the jobs that are cut still fit. Called by whole warps. */
 LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
     constexpr int CUTS = 8;
     float all_keys = 0;
     lt_visit_sequences(problem, plan, [&](int jobs, int keys) { all_keys += (float)jobs * (float)keys; });
-    float even = __fdividef((float)plan.slots, fmaxf(lt_warp_sum(all_keys), 1)), best = even / 2;
+    float even = __fdividef((float)plan.bins, fmaxf(lt_warp_sum(all_keys), 1)), best = even / 2;
     if (best >= plan.most_parts_per_key)
         return plan.most_parts_per_key;
 
@@ -156,7 +156,7 @@ LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_a
     });
 #pragma unroll
     for (int i = 0; i < CUTS; i++)
-        best = __reduce_add_sync(LT_ALL_LANES, items[i]) <= plan.slots ? cut(i) : best;
+        best = __reduce_add_sync(LT_ALL_LANES, items[i]) <= plan.bins ? cut(i) : best;
     return fminf(best, plan.most_parts_per_key);
 }
 
@@ -166,35 +166,35 @@ LT_DEVICE int lt_sum_before(int value, int lane) {
 }
 
 struct lt_item_place {
-    int sequence;   /* -1 past the last item */
-    int index;      /* among the sequence's items */
-    int parts;      /* of each of its jobs */
-    int first_slot; /* of the sequence's parts; past the last item, the number of slots in use */
+    int sequence;  /* -1 past the last item */
+    int index;     /* among the sequence's items */
+    int parts;     /* of each of its jobs */
+    int first_bin; /* of the sequence's parts; past the last item, the number of bins in use */
 };
 
 /* Called by whole warps, which look at 32 sequences at a time. */
 LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const lt_attention_plan &plan,
                                       int item) {
-    if (problem.source == LT_FROM_LISTS && !plan.slots) /* there can be too many to search */
+    if (problem.source == LT_FROM_LISTS && !plan.bins) /* there can be too many to search */
         return {item < problem.batch.sequences ? item : -1, 0, 1, 0};
     float parts_per_key = lt_parts_per_key(problem, plan);
-    int lane = threadIdx.x % LT_WARP, slot = 0;
+    int lane = threadIdx.x % LT_WARP, bin = 0;
     for (int base = 0; base < problem.batch.sequences; base += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, base + lane);
         int parts = lt_part_count(sequence.key_count, parts_per_key);
-        int items = lt_job_count(plan, sequence) * parts, slots = parts > 1 ? items : 0;
+        int items = lt_job_count(plan, sequence) * parts, bins = parts > 1 ? items : 0;
         int all_items = lt_sum_before(items, LT_WARP);
         if (item < all_items) {
             int owner = 0;
             for (int step = LT_WARP / 2; step; step /= 2)
                 owner += lt_sum_before(items, owner + step) <= item ? step : 0;
             return {base + owner, item - lt_sum_before(items, owner), __shfl_sync(LT_ALL_LANES, parts, owner),
-                    slot + lt_sum_before(slots, owner)};
+                    bin + lt_sum_before(bins, owner)};
         }
         item -= all_items;
-        slot += lt_sum_before(slots, LT_WARP);
+        bin += lt_sum_before(bins, LT_WARP);
     }
-    return {-1, 0, 0, slot};
+    return {-1, 0, 0, bin};
 }
 
 LT_DEVICE const int32_t *lt_table_of(const lt_attention_problem &problem, int s) {
@@ -222,7 +222,7 @@ LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attent
     lt_item_place place = lt_place_item(problem, plan, item);
     if (place.sequence < 0) {
         if (records && item == plan.items - 1)
-            *plan.part_count = place.first_slot;
+            *plan.part_count = place.first_bin;
         return false;
     }
     lt_segment sequence = lt_sequence_at(problem, place.sequence);
@@ -241,10 +241,10 @@ LT_DEVICE bool lt_find_work(const lt_attention_problem &problem, const lt_attent
     work->first = first + (part * each + min(part, longer)) * tile;
     work->end = min(end, work->first + (each + (part < longer)) * tile);
 
-    int slot = place.first_slot + job * place.parts + part;
-    work->part_row = place.parts > 1 ? lt_part_row(plan, slot, band) : -1;
+    int bin = place.first_bin + job * place.parts + part;
+    work->part_row = place.parts > 1 ? lt_part_row(plan, bin, band) : -1;
     if (records && place.parts > 1)
-        plan.parts[slot] = {first_token, tokens, part, place.parts};
+        plan.parts[bin] = {first_token, tokens, part, place.parts};
     return true;
 }
 
