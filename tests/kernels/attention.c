@@ -212,6 +212,8 @@ static void check_paged_shapes(void) {
     check_paged((paged_shape){"widest rows", mla(20, 2048, 256), 16, .listed = {{2, 200}, end}});
     check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
                               .size = RIG_LARGE});
+    check_paged((paged_shape){"one long among short", mla(128, 512, 64), 64, .listed = {{1, 5000}, end},
+                              .crowd = 60, .size = RIG_LARGE});
     check_paged(
         (paged_shape){"long context", mla(16, 512, 64), 64, .listed = {{1, 40000}, end}, .size = RIG_LARGE});
 }

@@ -1,7 +1,7 @@
 /* The host's half of the plan, and the merge of the jobs that were cut. */
 #include "kernels/cuda/attention_plan.cuh"
 
-enum { MAX_WAVES = 4, MERGE_THREADS = 256, MERGE_VECTORS = 2 };
+enum { MAX_WAVES = 4, RAGGED_BINS = 3 /* for each item aimed for */, MERGE_THREADS = 256, MERGE_VECTORS = 2 };
 
 /* A running sum of partial results over four columns, weighted by exp(LSE - top). */
 struct merged {
@@ -99,19 +99,19 @@ static __global__ void __launch_bounds__(MERGE_THREADS)
 
 /* Cutting finer fills the last wave of blocks better, and costs more to merge. This takes the fewest waves
  * that would keep the device busy if the jobs were of equal length. */
-static int64_t choose_bins(int64_t jobs, int64_t bands, int64_t resident) {
+static int64_t choose_aim(int64_t jobs, int64_t bands, int64_t resident) {
     constexpr double BUSY_ENOUGH = 0.85;
-    int64_t best_bins = 0;
+    int64_t best_aim = 0;
     double best_use = 0;
     for (int waves = 1; waves <= MAX_WAVES && best_use < BUSY_ENOUGH; waves++) {
-        int64_t bins = waves * resident / bands, blocks = bands * jobs * LT_MAX(bins / jobs, 1);
+        int64_t aim = waves * resident / bands, blocks = bands * jobs * LT_MAX(aim / jobs, 1);
         double use = (double)blocks / (double)lt_round_up(blocks, resident);
         if (use > best_use) {
             best_use = use;
-            best_bins = bins;
+            best_aim = aim;
         }
     }
-    return best_bins;
+    return best_aim;
 }
 
 static int resident_blocks(lt_device *device, const lt_attention_launch &launch) {
@@ -121,13 +121,14 @@ static int resident_blocks(lt_device *device, const lt_attention_launch &launch)
     return device->processors * LT_MIN(launch.resident_blocks, (int)fit);
 }
 
-/* Lowers plan->bins to what the scratch holds, and places the partial results there. */
+/* Lowers plan->bins and plan->aim to what the scratch holds, and places the partial results there. */
 static void place_parts(lt_exec exec, lt_attention_plan *plan) {
     size_t bin_rows = (size_t)plan->bands * plan->block_rows;
     size_t bin_bytes = sizeof(lt_attention_part) + bin_rows * (plan->part_stride + 1) * sizeof(float);
     size_t room = (exec.scratch_bytes - 4 * LT_DEVICE_ALIGNMENT) / bin_bytes;
     size_t bins = LT_MIN((size_t)plan->bins, room);
     plan->bins = (int)bins;
+    plan->aim = LT_MIN(plan->aim, plan->bins);
     plan->part_count = (int *)lt_scratch_take(&exec, sizeof(int));
     plan->parts = (lt_attention_part *)lt_scratch_take(&exec, bins * sizeof(lt_attention_part));
     plan->part_lse = (float *)lt_scratch_take(&exec, bins * bin_rows * sizeof(float));
@@ -150,10 +151,13 @@ static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &pro
     int sequences = LT_MIN(batch.sequences, batch.tokens);
     int most_jobs = (int)LT_MIN(sequences + (batch.tokens - sequences) / plan.job_tokens,
                                 sequences * lt_ceil_div(batch.max_queries, plan.job_tokens));
-    plan.bins = (int)choose_bins(most_jobs, plan.bands, resident_blocks(exec.device, launch));
+    plan.bins = plan.aim = (int)choose_aim(most_jobs, plan.bands, resident_blocks(exec.device, launch));
     /* Every block of a cut reads all lengths. Lists are short and alike, so many of them need none. */
-    if (problem.source == LT_FROM_LISTS && most_jobs > plan.bins)
+    if (problem.source == LT_FROM_LISTS && most_jobs > plan.aim)
         plan.bins = 0;
+    /* Each job can leave one item underfilled, which matters once they are a good part of all items. */
+    if (problem.source == LT_FROM_PAGES && sequences > 1 && most_jobs > plan.aim / 4)
+        plan.bins *= RAGGED_BINS;
     place_parts(exec, &plan);
     /* The last item is always spare. Its block passes every sequence, and so learns the number of parts. */
     plan.items = most_jobs + plan.bins + 1;

@@ -45,7 +45,8 @@ struct lt_attention_plan {
     int block_rows, job_tokens;
     int band_heads, bands_per_kv_head, bands;
     int items;                /* launched: more than there can be */
-    int bins;                 /* the items to aim for; no more than this many are parts */
+    int aim;                  /* the items that fill whole waves of blocks */
+    int bins;                 /* the most items that may be parts; at least `aim` */
     float most_parts_per_key; /* shorter parts would cost more to merge than they save */
     int part_stride;          /* value_dim, rounded up to whole vectors */
     int *part_count;
@@ -137,16 +138,12 @@ LT_DEVICE void lt_visit_sequences(const lt_attention_problem &problem, const lt_
     }
 }
 
-/* The finest of several cuts that leaves no more items than bins. If none does, parts are two even shares
- * long: rounding up at most doubles a count, so the jobs that are cut still fit. Called by whole warps. */
-LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
+/* The finest of several cuts that leaves no more than plan.aim items. If none does, parts are two even
+ * shares long. `even` is the inverse of an even share. */
+LT_DEVICE float lt_fitting_cut(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                               float even) {
     constexpr int CUTS = 8;
-    float all_keys = 0;
-    lt_visit_sequences(problem, plan, [&](int jobs, int keys) { all_keys += (float)jobs * (float)keys; });
-    float even = __fdividef((float)plan.bins, fmaxf(lt_warp_sum(all_keys), 1)), best = even / 2;
-    if (best >= plan.most_parts_per_key)
-        return plan.most_parts_per_key;
-
+    float best = even / 2;
     auto cut = [=](int i) { return even * (0.5f + 0.49f * (float)(i + 1) / CUTS); };
     int items[CUTS] = {};
     lt_visit_sequences(problem, plan, [&](int jobs, int keys) {
@@ -156,8 +153,35 @@ LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_a
     });
 #pragma unroll
     for (int i = 0; i < CUTS; i++)
-        best = __reduce_add_sync(LT_ALL_LANES, items[i]) <= plan.bins ? cut(i) : best;
-    return fminf(best, plan.most_parts_per_key);
+        best = __reduce_add_sync(LT_ALL_LANES, items[i]) <= plan.aim ? cut(i) : best;
+    return best;
+}
+
+/* Whether a cut leaves a part so much longer than an even share that the device would wait for it. */
+LT_DEVICE bool lt_leaves_straggler(const lt_attention_problem &problem, const lt_attention_plan &plan,
+                                   float even, float cut) {
+    constexpr float MOST_SHARES = 1.35f;
+    bool found = false;
+    lt_visit_sequences(problem, plan, [&](int jobs, int keys) {
+        found |= jobs && (float)keys * even > MOST_SHARES * (float)lt_part_count(keys, cut);
+    });
+    return __any_sync(LT_ALL_LANES, found);
+}
+
+/* Prefers a cut that fills whole waves. Many sequences of unequal length may have none that is level. They
+ * are cut into as many parts as the bins surely hold, and blocks that end early take more of them: rounding
+ * up at most doubles the count of a job that is cut. Called by whole warps. */
+LT_DEVICE float lt_parts_per_key(const lt_attention_problem &problem, const lt_attention_plan &plan) {
+    float keys_read = 0;
+    lt_visit_sequences(problem, plan, [&](int jobs, int keys) { keys_read += (float)jobs * (float)keys; });
+    keys_read = fmaxf(lt_warp_sum(keys_read), 1);
+    float even = __fdividef((float)plan.aim, keys_read);
+    if (even / 2 >= plan.most_parts_per_key)
+        return plan.most_parts_per_key;
+    float cut = lt_fitting_cut(problem, plan, even);
+    if (plan.bins > plan.aim && lt_leaves_straggler(problem, plan, even, cut))
+        cut = fmaxf(cut, __fdividef((float)plan.bins / 2, keys_read));
+    return fminf(cut, plan.most_parts_per_key);
 }
 
 /* The sum of `value` over the lanes before `lane`. */
