@@ -13,6 +13,15 @@ typedef struct paged_shape {
     rig_size size;
 } paged_shape;
 
+/* The pairs of a query and a key that it sees. */
+static double count_pairs(const sequence *sequences, int count, int window) {
+    double pairs = 0;
+    for (int s = 0; s < count; s++)
+        for (int q = 0; q < sequences[s].queries; q++)
+            pairs += LT_MIN(LT_MAX(sequences[s].length - q, 0), window ? window : INT32_MAX);
+    return pairs;
+}
+
 static void paged_case(rig *r, const void *parameters) {
     const paged_shape *p = parameters;
     lt_attention_shape shape = p->shape;
@@ -36,11 +45,9 @@ static void paged_case(rig *r, const void *parameters) {
     args.output = rig_output(r, tokens, shape.heads * shape.value_dim, r->dtype, rig_tolerance(r));
     args.lse = p->no_lse || p->nan ? NULL : make_lse(r, tokens, shape.heads);
     rig_scratch(r, lt_attention_scratch(r->target));
-    double rows = 0, pairs = 0;
-    for (int s = 0; s < count; s++) {
+    double rows = 0, pairs = count_pairs(sequences, count, p->window);
+    for (int s = 0; s < count; s++)
         rows += sequences[s].length;
-        pairs += (double)sequences[s].queries * (sequences[s].length - (sequences[s].queries - 1) / 2.0);
-    }
     rig_work(r, rows * (double)lt_row_bytes(p->format, args.cache.dtype, args.cache.width),
              2 * pairs * shape.heads * (shape.key_dim + shape.value_dim));
     while (rig_repeat(r))
@@ -164,6 +171,9 @@ static void merge_case(rig *r, const void *parameters) {
 }
 
 static void check_paged(paged_shape p) {
+    sequence sequences[MAX_SEQUENCES];
+    double pairs = count_pairs(sequences, list_sequences(p.listed, p.crowd, sequences), p.window);
+    p.size = rig_size_for(p.size, pairs * p.shape.heads * (p.shape.key_dim + p.shape.value_dim));
     rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %s, %d heads of %d, pages of %d", p.name,
                         format_name(p.format), p.shape.heads, p.shape.key_dim, p.page_size);
 }
@@ -191,6 +201,8 @@ static void check_paged_shapes(void) {
         check_paged((paged_shape){"mixed", shape, 16, .listed = {{1, 200}, {7, 7}, {70, 90}, end},
                                   .fp32_cache = i % 2});
         check_paged((paged_shape){"crowd", shape, 16, .listed = {end}, .crowd = 150});
+        check_paged(
+            (paged_shape){"more queries than rows", shape, 16, .listed = {{3, 0}, {9, 2}, {40, 17}, end}});
         check_paged((paged_shape){"window", shape, 32, .listed = {{1, 700}, {20, 150}, end}, .window = 70});
         check_paged(
             (paged_shape){"far pages", shape, 64, .listed = {{1, 500}, {2, 100}, end}, .far_pages = true});
@@ -208,7 +220,7 @@ static void check_paged_shapes(void) {
     check_paged((paged_shape){"70,000 heads in all", mla(128, 512, 64), 16, .listed = {{550, 550}, end},
                               .window = 3, .size = RIG_LARGE});
     check_paged(
-        (paged_shape){"70,000 heads in all", gqa(64, 8, 64), 16, .listed = {{1100, 1100}, end}, .window = 3});
+        (paged_shape){"70,000 heads in all", gqa(64, 8, 16), 16, .listed = {{1100, 1100}, end}, .window = 3});
     check_paged((paged_shape){"widest rows", mla(20, 2048, 256), 16, .listed = {{2, 200}, end}});
     check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
                               .size = RIG_LARGE});

@@ -105,8 +105,8 @@ void rig_randomize(rig *r, void *host, lt_dtype dtype, size_t count, float mean,
         }
         return;
     }
-    const lt_kernels *kernels = count > 1 << 20 ? lt_cpu_kernels() : lt_reference_kernels();
-    kernels->fill_random((lt_exec){.device = r->run->host}, host, dtype, count, seed, mean, deviation);
+    lt_cpu_kernels()->fill_random((lt_exec){.device = r->run->host}, host, dtype, count, seed, mean,
+                                  deviation);
 }
 
 void *rig_memory(rig *r, size_t bytes) {

@@ -42,6 +42,7 @@ static void linear_case(rig *r, const void *parameters) {
 }
 
 static void check_linear(linear_shape s, rig_size size) {
+    size = rig_size_for(size, (double)s.tokens * s.columns * (s.rows[0] + s.rows[1]));
     rig_check(linear_case, &s, size, "linear %d x %d -> %d+%d %s%s%s%s%s", s.tokens, s.columns, s.rows[0],
               s.rows[1], lt_dtype_name(s.weights), s.norm ? " norm" : "", s.bias ? " bias" : "",
               s.accumulate ? " accumulate" : "", s.nan ? " nan" : "");
@@ -103,8 +104,9 @@ void check_dense(void) {
     for (size_t i = 0; i < LT_COUNT(counts); i++) {
         int n = counts[i];
         lt_dtype stored = (lt_dtype)(i % 3);
-        check_linear((linear_shape){n, 256, {384, 576}, LT_BF16, .norm = true, .nan = true}, RIG_SMALL);
-        check_linear((linear_shape){n, 1088, {200}, LT_BF16, .accumulate = true}, RIG_SMALL);
+        rig_size wide = n > 1000 ? RIG_LARGE : RIG_SMALL;
+        check_linear((linear_shape){n, 256, {384, 576}, LT_BF16, .norm = true, .nan = true}, wide);
+        check_linear((linear_shape){n, 1088, {200}, LT_BF16, .accumulate = true}, wide);
         check_linear((linear_shape){n, 200, {72, 40, 40}, stored, .norm = true, .bias = true}, RIG_SMALL);
         check_linear((linear_shape){n, 128, {320}, stored, .norm = true}, RIG_SMALL);
         check_linear((linear_shape){n, 77, {33, 1, 2, 16, 5, 4}, stored, .bias = true, .nan = true},

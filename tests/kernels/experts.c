@@ -127,6 +127,7 @@ static void feed_forward_case(rig *r, const void *parameters) {
 }
 
 static void check_layer(layer_shape s, rig_size size) {
+    size = rig_size_for(size, 3.0 * s.tokens * s.hidden * (s.shared_width + s.chosen * s.expert_width));
     rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s",
               s.tokens, s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width,
               lt_dtype_name(s.stored), s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "",
@@ -156,7 +157,7 @@ void check_experts(void) {
     for (size_t i = 0; i < LT_COUNT(counts); i++) {
         int n = counts[i];
         lt_dtype stored = (lt_dtype)(i % 3);
-        check_layer((layer_shape){n, 256, 256, 128, 16, 4, LT_BF16, false}, RIG_SMALL);
+        check_layer((layer_shape){n, 256, 256, 128, 16, 4, LT_BF16, false}, n > 1000 ? RIG_LARGE : RIG_SMALL);
         check_layer((layer_shape){n, 192, 0, 64, 8, 2, LT_BF16, true}, RIG_SMALL);
         check_layer((layer_shape){n, 200, 72, 72, 6, 3, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 51, 35, 21, 300, 8, stored, false}, RIG_SMALL);

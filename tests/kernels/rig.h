@@ -28,9 +28,15 @@ typedef struct rig {
 typedef void rig_case(rig *r, const void *parameters);
 
 typedef enum rig_size {
-    RIG_SMALL, /* runs everywhere */
-    RIG_LARGE  /* real model sizes: runs on a GPU, and on the CPU when timing */
+    RIG_SMALL,  /* runs everywhere */
+    RIG_MEDIUM, /* likewise, but is too slow for a sanitizer: --small leaves it out */
+    RIG_LARGE   /* real model sizes: runs on a GPU, and on the CPU when timing */
 } rig_size;
+
+/* `size`, or RIG_MEDIUM for a small case that has too many multiply-adds. */
+static inline rig_size rig_size_for(rig_size size, double multiply_adds) {
+    return size == RIG_SMALL && multiply_adds > 20e6 ? RIG_MEDIUM : size;
+}
 
 /* Runs a case on every table, or on every attention back end that accepts it. */
 void rig_check(rig_case *body, const void *parameters, rig_size size, const char *name, ...) LT_PRINTF(4);

@@ -126,6 +126,8 @@ static void sparse_case(rig *r, const void *parameters) {
 }
 
 static void check_sparse(sparse_shape p) {
+    p.size =
+        rig_size_for(p.size, 0.5 * p.tokens * p.k * p.shape.heads * (p.shape.key_dim + p.shape.value_dim));
     rig_check_attention(sparse_case, &p, p.size, "attend_sparse %s, %s, %d heads of %d, %d x %d", p.name,
                         format_name(p.format), p.shape.heads, p.shape.key_dim, p.tokens, p.k);
 }

@@ -1,6 +1,7 @@
 /* test_kernels [--device cpu|cuda] [--table NAME] [--shard I/N] [--small] [--time] [FILTER]
  *
- * Runs the cases whose name contains FILTER. Exits with 77 when the device is absent. */
+ * Runs the cases whose name contains FILTER. --small is for sanitizers: it runs the small cases, and the
+ * CPU's tables, which share their source, take turns. Exits with 77 when the device is absent. */
 #include "kernels/cpu/dispatch.h"
 #include "kernels/measure.h"
 #include "run.h"
@@ -22,7 +23,7 @@ static struct {
     double bandwidth;
     const lt_kernels *tables[MAX_TABLES];
     const lt_attention_backend *backends[MAX_TABLES];
-    int cases, passed, failed;
+    int table_count, cases, passed, failed;
 } suite = {.table = "", .filter = "", .shards = 1};
 
 bool rig_accepts(rig *r, const lt_attention_needs *needs) {
@@ -55,7 +56,8 @@ static void check_dtype(rig_case *body, const void *parameters, bool attention, 
     for (int i = 0; i < MAX_TABLES && (attention ? !!suite.backends[i] : !!suite.tables[i]); i++) {
         bool gpu = suite.blank.device->kind == LT_DEVICE_CUDA; /* the CPU's back ends share one name */
         const char *table = attention && gpu ? suite.backends[i]->name : suite.tables[i]->name;
-        if (!strstr(table, suite.table))
+        bool takes_turns = suite.small && !gpu && !*suite.table;
+        if (takes_turns ? i != suite.cases % suite.table_count : !strstr(table, suite.table))
             continue;
         rig_run run = suite.blank;
         run_case(body, parameters,
@@ -78,12 +80,13 @@ static void check(rig_case *body, const void *parameters, rig_size size, bool at
     char name[200];
     vsnprintf(name, sizeof name, format, arguments);
     bool gpu = suite.blank.device->kind == LT_DEVICE_CUDA;
-    bool wanted = size == RIG_LARGE ? (gpu || suite.time) && !suite.small : !suite.time;
-    if (!wanted || !strstr(name, suite.filter) || suite.cases++ % suite.shards != suite.shard)
+    bool wanted = size == RIG_LARGE ? gpu || suite.time : !suite.time;
+    if (!wanted || (suite.small && size != RIG_SMALL) || !strstr(name, suite.filter) ||
+        suite.cases++ % suite.shards != suite.shard)
         return;
     if (gpu)
         check_dtype(body, parameters, attention, LT_BF16, name);
-    if (!gpu || size == RIG_SMALL)
+    if (!gpu || size != RIG_LARGE)
         check_dtype(body, parameters, attention, LT_F32, name);
 }
 
@@ -130,6 +133,7 @@ static latens_status open_device(bool gpu, latens_error *error) {
     for (int i = 0; !gpu && lt_cpu_variant_at(i); i++) {
         suite.tables[i] = &lt_cpu_variant_at(i)->kernels;
         suite.backends[i] = &lt_cpu_variant_at(i)->attention;
+        suite.table_count++;
     }
     if (gpu) {
         LT_TRY(lt_cuda_device_create(0, &blank->device, error));
