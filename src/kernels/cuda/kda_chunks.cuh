@@ -1,4 +1,4 @@
-/* Kimi Delta Attention over long bf16 sequences with heads of 128. docs/kda.md derives the chunked form.
+/* Kimi Delta Attention over long bf16 sequences with heads of 128, as docs/kernels.md derives it.
  *
  * A sequence is cut into *windows* of 16 tokens, and a window into *chunks* after each token whose state is
  * saved. With S the state before a chunk, and a row for each of its tokens,
