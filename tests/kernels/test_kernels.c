@@ -166,22 +166,18 @@ int main(int count, char **arguments) {
     }
     check_dense();
     check_heads();
-    if (getenv("PENDING")) {
-        check_sparse_rows();
-        check_indexer();
-        check_streams();
-        check_fp8_dense();
-        check_fp8_experts();
-    }
+    check_sparse_rows();
+    check_indexer();
+    check_streams();
+    check_fp8_dense();
+    check_fp8_experts();
     check_experts();
     check_kda();
     check_ranks();
     check_sampling();
     check_attention();
-    if (getenv("PENDING")) {
-        check_fp8_attention();
-        check_sparse_attention();
-    }
+    check_fp8_attention();
+    check_sparse_attention();
     printf("kernels: %d passed, %d failed\n", suite.passed, suite.failed);
     return suite.failed || !suite.passed;
 }
