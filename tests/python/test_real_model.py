@@ -1,5 +1,6 @@
 """A real instruction model, fetched from the Hub as a user would."""
 
+import json
 import subprocess
 
 import pytest
@@ -46,3 +47,50 @@ def test_greedy_output_equals_transformers(serve):
 def test_run_streams_an_answer(build_dir):
     command = [build_dir / "latens", "run", NAME, QUESTIONS[0], "--temperature", "0", "--max-tokens", "16"]
     assert "Paris" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+TOOL_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n{{ m.content }}"
+    '{% for c in m.tool_calls %}<tool_call>{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}'
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def weather_example(city):
+    call = {"function": {"name": "weather", "arguments": {"city": city}}}
+    return [
+        {"role": "user", "content": f"Weather in {city}?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "Rain."},
+        {"role": "assistant", "content": f"Rain in {city}."},
+    ]
+
+
+def test_four_rounds_with_tools(serve):
+    """The model was not trained on tools, so three examples teach it. The last two rounds are streamed."""
+    messages = [message for city in ("Oslo", "Lima", "Cairo") for message in weather_example(city)]
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    usages = []
+
+    def say(completions, message):
+        messages.append(message)
+        request = {"model": NAME, "messages": messages, "tools": tools, "temperature": 0, "max_tokens": 40}
+        if len(usages) >= 2:
+            with completions.stream(**request, stream_options={"include_usage": True}) as events:
+                reply = events.get_final_completion()
+        else:
+            reply = completions.create(**request)
+        usages.append(reply.usage)
+        messages.append(reply.choices[0].message.to_dict())
+        return reply.choices[0].message
+
+    with serve(NAME, "--chat-template", TOOL_TEMPLATE, "--threads", 1) as server:
+        completions = server.client().chat.completions
+        for city in ("Paris", "Tokyo"):
+            (call,) = say(completions, {"role": "user", "content": f"Weather in {city}?"}).tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": city})
+            answer = say(completions, {"role": "tool", "tool_call_id": call.id, "content": "Snow."})
+            assert answer.content == f"Snow in {city}."
+    cached = [usage.prompt_tokens_details.cached_tokens for usage in usages]
+    assert cached == [0, *(usage.total_tokens - 1 for usage in usages[:-1])]
