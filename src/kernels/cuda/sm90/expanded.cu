@@ -48,10 +48,17 @@ struct expanded_call {
     planned_segment segments[LT_MAX_SEGMENTS];
 };
 
+/* Queries and keys are both cut into tiles from their end, so only the first tile is short. Its missing rows
+ * come first, and are zeros. */
 struct item {
     int tiles; /* 0 when there are no more items */
-    int token, tokens, head, split;
+    int head, split;
+    int token, tokens;
     int key_row, keys, position; /* the first key's row in the slice, the count, and the first's position */
+
+    __device__ int missing_keys() const {
+        return tiles * TILE - keys;
+    }
 };
 
 struct expanded_shared {
@@ -84,16 +91,16 @@ LT_DEVICE item find_item(const expanded_call &call, unsigned index) {
     stream += index % streams;
 
     item found;
-    int query = (blocks - 1 - index / streams) * TILE;
-    found.token = segment.query_start + query;
-    found.tokens = min(segment.query_count - query, (int)TILE);
+    int queries_end = segment.query_count - index / streams * TILE;
+    found.tokens = min(queries_end, (int)TILE);
+    found.token = segment.query_start + queries_end - found.tokens;
     found.head = stream % call.heads;
     found.split = stream / call.heads;
     int first = max(call.visible[found.token].first - segment.position, 0);
     int end = min(call.visible[found.token + found.tokens - 1].end - segment.position, segment.key_count);
     unsigned tiles = (max(end - first, 0) + TILE - 1u) / TILE;
-    end = min(end, first + (int)(tiles * (found.split + 1) / call.splits) * TILE);
-    first += tiles * found.split / call.splits * TILE;
+    first = max(first, end - (int)(tiles * (found.split + 1) / call.splits) * TILE);
+    end -= tiles * found.split / call.splits * TILE;
     found.key_row = segment.key_start + first;
     found.keys = max(end - first, 0);
     found.position = segment.position + first;
@@ -101,10 +108,10 @@ LT_DEVICE item find_item(const expanded_call &call, unsigned index) {
     return found;
 }
 
-/* Loads 64 columns of `rows` rows, at most TILE. The rest of the panel is zero: see describe_rows. */
+/* Loads 64 columns of `rows` rows, at most TILE, to the end of a panel: see describe_rows. */
 LT_DEVICE void load_panel(char *to, const CUtensorMap *map, lt_barrier *loaded, int column, int row,
                           int rows) {
-    lt_load_box(lt_shared_address(to), map, loaded, column, TILE - rows, row + rows);
+    lt_load_box(lt_shared_address(to), map, loaded, column, rows - TILE, row);
 }
 
 LT_DEVICE void load_queries(const expanded_call &call, expanded_shared &shared, int stage, const item &own) {
@@ -148,9 +155,9 @@ LT_DEVICE void run_loader(const expanded_call &call, expanded_shared &shared) {
         load_queries(call, shared, ring.keys.index, own);
         ring.keys.advance();
 #pragma unroll 1
-        for (int key = 0; key < own.tiles * TILE; key += TILE)
-            load_tile(call, shared, ring, own.head * (NOPE + VALUE), own.key_row + key,
-                      min(own.keys - key, (int)TILE));
+        for (int key = -own.missing_keys(); key < own.keys; key += TILE)
+            load_tile(call, shared, ring, own.head * (NOPE + VALUE), own.key_row + max(key, 0),
+                      TILE + min(key, 0));
         index = gridDim.x + atomicInc(call.counter, call.items - 1);
     }
 }
@@ -176,6 +183,11 @@ LT_DEVICE int step_offset(int step) {
     return step / 4 * PANEL_BYTES + step % 4 * 32;
 }
 
+/* Which of the item's queries one of this thread's two rows has. Negative if none. */
+LT_DEVICE int own_query(const item &own, int group, int half) {
+    return TILE / 2 * group + lt_own_row() + 8 * half - (TILE - own.tokens);
+}
+
 /* One warpgroup's registers while it works on an item. */
 struct worker {
     uint32_t queries[KEY / 16][4];
@@ -183,18 +195,18 @@ struct worker {
     uint32_t weights[TILE / 16][4];
     float sums[VALUE / 2] = {};
     lt_softmax softmax;
-    lt_visible seen[2]; /* counted from the item's first key */
+    lt_visible seen[2]; /* counted from the start of the item's first tile */
 
     __device__ void take_queries(const expanded_call &call, expanded_shared &shared, rings &ring,
                                  const item &own, int group) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            lt_visible visible =
-                call.visible[own.token + min(64 * group + lt_own_row() + 8 * half, own.tokens - 1)];
-            seen[half] = {visible.first - own.position, min(visible.end - own.position, own.keys)};
+            lt_visible visible = call.visible[own.token + max(own_query(own, group, half), 0)];
+            seen[half] = {max(visible.first - own.position, 0) + own.missing_keys(),
+                          min(visible.end - own.position, own.keys) + own.missing_keys()};
         }
         uint32_t from = lt_shared_address(shared.keys[ring.keys.index]) +
-                        (64 * group + lt_addressed_row()) * LT_LINE_BYTES + lt_addressed_byte();
+                        (TILE / 2 * group + lt_addressed_row()) * LT_LINE_BYTES + lt_addressed_byte();
 #pragma unroll
         for (int step = 0; step < KEY / 16; step++)
             lt_load_matrices(queries[step], lt_swizzle(from + step_offset(step)));
@@ -259,10 +271,10 @@ struct worker {
                           int group) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            int query = 64 * group + lt_own_row() + 8 * half;
+            int query = own_query(own, group, half);
             int64_t row = own.token + query + own.split * call.split_rows + call.first_row;
             int64_t at = row * call.output.stride + own.head * VALUE;
-            bool wanted = query < own.tokens;
+            bool wanted = query >= 0;
             float2 finish = softmax.finish(half);
             if (call.output.dtype == LT_F32)
                 lt_store_row((float *)call.output.data + at, sums, half, finish.x, wanted);
@@ -369,13 +381,13 @@ static __global__ void merge_key_splits(merge_call call) {
 
 /* Launching. */
 
-/* Dimensions: column, row in a window of TILE, and the row at which the window ends. A box that starts n rows
- * before the window's end has n rows of the array and zeros after them, never another sequence's rows. */
+/* The dimensions are column, row in a window of TILE, and the row at which the window starts. A box that ends
+ * n rows into its window has zeros and then n rows of the array, never another sequence's rows. */
 static bool describe_rows(lt_device *device, lt_rows array, int rows, int columns, CUtensorMap *map) {
     uint64_t row_bytes = array.stride * sizeof(lt_bf16);
-    lt_cuda_tensor tensor = {lt_row(array, -TILE),
+    lt_cuda_tensor tensor = {array.data,
                              3,
-                             {(uint64_t)columns, TILE, (uint64_t)rows + 1},
+                             {(uint64_t)columns, TILE, (uint64_t)LT_MAX(rows, 1)},
                              {row_bytes, row_bytes},
                              {LT_LINE_COLUMNS, TILE, 1},
                              CU_TENSOR_MAP_SWIZZLE_128B};

@@ -10,6 +10,8 @@ enum {
     SUMMER_WARPS = 2 * LT_WARPGROUP_WARPS,
     SUMMER_COLUMNS = LATENT / 2,
     LOADER_WARP = SUMMER_WARPS - 1,
+    PREFETCHING_WARP = 0, /* these two have other jobs before their first tile */
+    MERGE_PLANNING_WARP = 1,
     SCORER_BARRIER = 1,
     SUMMER_BARRIER = 2,
 };
@@ -60,6 +62,15 @@ LT_DEVICE void start_scores(paged_shared &shared, int stage, const query_registe
     lt_wgmma_commit();
 }
 
+/* Rows past a sequence's end may hold NaN, which a weight of zero would not remove. */
+LT_DEVICE void clear_latents(paged_shared &shared, int stage, int first_key) {
+    int vector = threadIdx.x % ROW_VECTORS, line = vector / 8;
+    char *column = shared.stages[stage] + line * LT_ATOM_BYTES + vector % 8 * sizeof(uint4);
+#pragma unroll 1
+    for (unsigned key = first_key + threadIdx.x / ROW_VECTORS % 2; key < TILE_KEYS; key += 2)
+        *(uint4 *)(column + key / LT_ATOM_ROWS * BAND_BYTES + key % LT_ATOM_ROWS * LT_LINE_BYTES) = {};
+}
+
 LT_DEVICE void store_weights(paged_shared &shared, int stage, const float (&weights)[TILE_KEYS / 2],
                              const float (&factors)[2]) {
     int row = lt_addressed_row();
@@ -103,11 +114,12 @@ LT_DEVICE float *lse_of(const paged_call &call, const piece &own) {
  * during the next softmax, instead of competing first and leaving them idle afterwards. */
 LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_ring &ring, unsigned index) {
     const piece &own = shared.pieces[index % PIECE_RING];
-    lt_visible seen[2] = {{0, INT32_MAX}, {0, INT32_MAX}};
+    lt_visible seen[2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-        if (int row = lt_own_row() + 8 * half; row < own.rows)
-            seen[half] = call.batch.visible[(unsigned)(own.first_row + row) / call.heads];
+    for (int half = 0; half < 2 && own.rows; half++)
+        seen[half] =
+            call.batch
+                .visible[(unsigned)(own.first_row + min(lt_own_row() + 8 * half, own.rows - 1)) / call.heads];
     query_registers queries;
     take_queries(shared, ring.index, own.rows, queries);
     hand_over(shared, ring.index);
@@ -133,6 +145,8 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
         if (tiles == 1)
             normalise(softmax, scores, factors, last_lse);
         lt_named_sync(SCORER_BARRIER, LT_WARPGROUP); /* no warp still reads the rotated columns */
+        if (tiles == 1)
+            clear_latents(shared, ring.index, own.length - position);
         store_weights(shared, ring.index, scores, factors);
         held = ring.index;
         ring.advance();
@@ -156,30 +170,8 @@ LT_DEVICE void run_scorer(const paged_call &call, paged_shared &shared) {
 
 /* The summers. */
 
-struct summer {
-    stage_ring ring;
-    int warp;
-    loader load; /* in the loader's warp */
-};
-
-/* The loader waits here even with nothing left to load, so no block ends while its pair may signal it. */
-LT_DEVICE void recycle_stage(const paged_call &call, paged_shared &shared, summer &self) {
-    lt_barrier *spent = &shared.spent[self.ring.index];
-    if (lt_elect()) {
-        lt_arrive(spent);
-        if (call.paired)
-            lt_arrive_at_rank(spent, blockIdx.x % 2 ^ 1);
-    }
-    if (self.warp == LOADER_WARP) {
-        lt_wait(spent, self.ring.parity);
-        self.load.fill(call, shared, self.ring.index);
-    }
-    self.ring.advance();
-}
-
-LT_DEVICE void add_tile(paged_shared &shared, const summer &self, float (&sums)[SUMMER_COLUMNS / 2],
+LT_DEVICE void add_tile(paged_shared &shared, int stage, int half, float (&sums)[SUMMER_COLUMNS / 2],
                         bool first) {
-    int stage = self.ring.index, half = self.warp / LT_WARPGROUP_WARPS;
     float factors[2] = {shared.factors[stage][lt_own_row()], shared.factors[stage][lt_own_row() + 8]};
     if (!first && __any_sync(LT_ALL_LANES, factors[0] != 1 || factors[1] != 1))
         lt_scale_rows(sums, factors);
@@ -198,11 +190,10 @@ LT_DEVICE void add_tile(paged_shared &shared, const summer &self, float (&sums)[
 }
 
 /* Each warp stages its rows in the latents that its warpgroup has just used. */
-LT_DEVICE void store_piece(const paged_call &call, paged_shared &shared, const summer &self, const piece &own,
-                           const float (&sums)[SUMMER_COLUMNS / 2]) {
-    int half = self.warp / LT_WARPGROUP_WARPS, first_row = self.warp % LT_WARPGROUP_WARPS * 16;
-    char *staging =
-        shared.stages[self.ring.index] + first_row / LT_ATOM_ROWS * BAND_BYTES + half * (ROPE_OFFSET / 2);
+LT_DEVICE void store_piece(const paged_call &call, paged_shared &shared, int stage, int warp,
+                           const piece &own, const float (&sums)[SUMMER_COLUMNS / 2]) {
+    int half = warp / LT_WARPGROUP_WARPS, first_row = warp % LT_WARPGROUP_WARPS * 16;
+    char *staging = shared.stages[stage] + first_row / LT_ATOM_ROWS * BAND_BYTES + half * (ROPE_OFFSET / 2);
     lt_named_sync(SUMMER_BARRIER, SUMMER_WARPS * LT_WARP);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
@@ -217,59 +208,66 @@ LT_DEVICE void store_piece(const paged_call &call, paged_shared &shared, const s
     __syncwarp();
 }
 
-LT_DEVICE void run_summer(const paged_call &call, paged_shared &shared, int warp) {
-    summer self = {{}, warp};
-    if (warp == LOADER_WARP)
-        self.load.start(call, shared);
+/* The loader waits here even with nothing left to load, so no block ends while its pair may signal it. */
+LT_DEVICE void recycle_stage(const paged_call &call, paged_shared &shared, const stage_ring &ring, int warp,
+                             int *page) {
+    lt_barrier *spent = &shared.spent[ring.index];
+    if (lt_elect()) {
+        lt_arrive(spent);
+        if (call.paired)
+            lt_arrive_at_rank(spent, blockIdx.x % 2 ^ 1);
+    }
+    if (warp == LOADER_WARP) {
+        lt_wait(spent, ring.parity);
+        fill_stage(call, shared, ring.index, page);
+    }
+}
+
+/* Step 0 of a piece is its queries, which only the scorer reads. */
+LT_DEVICE void run_summer(const paged_call &call, paged_shared &shared, int warp, int page) {
+    stage_ring ring;
     for (unsigned index = 0;; index++) {
         const piece &own = shared.pieces[index % PIECE_RING];
-        lt_wait(&shared.loaded[self.ring.index], self.ring.parity);
+        lt_wait(&shared.loaded[ring.index], ring.parity);
         int tiles = lt_uniform(own.tiles);
         if (!tiles)
             return;
         float sums[SUMMER_COLUMNS / 2] = {};
 #pragma unroll 1
-        for (int step = 0; step <= tiles;
-             step++) { /* the first is the queries, which are the scorer's alone */
-            lt_wait(&shared.loaded[self.ring.index], self.ring.parity);
-            lt_wait(&shared.weighed[self.ring.index], self.ring.parity);
+        for (int step = 0; step <= tiles; step++, ring.advance()) {
+            lt_wait(&shared.loaded[ring.index], ring.parity);
+            lt_wait(&shared.weighed[ring.index], ring.parity);
             if (step)
-                add_tile(shared, self, sums, step == 1);
+                add_tile(shared, ring.index, warp / LT_WARPGROUP_WARPS, sums, step == 1);
             if (step == tiles)
-                store_piece(call, shared, self, own, sums);
-            recycle_stage(call, shared, self);
+                store_piece(call, shared, ring.index, warp, own, sums);
+            recycle_stage(call, shared, ring, warp, &page);
         }
     }
 }
 
-/* Warms what the loader will read, and sets up the barriers. */
-LT_DEVICE void prepare(const paged_call &call, paged_shared &shared) {
-    if (int sequence = threadIdx.x % LT_WARPGROUP * 8; sequence < call.batch.sequences) {
-        int group = threadIdx.x / LT_WARPGROUP;
-        const int32_t *array = group == 0   ? call.batch.seats
-                               : group == 1 ? call.batch.lengths
-                                            : call.batch.query_starts;
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(array + sequence));
+/* The block. */
+
+LT_DEVICE void init_barriers(const paged_call &call, paged_shared &shared) {
+    shared.inputs_ready = shared.splits.opened = false;
+    shared.load.pieces = 0;
+    for (int stage = 0; stage < STAGES; stage++) {
+        lt_barrier_init(&shared.loaded[stage], 1);
+        lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP_WARPS);
+        lt_barrier_init(&shared.spent[stage], call.paired ? 2 * SUMMER_WARPS : SUMMER_WARPS);
     }
-    if (threadIdx.x == LT_WARP) {
+    lt_barrier_init(&shared.copied, 1);
+    lt_publish_barriers();
+}
+
+/* Planning is a chain of dependent reads, so the scorer fetches them all at once. */
+LT_DEVICE void warm_caches(const paged_call &call) {
+    if (int sequence = threadIdx.x % LT_WARPGROUP * 8; sequence < call.batch.sequences)
+        for (const int32_t *array : {call.batch.seats, call.batch.lengths, call.batch.query_starts})
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(array + sequence));
+    if (threadIdx.x == THREADS - 1) {
         lt_prefetch_map(&call.queries);
-        lt_prefetch_map(&call.boxes);
-        lt_prefetch_map(&call.windows);
-    }
-    if (threadIdx.x == 0) {
-        shared.inputs_ready = false;
-        for (int stage = 0; stage < STAGES; stage++) {
-            lt_barrier_init(&shared.loaded[stage], 1);
-            lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP_WARPS);
-            lt_barrier_init(&shared.spent[stage], call.paired ? 2 * SUMMER_WARPS : SUMMER_WARPS);
-        }
-        lt_barrier_init(&shared.parts_copied, 1);
-        lt_publish_barriers();
-    }
-    __syncthreads();
-    if (call.paired) {
-        lt_cluster_arrive();
-        lt_cluster_wait();
+        lt_prefetch_map(&call.keys);
     }
 }
 
@@ -279,19 +277,30 @@ static __global__ __launch_bounds__(THREADS, 1) void attend_paged(const __grid_c
     paged_shared &shared = *shared_memory;
     int warp = lt_warp_index();
     lt_let_next_start();
-    prepare(call, shared);
+    share own = {};
+    if (warp == LOADER_WARP || warp == PREFETCHING_WARP || warp == MERGE_PLANNING_WARP)
+        own = find_share(call);
+    else if (warp >= SUMMER_WARPS)
+        warm_caches(call);
+    else if (threadIdx.x == 2 * LT_WARP)
+        init_barriers(call, shared);
+    __syncthreads();
+    if (call.paired)
+        lt_cluster_arrive();
     if (warp < SUMMER_WARPS) {
         lt_give_registers<160>();
-        run_summer(call, shared, warp);
+        if (warp == PREFETCHING_WARP)
+            prefetch_share(call, shared, own);
+        if (warp == MERGE_PLANNING_WARP)
+            plan_merge(call, own, &shared.splits);
+        run_summer(call, shared, warp, warp == LOADER_WARP ? start_loading(call, shared, own) : 0);
     } else {
         lt_take_registers<184>();
-        lt_wait_for_inputs();
-        shared.inputs_ready = true;
         run_scorer(call, shared);
         lt_give_registers<160>();
     }
     __syncthreads();
-    merge_splits(call, split_units(shared.splits), shared.merge, &shared.parts_copied);
+    merge_splits(call, shared.splits, shared.merge, &shared.copied);
 }
 
 /* Launching. */
@@ -301,33 +310,24 @@ static bool describe_queries(lt_device *device, const lt_attend_paged_args *args
     lt_cuda_tensor tensor = {
         args->queries.data,
         4,
-        {LT_LINE_COLUMNS, WIDTH / LT_LINE_COLUMNS, (uint64_t)call->heads, (uint64_t)args->batch.tokens},
+        {LT_LINE_COLUMNS, ROW_LINES, (uint64_t)call->heads, (uint64_t)args->batch.tokens},
         {LT_LINE_BYTES, ROW_BYTES, args->queries.stride * sizeof(lt_bf16)},
-        {LT_LINE_COLUMNS, WIDTH / LT_LINE_COLUMNS, (uint32_t)call->box_heads, 1},
+        {LT_LINE_COLUMNS, ROW_LINES, (uint32_t)call->box_heads, 1},
         CU_TENSOR_MAP_SWIZZLE_128B};
     return lt_cuda_tensor_map(device, &tensor, &call->queries);
 }
 
-/* The boxes' dimensions are column in a line, row in a band, line, band in the page, and page.
- *
- * The windows' fourth is instead the row of the page at which a window of 8 rows ends. A copy that starts n
- * rows before the end of its window gets n rows of the cache, and zeros after them. */
-static bool describe_cache(lt_device *device, const lt_paged_rows *cache, paged_call *call) {
-    lt_cuda_tensor boxes = {
-        cache->data,
-        5,
-        {LT_LINE_COLUMNS, LT_ATOM_ROWS, WIDTH / LT_LINE_COLUMNS, (uint64_t)cache->page_size / LT_ATOM_ROWS,
-         (uint64_t)cache->page_count},
-        {ROW_BYTES, LT_LINE_BYTES, BAND_BYTES, (uint64_t)cache->page_bytes},
-        {LT_LINE_COLUMNS, LT_ATOM_ROWS, WIDTH / LT_LINE_COLUMNS, (uint32_t)call->box_bands, 1},
-        CU_TENSOR_MAP_SWIZZLE_128B};
-    lt_cuda_tensor windows = boxes;
-    windows.data = (const char *)cache->data - BAND_BYTES;
-    windows.sizes[3] = cache->page_size + 1;
-    windows.stride_bytes[2] = ROW_BYTES;
-    windows.box[3] = 1;
-    return lt_cuda_tensor_map(device, &boxes, &call->boxes) &&
-           lt_cuda_tensor_map(device, &windows, &call->windows);
+/* The dimensions are column in a line, row in a band, line, band in the page, and page. */
+static bool describe_keys(lt_device *device, paged_call *call) {
+    const lt_paged_rows &cache = call->cache;
+    uint64_t bands = cache.page_size / LT_ATOM_ROWS, pages = cache.page_count;
+    lt_cuda_tensor tensor = {cache.data,
+                             5,
+                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, bands, pages},
+                             {ROW_BYTES, LT_LINE_BYTES, BAND_BYTES, (uint64_t)cache.page_bytes},
+                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, (uint32_t)call->box_bands, 1},
+                             CU_TENSOR_MAP_SWIZZLE_128B};
+    return lt_cuda_tensor_map(device, &tensor, &call->keys);
 }
 
 /* Larger teams read the cache fewer times, but idle on sequences with few rows. Reading a tile from memory
@@ -338,7 +338,7 @@ static int choose_team_size(const lt_attention_batch *batch, int heads, int proc
     int64_t typical = others ? lt_ceil_div(batch->tokens - longest, others) : 0;
     int best = 1;
     double best_cost = INFINITY;
-    for (int size = 1; size <= LT_MIN(4, processors); size++) {
+    for (int size = 1; size <= LT_MIN(MAX_TEAM_SIZE, processors); size++) {
         int64_t units = lt_ceil_div((int64_t)longest * heads, size * BLOCK_ROWS) +
                         others * lt_ceil_div(typical * heads, size * BLOCK_ROWS);
         double cost = (double)units * LT_MAX(size, 2.1);
@@ -353,6 +353,7 @@ void lt_hopper_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     if (!args->batch.tokens)
         return;
     paged_call call = {};
+    static_assert(sizeof(paged_shared) <= 227 * 1024);
     call.batch = args->batch;
     call.output = args->output;
     call.lse = args->lse;
@@ -370,7 +371,7 @@ void lt_hopper_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     call.merge_cost = many_rows ? 4 : 1;
     call.partials = (partial(*)[2])exec.scratch;
     call.counters = lt_cuda(device)->counters;
-    if (!describe_queries(device, args, &call) || !describe_cache(device, &args->cache, &call))
+    if (!describe_queries(device, args, &call) || !describe_keys(device, &call))
         return;
     lt_grid grid = {dim3(call.team_size, call.teams), THREADS, sizeof(paged_shared), call.paired ? 2u : 1u};
     lt_launch(device, attend_paged, grid, call);

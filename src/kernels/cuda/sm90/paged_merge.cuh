@@ -18,12 +18,8 @@ constexpr int PATIENCE = 1000; /* polls, of about half a microsecond each */
 
 enum duty { NO_FRACTION, OWN_FRACTION, ALL_FRACTIONS };
 
-LT_DEVICE void announce_parts(const paged_call &call, const split_units &splits) {
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
-    if (splits.opened)
-        atomicAdd(call.counters + block_index(), PART_WRITTEN);
-    if (splits.parts)
-        atomicAdd(call.counters + splits.opener, PART_WRITTEN);
+LT_DEVICE void announce_part(unsigned *counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "n"(PART_WRITTEN) : "memory");
 }
 
 LT_DEVICE unsigned poll(const unsigned *counter) {
@@ -33,197 +29,176 @@ LT_DEVICE unsigned poll(const unsigned *counter) {
 }
 
 /* A block that gives up looks once more, so the last block sees the mark of every one that really left. */
-LT_DEVICE duty wait_for_parts(const paged_call &call, const split_units &splits) {
-    unsigned *counter = call.counters + splits.opener;
-    bool last = splits.own_part == splits.parts - 1;
+LT_DEVICE duty wait_for_parts(const paged_call &call, const continued_unit &unit) {
+    unsigned *counter = call.counters + unit.opener;
+    bool last = unit.own_part == unit.parts - 1;
     for (int polls = 0; last || polls <= PATIENCE; polls += !last) {
         if (!last && polls == PATIENCE)
             atomicAdd(counter, BLOCK_GAVE_UP);
-        if (unsigned count = poll(counter); count % FIELD == splits.parts)
+        if (unsigned count = poll(counter); count % FIELD == unit.parts)
             return last && count >= BLOCK_GAVE_UP ? ALL_FRACTIONS : OWN_FRACTION;
     }
     return NO_FRACTION;
 }
 
-LT_DEVICE void leave(const paged_call &call, const split_units &splits) {
-    unsigned *counter = call.counters + splits.opener;
-    if (atomicAdd(counter, BLOCK_LEFT) / BLOCK_LEFT % FIELD == splits.parts - 2)
-        *counter = 0;
-}
-
 /* Merging a fraction. A vector is 8 columns of a row: 16 bytes. */
 
-enum { VECTOR = 8, ROW_VECTORS = LATENT / VECTOR, FETCHING_WARPS = 8 };
-
-struct merge_space {
-    uint4 vectors[2 * BLOCK_ROWS * ROW_VECTORS + 3 * MAX_TEAMS]; /* [parts][pitch] */
-    float weights[2 * BLOCK_ROWS + 2 * MAX_TEAMS];               /* [rows][parts] */
-    uint4 *outputs[BLOCK_ROWS];
-    duty verdict;
-};
+enum { VECTOR = 8, ROW_VECTORS = LATENT / VECTOR };
 
 struct fraction {
     int first, count;    /* among the vectors of the unit's rows; even, to fill 32-byte sectors */
     int first_row, rows; /* that those touch */
-    int pitch;           /* odd, so that lanes which read different parts meet different banks */
     int lane_shift;      /* 2^this neighbouring lanes share the parts of a vector */
+
+    /* Odd, so that lanes which read different parts meet different banks. */
+    __device__ int pitch() const {
+        return count | 1;
+    }
 };
 
-LT_DEVICE fraction fraction_of(const split_units &splits, int part) {
-    unsigned pairs = splits.rows * ROW_VECTORS / 2;
-    unsigned first = pairs * (part - 1) / (splits.parts - 1) * 2, end = pairs * part / (splits.parts - 1) * 2;
+/* What a block knows about its split units. */
+struct split_units {
+    bool opened; /* its last piece opens one */
+    continued_unit continued;
+    fraction own;
+};
+
+struct merge_space {
+    uint4 vectors[2 * BLOCK_ROWS * ROW_VECTORS + 3 * MAX_TEAMS]; /* [parts][pitch] */
+    float lse[2 * BLOCK_ROWS + 3 * MAX_TEAMS];                   /* [parts][rows] */
+    duty verdict;
+};
+
+LT_DEVICE fraction fraction_of(const continued_unit &unit, int part) {
+    unsigned pairs = unit.rows * ROW_VECTORS / 2;
+    unsigned first = pairs * (part - 1) / (unit.parts - 1) * 2, end = pairs * part / (unit.parts - 1) * 2;
     int count = end - first, first_row = first / ROW_VECTORS, shift = 0;
-    while (6 << shift < splits.parts && count << (shift + 1) <= THREADS)
+    while (4 << shift < unit.parts && count << (shift + 1) <= THREADS)
         shift++;
-    return {(int)first, count, first_row, divide_up(end, ROW_VECTORS) - first_row, count | 1, shift};
+    return {(int)first, count, first_row, divide_up(end, ROW_VECTORS) - first_row, shift};
 }
 
-LT_DEVICE const partial &part_of(const paged_call &call, const split_units &splits, int part) {
-    return call.partials[splits.opener + part * call.team_size][part ? CONTINUES : OPENS];
+/* One warp does this early, since nothing is left to overlap with when the merge comes. */
+LT_DEVICE void plan_merge(const paged_call &call, const share &own, split_units *splits) {
+    if (!lt_elect())
+        return;
+    continued_unit unit = splits->continued = find_continued(call, own);
+    if (unit.parts)
+        splits->own = fraction_of(unit, unit.own_part);
+}
+
+LT_DEVICE const partial &part_of(const paged_call &call, const continued_unit &unit, int part) {
+    return call.partials[unit.opener + part * call.team_size][part ? CONTINUES : OPENS];
 }
 
 /* A warp issues its copies one after another, so they are dealt out across the warps. */
-LT_DEVICE void copy_parts(const paged_call &call, const split_units &splits, const fraction &own,
-                          merge_space &space, lt_barrier *copied) {
-    int part = threadIdx.x % LT_WARP * FETCHING_WARPS + threadIdx.x / LT_WARP,
-        bytes = own.count * sizeof(uint4);
+LT_DEVICE void fetch_parts(const paged_call &call, const continued_unit &unit, const fraction &own,
+                           merge_space &space, lt_barrier *copied, int parity) {
+    int part = threadIdx.x % LT_WARP * (THREADS / LT_WARP) + threadIdx.x / LT_WARP;
+    int bytes = own.count * sizeof(uint4);
     if (part == 0)
-        lt_arrive_expecting(copied, splits.parts * bytes);
-    if (part < splits.parts && bytes)
-        lt_load_bytes(lt_shared_address(&space.vectors[part * own.pitch]),
-                      (const uint4 *)part_of(call, splits, part).output + own.first, bytes, copied);
+        lt_arrive_expecting(copied, unit.parts * bytes);
+    if (part < unit.parts && bytes)
+        lt_load_bytes(lt_shared_address(&space.vectors[part * own.pitch()]),
+                      (const uint4 *)part_of(call, unit, part).output + own.first, bytes, copied);
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < unit.parts * own.rows; i += THREADS)
+        space.lse[i] = __ldcg(&part_of(call, unit, i / own.rows).lse[own.first_row + i % own.rows]);
+    __syncthreads();
+    lt_wait(copied, parity);
 }
 
-/* The weights of one row's parts. A row has a lane for each part, up to a whole warp. More parts mean fewer
- * rows, so the fetching warps have enough lanes for all. */
-struct row_weights {
-    static constexpr int MOST = MAX_TEAMS / LT_WARP;
-    int lanes, lane, row;
-    float lse[MOST];
-
-    __device__ row_weights(const paged_call &call, const split_units &splits, const fraction &own) {
-        int shift = min(32 - __clz(splits.parts - 1), 5);
-        lanes = 1 << shift;
-        lane = threadIdx.x & (lanes - 1);
-        row = threadIdx.x >> shift;
-#pragma unroll
-        for (int i = 0; i < MOST; i++) {
-            int part = lane + i * LT_WARP;
-            lse[i] = row < own.rows && part < splits.parts
-                         ? __ldcg(&part_of(call, splits, part).lse[own.first_row + row])
-                         : -INFINITY;
-        }
-    }
-
-    template <typename Combine> __device__ float over_row(float value, Combine combine) const {
-#pragma unroll
-        for (int distance = 1; distance < LT_WARP; distance *= 2)
-            if (distance < lanes)
-                value = combine(value, __shfl_xor_sync(LT_ALL_LANES, value, distance));
-        return value;
-    }
-
-    /* The block that has a row's first vector writes its LSE. */
-    __device__ void store(const paged_call &call, const split_units &splits, const fraction &own,
-                          merge_space &space) const {
-        float weights[MOST], base = LT_NO_SCORE, total = 0;
-#pragma unroll
-        for (int i = 0; i < MOST; i++)
-            base = fmaxf(base, lse[i]);
-        base = over_row(base, [](float a, float b) { return fmaxf(a, b); });
-#pragma unroll
-        for (int i = 0; i < MOST; i++)
-            total += weights[i] = lt_fast_exp2((lse[i] - base) * LT_LOG2_E);
-        total = over_row(total, [](float a, float b) { return a + b; });
-        if (row >= own.rows)
-            return;
-#pragma unroll
-        for (int i = 0; i < MOST; i++)
-            if (int part = lane + i * LT_WARP; part < splits.parts)
-                space.weights[row * splits.parts + part] = weights[i] * lt_inverse_or_zero(total);
-        if (call.lse && lane == 0 && (own.first_row + row) * ROW_VECTORS >= own.first)
-            call.lse[splits.first_row + own.first_row + row] = base + __logf(total);
-    }
-};
-
 LT_DEVICE void add_vector(float (&sums)[VECTOR], uint4 vector, float weight) {
-    const uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < VECTOR / 2; i++) {
         float2 pair = lt_unpack_bf16(pairs[i]);
         sums[2 * i] += weight * pair.x;
         sums[2 * i + 1] += weight * pair.y;
     }
 }
 
-/* Takes two parts at a time, so that their loads overlap. An odd one out repeats with no weight. */
-LT_DEVICE void sum_parts(const fraction &own, int parts, const merge_space &space) {
+/* Merges one vector, whose first part and its LSE are given, and returns the LSE. Each lane takes two parts
+ * at a time, so that their loads overlap. An odd one out repeats with no weight. */
+LT_DEVICE float merge_vector(const fraction &own, int parts, const uint4 *vectors, const float *lse,
+                             uint4 *merged) {
     int lanes = 1 << own.lane_shift, lane = threadIdx.x & (lanes - 1);
+    float base = LT_NO_SCORE, total = 0, sums[VECTOR] = {};
+#pragma unroll 1
+    for (int part = lane; part < parts; part += 2 * lanes)
+        base = fmaxf(base, fmaxf(lse[part * own.rows], lse[min(part + lanes, parts - 1) * own.rows]));
+#pragma unroll 1
+    for (int distance = lanes / 2; distance; distance /= 2)
+        base = fmaxf(base, __shfl_xor_sync(LT_ALL_LANES, base, distance));
+#pragma unroll 1
+    for (int first = lane; first < parts; first += 2 * lanes) {
+#pragma unroll
+        for (int wanted : {first, first + lanes}) {
+            int part = min(wanted, parts - 1);
+            float weight = lt_fast_exp2((lse[part * own.rows] - base) * LT_LOG2_E) * (part == wanted);
+            add_vector(sums, vectors[part * own.pitch()], weight);
+            total += weight;
+        }
+    }
+#pragma unroll 1
+    for (int distance = lanes / 2; distance; distance /= 2) {
+        total += __shfl_xor_sync(LT_ALL_LANES, total, distance);
+#pragma unroll
+        for (float &sum : sums)
+            sum += __shfl_xor_sync(LT_ALL_LANES, sum, distance);
+    }
+    float inverse = lt_inverse_or_zero(total);
+    auto pair = [&](int i) { return lt_pack_bf16(sums[2 * i] * inverse, sums[2 * i + 1] * inverse); };
+    *merged = {pair(0), pair(1), pair(2), pair(3)};
+    return base + __logf(total);
+}
+
+/* The block that has a row's first vector writes its LSE. */
+LT_DEVICE void merge_fraction(const paged_call &call, const continued_unit &unit, const fraction &own,
+                              const merge_space &space) {
 #pragma unroll 1
     for (int at = threadIdx.x >> own.lane_shift; __any_sync(LT_ALL_LANES, at < own.count);
          at += THREADS >> own.lane_shift) {
         unsigned vector = own.first + min(at, own.count - 1), row = vector / ROW_VECTORS;
-        const uint4 *vectors = space.vectors + (vector - own.first);
-        const float *weights = space.weights + (row - own.first_row) * parts;
-        float sums[VECTOR] = {};
-#pragma unroll 1
-        for (int part = lane; part < parts; part += 2 * lanes) {
-            int other = min(part + lanes, parts - 1);
-            add_vector(sums, vectors[part * own.pitch], weights[part]);
-            add_vector(sums, vectors[other * own.pitch], part + lanes < parts ? weights[other] : 0);
-        }
-#pragma unroll 1
-        for (int distance = lanes / 2; distance; distance /= 2) {
-#pragma unroll
-            for (float &sum : sums)
-                sum += __shfl_xor_sync(LT_ALL_LANES, sum, distance);
-        }
-        auto pair = [&](int i) { return lt_pack_bf16(sums[2 * i], sums[2 * i + 1]); };
-        if (at < own.count && lane == 0)
-            __stcg(space.outputs[row] + vector % ROW_VECTORS, {pair(0), pair(1), pair(2), pair(3)});
+        uint4 merged, *to = (uint4 *)output_row(call, unit.first_row + row) + vector % ROW_VECTORS;
+        float lse = merge_vector(own, unit.parts, &space.vectors[vector - own.first],
+                                 &space.lse[row - own.first_row], &merged);
+        if (at >= own.count || threadIdx.x & ((1 << own.lane_shift) - 1))
+            continue;
+        __stcg(to, merged);
+        if (call.lse && vector % ROW_VECTORS == 0)
+            call.lse[unit.first_row + row] = lse;
     }
 }
 
-LT_DEVICE void merge_fraction(const paged_call &call, const split_units &splits, const fraction &own,
-                              merge_space &space, lt_barrier *copied, int parity) {
-    if (lt_warp_index() < FETCHING_WARPS) {
-        row_weights weights(call, splits, own);
-        copy_parts(call, splits, own, space, copied);
-        if (__any_sync(LT_ALL_LANES, weights.row < own.rows))
-            weights.store(call, splits, own, space);
-    }
-    __syncthreads();
-    lt_wait(copied, parity);
-    if (own.count)
-        sum_parts(own, splits.parts, space);
-}
-
-/* Called by the whole block once its pieces are written and `space` is free. */
+/* Called by the whole block, after a barrier that follows the writing of its pieces. */
 LT_DEVICE void merge_splits(const paged_call &call, const split_units &splits, merge_space &space,
                             lt_barrier *copied) {
+    const continued_unit unit = splits.continued;
     bool polling = threadIdx.x == THREADS - LT_WARP;
-    if (polling && (splits.opened || splits.parts))
-        announce_parts(call, splits);
-    if (!splits.parts)
+    if (threadIdx.x == 0 && splits.opened)
+        announce_part(call.counters + block_index());
+    if (!unit.parts)
         return;
-    if (threadIdx.x < splits.rows)
-        space.outputs[threadIdx.x] = (uint4 *)output_row(call, splits.first_row + threadIdx.x);
-    fraction next = fraction_of(splits, splits.own_part);
+    fraction next = splits.own;
     if (polling) {
-        space.verdict = wait_for_parts(call, splits);
+        announce_part(call.counters + unit.opener);
+        space.verdict = wait_for_parts(call, unit);
         asm volatile("fence.proxy.async.global;" ::: "memory");
     }
     __syncthreads();
-    if (polling)
-        leave(call, splits);
-    int fractions = space.verdict == ALL_FRACTIONS ? splits.parts - 1 : space.verdict == OWN_FRACTION;
+    int fractions = space.verdict == ALL_FRACTIONS ? unit.parts - 1 : space.verdict == OWN_FRACTION;
+    unsigned count = polling ? atomicAdd(call.counters + unit.opener, BLOCK_LEFT) : 0;
     for (int done = 0; done < fractions; done++) {
         if (done) {
-            next = fraction_of(splits, done);
+            next = fraction_of(unit, done);
             __syncthreads();
         }
-        merge_fraction(call, splits, next, space, copied, done % 2);
+        fetch_parts(call, unit, next, space, copied, done % 2);
+        merge_fraction(call, unit, next, space);
     }
+    if (polling && count / BLOCK_LEFT % FIELD == unit.parts - 2) /* the last to leave */
+        call.counters[unit.opener] = 0;
 }
 
 #endif

@@ -7,15 +7,14 @@
  *     units    |# # # # # # # # # .|# # .|# # # # # # .|      # a tile    . padding
  *     teams    |     0     |     1     |     2     | 3 |
  *
- * A piece is what a team has of one unit. A unit in several pieces is merged by the teams that continue it.
- */
+ * A piece is what a team has of one unit. The teams that continue a unit merge its pieces. */
 #ifndef LT_KERNELS_CUDA_SM90_PAGED_PLAN_CUH
 #define LT_KERNELS_CUDA_SM90_PAGED_PLAN_CUH
 
 #include "kernels/cuda/sm90/softmax.cuh"
 
 enum { LATENT = 512, ROPE = 64, WIDTH = LATENT + ROPE, BLOCK_ROWS = 64, TILE_KEYS = 64 };
-enum { THREADS = 3 * LT_WARPGROUP, MAX_TEAMS = 160 };
+enum { THREADS = 3 * LT_WARPGROUP, MAX_TEAMS = 128, MAX_TEAM_SIZE = 4 };
 
 /* A block's normalised result for a piece that is not a whole unit. */
 struct partial {
@@ -27,7 +26,7 @@ struct partial {
 enum piece_kind { CONTINUES, OPENS, WHOLE };
 
 struct paged_call {
-    CUtensorMap queries, boxes, windows; /* the last two are views of the cache */
+    CUtensorMap queries, keys;
     lt_attention_batch batch;
     int heads, page_shift;
     int team_size, teams;
@@ -45,8 +44,15 @@ struct paged_call {
 struct piece {
     int tiles;    /* 0 when the share is finished */
     int position; /* of the first key */
+    int length;   /* of the sequence */
     int first_row, rows;
     piece_kind kind;
+};
+
+/* How the line is cut. */
+struct cut {
+    int each;   /* the length of a share */
+    int stride; /* the length of every unit, or 0 if each has its tiles plus piece_cost */
 };
 
 /* What is left of a team's share. */
@@ -54,32 +60,36 @@ struct share {
     int sequence, unit; /* the next unit, counted within its sequence */
     int offset;         /* the part of that unit's length that earlier teams have */
     int length;
-    int stride; /* the length of every unit, or 0 if each has its tiles plus piece_cost */
+    cut line;
 };
 
-/* A block's part in units that are split. */
-struct split_units {
-    bool opened; /* its last piece opens one */
-    /* The rest is about the unit that it continues. `parts` is 0 if there is none. */
-    int opener; /* the block that has the first piece; the others follow a team apart */
-    int parts, own_part;
+/* The split unit that a block continues. */
+struct continued_unit {
+    int parts; /* 0 if there is none */
+    int own_part;
+    int opener; /* the block that has the first part; the others follow a team apart */
     int first_row, rows;
 };
 
 struct sequence_size {
-    int first_row, rows, units, tiles;
+    int first_row, rows, units;
+    int length, tiles;
 };
 
-/* A sequence without keys has one tile, all masked, so that its output is written like any other. */
+LT_DEVICE int divide_up(unsigned value, unsigned divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+/* A sequence without keys has one tile, all masked, so that its output is written like any other. Dividing by
+ * constants keeps the plan short. */
 LT_DEVICE sequence_size size_of(const paged_call &call, int sequence) {
     int start = call.batch.query_starts[sequence];
     int rows = (call.batch.query_starts[sequence + 1] - start) * call.heads;
-    unsigned blocks = (rows + BLOCK_ROWS - 1u) / BLOCK_ROWS;
-    int tiles = (call.batch.lengths[sequence] + TILE_KEYS - 1u) / TILE_KEYS;
-    return {
-        start * call.heads, rows,
-        (int)(call.team_size == 3 ? (blocks + 2) / 3 : (blocks + call.team_size - 1) >> call.team_size / 2),
-        max(tiles, 1)};
+    int blocks = divide_up(rows, BLOCK_ROWS);
+    int units =
+        call.team_size == 3 ? divide_up(blocks, 3) : (blocks + call.team_size - 1) >> call.team_size / 2;
+    int length = call.batch.lengths[sequence];
+    return {start * call.heads, rows, units, length, max(divide_up(length, TILE_KEYS), 1)};
 }
 
 /* This block's rows of a unit, as (first, count). It may have none. */
@@ -90,10 +100,6 @@ LT_DEVICE int2 rows_of(const paged_call &call, const sequence_size &size, int un
 
 LT_DEVICE int block_index() {
     return blockIdx.y * gridDim.x + blockIdx.x;
-}
-
-LT_DEVICE int divide_up(unsigned value, unsigned divisor) {
-    return (value + divisor - 1) / divisor;
 }
 
 struct tally {
@@ -118,20 +124,19 @@ LT_DEVICE tally tally_run(const paged_call &call, int first, int end, int run) {
     return sum;
 }
 
-/* Returns (each team's share, stride). When the units are about equally long, padding all to one stride costs
- * little, and lets shares end where units do: a team has one piece, or only whole units. */
-LT_DEVICE int2 cut_line(const paged_call &call, const tally &all) {
-    int packed = divide_up(all.length(call, 0) - call.piece_cost, call.teams);
+/* Packing the units end to end balances best. But when they are about equally long, padding all to one stride
+ * costs little, and lets shares end where units do: a team then has only whole units, or one piece. */
+LT_DEVICE cut cut_line(const paged_call &call, const tally &all) {
+    /* When large teams would fill the GPU with a tile each, their partials take longer than a second tile. */
+    int least = call.team_size > 1 && 4 * all.tiles > 3 * call.teams ? 2 : 1;
+    int packed = max(divide_up(all.length(call, 0) - call.piece_cost, call.teams), least);
+    int one_piece = max(divide_up(all.longest, max((unsigned)call.teams / all.units, 1)), least);
     int units_each = divide_up(all.units, call.teams), stride = all.longest + call.piece_cost;
-    int tiles_each = divide_up(all.longest, max((unsigned)call.teams / all.units, 1));
-    if (tiles_each == 1 && call.team_size > 1 && 4 * all.tiles > 3 * call.teams)
-        tiles_each = 2,
-        packed = max(packed, 2); /* a partial from every block would take longer than a tile */
-    if (units_each * stride - call.piece_cost <=
-        (units_each > 1 ? packed : min(packed, tiles_each)) + call.merge_cost)
+    int split = units_each > 1 ? packed : min(packed, one_piece);
+    if (units_each * stride - call.piece_cost <= split + call.merge_cost)
         return {units_each * stride, stride};
-    if (units_each == 1 && tiles_each <= packed)
-        return {tiles_each, divide_up(all.longest, tiles_each) * tiles_each};
+    if (units_each == 1 && one_piece <= packed)
+        return {one_piece, divide_up(all.longest, one_piece) * one_piece};
     return {packed, 0};
 }
 
@@ -145,18 +150,17 @@ LT_DEVICE int sum_up_to_lane(int value) {
 }
 
 /* One warp finds its team's share by a 32-way search of the line. */
-LT_DEVICE share find_share(const paged_call &call, split_units *splits) {
+LT_DEVICE share find_share(const paged_call &call) {
     int first = 0, end = call.batch.sequences, run = divide_up(end, LT_WARP);
     tally own = tally_run(call, first, end, run);
     tally all = {__reduce_add_sync(LT_ALL_LANES, own.units), __reduce_add_sync(LT_ALL_LANES, own.tiles),
                  __reduce_max_sync(LT_ALL_LANES, own.longest)};
-    auto [each, stride] = cut_line(call, all);
-    int skipped = each * blockIdx.y, length = min(each, all.length(call, stride) - skipped);
-    *splits = {};
+    cut line = cut_line(call, all);
+    int skipped = line.each * blockIdx.y, length = min(line.each, all.length(call, line.stride) - skipped);
     if (length <= 0)
         return {};
     for (;;) {
-        int reach = sum_up_to_lane(own.length(call, stride));
+        int reach = sum_up_to_lane(own.length(call, line.stride));
         first += __popc(__ballot_sync(LT_ALL_LANES, reach <= skipped)) * run;
         skipped -= __reduce_max_sync(LT_ALL_LANES, reach <= skipped ? reach : 0);
         if (run == 1)
@@ -166,19 +170,20 @@ LT_DEVICE share find_share(const paged_call &call, split_units *splits) {
         own = tally_run(call, first, end, run);
     }
     sequence_size size = size_of(call, first);
-    unsigned unit_length = tally{1, size.tiles}.length(call, stride);
-    int unit = size.units > 1 ? skipped / unit_length : 0, offset = skipped - unit * unit_length;
-    if (offset > 0 && offset < size.tiles) {
-        int before = divide_up(offset, each);
-        int2 rows = rows_of(call, size, unit);
-        *splits = {false,
-                   block_index() - before * call.team_size,
-                   before + divide_up(size.tiles - offset, each),
-                   before,
-                   rows.x,
-                   rows.y};
-    }
-    return {first, unit, offset, length, stride};
+    unsigned unit_length = tally{1, size.tiles}.length(call, line.stride);
+    int unit = size.units > 1 ? skipped / unit_length : 0;
+    return {first, unit, skipped - unit * (int)unit_length, length, line};
+}
+
+/* Of a share from which nothing has been taken. */
+LT_DEVICE continued_unit find_continued(const paged_call &call, const share &own) {
+    sequence_size size = size_of(call, own.sequence);
+    if (own.offset == 0 || own.offset >= size.tiles)
+        return {};
+    int before = divide_up(own.offset, own.line.each),
+        rest = divide_up(size.tiles - own.offset, own.line.each);
+    int2 rows = rows_of(call, size, own.unit);
+    return {before + rest, before, block_index() - before * call.team_size, rows.x, rows.y};
 }
 
 /* Takes the next piece off the front of `left`, which then still names the piece's sequence. */
@@ -192,13 +197,11 @@ LT_DEVICE piece take_piece(const paged_call &call, share *left) {
         }
         int begin = left->offset, end = min(begin + left->length, size.tiles);
         int2 rows = rows_of(call, size, left->unit++);
-        left->length -= tally{1, size.tiles}.length(call, left->stride) - begin;
+        left->length -= tally{1, size.tiles}.length(call, left->line.stride) - begin;
         left->offset = 0;
+        piece_kind kind = begin ? CONTINUES : end < size.tiles ? OPENS : WHOLE;
         if (end > begin)
-            return {end - begin, begin * TILE_KEYS, rows.x, rows.y,
-                    begin              ? CONTINUES
-                    : end < size.tiles ? OPENS
-                                       : WHOLE};
+            return {end - begin, begin * TILE_KEYS, size.length, rows.x, rows.y, kind};
     }
     return {};
 }
