@@ -1,6 +1,7 @@
 """Redraws docs/performance.svg from what bench/attention.py wrote to bench/results/attention.json.
 
 For the sparse suites: --results bench/results/sparse.json --output docs/sparse.svg
+For bench/sparse_context.py: --results bench/results/sparse_context.json --output docs/sparse-context.svg
 """
 
 import argparse
@@ -18,7 +19,7 @@ from matplotlib.patches import Patch
 from attention import PEERS, shape_name, speedup
 
 ROOT = Path(__file__).resolve().parents[1]
-OURS, PEER, LIMIT = "#1f6fb2", "#c3c7cc", "#b3261e"
+OURS, PEER, LIMIT, DENSE = "#1f6fb2", "#c3c7cc", "#b3261e", "#6b7178"
 BAR = 0.38  # of a row's height
 
 
@@ -58,7 +59,7 @@ def draw_panel(axes: Axes, title: str, rows: list[Json]) -> None:
     axes.tick_params(length=0)
 
 
-def draw(results: Json) -> Figure:
+def draw_attention(results: Json) -> Figure:
     panels = group_rows(results["rows"])
     lines = math.ceil(len(panels) / 2)
     figure = Figure(figsize=(11, 0.9 + 3.9 * lines), layout="constrained")
@@ -78,6 +79,26 @@ def draw(results: Json) -> Figure:
     return figure
 
 
+def draw_sparse_context(results: Json) -> Figure:
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    contexts = [row["context"] / 1024 for row in results["rows"]]
+    for attention, color in ("dense", DENSE), ("sparse", OURS):
+        times = [row[f"{attention}_ms"] for row in results["rows"]]
+        axes.plot(contexts, times, color=color, marker="o", markersize=4)
+        end = (contexts[-1], times[-1])
+        axes.annotate(f"{attention} {times[-1]:.2f}", end, (7, -3), textcoords="offset points", color=color)
+    axes.set_title(
+        f"One decode step on {results['device']}\n"
+        f"DeepSeek-V3.2 cut to {results['layers']} layers, batch {results['batch_size']}",
+        loc="left",
+    )
+    axes.set_xticks(contexts, [f"{context:g}K" for context in contexts])
+    axes.set(xlabel="Tokens of context", ylabel="Milliseconds", ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=ROOT / "bench/results/attention.json", metavar="FILE")
@@ -85,7 +106,9 @@ def main() -> None:
     options = parser.parse_args()
     # Text stays text, which keeps the file small, and the same results give the same bytes.
     matplotlib.rcParams.update({"font.size": 8.5, "svg.fonttype": "none", "svg.hashsalt": "latens"})
-    draw(json.loads(options.results.read_text())).savefig(options.output, metadata={"Date": None})
+    results = json.loads(options.results.read_text())
+    draw = draw_sparse_context if "layers" in results else draw_attention
+    draw(results).savefig(options.output, metadata={"Date": None})
 
 
 if __name__ == "__main__":

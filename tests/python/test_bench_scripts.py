@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import oracle_models
 import toy_model
 from serving import Server
 
@@ -47,6 +48,20 @@ def test_recorded_peers_are_marked_in_the_table_and_the_plot(build_dir, tmp_path
     labels = set(ElementTree.parse(plot).getroot().itertext())
     assert {"25.5 (recorded)", "2 heads, 1 × 64, 2 queries", "2 heads, 1 × 8"} <= labels
     assert {"7.5 + 4 (recorded)", "2 heads, 3 × 10 of 64"} <= labels
+
+
+def test_sparse_and_dense_are_timed_and_drawn(build_dir, tmp_path):
+    config = oracle_models.MODELS["deepseek_v32"]["config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    workload = ["--contexts", 64, "--layers", 1, "--output-len", 2]
+    _, results = measure("sparse_context.py", build_dir, tmp_path, tmp_path, *workload, "--device=cpu")
+    (row,) = results["rows"]
+
+    plot = tmp_path / "plot.svg"
+    result = run("plot.py", "--results", tmp_path / "results.json", "--output", plot)
+    assert result.returncode == 0, result.stderr
+    labels = set(ElementTree.parse(plot).getroot().itertext())
+    assert {f"sparse {row['sparse_ms']:.2f}", f"dense {row['dense_ms']:.2f}"} <= labels
 
 
 def test_serving_times_both_ways(build_dir, tmp_path, toy_checkpoint):
