@@ -168,6 +168,7 @@ typedef struct lt_feed_forward_args {
     lt_rows output;         /* fp32 */
     float expert_limit; /* unless 0, routed experts cap gate * x at this, and up * x at plus and minus this */
     int first_expert;   /* the id of experts[0]; ids that are not among `experts` add and cost nothing */
+    int router_experts; /* how many ids there are, if more than expert_count. It only guides tuning. */
 } lt_feed_forward_args;
 
 /* Kimi Delta Attention. For each token and head, with S a [head_dim keys][head_dim values] state:

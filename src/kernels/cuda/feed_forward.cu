@@ -34,6 +34,24 @@ LT_DEVICE int2 sum_before(int2 value, int2 &total) {
             sum.y - value.y + __reduce_add_sync(LT_ALL_LANES, lane < warp ? other.y : 0)};
 }
 
+/* Calls visit(pair, expert) for the thread's pairs. Loads are issued in batches, since none can pass the
+ * atomics of an earlier visit. */
+template <typename Visit> LT_DEVICE void for_each_pair(const lt_routing &routing, Visit visit) {
+    constexpr int IN_FLIGHT = 8;
+    for (int first = threadIdx.x; first < routing.pairs; first += IN_FLIGHT * SORT_THREADS) {
+        int experts[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            experts[i] = first + i * SORT_THREADS < routing.pairs
+                             ? lt_expert_of(routing, first + i * SORT_THREADS)
+                             : -1;
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (experts[i] >= 0)
+                visit(first + i * SORT_THREADS, experts[i]);
+    }
+}
+
 /* A counting sort in one block, where thread e stands for expert e. The order among an expert's pairs varies
  * from call to call, and no result depends on it. */
 static __global__ void __launch_bounds__(SORT_THREADS)
@@ -45,9 +63,7 @@ static __global__ void __launch_bounds__(SORT_THREADS)
     places[expert] = 0;
     __syncthreads();
     lt_wait_for_inputs();
-#pragma unroll 8
-    for (int pair = threadIdx.x; pair < routing.pairs; pair += SORT_THREADS)
-        atomicAdd(&places[routing.ids[pair]], 1);
+    for_each_pair(routing, [&](int, int chosen) { atomicAdd(&places[chosen], 1); });
     __syncthreads();
 
     int count = places[expert];
@@ -60,31 +76,29 @@ static __global__ void __launch_bounds__(SORT_THREADS)
     int distinct = __syncthreads_count(count);
     if (experts_read && threadIdx.x == 0)
         atomicAdd((unsigned long long *)experts_read, distinct);
-#pragma unroll 8
-    for (int pair = threadIdx.x; pair < routing.pairs; pair += SORT_THREADS)
-        order[atomicAdd(&places[routing.ids[pair]], 1)] = pair;
+    for_each_pair(routing, [&](int pair, int chosen) { order[atomicAdd(&places[chosen], 1)] = pair; });
 }
 
 struct combine_args {
     int tokens, hidden, chosen;
     lt_rows shared, routed; /* [tokens][hidden] or NULL, and [pairs][hidden], of one type */
     const float *shares;
-    const int32_t *ids;
     uint64_t *experts_read; /* NULL if the sort has counted them */
     lt_rows output;
+    lt_routing routing; /* settled */
 };
 
 /* For at most one pair a thread. */
 LT_DEVICE void count_experts(const combine_args &args) {
     __shared__ int32_t ids[COMBINE_THREADS];
-    bool first = threadIdx.x < args.tokens * args.chosen;
-    if (first)
-        ids[threadIdx.x] = args.ids[threadIdx.x];
+    ids[threadIdx.x] = threadIdx.x < args.routing.pairs ? lt_expert_of(args.routing, threadIdx.x) : -1;
+    bool first = ids[threadIdx.x] >= 0;
     __syncthreads();
     for (int earlier = 0; first && earlier < threadIdx.x; earlier++)
         first = ids[earlier] != ids[threadIdx.x];
     int distinct = __syncthreads_count(first);
-    if (threadIdx.x == 0)
+    lt_wait_for_inputs();
+    if (threadIdx.x == 0 && blockIdx.y == 0)
         atomicAdd((unsigned long long *)args.experts_read, distinct);
 }
 
@@ -92,13 +106,18 @@ LT_DEVICE void count_experts(const combine_args &args) {
 static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args) {
     constexpr int IN_FLIGHT = 8;
     lt_let_next_start();
-    lt_wait_for_inputs();
     int token = blockIdx.x, column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * LT_OCTET;
     if (token == args.tokens) {
-        if (blockIdx.y == 0)
-            count_experts(args);
+        count_experts(args);
         return;
     }
+    /* Lane j looks after the token's choice j. */
+    int lane = threadIdx.x % LT_WARP, first_pair = token * args.chosen;
+    bool computed = lane < args.chosen && lt_expert_of(args.routing, first_pair + lane) >= 0;
+    float own_share = computed ? __ldcg(args.shares + first_pair + lane) : 0;
+    unsigned computed_choices = __ballot_sync(LT_ALL_LANES, computed);
+    lt_wait_for_inputs();
+
     float sums[LT_OCTET] = {};
     auto add = [&](const lt_octet &octet, lt_dtype dtype, float share) {
         float values[LT_OCTET];
@@ -112,18 +131,13 @@ static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args a
                                      args.shared.data ? args.hidden : 0);
     for (int first = 0; first < args.chosen; first += IN_FLIGHT) {
         lt_octet octets[IN_FLIGHT];
-        float shares[IN_FLIGHT];
-#pragma unroll
-        for (int j = 0; j < IN_FLIGHT; j++) {
-            bool present = first + j < args.chosen;
-            int pair = token * args.chosen + first + j;
-            shares[j] = present ? args.shares[pair] : 0;
-            octets[j] = lt_fetch_octet(lt_row(args.routed, pair), args.routed.dtype, column,
-                                       present ? args.hidden : 0);
-        }
 #pragma unroll
         for (int j = 0; j < IN_FLIGHT; j++)
-            add(octets[j], args.routed.dtype, shares[j]);
+            octets[j] = lt_fetch_octet(lt_row(args.routed, first_pair + first + j), args.routed.dtype, column,
+                                       computed_choices >> (first + j) & 1 ? args.hidden : 0);
+#pragma unroll
+        for (int j = 0; j < IN_FLIGHT; j++)
+            add(octets[j], args.routed.dtype, __shfl_sync(LT_ALL_LANES, own_share, first + j));
     }
     add(shared, args.shared.dtype, 1);
     add(before, LT_F32, 1);
@@ -198,9 +212,16 @@ static void sort_by_expert(lt_exec &exec, const lt_feed_forward_args &args, int 
 static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
     int hidden = args.experts[0].gate.columns, pairs = args.tokens * args.chosen;
     lt_dtype kept = args.input.dtype;
-    combine_args sum = {
-        args.tokens, hidden,   args.chosen,       {NULL, kept}, take_rows(exec, pairs, hidden, kept),
-        args.shares, args.ids, args.experts_read, args.output};
+    combine_args sum = {args.tokens,
+                        hidden,
+                        args.chosen,
+                        {NULL, kept},
+                        take_rows(exec, pairs, hidden, kept),
+                        args.shares,
+                        args.experts_read,
+                        args.output};
+    int choices = LT_MAX(args.router_experts, args.expert_count);
+    lt_routing routing = {pairs, pairs, args.ids, args.first_expert, args.expert_count, pairs / choices};
     mlp_products products = {{args.tokens}, {args.tokens}};
     /* The shared expert comes first: its blocks can fetch weights before the routing is known. */
     if (args.shared.gate.data) {
@@ -211,7 +232,7 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
 
     /* Runs are cut for one kernel, so both products take that of the more demanding. If both suit tensor
      * cores, the width that the first writes is aligned, since the second sums over it. */
-    lt_routing routing = products.inner.routing = products.down.routing = {pairs, pairs, args.ids};
+    products.inner.routing = products.down.routing = routing;
     lt_product_kernel kernel = lt_choose_product_kernel(
         exec.device, lt_suits_tensor_cores(products.inner) ? products.down : products.inner);
     if (kernel.wants_rounded) {
@@ -222,8 +243,9 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
         sort_by_expert(exec, args, kernel.tokens, routing);
         sum.experts_read = NULL;
     }
-    products.inner.routing = products.down.routing = routing;
-    products.down.routing.settled = true;
+    products.inner.routing = routing;
+    routing.settled = true;
+    products.down.routing = sum.routing = routing;
     lt_multiply(exec.device, kernel, products.inner);
     lt_multiply(exec.device, kernel, products.down);
     dim3 blocks(args.tokens + (sum.experts_read ? 1 : 0), lt_blocks_for(hidden, COMBINE_THREADS * LT_OCTET));
@@ -232,6 +254,7 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
 
 void lt_cuda_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     static_assert(UNSORTED_TOKENS * LT_MAX_CHOSEN_EXPERTS <= COMBINE_THREADS, "count_experts");
+    static_assert(LT_MAX_CHOSEN_EXPERTS <= (int)LT_WARP, "combine");
     if (!args->tokens)
         return;
     if (args->chosen)

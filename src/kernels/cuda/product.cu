@@ -46,8 +46,8 @@ static bool fills_device(const lt_device *device, lt_product product, lt_product
 }
 
 /* An expert's weights are read once if its tokens fit a tile, so the tile leaves room above the mean. */
-static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product, int experts) {
-    int mean = product.routing.pairs / experts;
+static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product) {
+    int mean = product.routing.mean_pairs;
     lt_dtype weights = product.parts[0].weight.dtype;
     if (product.tokens <= 4)
         return lt_mma_product_kernel(LT_MMA_8_TOKENS, weights);
@@ -61,9 +61,8 @@ static lt_product_kernel choose_for_experts(const lt_device *device, const lt_pr
 lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
     if (!lt_suits_tensor_cores(product))
         return lt_scalar_product_kernel();
-    for (int p = 0; p < product.part_count; p++)
-        if (product.parts[p].pairs_per_input)
-            return choose_for_experts(device, product, product.parts[p].groups);
+    if (product.routing.pairs)
+        return choose_for_experts(device, product);
     lt_dtype weights = product.parts[0].weight.dtype;
     if (product.tokens > FEW_TOKENS && lt_suits_wgmma(device, product) &&
         fills_device(device, product, lt_wgmma_product_kernel(weights)))

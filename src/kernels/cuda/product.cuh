@@ -39,6 +39,9 @@ struct __align__(16) lt_expert_run {
 struct lt_routing {
     int pairs, run_count;
     const int32_t *ids; /* [pairs] */
+    /* The product has the weights of `experts` ids, from `first_expert` on. Other pairs are in no run. */
+    int first_expert, experts;
+    int mean_pairs; /* of an expert */
     /* Pairs sorted by expert, in runs no longer than the kernel's tile. If NULL, each pair is its own run. */
     const int32_t *order;
     const lt_expert_run *runs;
@@ -101,6 +104,12 @@ bool lt_suits_wgmma(const lt_device *device,
 
 /* Inside kernels. */
 
+/* The group that a pair visits, or -1. */
+LT_DEVICE int lt_expert_of(const lt_routing &routing, int pair) {
+    unsigned expert = __ldcg(routing.ids + pair) - routing.first_expert;
+    return expert < routing.experts ? (int)expert : -1;
+}
+
 struct lt_tile {
     const lt_product_part *part;
     int first_row, token_tile; /* from lt_locate_tile */
@@ -134,7 +143,8 @@ LT_DEVICE void lt_find_tokens(const lt_product &product, lt_tile &tile, int toke
     } else if (routing.runs) {
         run = __ldcg((const int4 *)routing.runs + tile.token_tile);
     } else {
-        run = {__ldcg(routing.ids + tile.token_tile), tile.token_tile, 1};
+        int expert = lt_expert_of(routing, tile.token_tile);
+        run = {expert, tile.token_tile, expert >= 0};
     }
     tile.group = run.x, tile.first = run.y, tile.count = run.z;
 }

@@ -30,6 +30,7 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
             exec, &(lt_route_args){tokens, forward->input, b->norm, b->router, x[HIDDEN], ids, shares});
         args.experts = b->experts;
         args.first_expert = b->own.first;
+        args.router_experts = b->router.weight.rows;
         args.expert_count = b->own.count;
         args.chosen = b->router.chosen;
         args.expert_limit = b->limit;
