@@ -38,9 +38,16 @@ static void attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
         lt_cuda_attend_expanded(exec, args);
 }
 
+static void attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
+    if (args->scale > 0 && lt_rows_aligned(args->queries) && lt_rows_aligned(args->output))
+        lt_hopper_attend_sparse(exec, args);
+    else
+        lt_cuda_attend_sparse(exec, args);
+}
+
 const lt_attention_backend *lt_hopper_attention(void) {
     static const lt_attention_backend backend = {
         "hopper",        refusal,       attend_paged,         lt_cuda_gather,
-        attend_expanded, lt_cuda_merge, lt_cuda_attend_sparse};
+        attend_expanded, lt_cuda_merge, attend_sparse};
     return &backend;
 }

@@ -80,6 +80,12 @@ LT_DEVICE void lt_arrive_at_rank(lt_barrier *barrier, int rank) {
                  : "memory");
 }
 
+/* Arrives once this thread's calls of lt_copy_async so far have finished. */
+LT_DEVICE void lt_arrive_after_copies(lt_barrier *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(lt_shared_address(barrier))
+                 : "memory");
+}
+
 LT_DEVICE void lt_arrive_expecting(lt_barrier *barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(lt_shared_address(barrier)),
                  "r"(bytes)
