@@ -138,6 +138,9 @@ static void check_format(lt_row_format format) {
         lt_attention_shape shape = mla(heads[i], 512, 64);
         check_sparse((sparse_shape){"counts", shape, format, 5, 100, .skipped = i % 2 ? 30 : 0,
                                     .size = i % 3 == format ? RIG_SMALL : RIG_LARGE});
+        if (heads[i] > 32)
+            check_sparse(
+                (sparse_shape){"two rounds", shape, format, 140, 330, .skipped = 30, .size = RIG_LARGE});
         if (heads[i] % 16 || heads[i] == 96)
             continue;
         check_sparse((sparse_shape){"one list", shape, format, 1, 2048, .no_lse = true,
@@ -151,7 +154,7 @@ static void check_format(lt_row_format format) {
     check_sparse((sparse_shape){"far pages", few, format, 3, 333, .far_pages = true});
     check_sparse((sparse_shape){"nan", few, format, 160, 150, .nan = true});
     check_sparse((sparse_shape){"large rope", few, format, 3, 130, .rope_size = 100});
-    check_sparse((sparse_shape){"many tokens", mla(2, 512, 64), format, 2500, 20, .skipped = 10});
+    check_sparse((sparse_shape){"many tokens", mla(2, 512, 64), format, 4500, 20, .skipped = 10});
     check_sparse((sparse_shape){"nan", many, format, 160, 70, .nan = true, .size = RIG_LARGE});
     check_sparse((sparse_shape){"split", mla(16, 512, 64), format, 20, 2048, .size = RIG_LARGE});
     check_sparse((sparse_shape){"split", many, format, 5, 1100, .skipped = 50, .size = RIG_LARGE});
@@ -164,14 +167,21 @@ static void check_format(lt_row_format format) {
     check_sparse((sparse_shape){"counts", mla(3, 100, 10), format, 14, 37, .skipped = 10});
 }
 
+static void check_tile_scales(int heads, int tokens, rig_size size) {
+    lt_attention_shape shape = mla(heads, 512, 64);
+    lt_row_format format = LT_ROWS_FP8_DS_MLA;
+    check_sparse((sparse_shape){"odd scales", shape, format, tokens, 70, .odd_scales = true, .size = size});
+    check_sparse(
+        (sparse_shape){"large latent", shape, format, tokens, 70, .latent_size = 1e6f, .size = size});
+    check_sparse(
+        (sparse_shape){"subnormal latent", shape, format, tokens, 70, .latent_size = 1e-6f, .size = size});
+}
+
 void check_sparse_attention(void) {
     check_format(LT_ROWS_PLAIN);
     check_format(LT_ROWS_FP8);
     check_format(LT_ROWS_FP8_DS_MLA);
-    for (int heads = 16; heads <= 64; heads *= 4) {
-        sparse_shape p = {"odd scales", mla(heads, 512, 64), LT_ROWS_FP8_DS_MLA, 4, 70, .odd_scales = true};
-        check_sparse(p);
-        check_sparse((sparse_shape){"large latent", p.shape, p.format, 3, 70, .latent_size = 1e6f});
-        check_sparse((sparse_shape){"subnormal latent", p.shape, p.format, 3, 70, .latent_size = 1e-6f});
-    }
+    check_tile_scales(16, 4, RIG_SMALL);
+    check_tile_scales(64, 4, RIG_SMALL);
+    check_tile_scales(64, 140, RIG_LARGE);
 }

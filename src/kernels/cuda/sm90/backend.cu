@@ -46,8 +46,7 @@ static void attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
 }
 
 const lt_attention_backend *lt_hopper_attention(void) {
-    static const lt_attention_backend backend = {
-        "hopper",        refusal,       attend_paged,         lt_cuda_gather,
-        attend_expanded, lt_cuda_merge, attend_sparse};
+    static const lt_attention_backend backend = {"hopper",        refusal,       attend_paged, lt_cuda_gather,
+                                                 attend_expanded, lt_cuda_merge, attend_sparse};
     return &backend;
 }

@@ -20,7 +20,8 @@ template <int heads> LT_DEVICE void prepare(const sparse_call &call, sparse_shar
         for (int stage = 0; stage < STAGES; stage++) {
             lt_barrier_init(&shared.loaded[stage], loaders);
             lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP_WARPS);
-            lt_barrier_init(&shared.spent[stage], shape::WIDE ? shape::SUMMERS / LT_WARP : LT_WARPGROUP_WARPS);
+            lt_barrier_init(&shared.spent[stage],
+                            shape::WIDE ? shape::SUMMERS / LT_WARP : LT_WARPGROUP_WARPS);
         }
         lt_publish_barriers();
         lt_prefetch_map(&call.queries);
@@ -44,8 +45,8 @@ template <int heads> LT_DEVICE void run_scorer(const sparse_call &call, sparse_s
 
 /* Grid: at most one block for each multiprocessor. */
 template <int heads>
-static __global__ __launch_bounds__(block_shape<heads>::THREADS, 1) void attend_sparse(
-    const __grid_constant__ sparse_call call) {
+static __global__ __launch_bounds__(block_shape<heads>::THREADS,
+                                    1) void attend_sparse(const __grid_constant__ sparse_call call) {
     extern __shared__ __align__(LT_ATOM_BYTES) char shared_memory[];
     sparse_shared<heads> &shared = *(sparse_shared<heads> *)shared_memory;
     typedef block_shape<heads> shape;
@@ -85,7 +86,8 @@ LT_DEVICE float weigh_parts(float lse, float *weight) {
 
 /* For up to `most` parts. Grid: (groups of heads, split units). */
 template <int most>
-static __global__ __launch_bounds__(MERGE_THREADS, 2) void merge_parts(const __grid_constant__ sparse_call call) {
+static __global__ __launch_bounds__(MERGE_THREADS,
+                                    2) void merge_parts(const __grid_constant__ sparse_call call) {
     constexpr int PAIRS = MERGE_PAIRS / most, ROW_WARPS = ROW_PAIRS / PAIRS / LT_WARP;
     int lane = threadIdx.x % LT_WARP, warp = (blockIdx.x * MERGE_THREADS + threadIdx.x) / LT_WARP;
     int head = warp / ROW_WARPS, first = warp % ROW_WARPS * PAIRS * LT_WARP + lane;
@@ -93,7 +95,8 @@ static __global__ __launch_bounds__(MERGE_THREADS, 2) void merge_parts(const __g
     results to = final_results(call, own);
     int count = call.args.counts[own.token];
     int parts = (tiles_for(count) - 1) / part_tiles(call, count) + 1;
-    unsigned row = blockIdx.y * call.block_heads + head, part_rows = call.split_units.value * call.block_heads;
+    unsigned row = blockIdx.y * call.block_heads + head,
+             part_rows = call.split_units.value * call.block_heads;
     lt_let_next_start();
     lt_wait_for_inputs();
     if (head >= own.heads)
@@ -102,7 +105,8 @@ static __global__ __launch_bounds__(MERGE_THREADS, 2) void merge_parts(const __g
     uint32_t pairs[most][PAIRS];
 #pragma unroll
     for (int part = 0; part < most; part++) {
-        const uint32_t *from = (const uint32_t *)call.part_outputs + (part * part_rows + row) * ROW_PAIRS + first;
+        const uint32_t *from =
+            (const uint32_t *)call.part_outputs + (part * part_rows + row) * ROW_PAIRS + first;
 #pragma unroll
         for (int i = 0; i < PAIRS; i++)
             pairs[part][i] = part < parts ? __ldcg(from + i * LT_WARP) : 0;
@@ -124,7 +128,6 @@ static __global__ __launch_bounds__(MERGE_THREADS, 2) void merge_parts(const __g
 }
 
 /* Launching. */
-
 
 /* A wide block is the faster for each head, but takes longer to fetch its queries and to write its output.
  * So narrow blocks also serve many heads, while none of them gets more than a few tiles. */
@@ -161,7 +164,8 @@ static bool describe_queries(lt_device *device, sparse_call *call) {
 
 template <int heads> static void launch_attention(lt_device *device, const sparse_call &call) {
     unsigned blocks = LT_MIN(call.items, (unsigned)device->processors);
-    lt_launch(device, attend_sparse<heads>, {blocks, block_shape<heads>::THREADS, sizeof(sparse_shared<heads>)}, call);
+    lt_launch(device, attend_sparse<heads>,
+              {blocks, block_shape<heads>::THREADS, sizeof(sparse_shared<heads>)}, call);
 }
 
 template <int most> static void launch_merge(lt_device *device, const sparse_call &call) {

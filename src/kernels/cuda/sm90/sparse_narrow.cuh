@@ -16,15 +16,17 @@ template <bool transposed, int count>
 LT_DEVICE void narrow_wgmma(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) {
     static_assert(count == 8 || count == 16);
     if constexpr (count == 8)
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %8, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
-                     "{" LT_OPERANDS_8 "}, %9, %10, p, 1, 1, %11, 0; }"
-                     : LT_SUMS_4(0), LT_SUMS_4(4)
-                     : "r"((int)accumulate), "l"(a), "l"(b), "n"((int)transposed));
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %8, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
+            "{" LT_OPERANDS_8 "}, %9, %10, p, 1, 1, %11, 0; }"
+            : LT_SUMS_4(0), LT_SUMS_4(4)
+            : "r"((int)accumulate), "l"(a), "l"(b), "n"((int)transposed));
     else
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %16, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-                     "{" LT_OPERANDS_16 "}, %17, %18, p, 1, 1, %19, 0; }"
-                     : LT_SUMS_16(0)
-                     : "r"((int)accumulate), "l"(a), "l"(b), "n"((int)transposed));
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %16, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+            "{" LT_OPERANDS_16 "}, %17, %18, p, 1, 1, %19, 0; }"
+            : LT_SUMS_16(0)
+            : "r"((int)accumulate), "l"(a), "l"(b), "n"((int)transposed));
 }
 
 LT_DEVICE constexpr int head_of(int element) {
@@ -37,7 +39,8 @@ LT_DEVICE int block_head(int own) {
 }
 
 /* Stores results as bf16, with a line for each head. `place(head, byte)` is an address in such a line. */
-template <int count, typename Place> LT_DEVICE void store_by_heads(const float (&results)[count], Place place) {
+template <int count, typename Place>
+LT_DEVICE void store_by_heads(const float (&results)[count], Place place) {
     int lane = threadIdx.x % LT_WARP, row = threadIdx.x / LT_WARP * 16 + (lane & 8);
 #pragma unroll
     for (int step = 0; step < count / 8; step++) {
@@ -116,7 +119,8 @@ template <int heads> struct narrow_attention {
     }
 
     /* Turns products into weights. On return no warp still reads the tile's rotated columns. */
-    __device__ void weigh(sparse_shared<heads> &shared, float (&scores)[COUNT], float scale, const int (&slots)[2]) {
+    __device__ void weigh(sparse_shared<heads> &shared, float (&scores)[COUNT], float scale,
+                          const int (&slots)[2]) {
         bool ahead = false;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
@@ -140,7 +144,8 @@ template <int heads> struct narrow_attention {
 
     __device__ void add_tile(sparse_shared<heads> &shared, int stage, const float (&weights)[COUNT]) {
         uint32_t at = weights_address(shared, stage);
-        store_by_heads(weights, [=](int head, int byte) { return lt_swizzle(at + head * LT_LINE_BYTES + byte); });
+        store_by_heads(weights,
+                       [=](int head, int byte) { return lt_swizzle(at + head * LT_LINE_BYTES + byte); });
         lt_fence_async();
         lt_named_sync(SCORER_BARRIER, LT_WARPGROUP);
         uint64_t values = lt_matrix(lt_shared_address(shared.stages[stage]), LT_ATOM_BYTES, SLAB_BYTES);
@@ -150,7 +155,8 @@ template <int heads> struct narrow_attention {
         for (int step = 0; step < TILE_KEYS / 16; step++)
 #pragma unroll
             for (int slab = 0; slab < LATENT_SLABS; slab++)
-                narrow_wgmma<true>(sums[slab], lt_matrix_at(values, slab * SLAB_BYTES + 2 * LT_ATOM_BYTES * step),
+                narrow_wgmma<true>(sums[slab],
+                                   lt_matrix_at(values, slab * SLAB_BYTES + 2 * LT_ATOM_BYTES * step),
                                    lt_matrix_at(lt_matrix(at, LT_ATOM_BYTES), 32 * step), true);
         lt_wgmma_commit();
         lt_wgmma_wait<0>();
@@ -190,8 +196,8 @@ template <int heads> struct narrow_attention {
 
 /* Called by the block's first warpgroup. */
 template <int heads>
-LT_DEVICE void score_item(const sparse_call &call, sparse_shared<heads> &shared, stage_ring &ring, unsigned item,
-                          list_share left) {
+LT_DEVICE void score_item(const sparse_call &call, sparse_shared<heads> &shared, stage_ring &ring,
+                          unsigned item, list_share left) {
     narrow_attention<heads> attention;
     results to = results_of(call, item);
     for (; left.tiles; left.advance(), ring.advance()) {

@@ -25,7 +25,6 @@ enum {
     SLABS = WIDTH / LT_LINE_COLUMNS,
     LATENT_SLABS = LATENT / LT_LINE_COLUMNS,
     SLAB_BYTES = TILE_KEYS * LT_LINE_BYTES,
-    STAGE_BYTES = SLABS * SLAB_BYTES,
     SCORER_BARRIER = 1,
     SUMMER_WARPS = 2 * LT_WARPGROUP_WARPS,
 };
@@ -37,7 +36,9 @@ constexpr float FP8_SHRINK = 0x1p-56f;
 struct divisor {
     unsigned value, inverse;
 
-    __device__ unsigned divide(unsigned number) const { return __umulhi(2 * number, inverse); }
+    __device__ unsigned divide(unsigned number) const {
+        return __umulhi(2 * number, inverse);
+    }
 };
 
 static divisor divisor_of(unsigned value) {
@@ -57,13 +58,13 @@ struct sparse_call {
     float *part_lse;       /* [parts][split_units][block_heads] */
 };
 
-
 struct unit {
     int token, first_head, heads;
 };
 
 LT_DEVICE unit unit_at(const sparse_call &call, unsigned index) {
-    int token = call.token_units.divide(index), first_head = (index - token * call.token_units.value) * call.block_heads;
+    int token = call.token_units.divide(index);
+    int first_head = (index - token * call.token_units.value) * call.block_heads;
     return {token, first_head, min(call.args.shape.heads - first_head, (int)call.block_heads)};
 }
 
@@ -92,7 +93,9 @@ struct list_share {
     int tiles;
 
     /* The slot of a key of the next tile, or -1. */
-    __device__ int slot(int key) const { return key < entries ? __ldca(slots + key) : -1; }
+    __device__ int slot(int key) const {
+        return key < entries ? __ldca(slots + key) : -1;
+    }
 
     __device__ void advance() {
         slots += TILE_KEYS;
@@ -110,7 +113,8 @@ struct item_walk {
     __device__ list_share share(const sparse_call &call) {
         if (item >= call.items)
             return {};
-        if (unsigned later = item + threadIdx.x % LT_WARP * gridDim.x; round % LT_WARP == 0 && later < call.items)
+        if (unsigned later = item + threadIdx.x % LT_WARP * gridDim.x;
+            round % LT_WARP == 0 && later < call.items)
             counts = call.args.counts[unit_of(call, later).token];
         int count = __shfl_sync(LT_ALL_LANES, counts, round % LT_WARP);
         int each = item < call.whole_units ? tiles_for(count) : part_tiles(call, count);
@@ -191,8 +195,8 @@ LT_DEVICE void load_queries(const sparse_call &call, sparse_shared<heads> &share
         return;
     unit own = unit_of(call, item);
     lt_arrive_expecting(&shared.queries_loaded, sizeof shared.queries);
-    lt_load_box(lt_shared_address(shared.queries), &call.queries, &shared.queries_loaded, 0, own.first_head, 0,
-                own.token);
+    lt_load_box(lt_shared_address(shared.queries), &call.queries, &shared.queries_loaded, 0, own.first_head,
+                0, own.token);
 }
 
 /* Calls multiply(queries, keys, accumulate) for every 16 columns of a tile, once it is there. The

@@ -23,7 +23,8 @@ constexpr int ROW_BYTES = format == LT_ROWS_PLAIN ? 2 * WIDTH
 
 template <lt_row_format format> LT_DEVICE const char *row_address(const sparse_call &call, int slot) {
     const lt_paged_rows &cache = call.args.cache;
-    const char *row = (const char *)cache.data + (uint64_t)((unsigned)slot >> call.page_shift) * cache.page_bytes +
+    const char *row = (const char *)cache.data +
+                      (uint64_t)((unsigned)slot >> call.page_shift) * cache.page_bytes +
                       (unsigned)(slot & (cache.page_size - 1)) * ROW_BYTES<format>;
     return slot < 0 ? (const char *)zero_row : row;
 }
@@ -32,7 +33,9 @@ template <lt_row_format format> LT_DEVICE const char *row_address(const sparse_c
 template <int rows> struct loader_rows {
     static constexpr int KEY_STEP = TILE_KEYS / rows;
 
-    static __device__ int key(int row) { return threadIdx.x / ROW_LANES % KEY_STEP + row * KEY_STEP; }
+    static __device__ int key(int row) {
+        return threadIdx.x / ROW_LANES % KEY_STEP + row * KEY_STEP;
+    }
 
     /* Where a piece of 16 bytes of the first row goes. Pieces 8 and up are in the next slab. */
     static __device__ uint32_t place(uint32_t stage, int piece) {
@@ -40,7 +43,9 @@ template <int rows> struct loader_rows {
     }
 
     /* A lane looks up just one of its rows, and has the others' addresses from its neighbours. */
-    static __device__ int looked_up_key() { return key(threadIdx.x % rows); }
+    static __device__ int looked_up_key() {
+        return key(threadIdx.x % rows);
+    }
 
     static __device__ const char *address(const char *looked_up, int row) {
         return (const char *)__shfl_sync(LT_ALL_LANES, (uint64_t)looked_up, row, rows);
@@ -79,7 +84,8 @@ struct slot_reader {
 };
 
 /* bf16 rows. Each thread's copies arrive at the barrier by themselves. */
-template <int rows, int heads> LT_DEVICE void load_plain_tiles(const sparse_call &call, sparse_shared<heads> &shared) {
+template <int rows, int heads>
+LT_DEVICE void load_plain_tiles(const sparse_call &call, sparse_shared<heads> &shared) {
     typedef loader_rows<rows> own;
     slot_reader reader(call, own::looked_up_key());
     int lane = threadIdx.x % ROW_LANES;
@@ -119,7 +125,9 @@ struct short_factor {
     uint32_t pair;
 
     __device__ explicit short_factor(float factor) : pair(lt_pack_bf16(factor, factor)) {}
-    __device__ uint32_t times(uint32_t values) const { return multiply_pairs(values, pair); }
+    __device__ uint32_t times(uint32_t values) const {
+        return multiply_pairs(values, pair);
+    }
 };
 
 /* Any other, as the sum of two. */
@@ -145,7 +153,8 @@ LT_DEVICE uint32_t widen_pair(uint32_t first, uint32_t second, uint32_t selector
 /* The first eight of 16 numbers if `which` is 0, and the others if it is OF_SECOND_WORD. */
 LT_DEVICE uint4 widen_piece(uint4 bytes, uint32_t which) {
     return {widen_pair(bytes.x, bytes.z, LOW_BYTES | which), widen_pair(bytes.x, bytes.z, HIGH_BYTES | which),
-            widen_pair(bytes.y, bytes.w, LOW_BYTES | which), widen_pair(bytes.y, bytes.w, HIGH_BYTES | which)};
+            widen_pair(bytes.y, bytes.w, LOW_BYTES | which),
+            widen_pair(bytes.y, bytes.w, HIGH_BYTES | which)};
 }
 
 /* Adding 1 to a byte changes its top bit only if it is NaN, which widen_pair would take for 480. */
@@ -184,9 +193,11 @@ template <lt_row_format format> struct fp8_row {
         uint32_t first = threadIdx.x & 4 ? OF_SECOND_WORD : 0;
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
-            Factor factor(SCALED ? __shfl_sync(LT_ALL_LANES, scale * FP8_FACTOR, tile, ROW_TILES) : FP8_FACTOR);
+            Factor factor(SCALED ? __shfl_sync(LT_ALL_LANES, scale * FP8_FACTOR, tile, ROW_TILES)
+                                 : FP8_FACTOR);
             store_scaled(to + 2 * tile * SLAB_BYTES, widen_piece(latent[tile], first), factor);
-            store_scaled(other + 2 * tile * SLAB_BYTES, widen_piece(latent[tile], first ^ OF_SECOND_WORD), factor);
+            store_scaled(other + 2 * tile * SLAB_BYTES, widen_piece(latent[tile], first ^ OF_SECOND_WORD),
+                         factor);
         }
     }
 
@@ -216,7 +227,8 @@ template <lt_row_format format> struct fp8_row {
 
 /* The lanes that have looked up the same row share its lines. */
 template <lt_row_format format, int rows> LT_DEVICE void prefetch_row(const sparse_call &call, int slot) {
-    constexpr int BYTES = ROW_BYTES<format>, SHARERS = ROW_LANES / rows, MOST_LINES = BYTES / LT_LINE_BYTES + 1;
+    constexpr int BYTES = ROW_BYTES<format>, SHARERS = ROW_LANES / rows,
+                  MOST_LINES = BYTES / LT_LINE_BYTES + 1;
     const char *row = row_address<format>(call, slot);
 #pragma unroll
     for (int line = 0; line < MOST_LINES; line += SHARERS)
@@ -253,13 +265,15 @@ LT_DEVICE void load_fp8_tiles(const sparse_call &call, sparse_shared<heads> &sha
             }
             held[row].load(from);
         }
-        /* A wide block's shared memory leaves too little of the L1 cache for a tile's loads to be in flight. */
+        /* A wide block's shared memory leaves too little of the L1 cache for a tile's loads to be in flight.
+         */
         if (heads == WIDE_HEADS)
             prefetch_row<format, rows>(call, reader.slot);
     }
 }
 
-template <int threads, int heads> LT_DEVICE void run_loader(const sparse_call &call, sparse_shared<heads> &shared) {
+template <int threads, int heads>
+LT_DEVICE void run_loader(const sparse_call &call, sparse_shared<heads> &shared) {
     constexpr int ROWS = TILE_KEYS * ROW_LANES / threads;
     if (call.args.cache.format == LT_ROWS_FP8_DS_MLA)
         load_fp8_tiles<LT_ROWS_FP8_DS_MLA, ROWS>(call, shared);

@@ -94,7 +94,7 @@ LT_DEVICE void add_tile(wide_shared &shared, stage_ring ring, int half, float (&
     lt_pin(sums);
     lt_wgmma_begin();
     /* Two products a step, because no instruction may name more registers than a thread starts with. */
-    auto &quarters = (float(&)[2][SUMMER_COLUMNS / 4])sums;
+    auto &quarters = (float(&)[2][SUMMER_COLUMNS / 4]) sums;
 #pragma unroll
     for (int step = 0; step < TILE_KEYS / 16; step++)
 #pragma unroll
