@@ -4,6 +4,7 @@
  * and draw items from a counter, longest first. In each block one thread loads tiles of 128 keys, and two
  * warpgroups take 64 queries each. They take turns on the tensor cores, so that one's softmax overlaps the
  * other's products. */
+#include "kernels/cuda/attention.h"
 #include "kernels/cuda/sm90/attention.h"
 #include "kernels/cuda/sm90/softmax.cuh"
 
@@ -38,10 +39,10 @@ struct planned_segment {
 struct expanded_call {
     CUtensorMap queries, keys_values, rope_keys;
     const lt_visible *visible;
-    /* Split s of token t writes row t + s * split_rows + first_row of these. */
-    lt_rows output;
+    lt_rows output; /* of split 0, from first_token on */
     float *lse;
-    int first_row, split_rows;
+    int first_token;
+    int64_t split_bytes; /* from each split's output, and from its LSE, to the next's */
     unsigned *counter;
     float scale; /* times log2(e) */
     int heads, splits, items;
@@ -269,20 +270,20 @@ struct worker {
 
     __device__ void store(const expanded_call &call, expanded_shared &shared, const item &own,
                           int group) const {
+        int64_t split_offset = own.split * call.split_bytes;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int query = own_query(own, group, half);
-            int64_t row = own.token + query + own.split * call.split_rows + call.first_row;
-            int64_t at = row * call.output.stride + own.head * VALUE;
-            bool wanted = query >= 0;
-            float2 finish = softmax.finish(half);
+            int64_t row = own.token + query - call.first_token;
+            char *to = (char *)lt_rows_at(call.output, row, own.head * VALUE).data + split_offset;
+            auto [inverse, lse] = softmax.finish(half);
             if (call.output.dtype == LT_F32)
-                lt_store_row((float *)call.output.data + at, sums, half, finish.x, wanted);
+                lt_store_row((float *)to, sums, half, inverse, query >= 0);
             else
-                lt_store_row((lt_bf16 *)call.output.data + at, sums, half, finish.x, wanted,
+                lt_store_row((lt_bf16 *)to, sums, half, inverse, query >= 0,
                              shared.staging[threadIdx.x / LT_WARP]);
-            if (call.lse && wanted && threadIdx.x % 4 == 0)
-                call.lse[row * call.heads + own.head] = finish.y;
+            if (call.lse && query >= 0 && threadIdx.x % 4 == 0)
+                call.lse[split_offset / sizeof(float) + row * call.heads + own.head] = lse;
         }
     }
 };
@@ -310,8 +311,8 @@ LT_DEVICE void run_worker(const expanded_call &call, expanded_shared &shared, in
         wait_for_turn(group);
 }
 
-static __global__ __launch_bounds__(THREADS,
-                                    1) void attend_expanded(const __grid_constant__ expanded_call call) {
+static __global__ void __launch_bounds__(THREADS, 1)
+    attend_expanded(const __grid_constant__ expanded_call call) {
     extern __shared__ __align__(LT_ATOM_BYTES) expanded_shared shared_memory[];
     expanded_shared &shared = *shared_memory;
     int warp = lt_warp_index();
@@ -337,46 +338,6 @@ static __global__ __launch_bounds__(THREADS,
         if (warp == WORKER_WARPS && lt_elect())
             run_loader(call, shared);
     }
-}
-
-/* Merging splits. */
-
-enum { MERGE_WARPS = 8 };
-
-struct merge_call {
-    const float *parts,
-        *part_lse; /* [splits][rows][VALUE] and [splits][rows], where a row is (token, head) */
-    int splits, rows, heads;
-    lt_rows output;
-    float *lse;
-};
-
-/* A warp merges one row. Lane s weighs split s. */
-static __global__ void merge_key_splits(merge_call call) {
-    int row = blockIdx.x * MERGE_WARPS + threadIdx.x / LT_WARP, lane = threadIdx.x % LT_WARP;
-    lt_let_next_start();
-    lt_wait_for_inputs();
-    if (row >= call.rows)
-        return;
-    float lse = lane < call.splits ? call.part_lse[lane * call.rows + row] : -INFINITY;
-    float base = fmaxf(lt_warp_max(lse), LT_NO_SCORE), weight = __expf(lse - base),
-          total = lt_warp_sum(weight);
-    weight *= lt_inverse_or_zero(total);
-    float4 sum = {};
-#pragma unroll 4
-    for (int split = 0; split < call.splits; split++) {
-        float4 part = ((const float4 *)call.parts)[(split * call.rows + row) * (VALUE / 4) + lane];
-        float factor = __shfl_sync(LT_ALL_LANES, weight, split);
-        sum = {sum.x + factor * part.x, sum.y + factor * part.y, sum.z + factor * part.z,
-               sum.w + factor * part.w};
-    }
-    void *to = lt_rows_at(call.output, row / call.heads, row % call.heads * VALUE + 4 * lane).data;
-    if (call.output.dtype == LT_F32)
-        *(float4 *)to = sum;
-    else
-        *(uint2 *)to = {lt_pack_bf16(sum.x, sum.y), lt_pack_bf16(sum.z, sum.w)};
-    if (call.lse && lane == 0)
-        call.lse[row] = base + __logf(total);
 }
 
 /* Launching. */
@@ -441,6 +402,17 @@ static void plan_segments(const lt_slice *slice, expanded_call *call) {
     }
 }
 
+/* Sends the call's results to scratch memory, and returns the merge that takes them on to their place. */
+static lt_merge_args divert_to_scratch(lt_exec exec, int tokens, expanded_call *call) {
+    lt_merge_args merge = {tokens, call->heads, VALUE, call->splits};
+    merge.output = call->output;
+    merge.lse = call->lse;
+    merge.part = call->output = {exec.scratch, LT_F32, (int64_t)call->heads * VALUE};
+    merge.part_lse = call->lse = (float *)lt_row(merge.part, tokens);
+    merge.part_bytes = call->split_bytes;
+    return merge;
+}
+
 void lt_hopper_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
     lt_device *device = exec.device;
     const lt_slice *slice = args->slice;
@@ -448,41 +420,29 @@ void lt_hopper_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args
         return;
     const lt_segment &last = slice->segments[slice->count - 1];
     int heads = args->heads, key_rows = last.key_start + last.key_count;
-    int first_token = slice->segments[0].query_start,
-        tokens = last.query_start + last.query_count - first_token;
+    int first = slice->segments[0].query_start, tokens = last.query_start + last.query_count - first;
     if (!tokens)
         return;
-    size_t rows = (size_t)tokens * heads, fitting = exec.scratch_bytes / (rows * (VALUE + 1) * sizeof(float));
 
     expanded_call call = {};
     call.visible = args->visible;
-    call.output = args->output;
-    call.lse = args->lse;
+    call.output = lt_rows_at(args->output, first, 0);
+    call.lse = args->lse ? args->lse + (int64_t)first * heads : nullptr;
+    call.first_token = first;
+    call.split_bytes = lt_round_up((int64_t)tokens * heads * (VALUE + 1) * sizeof(float), LT_LINE_BYTES);
     call.counter = lt_cuda(device)->counters;
     call.scale = args->scale * LT_LOG2_E;
     call.heads = heads;
-    call.splits = choose_splits(slice, heads, device->processors, (int)LT_MIN(fitting, (size_t)MAX_SPLITS));
-    if (call.splits > 1) {
-        call.output = {exec.scratch, LT_F32, (int64_t)heads * VALUE};
-        call.lse = (float *)exec.scratch + call.splits * rows * VALUE;
-        call.first_row = -first_token;
-        call.split_rows = tokens;
-    }
+    int fitting = (int)LT_MIN(exec.scratch_bytes / call.split_bytes, (size_t)MAX_SPLITS);
+    call.splits = choose_splits(slice, heads, device->processors, fitting);
     plan_segments(slice, &call);
-    if (!describe_rows(device, args->queries, first_token + tokens, heads * KEY, &call.queries) ||
+    if (!describe_rows(device, args->queries, first + tokens, heads * KEY, &call.queries) ||
         !describe_rows(device, args->keys_values, key_rows, heads * (NOPE + VALUE), &call.keys_values) ||
         !describe_rows(device, args->rope_keys, key_rows, ROPE, &call.rope_keys))
         return;
-    lt_launch(device, attend_expanded,
-              {(unsigned)LT_MIN(call.items, device->processors), THREADS, sizeof(expanded_shared)}, call);
-    if (call.splits == 1)
-        return;
-    merge_call merge = {(const float *)exec.scratch,
-                        call.lse,
-                        call.splits,
-                        (int)rows,
-                        heads,
-                        lt_rows_at(args->output, first_token, 0),
-                        args->lse ? args->lse + (int64_t)first_token * heads : nullptr};
-    lt_launch(device, merge_key_splits, {lt_blocks_for(rows, MERGE_WARPS), MERGE_WARPS * LT_WARP}, merge);
+    lt_merge_args merge = call.splits > 1 ? divert_to_scratch(exec, tokens, &call) : lt_merge_args{};
+    unsigned blocks = LT_MIN(call.items, device->processors);
+    lt_launch(device, attend_expanded, {blocks, THREADS, sizeof(expanded_shared)}, call);
+    if (call.splits > 1)
+        lt_cuda_merge(exec, &merge);
 }

@@ -62,15 +62,6 @@ LT_DEVICE void start_scores(paged_shared &shared, int stage, const query_registe
     lt_wgmma_commit();
 }
 
-/* Rows past a sequence's end may hold NaN, which a weight of zero would not remove. */
-LT_DEVICE void clear_latents(paged_shared &shared, int stage, int first_key) {
-    int vector = threadIdx.x % ROW_VECTORS, line = vector / 8;
-    char *column = shared.stages[stage] + line * LT_ATOM_BYTES + vector % 8 * sizeof(uint4);
-#pragma unroll 1
-    for (unsigned key = first_key + threadIdx.x / ROW_VECTORS % 2; key < TILE_KEYS; key += 2)
-        *(uint4 *)(column + key / LT_ATOM_ROWS * BAND_BYTES + key % LT_ATOM_ROWS * LT_LINE_BYTES) = {};
-}
-
 LT_DEVICE void store_weights(paged_shared &shared, int stage, const float (&weights)[TILE_KEYS / 2],
                              const float (&factors)[2]) {
     int row = lt_addressed_row();
@@ -145,8 +136,6 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
         if (tiles == 1)
             normalise(softmax, scores, factors, last_lse);
         lt_named_sync(SCORER_BARRIER, LT_WARPGROUP); /* no warp still reads the rotated columns */
-        if (tiles == 1)
-            clear_latents(shared, ring.index, own.length - position);
         store_weights(shared, ring.index, scores, factors);
         held = ring.index;
         ring.advance();
@@ -169,6 +158,21 @@ LT_DEVICE void run_scorer(const paged_call &call, paged_shared &shared) {
 }
 
 /* The summers. */
+
+/* Rows past a sequence's end may hold NaN, which a weight of zero would not remove. The scorer may be reading
+ * them meanwhile, but it masks their scores. */
+LT_DEVICE void clear_past_end(paged_shared &shared, int stage, int warp, const piece &own) {
+    unsigned keys = lt_uniform(own.length - own.position - (own.tiles - 1) * TILE_KEYS);
+    if (keys >= TILE_KEYS)
+        return;
+    int lane = threadIdx.x % LT_WARP, line = warp / LT_WARPGROUP_WARPS * 4 + lane / 8;
+    char *column = shared.stages[stage] + line * LT_ATOM_BYTES + lane % 8 * sizeof(uint4);
+#pragma unroll 1
+    for (unsigned key = keys + warp % LT_WARPGROUP_WARPS; key < TILE_KEYS; key += LT_WARPGROUP_WARPS)
+        *(uint4 *)(column + key / LT_ATOM_ROWS * BAND_BYTES + key % LT_ATOM_ROWS * LT_LINE_BYTES) = {};
+    lt_fence_async();
+    lt_named_sync(SUMMER_BARRIER, SUMMER_WARPS * LT_WARP);
+}
 
 LT_DEVICE void add_tile(paged_shared &shared, int stage, int half, float (&sums)[SUMMER_COLUMNS / 2],
                         bool first) {
@@ -236,6 +240,8 @@ LT_DEVICE void run_summer(const paged_call &call, paged_shared &shared, int warp
 #pragma unroll 1
         for (int step = 0; step <= tiles; step++, ring.advance()) {
             lt_wait(&shared.loaded[ring.index], ring.parity);
+            if (step == tiles)
+                clear_past_end(shared, ring.index, warp, own);
             lt_wait(&shared.weighed[ring.index], ring.parity);
             if (step)
                 add_tile(shared, ring.index, warp / LT_WARPGROUP_WARPS, sums, step == 1);

@@ -95,15 +95,19 @@ LT_DEVICE int begin_piece(const paged_call &call, paged_shared &shared, share le
     return page;
 }
 
+/* Only the loader waits for the kernel before, here at the last moment. The others act on what it loads. */
 LT_DEVICE void load_queries(const paged_call &call, paged_shared &shared, int stage, const piece &own) {
     if (lt_elect())
         lt_arrive_expecting(&shared.loaded[stage], own.rows * ROW_BYTES);
 #pragma unroll 1
     for (int row = threadIdx.x % LT_WARP * call.box_heads; row < own.rows; row += LT_WARP * call.box_heads) {
         unsigned token = (unsigned)(own.first_row + row) / call.heads;
+        lt_wait_for_inputs();
         lt_load_box(stage_address(shared, stage) + row * ROW_BYTES, &call.queries, &shared.loaded[stage], 0,
                     0, own.first_row + row - token * call.heads, token);
     }
+    lt_wait_for_inputs();
+    shared.inputs_ready = true;
 }
 
 /* A tile comes in boxes as large as the pages allow, and page -1 gives zeros. A pair takes turns. */
@@ -145,14 +149,11 @@ LT_DEVICE void fill_stage(const paged_call &call, paged_shared &shared, int stag
     }
 }
 
-/* Returns the lane's page. Only this warp waits for the kernel before, and for the pair's barriers: the
- * others act on what it loads. */
+/* Returns the lane's page. */
 LT_DEVICE int start_loading(const paged_call &call, paged_shared &shared, const share &own) {
     int page = begin_piece(call, shared, own);
     if (call.paired)
-        lt_cluster_wait();
-    lt_wait_for_inputs();
-    shared.inputs_ready = true;
+        lt_cluster_wait(); /* the pair's barriers exist */
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
         fill_stage(call, shared, stage, &page);

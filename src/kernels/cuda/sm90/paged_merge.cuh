@@ -65,9 +65,16 @@ struct split_units {
 
 struct merge_space {
     uint4 vectors[2 * BLOCK_ROWS * ROW_VECTORS + 3 * MAX_TEAMS]; /* [parts][pitch] */
-    float lse[2 * BLOCK_ROWS + 3 * MAX_TEAMS];                   /* [parts][rows] */
+    float lse[THREADS];                                          /* [rows][parts], in powers of two */
+    int largest_lse[BLOCK_ROWS];                                 /* of each row, as ordered_bits */
+    uint4 *outputs[BLOCK_ROWS];
     duty verdict;
 };
+
+/* Between a float's bits and an integer of the same order, either way. */
+LT_DEVICE int ordered_bits(int bits) {
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+}
 
 LT_DEVICE fraction fraction_of(const continued_unit &unit, int part) {
     unsigned pairs = unit.rows * ROW_VECTORS / 2;
@@ -91,83 +98,102 @@ LT_DEVICE const partial &part_of(const paged_call &call, const continued_unit &u
     return call.partials[unit.opener + part * call.team_size][part ? CONTINUES : OPENS];
 }
 
-/* A warp issues its copies one after another, so they are dealt out across the warps. */
-LT_DEVICE void fetch_parts(const paged_call &call, const continued_unit &unit, const fraction &own,
-                           merge_space &space, lt_barrier *copied, int parity) {
-    int part = threadIdx.x % LT_WARP * (THREADS / LT_WARP) + threadIdx.x / LT_WARP;
+/* Where a thread's share of a fraction comes from. A warp issues its bulk copies one after another, so they
+ * are dealt out across the warps. */
+struct sources {
+    int part; /* whose vectors to copy */
+    const uint4 *vectors;
+    int row;          /* whose LSE to read */
+    const float *lse; /* or NULL */
+};
+
+/* Needs no part to be written yet. More parts mean fewer rows, so there is a thread for every LSE. */
+LT_DEVICE sources prepare_fetch(const paged_call &call, const continued_unit &unit, const fraction &own,
+                                merge_space &space) {
+    if (threadIdx.x < own.rows) {
+        space.outputs[threadIdx.x] = (uint4 *)output_row(call, unit.first_row + own.first_row + threadIdx.x);
+        space.largest_lse[threadIdx.x] = ordered_bits(__float_as_int(LT_NO_SCORE));
+    }
+    int part = threadIdx.x % LT_WARP * (THREADS / LT_WARP) + threadIdx.x / LT_WARP,
+        row = threadIdx.x / unit.parts;
+    const float *lse = &part_of(call, unit, threadIdx.x - row * unit.parts).lse[own.first_row + row];
+    return {part, (const uint4 *)part_of(call, unit, part).output + own.first, row,
+            row < own.rows ? lse : nullptr};
+}
+
+LT_DEVICE void fetch(const sources &from, int parts, const fraction &own, merge_space &space,
+                     lt_barrier *copied, int parity) {
+    float lse = from.lse ? __ldcg(from.lse) : 0;
     int bytes = own.count * sizeof(uint4);
-    if (part == 0)
-        lt_arrive_expecting(copied, unit.parts * bytes);
-    if (part < unit.parts && bytes)
-        lt_load_bytes(lt_shared_address(&space.vectors[part * own.pitch()]),
-                      (const uint4 *)part_of(call, unit, part).output + own.first, bytes, copied);
-#pragma unroll 1
-    for (unsigned i = threadIdx.x; i < unit.parts * own.rows; i += THREADS)
-        space.lse[i] = __ldcg(&part_of(call, unit, i / own.rows).lse[own.first_row + i % own.rows]);
+    if (from.part == 0)
+        lt_arrive_expecting(copied, parts * bytes);
+    if (from.part < parts && bytes)
+        lt_load_bytes(lt_shared_address(&space.vectors[from.part * own.pitch()]), from.vectors, bytes,
+                      copied);
+    if (from.lse) {
+        space.lse[threadIdx.x] = lse *= LT_LOG2_E;
+        atomicMax(&space.largest_lse[from.row], ordered_bits(__float_as_int(lse)));
+    }
     __syncthreads();
     lt_wait(copied, parity);
 }
 
-LT_DEVICE void add_vector(float (&sums)[VECTOR], uint4 vector, float weight) {
-    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int i = 0; i < VECTOR / 2; i++) {
-        float2 pair = lt_unpack_bf16(pairs[i]);
-        sums[2 * i] += weight * pair.x;
-        sums[2 * i + 1] += weight * pair.y;
-    }
-}
+/* A weighted sum of vectors. */
+struct vector_sum {
+    float columns[VECTOR], total;
 
-/* Merges one vector, whose first part and its LSE are given, and returns the LSE. Each lane takes two parts
- * at a time, so that their loads overlap. An odd one out repeats with no weight. */
-LT_DEVICE float merge_vector(const fraction &own, int parts, const uint4 *vectors, const float *lse,
-                             uint4 *merged) {
-    int lanes = 1 << own.lane_shift, lane = threadIdx.x & (lanes - 1);
-    float base = LT_NO_SCORE, total = 0, sums[VECTOR] = {};
-#pragma unroll 1
-    for (int part = lane; part < parts; part += 2 * lanes)
-        base = fmaxf(base, fmaxf(lse[part * own.rows], lse[min(part + lanes, parts - 1) * own.rows]));
-#pragma unroll 1
-    for (int distance = lanes / 2; distance; distance /= 2)
-        base = fmaxf(base, __shfl_xor_sync(LT_ALL_LANES, base, distance));
-#pragma unroll 1
-    for (int first = lane; first < parts; first += 2 * lanes) {
+    __device__ void add(uint4 vector, float weight) {
+        const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
-        for (int wanted : {first, first + lanes}) {
-            int part = min(wanted, parts - 1);
-            float weight = lt_fast_exp2((lse[part * own.rows] - base) * LT_LOG2_E) * (part == wanted);
-            add_vector(sums, vectors[part * own.pitch()], weight);
-            total += weight;
+        for (int i = 0; i < VECTOR / 2; i++) {
+            float2 pair = lt_unpack_bf16(pairs[i]);
+            columns[2 * i] += weight * pair.x;
+            columns[2 * i + 1] += weight * pair.y;
+        }
+        total += weight;
+    }
+
+    __device__ void add_lanes(unsigned lanes) {
+#pragma unroll 1
+        while (lanes /= 2) {
+            total += __shfl_xor_sync(LT_ALL_LANES, total, lanes);
+#pragma unroll
+            for (float &column : columns)
+                column += __shfl_xor_sync(LT_ALL_LANES, column, lanes);
         }
     }
-#pragma unroll 1
-    for (int distance = lanes / 2; distance; distance /= 2) {
-        total += __shfl_xor_sync(LT_ALL_LANES, total, distance);
-#pragma unroll
-        for (float &sum : sums)
-            sum += __shfl_xor_sync(LT_ALL_LANES, sum, distance);
+
+    __device__ uint4 mean() const {
+        float inverse = lt_inverse_or_zero(total);
+        auto pair = [&](int i) {
+            return lt_pack_bf16(columns[2 * i] * inverse, columns[2 * i + 1] * inverse);
+        };
+        return {pair(0), pair(1), pair(2), pair(3)};
     }
-    float inverse = lt_inverse_or_zero(total);
-    auto pair = [&](int i) { return lt_pack_bf16(sums[2 * i] * inverse, sums[2 * i + 1] * inverse); };
-    *merged = {pair(0), pair(1), pair(2), pair(3)};
-    return base + __logf(total);
-}
+};
 
 /* The block that has a row's first vector writes its LSE. */
 LT_DEVICE void merge_fraction(const paged_call &call, const continued_unit &unit, const fraction &own,
                               const merge_space &space) {
+    int lanes = 1 << own.lane_shift, lane = threadIdx.x & (lanes - 1);
+    int lane_parts = (unit.parts - lane + lanes - 1) >> own.lane_shift;
 #pragma unroll 1
     for (int at = threadIdx.x >> own.lane_shift; __any_sync(LT_ALL_LANES, at < own.count);
          at += THREADS >> own.lane_shift) {
-        unsigned vector = own.first + min(at, own.count - 1), row = vector / ROW_VECTORS;
-        uint4 merged, *to = (uint4 *)output_row(call, unit.first_row + row) + vector % ROW_VECTORS;
-        float lse = merge_vector(own, unit.parts, &space.vectors[vector - own.first],
-                                 &space.lse[row - own.first_row], &merged);
-        if (at >= own.count || threadIdx.x & ((1 << own.lane_shift) - 1))
+        unsigned vector = own.first + min(at, own.count - 1), row = vector / ROW_VECTORS - own.first_row;
+        const uint4 *vectors = &space.vectors[lane * own.pitch() + vector - own.first];
+        const float *lse = &space.lse[row * unit.parts + lane];
+        float base = __int_as_float(ordered_bits(space.largest_lse[row]));
+        vector_sum sum = {};
+#pragma unroll 4
+        for (int i = 0; i < lane_parts; i++, vectors += lanes * own.pitch(), lse += lanes)
+            sum.add(*vectors, lt_fast_exp2(*lse - base));
+        sum.add_lanes(lanes);
+        if (at >= own.count || lane)
             continue;
-        __stcg(to, merged);
-        if (call.lse && vector % ROW_VECTORS == 0)
-            call.lse[unit.first_row + row] = lse;
+        __stcg(space.outputs[row] + vector % ROW_VECTORS, sum.mean());
+        if (vector % ROW_VECTORS == 0 && call.lse)
+            call.lse[unit.first_row + vector / ROW_VECTORS] = (base + __log2f(sum.total)) * LT_LN_2;
     }
 }
 
@@ -176,26 +202,30 @@ LT_DEVICE void merge_splits(const paged_call &call, const split_units &splits, m
                             lt_barrier *copied) {
     const continued_unit unit = splits.continued;
     bool polling = threadIdx.x == THREADS - LT_WARP;
-    if (threadIdx.x == 0 && splits.opened)
+    if (threadIdx.x == THREADS - 2 * LT_WARP && splits.opened)
         announce_part(call.counters + block_index());
+    if (threadIdx.x == THREADS - 3 * LT_WARP && unit.parts)
+        announce_part(call.counters + unit.opener);
     if (!unit.parts)
         return;
-    fraction next = splits.own;
+    fraction own = splits.own;
+    sources from = prepare_fetch(call, unit, own, space);
     if (polling) {
-        announce_part(call.counters + unit.opener);
         space.verdict = wait_for_parts(call, unit);
         asm volatile("fence.proxy.async.global;" ::: "memory");
     }
     __syncthreads();
-    int fractions = space.verdict == ALL_FRACTIONS ? unit.parts - 1 : space.verdict == OWN_FRACTION;
     unsigned count = polling ? atomicAdd(call.counters + unit.opener, BLOCK_LEFT) : 0;
+    int fractions = space.verdict == ALL_FRACTIONS ? unit.parts - 1 : space.verdict == OWN_FRACTION;
     for (int done = 0; done < fractions; done++) {
-        if (done) {
-            next = fraction_of(unit, done);
+        if (done) { /* the last block's own fraction is the last, so the others are 1 to parts - 2 */
+            __syncthreads();
+            own = fraction_of(unit, done);
+            from = prepare_fetch(call, unit, own, space);
             __syncthreads();
         }
-        fetch_parts(call, unit, next, space, copied, done % 2);
-        merge_fraction(call, unit, next, space);
+        fetch(from, unit.parts, own, space, copied, done % 2);
+        merge_fraction(call, unit, own, space);
     }
     if (polling && count / BLOCK_LEFT % FIELD == unit.parts - 2) /* the last to leave */
         call.counters[unit.opener] = 0;

@@ -101,30 +101,31 @@ LT_DEVICE void lt_pack_weights(uint32_t (&a)[4], const float (&weights)[count], 
 }
 
 /* Writes one of this thread's rows, times `factor`, to `to` if `wanted`. The whole warp calls this. The rows
- * pass through `staging`, 32 * count bytes of the warp's own, so that each lane writes 16 bytes at a time. */
+ * pass through `staging`, 32 * count bytes of the warp's own, so that eight lanes write a whole cache line.
+ */
 template <int count>
 LT_DEVICE void lt_store_row(lt_bf16 *to, const float (&sums)[count], int row, float factor, bool wanted,
                             char *staging) {
-    constexpr int RUNS = count / 16; /* of 32 columns: four 8 x 8 matrices, rotated against bank conflicts */
+    constexpr int VECTORS = count / 4; /* of 16 bytes in a row; permuted against bank conflicts */
     int lane = threadIdx.x % LT_WARP;
-    auto place = [=](int matrix, int line) {
-        return (uint4 *)staging + matrix * 8 + (line + 2 * matrix) % 8;
-    };
+    auto place = [=](int line, int vector) { return (uint4 *)staging + line * VECTORS + (vector ^ line); };
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
+    for (int vector = 0; vector < VECTORS; vector += 4) {
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            int at = 16 * run + 4 * i + 2 * row;
+            int at = 4 * (vector + i) + 2 * row;
             pairs[i] = lt_pack_bf16(sums[at] * factor, sums[at + 1] * factor);
         }
-        lt_store_matrices(lt_shared_address(place(lane / 8, lane % 8) + run * LT_WARP), pairs);
+        lt_store_matrices(lt_shared_address(place(lane % 8, vector % 8 + lane / 8) + vector / 8 * 8), pairs);
     }
     __syncwarp();
-    if (wanted) {
 #pragma unroll
-        for (int run = 0; run < RUNS; run++)
-            __stcg((uint4 *)to + 4 * run + lane % 4, place(lane % 4, lane / 4)[run * LT_WARP]);
+    for (int line : {lane / 8, lane / 8 + 4}) {
+        auto *line_to = (uint4 *)__shfl_sync(LT_ALL_LANES, wanted ? (uint64_t)to : 0, 4 * line);
+#pragma unroll
+        for (int vector = 0; vector < VECTORS && line_to; vector += 8)
+            __stcg(line_to + vector + lane % 8, place(line, lane % 8)[vector]);
     }
     __syncwarp();
 }
