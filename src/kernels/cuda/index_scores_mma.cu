@@ -20,16 +20,9 @@ struct lane_keys {
     float scales[LANE_KEYS];
 };
 
-/* Moved into the fields of a bf16, an e4m3 is 2^120 times too small. */
-LT_DEVICE uint32_t widen_pair(uint32_t bytes, int selector) {
-    uint32_t high = __byte_perm(bytes, 0, selector), pair = (high & 0x80008000u) | (high >> 4 & 0x07f007f0u);
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80u), "r"(0x80008000u));
-    return pair;
-}
-
 LT_DEVICE uint4 widen(uint2 bytes) {
-    return {widen_pair(bytes.x, 0x1404), widen_pair(bytes.x, 0x3424), widen_pair(bytes.y, 0x1404),
-            widen_pair(bytes.y, 0x3424)};
+    return {lt_widen_e4m3_pair(bytes.x, 0), lt_widen_e4m3_pair(bytes.x, 1), lt_widen_e4m3_pair(bytes.y, 0),
+            lt_widen_e4m3_pair(bytes.y, 1)};
 }
 
 /* Positions past the piece's end repeat its last key. */

@@ -32,7 +32,7 @@ LT_DEVICE float convolve(const lt_kda_args &args, const lt_kda_sequence &sequenc
     for (int age = 1; age < LT_KDA_TAPS; age++)
         if (slot >= 0 && age < args.taps)
             *lt_kda_history(args, slot, age, channel) = inputs[age - 1];
-    return sum * lt_kda_sigmoid(sum);
+    return sum * lt_sigmoid(sum);
 }
 
 LT_DEVICE float decay_factor(const lt_kda_args &args, int t, int head, int column) {
@@ -124,8 +124,8 @@ LT_DEVICE void step(const lt_kda_args &args, const lt_kda_sequence &sequence, in
     float beta, gate;
     float *state_row;
     if (role == GATES) {
-        beta = lt_kda_sigmoid(lt_read(args.beta, t, head));
-        gate = args.norm.weight[element] * lt_kda_sigmoid(lt_read(args.gate, t, column));
+        beta = lt_sigmoid(lt_read(args.beta, t, head));
+        gate = args.norm.weight[element] * lt_sigmoid(lt_read(args.gate, t, column));
         state_row = slot < 0 ? nullptr : lt_kda_state_row(args, slot, head, element);
         shared.inputs[role][element] = decay_factor(args, t, head, column);
     } else {

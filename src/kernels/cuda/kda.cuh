@@ -49,10 +49,6 @@ LT_DEVICE float lt_kda_tap(const lt_kda_args &args, int channel, int age) {
     return age < args.taps ? args.convolution[(channel + 1) * args.taps - 1 - age] : 0;
 }
 
-LT_DEVICE float lt_kda_sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
 LT_DEVICE float lt_kda_inverse_length(float squares) {
     return rsqrtf(squares + 1e-6f);
 }

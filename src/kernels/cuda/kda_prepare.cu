@@ -279,7 +279,7 @@ static __global__ void __launch_bounds__(THREADS, 6)
     channel_pair q, k, decay;
     compute_inputs(args, w, q, k, decay, records);
     if (threadIdx.x < WINDOW)
-        shared.beta[lane] = lt_kda_sigmoid(beta);
+        shared.beta[lane] = lt_sigmoid(beta);
     unsigned saved = __ballot_sync(LT_ALL_LANES, slot >= 0), ends = lt_kda_chunk_ends(saved, w.count);
     if ((int)threadIdx.x < w.count)
         *(uint4 *)&records[lane].marks = {(unsigned)slot, saved};

@@ -47,7 +47,7 @@ LT_DEVICE void score_experts(const lt_router &router, const candidates &own) {
         sum = lt_warp_sum(sum);
     }
     for (int e = lane; e < experts; e += LT_WARP) {
-        float score = router.sigmoid ? 1 / (1 + expf(-own.scores[e])) : own.scores[e] / sum;
+        float score = router.sigmoid ? lt_sigmoid(own.scores[e]) : own.scores[e] / sum;
         own.scores[e] = score;
         own.keys[e] = key_of(score + (router.bias ? router.bias[e] : 0));
     }

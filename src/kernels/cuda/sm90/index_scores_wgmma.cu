@@ -109,20 +109,6 @@ LT_DEVICE void produce(shared_memory<FP8, COLUMNS> &shared, const lt_index_work 
     });
 }
 
-#define MULTIPLY_E4M3(n, count, add, operands)                                                     \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
-                 "k32.f32.e4m3.e4m3 {" LT_OPERANDS_##count "}, " operands ", p, 1, 1; }"           \
-                 : LT_SUMS_##count                                                                 \
-                 : "r"((int)accumulate), "l"(a), "l"(b))
-
-template <int count>
-LT_DEVICE void multiply_e4m3(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) {
-    if constexpr (count == 32)
-        MULTIPLY_E4M3(64, 32, "%32", "%33, %34");
-    else
-        MULTIPLY_E4M3(256, 128, "%128", "%129, %130");
-}
-
 /* Starts dots = half a tile of keys times a set of queries. */
 template <bool FP8, int COLUMNS>
 LT_DEVICE void multiply(float (&dots)[COLUMNS / 2], const void *keys, const void *queries) {
@@ -135,7 +121,7 @@ LT_DEVICE void multiply(float (&dots)[COLUMNS / 2], const void *keys, const void
         uint64_t a_step = lt_matrix_at(a, i / STEPS * LT_INDEX_TILE * LT_LINE_BYTES + i % STEPS * STEP_BYTES);
         uint64_t b_step = lt_matrix_at(b, i / STEPS * COLUMNS * LT_LINE_BYTES + i % STEPS * STEP_BYTES);
         if constexpr (FP8)
-            multiply_e4m3(dots, a_step, b_step, i > 0);
+            lt_wgmma_e4m3(dots, a_step, b_step, i > 0);
         else
             lt_wgmma<LT_B_N_BY_K>(dots, a_step, b_step, i > 0);
     }
