@@ -178,6 +178,8 @@ void check_fp8_dense(void) {
     /* Enough tiles for FP8 tensor cores, with partial blocks both ways. */
     check_linear((linear_shape){300, 208, {2312, 136}, LT_E4M3, .norm = true, .nan = true}, RIG_SMALL);
     check_linear((linear_shape){300, 2352, {2312}, LT_E4M3, .norm = true}, RIG_LARGE);
+    /* A bias keeps even many tokens off them. */
+    check_linear((linear_shape){2000, 336, {1000}, LT_E4M3, .bias = true, .nan = true}, RIG_LARGE);
     static const lt_weight sources[] = {{NULL, LT_BF16, 576, 320},
                                         {NULL, LT_F32, 130, 259},
                                         {NULL, LT_BF16, 257, 77},

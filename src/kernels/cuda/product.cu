@@ -3,8 +3,6 @@
 
 /* Every block normalises all tokens for itself, and keeps them in shared memory. */
 enum { FUSED_NORM_TOKENS = 2, FUSED_NORM_COLUMNS = 8192 };
-/* Up to here time goes to reading weights, so rounding activations to e4m3 would gain nothing. */
-enum { FEW_TOKENS = 16 };
 
 bool lt_suits_tensor_cores(const lt_product &product) {
     lt_dtype dtype = product.parts[0].weight.dtype == LT_E4M3 ? LT_E4M3 : LT_BF16;
@@ -36,44 +34,43 @@ static void cut_into_tiles(lt_product &product, lt_product_kernel kernel) {
     }
 }
 
-/* Larger tiles read less through the L2 cache, but there must be enough of them to go round. */
-static bool fills_device(const lt_device *device, lt_product product, lt_product_kernel kernel) {
+unsigned lt_count_tiles(lt_product product, lt_product_kernel kernel) {
     cut_into_tiles(product, kernel);
-    /* With many tokens, FP8 tensor cores on a fifth of the device outrun widening on all of it. */
-    if (kernel.wants_rounded && product.tokens > 64)
-        return 5 * product.tile_count >= (unsigned)device->processors;
-    return 3 * product.tile_count >= 2 * (unsigned)device->processors;
+    return product.tile_count;
+}
+
+/* Larger tiles read less through the L2 cache, but there must be enough of them to go round. */
+static bool fills_device(const lt_device *device, const lt_product &product, lt_product_kernel kernel) {
+    return 3 * lt_count_tiles(product, kernel) >= 2 * (unsigned)device->processors;
 }
 
 /* An expert's weights are read once if its tokens fit a tile, so the tile leaves room above the mean. */
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product) {
     int mean = product.routing.mean_pairs;
-    lt_dtype weights = product.parts[0].weight.dtype;
     if (product.tokens <= 4)
-        return lt_mma_product_kernel(LT_MMA_8_TOKENS, weights);
+        return lt_mma_product_kernel(LT_MMA_8_TOKENS);
     if (mean <= 9)
-        return lt_mma_product_kernel(LT_MMA_16_TOKENS, weights);
-    if ((weights == LT_BF16 || product.tokens > FEW_TOKENS) && lt_suits_wgmma(device, product))
-        return lt_wgmma_product_kernel(weights);
-    return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS, weights);
+        return lt_mma_product_kernel(LT_MMA_16_TOKENS);
+    if (lt_suits_wgmma(device, product))
+        return lt_wgmma_product_kernel();
+    return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
 }
 
 lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
     if (!lt_suits_tensor_cores(product))
         return lt_scalar_product_kernel();
+    if (product.parts[0].weight.dtype == LT_E4M3)
+        return lt_choose_e4m3_kernel(device, product);
     if (product.routing.pairs)
         return choose_for_experts(device, product);
-    lt_dtype weights = product.parts[0].weight.dtype;
-    if (product.tokens > FEW_TOKENS && lt_suits_wgmma(device, product) &&
-        fills_device(device, product, lt_wgmma_product_kernel(weights)))
-        return lt_wgmma_product_kernel(weights);
-    if (product.tokens > 64 &&
-        fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS, weights)))
-        return lt_mma_product_kernel(LT_MMA_128_TOKENS, weights);
-    if (product.tokens > FEW_TOKENS &&
-        fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS, weights)))
-        return lt_mma_product_kernel(LT_MMA_64_TOKENS, weights);
-    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS, weights);
+    if (product.tokens > 16 && lt_suits_wgmma(device, product) &&
+        fills_device(device, product, lt_wgmma_product_kernel()))
+        return lt_wgmma_product_kernel();
+    if (product.tokens > 64 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_128_TOKENS)))
+        return lt_mma_product_kernel(LT_MMA_128_TOKENS);
+    if (product.tokens > 16 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS)))
+        return lt_mma_product_kernel(LT_MMA_64_TOKENS);
+    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS);
 }
 
 void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product) {

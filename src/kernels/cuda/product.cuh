@@ -94,11 +94,17 @@ static inline lt_rows lt_rounded_rows(void *room, int width) {
 /* Replaces the input that all parts share, and its norm, by rounded rows in `room`. */
 void lt_round_input(lt_device *device, lt_product &product, void *room);
 
+/* For choosing. */
+unsigned lt_count_tiles(lt_product product, lt_product_kernel kernel);
+lt_product_kernel lt_choose_e4m3_kernel(const lt_device *device, const lt_product &product);
+
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
 enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
-lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile, lt_dtype weights);
-lt_product_kernel lt_wgmma_product_kernel(lt_dtype weights);
+lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
+lt_product_kernel lt_wgmma_product_kernel();
+enum { LT_WGMMA_ROWS = 256 };
+lt_product_kernel lt_wgmma_e4m3_kernel(int rows); /* LT_WGMMA_ROWS, or half or a quarter of that */
 bool lt_suits_wgmma(const lt_device *device,
                     const lt_product &product); /* given that it suits tensor cores */
 

@@ -2,27 +2,39 @@
  *
  * One warpgroup fills a ring of stages: weights by bulk copy, and inputs row by row, since an expert's tokens
  * are scattered. It runs ahead into the next tile while the other two write theirs out. Each of those two
- * multiplies 64 tokens by all 256 weight rows, and rests if the tile has no tokens for it.
+ * multiplies 64 tokens by all the weight rows, and rests if the tile has no tokens for it.
  *
  * A stage is one line of every row: 64 columns in bf16, or with FP8 a block of 128 and its scales. */
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"
 #include "kernels/cuda/sm90/rounding.cuh"
 
-enum { ROWS = 256, HALF = ROWS / 2, TOKENS = 128, GROUP_TOKENS = 64, STAGES = 4 };
+enum { TOKENS = 128, GROUP_TOKENS = 64, RING_LINES = 1536 };
 enum { CONSUMER_WARPS = 8, WARP_TOKENS = 16, THREADS = 3 * LT_WARPGROUP };
-static_assert((int)HALF == LT_BLOCK && (int)LT_LINE_BYTES == LT_BLOCK,
-              "half a stage of weights has one scale");
+static_assert((int)LT_LINE_BYTES == LT_BLOCK && LT_WGMMA_ROWS == 2 * LT_BLOCK, "a box has one scale");
 
-struct shared_memory {
+/* Weights come in boxes, and the tallest tile has two: its halves. */
+template <bool FP8_, int ROWS_> struct shape {
+    static constexpr bool FP8 = FP8_;
+    static constexpr int ROWS = ROWS_, SUMS = ROWS / 2; /* of a thread */
+    static constexpr int BOXES = ROWS == LT_WGMMA_ROWS ? 2 : 1, BOX_ROWS = ROWS / BOXES;
+    static constexpr int STAGES = RING_LINES / (ROWS + TOKENS);
+    using ring = lt_ring<STAGES>;
+};
+
+struct stage_scales {
+    float weights[2], inputs[TOKENS];
+};
+
+typedef char warp_lines[WARP_TOKENS][LT_LINE_BYTES];
+
+template <typename S> struct shared_memory {
     struct {
-        char weights[ROWS][LT_LINE_BYTES], inputs[TOKENS][LT_LINE_BYTES];
-    } stages[STAGES];
-    char outputs[CONSUMER_WARPS][WARP_TOKENS][LT_LINE_BYTES];
-    struct {
-        float weights[2], inputs[TOKENS];
-    } scales[STAGES];
-    lt_barrier full[STAGES], empty[STAGES];
+        char weights[S::ROWS][LT_LINE_BYTES], inputs[TOKENS][LT_LINE_BYTES];
+    } stages[S::STAGES];
+    warp_lines outputs[CONSUMER_WARPS];
+    stage_scales scales[S::STAGES];
+    lt_barrier full[S::STAGES], empty[S::STAGES];
 };
 
 /* For each part, the weights behind the two halves of a tile. */
@@ -31,9 +43,9 @@ struct weight_maps {
 };
 
 /* Calls work(tile) for each of the block's tiles that has tokens. */
-template <typename Work> LT_DEVICE void for_each_tile(const lt_product &product, Work work) {
+template <typename S, typename Work> LT_DEVICE void for_each_tile(const lt_product &product, Work work) {
     for (unsigned index = blockIdx.x; index < product.tile_count; index += gridDim.x) {
-        lt_tile tile = lt_locate_tile(product, index, ROWS);
+        lt_tile tile = lt_locate_tile(product, index, S::ROWS);
         lt_find_tokens(product, tile, TOKENS);
         tile.count = __shfl_sync(LT_ALL_LANES, tile.count, 0);
         if (tile.count)
@@ -47,8 +59,8 @@ LT_DEVICE void arrive_after_copies(lt_barrier *barrier) {
                  : "memory");
 }
 
-template <bool FP8> LT_DEVICE int row_bytes(const lt_tile &tile) {
-    return tile.part->weight.columns * (FP8 ? 1 : 2);
+template <typename S> LT_DEVICE int row_bytes(const lt_tile &tile) {
+    return tile.part->weight.columns * (S::FP8 ? 1 : 2);
 }
 
 /* Thread i copies the scales of token i. The first two threads also copy those of the weights' halves. */
@@ -58,7 +70,7 @@ struct scale_copier {
     __device__ scale_copier(const lt_product &product, const lt_tile &tile) {
         int target = lt_tile_target(product, tile, min(threadIdx.x, tile.count - 1));
         inputs = lt_rounded_scales(lt_tile_input(tile, target).data, tile.part->weight.columns);
-        weights = lt_tile_scales(tile, ROWS, threadIdx.x == 1);
+        weights = lt_tile_scales(tile, LT_WGMMA_ROWS, threadIdx.x == 1);
     }
 
     LT_DEVICE void copy(float *to, const float *from) {
@@ -66,20 +78,20 @@ struct scale_copier {
                      : "memory");
     }
 
-    __device__ void copy_next(shared_memory &shared, int stage) {
-        copy(&shared.scales[stage].inputs[threadIdx.x], inputs++);
+    __device__ void copy_next(stage_scales &to) {
+        copy(&to.inputs[threadIdx.x], inputs++);
         if (threadIdx.x < 2)
-            copy(&shared.scales[stage].weights[threadIdx.x], weights++);
+            copy(&to.weights[threadIdx.x], weights++);
     }
 };
 
-template <bool FP8>
-LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, shared_memory &shared) {
+template <typename S>
+LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, shared_memory<S> &shared) {
     constexpr int PIECES = LT_LINE_BYTES / 16, ROWS_PER_COPY = LT_WARPGROUP / PIECES,
                   COPIES = TOKENS / ROWS_PER_COPY;
     int own = threadIdx.x % PIECES * 16, row = threadIdx.x / PIECES;
-    lt_ring<STAGES> ring;
-    for_each_tile(product, [&](const lt_tile &tile) {
+    typename S::ring ring;
+    for_each_tile<S>(product, [&](const lt_tile &tile) {
         const char *sources[COPIES];
 #pragma unroll
         for (int i = 0; i < COPIES; i++) {
@@ -88,17 +100,18 @@ LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, share
         }
         scale_copier scales(product, tile);
         const CUtensorMap *halves = maps.halves[tile.part - product.parts];
-        int second_row = tile.first_row + (tile.part->up ? 0 : HALF), bytes = row_bytes<FP8>(tile);
+        int second_row = tile.first_row + (tile.part->up ? 0 : S::BOX_ROWS), bytes = row_bytes<S>(tile);
         for (int first = 0; first < bytes; first += LT_LINE_BYTES, ring.advance()) {
             lt_barrier *full = &shared.full[ring.index];
             uint32_t weights = lt_shared_address(shared.stages[ring.index].weights);
             uint32_t inputs = lt_swizzle(lt_shared_address(&shared.stages[ring.index].inputs[row][own]));
             lt_wait(&shared.empty[ring.index], ring.parity ^ 1);
             if (threadIdx.x == 0) {
-                lt_arrive_expecting(full, ROWS * LT_LINE_BYTES);
+                lt_arrive_expecting(full, S::ROWS * LT_LINE_BYTES);
                 lt_load_box(weights, halves, full, first / 2, tile.first_row, tile.group);
-                lt_load_box(weights + HALF * LT_LINE_BYTES, halves + 1, full, first / 2, second_row,
-                            tile.group);
+                if (S::BOXES == 2)
+                    lt_load_box(weights + S::BOX_ROWS * LT_LINE_BYTES, halves + 1, full, first / 2,
+                                second_row, tile.group);
             }
             bool present = first + own < bytes;
 #pragma unroll
@@ -106,8 +119,8 @@ LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, share
                 if (row + i * ROWS_PER_COPY < tile.count)
                     lt_copy_async(inputs + i * ROWS_PER_COPY * LT_LINE_BYTES,
                                   sources[i] + (present ? first + own : 0), present);
-            if (FP8)
-                scales.copy_next(shared, ring.index);
+            if (S::FP8)
+                scales.copy_next(shared.scales[ring.index]);
             arrive_after_copies(full);
         }
     });
@@ -115,13 +128,14 @@ LT_DEVICE void produce(const lt_product &product, const weight_maps &maps, share
     lt_wait_for_copies<0>();
 }
 
-LT_DEVICE void release(shared_memory &shared, int stage) {
+LT_DEVICE void release(lt_barrier &empty) {
     if (threadIdx.x % LT_WARP == 0)
-        lt_arrive(&shared.empty[stage]);
+        lt_arrive(&empty);
 }
 
 /* Rows of a stage past the tile's tokens hold anything, and their sums are never written. */
-LT_DEVICE void sum_bf16(float (&sums)[HALF], shared_memory &shared, lt_ring<STAGES> &ring, int columns,
+template <typename S>
+LT_DEVICE void sum_bf16(float (&sums)[S::SUMS], shared_memory<S> &shared, typename S::ring &ring, int columns,
                         int first_token) {
     int previous = 0;
     for (int first = 0; first < columns; first += LT_LINE_COLUMNS, ring.advance()) {
@@ -137,20 +151,21 @@ LT_DEVICE void sum_bf16(float (&sums)[HALF], shared_memory &shared, lt_ring<STAG
         lt_wgmma_commit();
         lt_wgmma_wait<1>();
         if (first)
-            release(shared, previous);
+            release(shared.empty[previous]);
         previous = ring.index;
     }
     lt_wgmma_wait<0>();
     lt_pin(sums);
-    release(shared, previous);
+    release(shared.empty[previous]);
 }
 
 /* The tensor cores sum one block of weights at a time, which is then scaled and added in fp32. Meanwhile they
  * work for the other warpgroup. */
-LT_DEVICE void sum_e4m3(float (&sums)[HALF], shared_memory &shared, lt_ring<STAGES> &ring, int columns,
+template <typename S>
+LT_DEVICE void sum_e4m3(float (&sums)[S::SUMS], shared_memory<S> &shared, typename S::ring &ring, int columns,
                         int first_token) {
     int token = first_token + threadIdx.x % LT_WARPGROUP / LT_WARP * WARP_TOKENS + threadIdx.x % LT_WARP / 4;
-    float unscaled[HALF / 2];
+    float unscaled[S::BOX_ROWS / 2];
 #pragma unroll
     for (float &sum : sums)
         sum = 0;
@@ -162,24 +177,24 @@ LT_DEVICE void sum_e4m3(float (&sums)[HALF], shared_memory &shared, lt_ring<STAG
         lt_wait(&shared.full[ring.index], ring.parity);
         lt_fence_async();
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float factors[2] = {scales.weights[half] * scales.inputs[token],
-                                scales.weights[half] * scales.inputs[token + 8]};
+        for (int box = 0; box < S::BOXES; box++) {
+            float factors[2] = {scales.weights[box] * scales.inputs[token],
+                                scales.weights[box] * scales.inputs[token + 8]};
             lt_wgmma_begin();
 #pragma unroll
             for (int k = 0; k < LT_BLOCK; k += 32)
                 lt_wgmma_e4m3(unscaled, lt_matrix_at(inputs, k),
-                              lt_matrix_at(weights, half * HALF * LT_LINE_BYTES + k), k);
+                              lt_matrix_at(weights, box * S::BOX_ROWS * LT_LINE_BYTES + k), k);
             lt_wgmma_commit();
             lt_wgmma_wait<0>();
             lt_pin(unscaled);
-            if (half) {
+            if (box == S::BOXES - 1) {
                 __syncwarp(); /* every lane has its scales */
-                release(shared, ring.index);
+                release(shared.empty[ring.index]);
             }
 #pragma unroll
-            for (int i = 0; i < HALF / 2; i++)
-                sums[half * HALF / 2 + i] += unscaled[i] * factors[i / 2 % 2];
+            for (int i = 0; i < S::BOX_ROWS / 2; i++)
+                sums[box * S::BOX_ROWS / 2 + i] += unscaled[i] * factors[i / 2 % 2];
             lt_pin(sums);
         }
     }
@@ -190,8 +205,6 @@ struct destination {
     lt_rows output; /* from the tile's first row */
     int rows, target;
 };
-
-typedef char warp_lines[WARP_TOKENS][LT_LINE_BYTES];
 
 /* Results go through shared memory a line at a time, so that each token's line leaves in one piece. */
 struct line_writer {
@@ -248,16 +261,16 @@ LT_DEVICE void write_rounded(const destination &to, warp_lines &lines, int block
     int lane = threadIdx.x % LT_WARP;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        float values[HALF / 4], largest = 0;
+        float values[LT_BLOCK / 4], largest = 0;
 #pragma unroll
-        for (int i = 0; i < HALF / 4; i++) {
+        for (int i = 0; i < LT_BLOCK / 4; i++) {
             values[i] = value(i / 2 * 4 + 2 * half + i % 2);
             largest = fmaxf(largest, fabsf(values[i]));
         }
         float scale = lt_block_scale(lt_warp_max(largest, 4)), inverse = 1 / scale;
         int token = 8 * half + lane / 4, target = __shfl_sync(LT_ALL_LANES, to.target, token);
 #pragma unroll
-        for (int i = 0; i < HALF / 4; i += 2)
+        for (int i = 0; i < LT_BLOCK / 4; i += 2)
             *(uint16_t *)(lines[0] + (lt_swizzle(token * LT_LINE_BYTES + lane % 4 * 2) ^ 4 * i)) =
                 lt_pack_e4m3(values[i] * inverse, values[i + 1] * inverse);
         if (target >= 0 && lane % 4 == 0)
@@ -266,14 +279,15 @@ LT_DEVICE void write_rounded(const destination &to, warp_lines &lines, int block
     line_writer(to, lines, 1).flush(0);
 }
 
-LT_DEVICE void write_fp32(const destination &to, const float (&sums)[HALF], bool accumulate) {
+template <int SUMS>
+LT_DEVICE void write_fp32(const destination &to, const float (&sums)[SUMS], bool accumulate) {
     int lane = threadIdx.x % LT_WARP;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         int target = __shfl_sync(LT_ALL_LANES, to.target, 8 * half + lane / 4);
         float2 *output = (float2 *)((float *)to.output.data + target * to.output.stride) + lane % 4;
 #pragma unroll
-        for (int i = 0; i < HALF; i += 4) {
+        for (int i = 0; i < SUMS; i += 4) {
             float2 pair = {sums[i + 2 * half], sums[i + 2 * half + 1]};
             if (target >= 0 && 2 * i < to.rows) {
                 if (accumulate)
@@ -285,45 +299,47 @@ LT_DEVICE void write_fp32(const destination &to, const float (&sums)[HALF], bool
     }
 }
 
-template <bool FP8> LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int warp) {
+template <typename S> LT_DEVICE void consume(const lt_product &product, shared_memory<S> &shared, int warp) {
     int first_token = warp / LT_WARPGROUP_WARPS * GROUP_TOKENS, token = warp * WARP_TOKENS + threadIdx.x % 16;
-    lt_ring<STAGES> ring;
-    for_each_tile(product, [&](const lt_tile &tile) {
+    typename S::ring ring;
+    for_each_tile<S>(product, [&](const lt_tile &tile) {
         const lt_product_part &part = *tile.part;
         if (first_token >= tile.count) {
-            for (int first = 0; first < row_bytes<FP8>(tile); first += LT_LINE_BYTES, ring.advance()) {
+            for (int first = 0; first < row_bytes<S>(tile); first += LT_LINE_BYTES, ring.advance()) {
                 lt_wait(&shared.full[ring.index], ring.parity);
                 __syncwarp();
-                release(shared, ring.index);
+                release(shared.empty[ring.index]);
             }
             return;
         }
         destination to = {lt_rows_at(part.output, 0, tile.group * part.output_step + tile.first_row),
                           part.weight.rows - tile.first_row,
                           token < tile.count ? lt_tile_target(product, tile, token) : -1};
-        float sums[HALF];
-        if (FP8)
+        float sums[S::SUMS];
+        if constexpr (S::FP8)
             sum_e4m3(sums, shared, ring, part.weight.columns, first_token);
         else
             sum_bf16(sums, shared, ring, part.weight.columns, first_token);
-        auto gated = [&](int i) { return lt_swiglu(sums[i], sums[i + HALF / 2], part.limit); };
-        if (FP8 && part.output.dtype == LT_E4M3)
-            write_rounded(to, shared.outputs[warp], tile.first_row / LT_BLOCK, gated);
-        else if (part.up)
-            write_bf16<HALF>(to, shared.outputs[warp], gated);
-        else if (part.output.dtype == LT_BF16)
-            write_bf16<ROWS>(to, shared.outputs[warp], [&](int i) { return sums[i]; });
+        auto gated = [&](int i) { return lt_swiglu(sums[i], sums[i + S::SUMS / 2], part.limit); };
+        if constexpr (S::BOXES == 2) {
+            if (S::FP8 && part.output.dtype == LT_E4M3)
+                return write_rounded(to, shared.outputs[warp], tile.first_row / LT_BLOCK, gated);
+            if (part.up)
+                return write_bf16<S::BOX_ROWS>(to, shared.outputs[warp], gated);
+        }
+        if (part.output.dtype == LT_BF16)
+            write_bf16<S::ROWS>(to, shared.outputs[warp], [&](int i) { return sums[i]; });
         else
             write_fp32(to, sums, product.accumulate);
     });
 }
 
-template <bool FP8>
+template <typename S>
 static __global__ void __launch_bounds__(THREADS, 1)
     multiply(const __grid_constant__ lt_product product, const __grid_constant__ weight_maps maps) {
     extern __shared__ __align__(LT_ATOM_BYTES) char memory[];
-    shared_memory &shared = *(shared_memory *)memory;
-    if (threadIdx.x < STAGES) {
+    auto &shared = *(shared_memory<S> *)memory;
+    if (threadIdx.x < S::STAGES) {
         lt_barrier_init(&shared.full[threadIdx.x], LT_WARPGROUP + 1);
         lt_barrier_init(&shared.empty[threadIdx.x], CONSUMER_WARPS);
         lt_publish_barriers();
@@ -333,15 +349,16 @@ static __global__ void __launch_bounds__(THREADS, 1)
     lt_let_next_start();
     int warp = lt_warp_index();
     if (warp < LT_WARPGROUP_WARPS) {
-        lt_give_registers<FP8 ? 56 : 72>();
-        produce<FP8>(product, maps, shared);
+        lt_give_registers<S::FP8 ? 56 : 72>();
+        produce<S>(product, maps, shared);
     } else {
-        lt_take_registers<FP8 ? 224 : 216>();
-        consume<FP8>(product, shared, warp - LT_WARPGROUP_WARPS);
+        lt_take_registers<S::FP8 ? 224 : 216>();
+        consume<S>(product, shared, warp - LT_WARPGROUP_WARPS);
     }
 }
 
 /* A map only moves bytes, so two e4m3 pass for one of its bf16. */
+template <typename S>
 static bool map_weights(lt_device *device, const lt_product_part &part, const void *data, CUtensorMap *map) {
     uint64_t size = lt_dtype_bytes(part.weight.dtype), bytes = part.weight.columns * size,
              rows = part.weight.rows;
@@ -349,21 +366,21 @@ static bool map_weights(lt_device *device, const lt_product_part &part, const vo
                              3,
                              {bytes / sizeof(lt_bf16), rows, (uint64_t)part.groups},
                              {bytes, part.groups > 1 ? part.weight_step * size : rows * bytes},
-                             {LT_LINE_COLUMNS, HALF, 1},
+                             {LT_LINE_COLUMNS, S::BOX_ROWS, 1},
                              CU_TENSOR_MAP_SWIZZLE_128B};
     return lt_cuda_tensor_map(device, &tensor, map);
 }
 
-template <bool FP8> static void launch(lt_device *device, const lt_product &product) {
+template <typename S> static void launch(lt_device *device, const lt_product &product) {
     weight_maps maps = {};
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
-        if (!map_weights(device, part, part.weight.data, &maps.halves[p][0]) ||
-            !map_weights(device, part, part.up ? part.up : part.weight.data, &maps.halves[p][1]))
+        if (!map_weights<S>(device, part, part.weight.data, &maps.halves[p][0]) ||
+            !map_weights<S>(device, part, part.up ? part.up : part.weight.data, &maps.halves[p][1]))
             return;
     }
     unsigned blocks = LT_MIN(product.tile_count, (unsigned)device->processors);
-    lt_launch(device, multiply<FP8>, {blocks, THREADS, sizeof(shared_memory)}, product, maps);
+    lt_launch(device, multiply<S>, {blocks, THREADS, sizeof(shared_memory<S>)}, product, maps);
 }
 
 bool lt_suits_wgmma(const lt_device *device, const lt_product &product) {
@@ -375,7 +392,17 @@ bool lt_suits_wgmma(const lt_device *device, const lt_product &product) {
     return device->compute_capability == 90;
 }
 
-lt_product_kernel lt_wgmma_product_kernel(lt_dtype weights) {
-    bool fp8 = weights == LT_E4M3;
-    return {ROWS, TOKENS, fp8 ? launch<true> : launch<false>, fp8};
+template <typename S> static lt_product_kernel kernel_for() {
+    return {S::ROWS, TOKENS, launch<S>, S::FP8};
+}
+
+lt_product_kernel lt_wgmma_product_kernel() {
+    return kernel_for<shape<false, LT_WGMMA_ROWS>>();
+}
+
+lt_product_kernel lt_wgmma_e4m3_kernel(int rows) {
+    if (rows == LT_WGMMA_ROWS)
+        return kernel_for<shape<true, LT_WGMMA_ROWS>>();
+    return rows == LT_WGMMA_ROWS / 2 ? kernel_for<shape<true, LT_WGMMA_ROWS / 2>>()
+                                     : kernel_for<shape<true, LT_WGMMA_ROWS / 4>>();
 }

@@ -1,0 +1,358 @@
+/* Products on the bf16 tensor cores of sm_80 and later, one tile for each block.
+ *
+ * Weights are the 16-row operand of the instruction and tokens the 8-row one, so few tokens waste little.
+ * Both stream through a ring of stages in shared memory. Tiles for few tokens are short and deep, and their
+ * warps split the columns: that gives even a small weight enough blocks, each with most of its bytes in
+ * flight at once. A block fills its ring with weights before it waits for the kernel that computes its input.
+ *
+ * Weights in e4m3 stay so in the ring. They are widened in registers, which is exact, and their scales
+ * multiply the sums in fp32. */
+#ifndef LT_KERNELS_CUDA_PRODUCT_MMA_CUH
+#define LT_KERNELS_CUDA_PRODUCT_MMA_CUH
+
+#include "kernels/cuda/octets.cuh"
+#include "kernels/cuda/product.cuh"
+
+enum { WARPS = 8, THREADS = WARPS * LT_WARP };
+
+/* One operand's rows in a stage, made of 16-byte pieces. An XOR spreads the rows over the banks, for readers
+ * that take SPREAD neighbouring pieces of each. */
+template <int COLUMNS, int ELEMENT_BYTES_, int SPREAD> struct stage_rows {
+    static constexpr int ELEMENT_BYTES = ELEMENT_BYTES_, ROW_BYTES = COLUMNS * ELEMENT_BYTES;
+    static constexpr int PIECES = ROW_BYTES / 16;
+    static_assert(PIECES >= 8, "the XOR stays within a row");
+
+    LT_DEVICE unsigned swizzle(unsigned row) {
+        return row * SPREAD % 8;
+    }
+
+    LT_DEVICE unsigned offset(unsigned row, unsigned piece) {
+        return row * ROW_BYTES + (piece ^ swizzle(row)) * 16;
+    }
+};
+
+/* A stage holds COLUMNS columns of the tile. The warps form a ROW_WARPS x TOKEN_WARPS x COLUMN_WARPS grid. */
+template <lt_dtype WEIGHTS, int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_,
+          int TOKEN_WARPS_>
+struct tiling {
+    static constexpr bool FP8 = WEIGHTS == LT_E4M3;
+    static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, COLUMNS = COLUMNS_, STAGES = STAGES_;
+    static constexpr int ROW_WARPS = ROW_WARPS_, TOKEN_WARPS = TOKEN_WARPS_;
+    static constexpr int COLUMN_WARPS = WARPS / ROW_WARPS / TOKEN_WARPS,
+                         SLICE_COLUMNS = COLUMNS / COLUMN_WARPS;
+    static constexpr int ROW_FRAGMENTS = ROWS / ROW_WARPS / 16, TOKEN_FRAGMENTS = TOKENS / TOKEN_WARPS / 8;
+    static constexpr int SUM_PITCH = ROWS + 4;
+    static constexpr bool FUSES_NORM = TOKENS == 8;
+    /* That a multiprocessor should hold, which bounds registers. With FP8 a thread has two sets of sums. */
+    static constexpr int BLOCKS = TOKENS <= 16 ? 4 : FP8 && ROW_FRAGMENTS * TOKEN_FRAGMENTS > 8 ? 1 : 2;
+    using weight_rows = stage_rows<COLUMNS, FP8 ? 1 : 2, 1>;
+    using input_rows = stage_rows<COLUMNS, 2, FP8 ? 2 : 1>;
+};
+
+/* Shared memory is the weights' ring, then the inputs'. A normalised input has a stage for every step. */
+struct ring_layout {
+    int input_offset; /* bytes */
+    int token_rows;   /* in a stage: no tile has more tokens */
+};
+
+LT_DEVICE uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+/* lt_copy_async to `line` ^ `swizzle`. The XOR must come last: if ptxas 13.0 can fold an addition into the
+ * address of a copy with a policy, it emits an illegal instruction. */
+LT_DEVICE void copy_with_policy(uint32_t line, uint32_t swizzle, const void *from, bool present,
+                                uint64_t policy) {
+    asm volatile("{ .reg .b32 to; xor.b32 to, %0, %1;"
+                 "cp.async.cg.shared.global.L2::cache_hint [to], [%2], 16, %3, %4; }" ::"r"(line),
+                 "r"(swizzle), "l"(from), "r"(present ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
+/* One thread's share in filling a ring whose stages have up to ROWS rows, laid out as R. */
+template <typename R, int ROWS, int STAGES> struct ring_filler {
+    static constexpr int ROWS_PER_COPY = THREADS / R::PIECES; /* when each thread copies one piece */
+    static constexpr int COPIES = (ROWS + ROWS_PER_COPY - 1) / ROWS_PER_COPY;
+    const char *sources[COPIES];
+    uint32_t ring;
+    int stage_bytes, rows, source_bytes;
+    uint64_t policy;
+
+    template <typename Source>
+    __device__ ring_filler(uint32_t ring, int capacity, int rows, int columns, bool read_once, Source source)
+        : ring(ring), stage_bytes(capacity * R::ROW_BYTES), rows(rows),
+          source_bytes(columns * R::ELEMENT_BYTES), policy(cache_policy(read_once)) {
+#pragma unroll
+        for (int i = 0; i < COPIES; i++)
+            sources[i] = has(i) ? (const char *)source(row(i)) : NULL;
+    }
+
+    LT_DEVICE unsigned row(int copy) {
+        __builtin_assume(threadIdx.x < THREADS);
+        return threadIdx.x / R::PIECES + copy * ROWS_PER_COPY;
+    }
+
+    __device__ __forceinline__ bool has(int copy) const {
+        return row(copy) < rows;
+    }
+
+    __device__ __forceinline__ void fill(unsigned step) const {
+        if (step * R::ROW_BYTES >= source_bytes)
+            return;
+        unsigned own = threadIdx.x % R::PIECES * 16, byte = step * R::ROW_BYTES + own;
+        uint32_t first = ring + step % STAGES * stage_bytes + own;
+        bool present = byte < source_bytes;
+#pragma unroll
+        for (int i = 0; i < COPIES; i++)
+            if (has(i))
+                copy_with_policy(first + row(i) * R::ROW_BYTES, R::swizzle(row(i)) * 16,
+                                 sources[i] + (present ? byte : 0), present, policy);
+    }
+};
+
+/* A warp's scales in each step, fetched a step ahead: x for the first eight rows of each of its fragments,
+ * and y for the others. */
+template <typename T> struct scale_reader {
+    static_assert(!T::FP8 || LT_BLOCK % T::SLICE_COLUMNS == 0, "a slice lies within a block");
+    static_assert(T::ROW_WARPS > 1 || T::ROWS == 16, "only a tile's one fragment may span both its halves");
+    const float *upper, *lower;
+    unsigned column, last_column;
+    float2 ahead = {};
+
+    __device__ scale_reader(const lt_tile &tile, int first_row, int slice)
+        : upper(lt_tile_scales(tile, T::ROWS, first_row >= T::ROWS / 2)),
+          lower(T::ROWS == 16 ? lt_tile_scales(tile, T::ROWS, true) : upper),
+          column(slice * T::SLICE_COLUMNS), last_column(tile.part->weight.columns - 1) {
+        next();
+    }
+
+    __device__ __forceinline__ float2 next() {
+        float2 scales = ahead;
+        unsigned block = min(column, last_column) / LT_BLOCK;
+        if (T::FP8)
+            ahead = {__ldg(upper + block), __ldg(lower + block)};
+        column += T::COLUMNS;
+        return scales;
+    }
+};
+
+/* One warp's part of the tile. */
+template <typename T> struct warp_sums {
+    using fragments = float[T::ROW_FRAGMENTS][T::TOKEN_FRAGMENTS][4];
+    fragments sums = {};
+    unsigned lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+    int first_row = warp % T::ROW_WARPS * T::ROW_FRAGMENTS * 16;
+    int first_token = warp / T::ROW_WARPS % T::TOKEN_WARPS * T::TOKEN_FRAGMENTS * 8;
+    int slice = warp / (T::ROW_WARPS * T::TOKEN_WARPS); /* of a stage's columns */
+
+    /* Tokens past `count` read the last one's row. A token's sums depend on no other's. */
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, float2 scales) {
+        if (first_token >= count)
+            return;
+        fragments unscaled = {};
+#pragma unroll
+        for (int k = 0; k < T::SLICE_COLUMNS; k += 32) {
+            if constexpr (T::FP8)
+                add_e4m3(unscaled, weights, inputs, count, slice * T::SLICE_COLUMNS + k);
+            else
+                add_bf16(weights, inputs, count, slice * T::SLICE_COLUMNS + k);
+        }
+        if constexpr (T::FP8)
+            add_scaled(unscaled, scales);
+    }
+
+    __device__ __forceinline__ void add_scaled(const fragments &unscaled, float2 scales) {
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++)
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    sums[r][t][i] += unscaled[r][t][i] * (i < 2 ? scales.x : scales.y);
+    }
+
+    /* Pieces `piece` and `piece` + 1 of the 16 rows of fragment r. */
+    __device__ __forceinline__ void load_weights(uint32_t (&to)[4], uint32_t weights, int r,
+                                                 int piece) const {
+        lt_load_matrices(to, weights + (first_row + 16 * r) * T::weight_rows::ROW_BYTES +
+                                 T::weight_rows::offset(lane % 16, piece + lane / 16));
+    }
+
+    /* These two add 32 columns. */
+    __device__ __forceinline__ void add_bf16(uint32_t weights, uint32_t inputs, int count, unsigned column) {
+        uint32_t a[4], b[T::TOKEN_FRAGMENTS][4];
+#pragma unroll
+        for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+            lt_load_matrices(b[t],
+                             inputs + T::input_rows::offset(min(first_token + 8 * t + lane % 8, count - 1),
+                                                            column / 8 + lane / 8));
+#pragma unroll
+        for (int half = 0; half < 4; half += 2)
+#pragma unroll
+            for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
+                load_weights(a, weights, r, column / 8 + half);
+#pragma unroll
+                for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                    lt_mma(sums[r][t], a, b[t][half], b[t][half + 1]);
+            }
+    }
+
+    /* A lane gets four neighbouring bytes of a row, where lt_mma expects two pairs that lie eight columns
+     * apart. A sum does not care, as long as the lane takes the same four columns of the input. */
+    __device__ __forceinline__ void add_e4m3(fragments &to, uint32_t weights, uint32_t inputs, int count,
+                                             unsigned column) {
+        using R = typename T::input_rows;
+        uint32_t bytes[T::ROW_FRAGMENTS][4];
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++)
+            load_weights(bytes[r], weights, r, column / 16);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint32_t a[T::ROW_FRAGMENTS][4];
+#pragma unroll
+            for (int i = 0; i < 4 * T::ROW_FRAGMENTS; i++)
+                a[i / 4][i % 4] = lt_widen_e4m3_pair(bytes[i / 4][2 * half + i % 2], i / 2 % 2);
+            uint32_t own = inputs + ((2 * column + 32 * half + lane % 4 * 8) ^ R::swizzle(lane / 4) * 16);
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++) {
+                unsigned token = min(first_token + 8 * t + lane / 4, count - 1);
+                uint2 b = *(const uint2 *)__cvta_shared_to_generic(own + token * R::ROW_BYTES);
+#pragma unroll
+                for (int r = 0; r < T::ROW_FRAGMENTS; r++)
+                    lt_mma(to[r][t], a[r], b.x, b.y);
+            }
+        }
+    }
+
+    /* `to` is [COLUMN_WARPS][count][SUM_PITCH]. */
+    __device__ __forceinline__ void store(float *to, int count) const {
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++)
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    int token = first_token + 8 * t + lane % 4 * 2 + i % 2;
+                    int row = first_row + 16 * r + lane / 4 + i / 2 * 8;
+                    if (token < count)
+                        to[(slice * count + token) * T::SUM_PITCH + row] = sums[r][t][i];
+                }
+    }
+};
+
+/* Waits for the input, then writes all of it, normalised, as consecutive stages. */
+template <typename T> LT_DEVICE void normalize_inputs(const lt_product &product, char *stages) {
+    const lt_product_part &part = product.parts[0];
+    int columns = part.weight.columns, padded = (columns + T::COLUMNS - 1) / T::COLUMNS * T::COLUMNS;
+    lt_normalizer<THREADS, 1> normalizer(product.norm, columns);
+    lt_wait_for_inputs();
+    for (int token = 0; token < product.tokens; token++) {
+        auto place = [&](int column) -> uint4 & {
+            return *(uint4 *)(stages + column / T::COLUMNS * product.tokens * T::input_rows::ROW_BYTES +
+                              T::input_rows::offset(token, column % T::COLUMNS / LT_OCTET));
+        };
+        for (int column = columns + threadIdx.x * LT_OCTET; column < padded; column += THREADS * LT_OCTET)
+            place(column) = {};
+        normalizer.run(lt_rows_at(part.input, token, 0), [&](int column, const float(&values)[LT_OCTET]) {
+            place(column) = lt_pack_octet(values);
+        });
+    }
+}
+
+template <typename T>
+static __global__ void __launch_bounds__(THREADS, T::BLOCKS)
+    multiply(const __grid_constant__ lt_product product, ring_layout layout) {
+    extern __shared__ __align__(128) char rings[];
+    __shared__ int targets[T::TOKENS];
+    bool unsettled = product.routing.pairs && !product.routing.settled;
+    if (!unsettled)
+        lt_let_next_start();
+    lt_tile tile = lt_locate_tile(product, blockIdx.x, T::ROWS);
+    if (unsettled && tile.part->pairs_per_input)
+        lt_wait_for_inputs();
+    lt_find_tokens(product, tile, T::TOKENS);
+    if (!tile.count) {
+        lt_wait_for_inputs();
+        return;
+    }
+
+    int columns = tile.part->weight.columns;
+    bool read_once = tile.part->pairs_per_input || product.tokens <= T::TOKENS;
+    lt_tile_weights<T::ROWS> rows(tile, T::weight_rows::ELEMENT_BYTES);
+    ring_filler<typename T::weight_rows, T::ROWS, T::STAGES> weights(lt_shared_address(rings), T::ROWS,
+                                                                     T::ROWS, columns, read_once, rows);
+
+#pragma unroll
+    for (int step = 0; step < T::STAGES; step++)
+        weights.fill(step);
+    warp_sums<T> own;
+    scale_reader<T> scales(tile, own.first_row, own.slice);
+    if (threadIdx.x < tile.count)
+        targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
+    __syncthreads();
+    bool normalized = T::FUSES_NORM && product.norm.weight;
+    ring_filler<typename T::input_rows, T::TOKENS, T::STAGES> inputs(
+        weights.ring + layout.input_offset, layout.token_rows, normalized ? 0 : tile.count, columns, false,
+        [&](int i) { return lt_tile_input(tile, targets[i]).data; });
+    if (normalized)
+        normalize_inputs<T>(product, rings + layout.input_offset);
+    else
+        lt_wait_for_inputs();
+    if (unsettled)
+        lt_let_next_start();
+#pragma unroll
+    for (int step = 0; step < T::STAGES; step++) {
+        inputs.fill(step);
+        lt_commit_copies();
+    }
+
+    for (unsigned step = 0; step * T::COLUMNS < columns; step++) {
+        unsigned stage = step % T::STAGES;
+        lt_wait_for_copies<T::STAGES - 1>();
+        __syncthreads();
+        own.add(weights.ring + stage * weights.stage_bytes,
+                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count, scales.next());
+        __syncthreads();
+        weights.fill(step + T::STAGES);
+        inputs.fill(step + T::STAGES);
+        lt_commit_copies();
+    }
+
+    float *sums = (float *)rings;
+    own.store(sums, tile.count);
+    __syncthreads();
+    lt_write_tile<T::ROWS>(product, tile, targets, [&](int i, int row) {
+        float sum = 0;
+#pragma unroll
+        for (int slice = 0; slice < T::COLUMN_WARPS; slice++)
+            sum += sums[(slice * tile.count + i) * T::SUM_PITCH + row];
+        return sum;
+    });
+}
+
+/* Blocks take no more shared memory than they use, which leaves room for the next kernel's to start. */
+template <typename T> static void launch(lt_device *device, const lt_product &product) {
+    int steps = 0;
+    for (int p = 0; p < product.part_count; p++)
+        steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
+    int stages = LT_MIN(steps, T::STAGES);
+    ring_layout layout = {stages * T::ROWS * T::weight_rows::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
+    size_t input_bytes =
+        (product.norm.weight ? steps : stages) * layout.token_rows * T::input_rows::ROW_BYTES;
+    size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);
+    lt_launch(device, multiply<T>,
+              {product.tile_count, THREADS, LT_MAX(layout.input_offset + input_bytes, sum_bytes)}, product,
+              layout);
+}
+
+/* No tiling may need more than 96 KiB, which every GPU from sm_80 on can give a block. */
+template <typename T> static lt_product_kernel kernel_for() {
+    return {T::ROWS, T::TOKENS, launch<T>};
+}
+
+#endif
