@@ -90,7 +90,7 @@ def draw_sparse_context(results: Json) -> Figure:
         axes.annotate(f"{attention} {times[-1]:.2f}", end, (7, -3), textcoords="offset points", color=color)
     axes.set_title(
         f"One decode step on {results['device']}\n"
-        f"DeepSeek-V3.2 cut to {results['layers']} layers, batch {results['batch_size']}",
+        f"DeepSeek-V3.2 cut to {results['layers']} layers, {results['batch_size']} requests on one prompt",
         loc="left",
     )
     axes.set_xticks(contexts, [f"{context:g}K" for context in contexts])

@@ -4,7 +4,8 @@
     python bench/plot.py --results bench/results/sparse_context.json --output docs/sparse-context.svg
 
 FOLDER needs only DeepSeek-V3.2's config.json, since the weights are dummies. The dense model is the same
-config read as DeepSeek-V3, which differs in having no indexer.
+config read as DeepSeek-V3, which differs in having no indexer. The requests share their context, so
+that it is computed once.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import json
 from harness import Json, count, make_parser, run_for_json, save
 
 MODEL_TYPES = {"sparse": "deepseek_v32", "dense": "deepseek_v3"}
-CONTEXTS = [1024 * k for k in (4, 16, 32, 64, 96, 128, 160)]
+CONTEXTS = [1024 * k for k in (4, 32, 80, 160)]
 
 
 def time_decoding(options: argparse.Namespace, flags: list[str], model_type: str, context: int) -> Json:
@@ -27,6 +28,7 @@ def time_decoding(options: argparse.Namespace, flags: list[str], model_type: str
         f"--batch-size={options.batch_size}",
         f"--max-num-seqs={options.batch_size}",
         f"--depth={context - 1 - options.output_len}",
+        "--shared-prefix",
         "--input-len=1",
         f"--output-len={options.output_len}",
         f"--num-iters={options.num_iters}",
@@ -40,9 +42,9 @@ def main() -> None:
     parser.add_argument("model", help="a folder or repository with a config.json of type deepseek_v32")
     parser.add_argument("--contexts", type=count, nargs="+", default=CONTEXTS, metavar="TOKENS")
     parser.add_argument("--layers", type=count, default=4)
-    parser.add_argument("--batch-size", type=count, default=1)
+    parser.add_argument("--batch-size", type=count, default=32)
     parser.add_argument("--output-len", type=count, default=32, help="steps in each timed run")
-    parser.add_argument("--num-iters", type=count, default=2, help="timed runs at each context")
+    parser.add_argument("--num-iters", type=count, default=1, help="timed runs at each context")
     options, flags = parser.parse_known_args()
     if not 2 <= options.output_len < min(options.contexts):
         parser.error("--output-len must be at least 2, and less than every context")

@@ -17,6 +17,7 @@ static const int PERCENTILES[] = {10, 25, 50, 75, 90, 99};
 typedef struct settings {
     const char *model, *output_json;
     int64_t input_len, output_len, batch_size, depth, iterations, warmups;
+    bool shared_prefix;
 } settings;
 
 /* Sums over the timed iterations. Decoding is timed only once every prompt of the batch is done, so that no
@@ -59,6 +60,8 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
         {"batch-size", "N", "Requests in the batch.", .integer = &s->batch_size, .min = 1, .max = 65536},
         {"depth", "N", "Tokens that each request already has in the cache.", .integer = &s->depth,
          .max = 1e8},
+        {"shared-prefix", NULL, "The requests share those tokens, so a large batch is quick to fill.",
+         .on = &s->shared_prefix},
         {"num-iters", "N", "Batches to time.", .integer = &s->iterations, .min = 1, .max = 1e6},
         {"num-iters-warmup", "N", "Batches to run before those.", .integer = &s->warmups, .max = 1e6},
         {"output-json", "FILE", "Also write the results to this file.", .text = &s->output_json},
@@ -67,6 +70,8 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
     if (s->depth && !call->options->enable_prefix_caching)
         return LT_FAIL(error, LATENS_INVALID,
                        "--depth needs the prefix cache; drop --no-enable-prefix-caching");
+    if (s->shared_prefix && !s->depth)
+        return LT_FAIL(error, LATENS_INVALID, "--shared-prefix needs a --depth to share");
     return LATENS_OK;
 }
 
@@ -76,15 +81,19 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
  */
 static void draw_prompts(bench *b, int64_t round) {
     int64_t depth = b->settings.depth, length = depth + b->settings.input_len;
+    int64_t rounds = b->settings.warmups + b->settings.iterations + 1;
     uint64_t vocabulary = (uint64_t)latens_engine_describe(b->engine)->vocab_size;
     for (int64_t i = 0; i < b->settings.batch_size * length; i++) {
-        uint64_t seed = i % length < depth ? 0 : lt_mix64((uint64_t)round);
-        uint64_t random = i % length == depth ? (uint64_t)(round + i / length) : lt_mix64(seed + (uint64_t)i);
+        int64_t position = i % length, serial = round + i / length * rounds;
+        uint64_t seed = position < depth ? 0 : lt_mix64((uint64_t)round);
+        int64_t source = position < depth && b->settings.shared_prefix ? position : i;
+        uint64_t random = position == depth ? (uint64_t)serial : lt_mix64(seed + (uint64_t)source);
         b->prompts[i] = (int32_t)(random % vocabulary);
     }
 }
 
-static latens_status submit_batch(bench *b, int64_t input_len, int64_t output_len, latens_error *error) {
+static latens_status submit_batch(bench *b, int64_t requests, int64_t input_len, int64_t output_len,
+                                  latens_error *error) {
     const settings *s = &b->settings;
     latens_request request;
     latens_request_init(b->engine, &request, sizeof request);
@@ -94,10 +103,10 @@ static latens_status submit_batch(bench *b, int64_t input_len, int64_t output_le
     request.temperature = request.top_p = request.repetition_penalty = 1; /* as vLLM's benchmark samples */
     request.min_p = 0;
     request.top_k = 0;
-    for (int64_t i = 0; i < s->batch_size; i++) {
+    for (int64_t i = 0; i < requests; i++) {
         char salt[24]; /* keeps requests from sharing a prefix by chance */
         request.cache_salt = salt;
-        request.cache_salt_length = (size_t)snprintf(salt, sizeof salt, "%" PRId64, i);
+        request.cache_salt_length = (size_t)snprintf(salt, sizeof salt, "%" PRId64, s->shared_prefix ? 0 : i);
         request.prompt = b->prompts + i * (s->depth + s->input_len);
         request.user = &b->marks[i];
         b->marks[i] = (mark){0};
@@ -132,9 +141,9 @@ static latens_status check_output(const latens_output *output, int64_t cached, l
 }
 
 /* Waits for a batch whose requests should each find `cached` tokens in the cache. */
-static latens_status collect_batch(bench *b, int64_t cached, double start, totals *sums,
+static latens_status collect_batch(bench *b, int64_t requests, int64_t cached, double start, totals *sums,
                                    latens_error *error) {
-    int64_t prefilling = b->settings.batch_size, running = prefilling;
+    int64_t prefilling = requests, running = requests;
     latens_stats before = {.size = sizeof before}, after = before;
     latens_status status = LATENS_OK;
     while (running && status == LATENS_OK) {
@@ -164,8 +173,9 @@ static latens_status run_rounds(bench *b, latens_error *error) {
     totals untimed = {0};
     if (s->depth) { /* one token more, since recurrent state is kept from before a prompt's last token */
         draw_prompts(b, rounds);
-        LT_TRY(submit_batch(b, 1, 1, error));
-        LT_TRY(collect_batch(b, 0, 0, &untimed, error));
+        int64_t prefixes = s->shared_prefix ? 1 : s->batch_size;
+        LT_TRY(submit_batch(b, prefixes, 1, 1, error));
+        LT_TRY(collect_batch(b, prefixes, 0, 0, &untimed, error));
     }
     for (int64_t round = 0; round < rounds; round++) {
         bool timed = round >= s->warmups;
@@ -175,8 +185,8 @@ static latens_status run_rounds(bench *b, latens_error *error) {
             latens_engine_reset_prefix_cache(b->engine);
         draw_prompts(b, round);
         double start = lt_now();
-        LT_TRY(submit_batch(b, s->input_len, s->output_len, error));
-        LT_TRY(collect_batch(b, s->depth, start, timed ? &b->totals : &untimed, error));
+        LT_TRY(submit_batch(b, s->batch_size, s->input_len, s->output_len, error));
+        LT_TRY(collect_batch(b, s->batch_size, s->depth, start, timed ? &b->totals : &untimed, error));
         if (timed)
             b->latencies[round - s->warmups] = lt_now() - start;
     }

@@ -53,7 +53,7 @@ def test_recorded_peers_are_marked_in_the_table_and_the_plot(build_dir, tmp_path
 def test_sparse_and_dense_are_timed_and_drawn(build_dir, tmp_path):
     config = oracle_models.MODELS["deepseek_v32"]["config"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    workload = ["--contexts", 64, "--layers", 1, "--output-len", 2]
+    workload = ["--contexts", 64, "--layers", 1, "--output-len", 8, "--batch-size", 2]
     _, results = measure("sparse_context.py", build_dir, tmp_path, tmp_path, *workload, "--device=cpu")
     (row,) = results["rows"]
 

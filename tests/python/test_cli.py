@@ -108,6 +108,7 @@ def test_the_manual_lists_every_option(latens, commands):
         ("serve m --tool-call-parser kimi", "no tool-call-parser 'kimi'; use deepseek_v3, "),
         ("serve m --reasoning-parser r1", "no reasoning-parser 'r1'; use deepseek_r1, "),
         ("bench latency --model m --depth 5 --no-enable-prefix-caching", "--depth needs the prefix cache"),
+        ("bench latency --model m --shared-prefix", "--shared-prefix needs a --depth"),
     ],
 )
 def test_a_failure_is_one_line(latens, arguments, message):
