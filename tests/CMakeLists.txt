@@ -30,6 +30,7 @@ foreach(source ${drivers})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE latens)
+  set_target_properties(${name} PROPERTIES BUILD_RPATH $ORIGIN/..)
 endforeach()
 
 # On the GPU the definitions take most of the time, so the cases are shared out.

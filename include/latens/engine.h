@@ -52,11 +52,13 @@ typedef struct latens_plan {
     uint64_t cache_tokens; /* tokens that fit if the cache holds rows alone */
     uint64_t token_bytes;  /* the rows of one token, on the rank that keeps them */
     uint64_t state_bytes;  /* one recurrent state; 0 for a model without */
-    uint64_t step_bytes;   /* weights that every step reads: all but the embedding and the routed experts */
+    uint64_t step_bytes; /* weights that every step reads: all but the embedding and the routed experts, and a
+                            drafter's once for each guess */
     uint64_t expert_bytes; /* one routed expert */
     int32_t max_model_len; /* prompt plus output */
     int32_t block_size;    /* tokens in a page */
     int32_t max_num_seqs, max_num_batched_tokens;
+    int32_t num_speculative_tokens; /* 0 without drafting */
 } latens_plan;
 
 /* Plans from the model's config alone. `model` is a folder or a Hub repository name. With `device_bytes` 0
@@ -222,6 +224,9 @@ typedef struct latens_stats {
     /* Why the others were computed: they were new, had been evicted, or had rows but no recurrent state. */
     uint64_t missed_unseen, missed_evicted, missed_no_state;
     uint64_t experts_read; /* distinct routed experts chosen, summed over layers and steps */
+    /* Runs of guesses that were checked, the tokens in them, and those that stood, in all and by place. */
+    uint64_t drafts, draft_tokens, draft_tokens_accepted;
+    uint64_t drafts_accepted_at[16];
 } latens_stats;
 
 void latens_engine_stats(latens_engine *engine, latens_stats *stats);

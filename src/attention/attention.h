@@ -30,6 +30,7 @@ typedef struct lt_attention_limits {
     lt_target target;
     int tokens, sequences;
     lt_shard shard; /* the positions whose rows this rank keeps */
+    int drafts;     /* guesses that a decode may bring along */
 } lt_attention_limits;
 
 /* One step, as all attention layers see it. */
@@ -44,9 +45,13 @@ typedef struct lt_attention_step {
     const float *rotations;    /* [tokens][rope_dim] */
     lt_selection selection;
     /* Host copies of the batch's arrays, with lengths in positions. Sequences with fewer queries come first.
-     * When each has one, the work queued does not depend on these, so a graph can hold it. */
+     * In a step of decodes the work queued does not depend on these, so a graph can hold it. */
     const int32_t *host_query_starts, *host_lengths, *host_seats;
 } lt_attention_step;
+
+static inline bool lt_is_decode(const lt_attention_step *step, int queries) {
+    return queries <= 1 + step->limits.drafts;
+}
 
 /* `rows` is [tokens][cache.width], before the transform. */
 void lt_cache_update(lt_exec exec, const lt_attention_step *step, lt_head_transform transform,

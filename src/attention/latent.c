@@ -25,17 +25,20 @@ static double saving_if_expanded(const lt_attention_layer *layer, int queries, i
 /* On several ranks an absorbed token takes scratch for the heads of all. */
 static int absorbed_capacity(const lt_attention_limits *limits) {
     int ranks = limits->shard.ranks;
-    return ranks == 1 ? limits->tokens : LT_MAX(limits->tokens / (4 * ranks), limits->sequences);
+    int decodes = LT_MIN(limits->sequences * (1 + limits->drafts), limits->tokens);
+    return ranks == 1 ? limits->tokens : LT_MAX(limits->tokens / (4 * ranks), decodes);
 }
 
-/* How many of the leading sequences to absorb. Those with one query always are. */
+/* How many of the leading sequences to absorb. Decodes always are. */
 static int count_absorbed(const call *c) {
     const lt_attention_step *step = c->step;
     int best = step->batch.sequences;
+    if (lt_is_decode(step, step->batch.max_queries))
+        return best;
     double saving = 0, best_saving = 0;
     for (int s = step->batch.sequences - 1; s >= 0; s--) {
         int queries = step->host_query_starts[s + 1] - step->host_query_starts[s];
-        if (queries == 1)
+        if (lt_is_decode(step, queries))
             break;
         saving += saving_if_expanded(c->layer, queries, step->host_lengths[s]);
         if (saving > best_saving) {
@@ -52,9 +55,11 @@ static void attend_absorbed(lt_exec exec, const call *c, int sequences) {
     const lt_attention_step *step = c->step;
     const lt_attention_layer *layer = c->layer;
     lt_attention_batch batch = step->batch;
-    batch.sequences = sequences;
-    batch.tokens = step->host_query_starts[sequences];
-    batch.max_queries = batch.tokens - step->host_query_starts[sequences - 1];
+    if (sequences < batch.sequences) {
+        batch.sequences = sequences;
+        batch.tokens = step->host_query_starts[sequences];
+        batch.max_queries = batch.tokens - step->host_query_starts[sequences - 1];
+    }
 
     lt_attention_shape shape = layer->shape;
     lt_rows queries =

@@ -29,7 +29,7 @@ static int elected_at_once(const lt_attention_limits *limits, int k) {
 /* A step that a graph may hold has to allow for any length. */
 static int longest_context(const lt_attention_step *step, const lt_indexer *indexer, int page_size) {
     int64_t longest = (int64_t)step->batch.table_stride * page_size * step->limits.shard.ranks;
-    if (step->batch.max_queries == 1)
+    if (lt_is_decode(step, step->batch.max_queries))
         return (int)LT_MIN(longest, indexer->max_length);
     longest = 0;
     for (int s = 0; s < step->batch.sequences; s++)

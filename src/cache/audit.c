@@ -80,6 +80,8 @@ static latens_status check_lease(recount *count, const lt_lease *lease, latens_e
         LT_TRY(count_page(count, lease->copy_source, LT_HELD_BY_REQUEST, error));
     for (size_t i = 0; i < lease->marks.count; i++)
         LT_TRY(count_slot(count, lease->marks.items[i].state.slot, LT_HELD_BY_REQUEST, error));
+    for (int i = 0; i < lease->trial_count; i++)
+        LT_TRY(count_slot(count, lease->trials[i].slot, LT_HELD_BY_REQUEST, error));
     LT_TRY(count_slot(count, lease->state.slot, LT_HELD_BY_REQUEST, error));
     return count_slot(count, lease->spare.slot, LT_HELD_BY_REQUEST, error);
 }

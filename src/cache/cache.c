@@ -86,12 +86,18 @@ static void drop_copy_source(lt_cache *cache, lt_lease *lease) {
     lease->copy_source = -1;
 }
 
+static void drop_trials(lt_cache *cache, lt_lease *lease) {
+    while (lease->trial_count)
+        drop_state(cache, &lease->trials[--lease->trial_count]);
+}
+
 static void release(lt_cache *cache, lt_lease *lease) {
     while (lease->pages.count)
         lt_page_drop(&cache->memory, lease->pages.items[--lease->pages.count], LT_HELD_BY_REQUEST);
     drop_copy_source(cache, lease);
     drop_state(cache, &lease->state);
     drop_state(cache, &lease->spare);
+    drop_trials(cache, lease);
     for (size_t i = 0; i < lease->marks.count; i++)
         drop_state(cache, &lease->marks.items[i].state);
     if (lease->node)
@@ -161,23 +167,62 @@ int32_t lt_cache_take_slot(lt_cache *cache) {
     return room ? lt_slot_take(&cache->memory) : -1;
 }
 
-bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length) {
-    if (length > (int32_t)lease->pages.count * cache->tree.page_tokens) {
-        int32_t missing = pages_for(cache, length) - (int32_t)lease->pages.count;
-        if (!lt_eviction_make_room(&cache->eviction, missing))
-            return false;
-        while (missing--)
-            lease->pages.items[lease->pages.count++] = lt_page_take(&cache->memory);
+static bool reserve_pages(lt_cache *cache, lt_lease *lease, int32_t length) {
+    if (length <= (int32_t)lease->pages.count * cache->tree.page_tokens)
+        return true;
+    int32_t missing = pages_for(cache, length) - (int32_t)lease->pages.count;
+    if (!lt_eviction_make_room(&cache->eviction, missing))
+        return false;
+    while (missing--)
+        lease->pages.items[lease->pages.count++] = lt_page_take(&cache->memory);
+    return true;
+}
+
+/* Makes it a slot that nobody else reads. */
+static bool reserve_private_slot(lt_cache *cache, lt_state *state) {
+    if (state->slot < 0 || cache->memory.slots.holders[state->slot] != LT_HELD_BY_REQUEST) {
+        drop_state(cache, state);
+        state->slot = lt_cache_take_slot(cache);
     }
+    return state->slot >= 0;
+}
+
+static bool reserve(lt_cache *cache, lt_lease *lease, int32_t length) {
+    if (!reserve_pages(cache, lease, length))
+        return false;
     if (!lt_cache_has_states(cache))
         return true;
     if (lease->state.slot < 0)
         lease->state.slot = lt_cache_take_slot(cache);
-    if (lease->spare.slot < 0 || cache->memory.slots.holders[lease->spare.slot] != LT_HELD_BY_REQUEST) {
-        drop_state(cache, &lease->spare);
-        lease->spare.slot = lt_cache_take_slot(cache);
+    return reserve_private_slot(cache, &lease->spare) && lease->state.slot >= 0;
+}
+
+bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length) {
+    if (reserve(cache, lease, length))
+        return true;
+    if (!lease->trial_count)
+        return false;
+    drop_trials(cache, lease);
+    return reserve(cache, lease, length);
+}
+
+bool lt_lease_reserve_trials(lt_cache *cache, lt_lease *lease, int32_t length, int count) {
+    for (int i = 0; i < count && lt_cache_has_states(cache); i++) {
+        if (i == lease->trial_count)
+            lease->trials[lease->trial_count++] = NO_STATE;
+        if (!reserve_private_slot(cache, &lease->trials[i]))
+            return false;
     }
-    return lease->state.slot >= 0 && lease->spare.slot >= 0;
+    return reserve_pages(cache, lease, length);
+}
+
+void lt_lease_accept_trial(const lt_cache *cache, lt_lease *lease, int index) {
+    if (!lt_cache_has_states(cache))
+        return;
+    lt_state accepted = {lease->trials[index].slot, lease->state.position + 1};
+    lease->trials[index] = lease->spare;
+    lease->spare = lease->state;
+    lease->state = accepted;
 }
 
 /* Checkpoints. */

@@ -56,6 +56,8 @@ typedef struct lt_mark {
     lt_checkpoint_kind kind;
 } lt_mark;
 
+enum { LT_MAX_TRIALS = 17 };
+
 typedef struct lt_lease {
     /* Where its published tokens end. NULL when it publishes nothing: prefixes are not kept, or the tree was
      * cleared. */
@@ -67,6 +69,9 @@ typedef struct lt_lease {
     /* Each step reads `state` and writes `spare`, and the two then trade places. */
     lt_state state, spare;
     LT_VEC(lt_mark) marks; /* by position */
+    /* Slots for states that may not be kept. Their positions only tell whether a step has used them. */
+    int trial_count;
+    lt_state trials[LT_MAX_TRIALS];
 } lt_lease;
 
 /* How much opening a lease of `length` positions would take from lt_cache_available. */
@@ -80,6 +85,13 @@ latens_status lt_lease_open(lt_cache *cache, lt_lease *lease, const lt_match *ma
 /* Gets what the next step writes to: pages for `length` positions, and a spare slot that nobody else reads.
  * False if the cache has no room. */
 bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length);
+
+/* Gets pages for `length` positions and, with states, the first `count` trial slots. False if the cache has
+ * no room. lt_lease_reserve takes the slots back when it has none. */
+bool lt_lease_reserve_trials(lt_cache *cache, lt_lease *lease, int32_t length, int count);
+
+/* The trial slot has the state one token past the lease's, and becomes it. Does nothing without states. */
+void lt_lease_accept_trial(const lt_cache *cache, lt_lease *lease, int index);
 
 /* Asks for a checkpoint at a position that is not scheduled yet. Does nothing without states. */
 latens_status lt_lease_mark(const lt_cache *cache, lt_lease *lease, int32_t position, lt_checkpoint_kind kind,

@@ -25,6 +25,13 @@ void lt_registry_free(lt_registry *registry) {
     *registry = (lt_registry){0};
 }
 
+bool lt_registry_has_states(const lt_registry *registry, size_t first) {
+    for (size_t i = first; i < registry->entries.count; i++)
+        if (registry->entries.items[i].kind == LT_CACHE_STATE)
+            return true;
+    return false;
+}
+
 static int64_t entry_bytes(const lt_cache_entry *entry) {
     return lt_row_bytes(entry->format, entry->dtype, entry->elements);
 }

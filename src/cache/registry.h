@@ -44,6 +44,9 @@ typedef struct lt_registry {
 latens_status lt_registry_add(lt_registry *registry, lt_cache_entry entry, int *index, latens_error *error);
 void lt_registry_free(lt_registry *registry);
 
+/* Among the entries from `first` on. */
+bool lt_registry_has_states(const lt_registry *registry, size_t first);
+
 /* The registry laid out in pages, as one rank sees it. */
 typedef struct lt_geometry {
     int page_size;   /* rows that a rank keeps in a page */

@@ -29,6 +29,7 @@ typedef struct totals {
     double decode_tokens, decode_requests;
     double rows_read;                   /* the context lengths of those tokens */
     double experts_read, routed_tokens; /* by the engine's counters, which move together */
+    double drafts, accepted;            /* runs of guesses, and those of their tokens that stood */
 } totals;
 
 /* Where one request stood when decoding began to be timed. */
@@ -162,6 +163,8 @@ static latens_status collect_batch(bench *b, int64_t requests, int64_t cached, d
         latens_output_destroy(output);
     }
     latens_engine_stats(b->engine, &after);
+    sums->drafts += (double)(after.drafts - before.drafts);
+    sums->accepted += (double)(after.draft_tokens_accepted - before.draft_tokens_accepted);
     sums->routed_tokens += (double)(after.generated_tokens - before.generated_tokens);
     sums->experts_read += (double)(after.experts_read - before.experts_read);
     return status;
@@ -185,8 +188,9 @@ static latens_status run_rounds(bench *b, latens_error *error) {
             latens_engine_reset_prefix_cache(b->engine);
         draw_prompts(b, round);
         double start = lt_now();
+        int64_t cached = LT_MAX(s->depth - (b->plan.num_speculative_tokens > 0), 0); /* MTP may repeat one */
         LT_TRY(submit_batch(b, s->batch_size, s->input_len, s->output_len, error));
-        LT_TRY(collect_batch(b, s->batch_size, s->depth, start, timed ? &b->totals : &untimed, error));
+        LT_TRY(collect_batch(b, s->batch_size, cached, start, timed ? &b->totals : &untimed, error));
         if (timed)
             b->latencies[round - s->warmups] = lt_now() - start;
     }
@@ -228,6 +232,7 @@ typedef struct results {
     double latency, percentiles[LT_COUNT(PERCENTILES)];
     double tokens_per_second, first_token_seconds, prefill_tokens_per_second;
     double decode_tokens_per_second, step_seconds, step_experts, step_bytes, bandwidth_share;
+    double acceptance_length;
 } results;
 
 static int compare_doubles(const void *a, const void *b) {
@@ -266,9 +271,11 @@ static void summarise_speeds(const bench *b, results *r) {
     double sequences = t->decode_requests / (double)s->iterations; /* in a step */
     double sequence_bytes =
         t->rows_read / t->decode_tokens * (double)b->plan.token_bytes + (double)b->plan.state_bytes;
-    r->step_seconds = t->decode_seconds / t->decode_tokens;
-    r->decode_tokens_per_second = sequences / r->step_seconds;
-    r->step_experts = sequences * t->experts_read / LT_MAX(t->routed_tokens, 1);
+    double turns = LT_MAX(t->routed_tokens - t->accepted, 1); /* of a sequence in a step */
+    r->acceptance_length = 1 + t->accepted / LT_MAX(t->drafts, 1);
+    r->step_seconds = t->decode_seconds / t->decode_tokens * (1 + t->accepted / turns);
+    r->decode_tokens_per_second = sequences * t->decode_tokens / t->decode_seconds;
+    r->step_experts = sequences * t->experts_read / turns;
     r->step_bytes = (double)b->plan.step_bytes + r->step_experts * (double)b->plan.expert_bytes +
                     sequences * sequence_bytes;
     r->bandwidth_share = r->step_bytes / r->step_seconds / b->bandwidth;
@@ -289,6 +296,8 @@ static void print_results(const bench *b, const results *r) {
         return;
     printf("Decode       %10.1f tokens/s, %.3f ms a step\n", r->decode_tokens_per_second,
            1e3 * r->step_seconds);
+    if (b->plan.num_speculative_tokens)
+        printf("Drafting     %10.2f tokens is the mean acceptance length\n", r->acceptance_length);
     if (b->plan.expert_bytes)
         printf("Experts      %10.1f distinct in a step, summed over layers\n", r->step_experts);
     printf("Bandwidth    %10.1f GB/s at %.3f GB a step: %.0f%% of the %.1f GB/s that this device reads\n",
@@ -318,6 +327,7 @@ static latens_status save_results(const bench *b, const results *r, latens_error
                   {"decode_step_experts", r->step_experts},
                   {"decode_step_bytes", r->step_bytes},
                   {"decode_bandwidth_share", r->bandwidth_share},
+                  {"mean_acceptance_length", r->acceptance_length},
                   {"read_bandwidth", b->bandwidth}};
     for (size_t i = 0; i < LT_COUNT(fields); i++)
         lt_buffer_printf(&json, ",\n  \"%s\": %.9g", fields[i].key, fields[i].value);

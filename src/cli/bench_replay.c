@@ -61,7 +61,8 @@ static latens_status make_engine(replay *run, const latens_options *options, lat
         .seats = (int)run->concurrency,
         .tokens = options->max_num_batched_tokens ? options->max_num_batched_tokens : DEFAULT_STEP_TOKENS,
         .max_length = (int)LT_MIN(longest, fits),
-        .pages = (int)pages};
+        .pages = (int)pages,
+        .drafts = options->draft.drafting.tokens};
     config->prefix_caching = options->enable_prefix_caching;
     config->retention_interval = options->prefix_cache_retention_interval;
     run->tokens = malloc((size_t)config->limits.max_length * sizeof *run->tokens);
@@ -128,7 +129,7 @@ static latens_status report(const replay *run, latens_error *error) {
 static latens_status replay_all(replay *run, const cli_call *call, latens_error *error) {
     int page_size = call->options->block_size ? call->options->block_size : DEFAULT_PAGE_SIZE;
     LT_TRY(weightless_geometry(run->model, call->options, page_size, (int)run->row_ranks,
-                               (int)run->head_ranks, &run->config.geometry, error));
+                               (int)run->head_ranks, &run->config, error));
     LT_TRY(read_traces(run, error));
     LT_TRY(make_engine(run, call->options, error));
     LT_TRY(run_requests(run, call->observer, error));

@@ -159,10 +159,10 @@ latens_status cli_bench_scheduler(cli_call *call, latens_error *error) {
     };
     LT_TRY(cli_parse(call, &(cli_syntax){.flags = flags, .flag_count = LT_COUNT(flags)}, error));
 
-    lt_geometry geometry;
-    LT_TRY(weightless_geometry(model, call->options, (int)page_size, 1, 1, &geometry, error));
+    lt_scheduler_config config = {0};
+    LT_TRY(weightless_geometry(model, call->options, (int)page_size, 1, 1, &config, error));
     lt_buffer json = {0};
-    latens_status status = measure_all(&geometry, (int)prompt_tokens, (int)decodes, &json, error);
+    latens_status status = measure_all(&config.geometry, (int)prompt_tokens, (int)decodes, &json, error);
     if (status == LATENS_OK && output_json)
         status = cli_write_file(output_json, &json, error);
     lt_buffer_free(&json);

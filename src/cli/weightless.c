@@ -15,17 +15,20 @@ static latens_status default_registry(lt_registry *registry, latens_error *error
 }
 
 latens_status weightless_geometry(const char *model, const latens_options *options, int page_size,
-                                  int row_ranks, int head_ranks, lt_geometry *geometry, latens_error *error) {
+                                  int row_ranks, int head_ranks, lt_scheduler_config *config,
+                                  latens_error *error) {
+    if (!model && options && options->draft.method)
+        return LT_FAIL(error, LATENS_INVALID, "--speculative-config needs --model");
     lt_registry registry = {0};
-    latens_status status =
-        model ? lt_model_registry(model, options, &registry, error) : default_registry(&registry, error);
+    latens_status status = model ? lt_model_registry(model, options, &registry, &config->drafter, error)
+                                 : default_registry(&registry, error);
     for (size_t i = 0; i < registry.entries.count; i++) {
         lt_cache_entry *entry = &registry.entries.items[i];
         if (entry->split == LT_SPLIT_BY_HEAD)
             entry->elements = lt_ceil_div(entry->elements, head_ranks);
     }
     if (status == LATENS_OK)
-        status = lt_geometry_make(&registry, page_size, row_ranks, geometry, error);
+        status = lt_geometry_make(&registry, page_size, row_ranks, &config->geometry, error);
     lt_registry_free(&registry);
     return status;
 }
@@ -34,9 +37,11 @@ latens_status weightless_init(weightless *engine, lt_scheduler_config config, la
     lt_step_limits *limits = &config.limits;
     limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, config.geometry.page_tokens);
     limits->slots = config.geometry.pages_per_state ? limits->pages / config.geometry.pages_per_state : 0;
-    *engine = (weightless){.results = calloc((size_t)limits->seats, sizeof *engine->results),
-                           .requests = calloc((size_t)limits->seats, sizeof *engine->requests),
-                           .seats = limits->seats};
+    *engine = (weightless){
+        .results = calloc((size_t)limits->seats * (size_t)(1 + 2 * limits->drafts), sizeof *engine->results),
+        .requests = calloc((size_t)limits->seats, sizeof *engine->requests),
+        .seats = limits->seats,
+        .most_in_flight = lt_steps_in_flight(limits)};
     if (!engine->results || !engine->requests)
         return LT_FAIL_MEMORY(error);
     return lt_scheduler_create(&config, &engine->scheduler, error);
@@ -69,7 +74,7 @@ latens_status weightless_add(weightless *engine, const int32_t *prompt, int32_t 
 }
 
 latens_status weightless_schedule(weightless *engine, latens_error *error) {
-    for (; engine->in_flight < lt_steps_in_flight(&(lt_step_limits){0}); engine->in_flight++) {
+    for (; engine->in_flight < engine->most_in_flight; engine->in_flight++) {
         LT_TRY(lt_scheduler_schedule(engine->scheduler, &engine->step, error));
         if (!engine->step.sequences.count)
             break;
@@ -79,12 +84,14 @@ latens_status weightless_schedule(weightless *engine, latens_error *error) {
 
 latens_status weightless_advance(weightless *engine, latens_error *error) {
     LT_TRY(weightless_schedule(engine, error));
-    const lt_request_update *updates;
+    lt_request_update *updates;
     size_t count;
     LT_TRY(lt_scheduler_complete(engine->scheduler, engine->results, &updates, &count, error));
     engine->in_flight--;
     for (size_t i = 0; i < count; i++) {
         lt_request **place = updates[i].user;
+        while (updates[i].more)
+            LT_TRY(lt_scheduler_accept(engine->scheduler, *place, &updates[i], error));
         if (updates[i].at_length) {
             lt_scheduler_finish(engine->scheduler, *place);
             *place = NULL;

@@ -11,7 +11,7 @@
 static latens_status load_rules(latens_engine *engine, latens_error *error) {
     const lt_blueprint *blueprint = &engine->rank.blueprint;
     latens_error cause;
-    latens_status status = latens_tokenizer_load(blueprint->folder, &engine->tokenizer, &cause);
+    latens_status status = latens_tokenizer_load(blueprint->files.folder, &engine->tokenizer, &cause);
     if (status == LATENS_NOT_FOUND)
         lt_log(&engine->observer, LATENS_LOG_WARNING,
                "the checkpoint has no tokenizer: prompts must be token ids");
@@ -22,7 +22,7 @@ static latens_status load_rules(latens_engine *engine, latens_error *error) {
                             .max_length = blueprint->limits.max_length,
                             .tokenizer = engine->tokenizer};
     lt_generation_config *generation = &rules->generation;
-    LT_TRY(lt_generation_config_load(blueprint->folder, blueprint->config, generation, error));
+    LT_TRY(lt_generation_config_load(blueprint->files.folder, blueprint->files.config, generation, error));
 
     /* The tokenizer's end token counts too. One outside the vocabulary can never come. */
     if (engine->tokenizer && generation->eos_count < LT_MAX_EOS_TOKENS)
@@ -35,11 +35,41 @@ static latens_status load_rules(latens_engine *engine, latens_error *error) {
     return LATENS_OK;
 }
 
+/* The first token that two tokenizers spell differently, or -1. */
+static int32_t first_difference(const latens_tokenizer *a, const latens_tokenizer *b) {
+    for (int32_t token = 0; token < LT_MIN(latens_tokenizer_size(a), latens_tokenizer_size(b)); token++) {
+        size_t a_length = 0, b_length = 0;
+        const char *a_piece = latens_tokenizer_piece(a, token, &a_length),
+                   *b_piece = latens_tokenizer_piece(b, token, &b_length);
+        bool special = lt_tokenizer_is_special(a, token) || lt_tokenizer_is_special(b, token);
+        if (a_piece && b_piece && !special &&
+            (a_length != b_length || memcmp(a_piece, b_piece, a_length) != 0))
+            return token;
+    }
+    return -1;
+}
+
+/* Special tokens may differ, as they do between a base model and its tuned one. */
+static latens_status check_draft_tokenizer(const latens_engine *engine, latens_error *error) {
+    const char *folder = engine->rank.blueprint.draft_files.folder;
+    latens_tokenizer *drafters;
+    if (!folder || !engine->tokenizer || latens_tokenizer_load(folder, &drafters, NULL) != LATENS_OK)
+        return LATENS_OK;
+    int32_t token = first_difference(engine->tokenizer, drafters);
+    latens_tokenizer_destroy(drafters);
+    if (token >= 0)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "the draft model: its vocabulary differs from the target's, first at token %d; they "
+                       "must be the same",
+                       token);
+    return LATENS_OK;
+}
+
 static void announce(latens_engine *engine) {
     const lt_blueprint *blueprint = &engine->rank.blueprint;
     const lt_device *device = blueprint->device;
     const latens_plan *plan = &blueprint->plan;
-    engine->info = (latens_engine_info){.folder = blueprint->folder,
+    engine->info = (latens_engine_info){.folder = blueprint->files.folder,
                                         .model_type = blueprint->model->model_type,
                                         .device = device->kind == LT_DEVICE_CUDA ? "cuda" : "cpu",
                                         .device_name = device->name,
@@ -65,10 +95,12 @@ static void announce(latens_engine *engine) {
 static latens_status create_scheduler(latens_engine *engine, const latens_options *options,
                                       latens_error *error) {
     LT_TRY(load_rules(engine, error));
+    LT_TRY(check_draft_tokenizer(engine, error));
     lt_scheduler_config config = {.geometry = engine->rank.blueprint.geometry,
                                   .limits = engine->rank.blueprint.limits,
                                   .prefix_caching = options->enable_prefix_caching,
-                                  .retention_interval = options->prefix_cache_retention_interval};
+                                  .retention_interval = options->prefix_cache_retention_interval,
+                                  .drafter = lt_blueprint_drafter(&engine->rank.blueprint, options)};
     return lt_scheduler_create(&config, &engine->scheduler, error);
 }
 

@@ -46,7 +46,8 @@ static void *run_receiver(void *argument) {
 static latens_status complete_steps(follower *f, latens_error *error) {
     lt_rank *rank = &f->rank;
     for (wait_on(&f->arrivals); lt_pipeline_in_flight(rank->pipeline); wait_on(&f->arrivals)) {
-        size_t bytes = lt_step_result_bytes(lt_pipeline_oldest(rank->pipeline)->draws.count);
+        size_t bytes = lt_step_result_bytes(
+            lt_step_result_count(lt_pipeline_oldest(rank->pipeline), &rank->blueprint.limits));
         const lt_step_result *result;
         LT_TRY(lt_pipeline_collect(rank->pipeline, &result, error));
         if (rank->world.rank == lt_reporting_rank(rank->blueprint.layout))

@@ -71,25 +71,32 @@ static latens_status fill_pipeline(latens_engine *engine, latens_error *error) {
     return LATENS_OK;
 }
 
-static latens_status complete_step(latens_engine *engine, latens_error *error) {
-    const lt_step_result *result;
-    const lt_request_update *updates;
-    size_t count;
-    LT_TRY(lt_rank_collect(&engine->rank, &result, error));
-    LT_TRY(lt_scheduler_complete(engine->scheduler, result->draws, &updates, &count, error));
-    engine->experts_read = result->experts_read;
-    for (size_t i = 0; i < count; i++) {
-        lt_job *job = updates[i].user;
-        lt_output *output = lt_job_advance(job, &updates[i]);
-        if (!output)
-            continue;
+/* An output for each token, so that a reply ends at the same one with and without guesses. */
+static latens_status deliver(latens_engine *engine, lt_request_update *update, latens_error *error) {
+    lt_job *job = update->user;
+    for (lt_output *output; (output = lt_job_advance(job, update));) {
         append_outputs(&engine->unpublished, output, output);
         if (output->output.finish) {
             pthread_mutex_lock(&engine->lock);
             retire(engine, job);
             pthread_mutex_unlock(&engine->lock);
         }
+        if (output->output.finish || !update->more)
+            break;
+        LT_TRY(lt_scheduler_accept(engine->scheduler, job->request, update, error));
     }
+    return LATENS_OK;
+}
+
+static latens_status complete_step(latens_engine *engine, latens_error *error) {
+    const lt_step_result *result;
+    lt_request_update *updates;
+    size_t count;
+    LT_TRY(lt_rank_collect(&engine->rank, &result, error));
+    LT_TRY(lt_scheduler_complete(engine->scheduler, result->draws, &updates, &count, error));
+    engine->experts_read = result->experts_read;
+    for (size_t i = 0; i < count; i++)
+        LT_TRY(deliver(engine, &updates[i], error));
     return LATENS_OK;
 }
 

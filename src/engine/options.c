@@ -27,7 +27,7 @@ struct option {
 
 #define FIELD(type, options, o) (*(type *)((char *)(options) + (o)->field))
 
-static bool is_one_of(const char *value, const char *words) {
+bool lt_is_one_of(const char *value, const char *words) {
     while (words && *words) {
         size_t length = strcspn(words, "|");
         if (strlen(value) == length && strncmp(value, words, length) == 0)
@@ -76,7 +76,7 @@ static bool parse_count(const char *text, double min, double max, double *count)
 
 static latens_status set_switch(latens_options *options, const option *o, const char *value,
                                 latens_error *error) {
-    if (!is_one_of(value, "true|false"))
+    if (!lt_is_one_of(value, "true|false"))
         return fail_value(o, value, "true or false", error);
     FIELD(bool, options, o) = value[0] == 't';
     return LATENS_OK;
@@ -85,7 +85,7 @@ static latens_status set_switch(latens_options *options, const option *o, const 
 static latens_status set_int(latens_options *options, const option *o, const char *value,
                              latens_error *error) {
     double count = o->automatic;
-    if (!is_one_of(value, "auto|-1") && !parse_count(value, o->min, o->max, &count))
+    if (!lt_is_one_of(value, "auto|-1") && !parse_count(value, o->min, o->max, &count))
         return LT_FAIL_PARAM(error, LATENS_INVALID, o->info.name,
                              "--%s takes auto or an integer from %d to %d, not '%s'", o->info.name, o->min,
                              o->max, value);
@@ -116,7 +116,7 @@ static latens_status ignore(latens_options *options, const option *o, const char
 static latens_status refuse(latens_options *options, const option *o, const char *value,
                             latens_error *error) {
     (void)options;
-    if (is_one_of(value, o->harmless))
+    if (lt_is_one_of(value, o->harmless))
         return LATENS_OK;
     bool shown = o->info.value_name != NULL;
     return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, o->info.name,
@@ -128,7 +128,7 @@ static latens_status refuse(latens_options *options, const option *o, const char
 
 static latens_status set_device(latens_options *options, const option *o, const char *value,
                                 latens_error *error) {
-    if (!is_one_of(value, o->info.value_name))
+    if (!lt_is_one_of(value, o->info.value_name))
         return fail_value(o, value, o->info.value_name, error);
     options->device = strcmp(value, "cpu") == 0    ? LT_CHOOSE_CPU
                       : strcmp(value, "cuda") == 0 ? LT_CHOOSE_CUDA
@@ -138,7 +138,7 @@ static latens_status set_device(latens_options *options, const option *o, const 
 
 static latens_status set_dtype(latens_options *options, const option *o, const char *value,
                                latens_error *error) {
-    if (!is_one_of(value, "auto|bfloat16|float32|float"))
+    if (!lt_is_one_of(value, "auto|bfloat16|float32|float"))
         return fail_value(o, value, o->info.value_name, error);
     options->float32 = value[0] == 'f';
     return LATENS_OK;
@@ -146,7 +146,7 @@ static latens_status set_dtype(latens_options *options, const option *o, const c
 
 static latens_status set_quantization(latens_options *options, const option *o, const char *value,
                                       latens_error *error) {
-    if (!is_one_of(value, "none|None|fp8"))
+    if (!lt_is_one_of(value, "none|None|fp8"))
         return fail_value(o, value, o->info.value_name, error);
     options->quantize = strcmp(value, "fp8") == 0;
     return LATENS_OK;
@@ -156,7 +156,7 @@ static latens_status set_cache_format(latens_options *options, const option *o, 
                                       latens_error *error) {
     if (strcmp(value, "auto") == 0)
         options->cache_format = LT_ROWS_PLAIN;
-    else if (is_one_of(value, "fp8|fp8_e4m3"))
+    else if (lt_is_one_of(value, "fp8|fp8_e4m3"))
         options->cache_format = LT_ROWS_FP8;
     else if (strcmp(value, "fp8_ds_mla") == 0)
         options->cache_format = LT_ROWS_FP8_DS_MLA;
@@ -167,7 +167,7 @@ static latens_status set_cache_format(latens_options *options, const option *o, 
 
 static latens_status set_load_format(latens_options *options, const option *o, const char *value,
                                      latens_error *error) {
-    if (!is_one_of(value, "auto|dummy|safetensors|fastsafetensors"))
+    if (!lt_is_one_of(value, "auto|dummy|safetensors|fastsafetensors"))
         return fail_value(o, value, o->info.value_name, error);
     options->dummy_weights = strcmp(value, "dummy") == 0;
     return strcmp(value, "fastsafetensors") == 0 ? ignore(options, o, value, error) : LATENS_OK;
@@ -200,8 +200,8 @@ static latens_status set_backend(latens_options *options, const option *o, const
     static const char vllm_names[] =
         "FLASH_ATTN|FLASH_ATTN_MLA|FLASHMLA|FLASHMLA_SPARSE|FLASHINFER|FLASHINFER_MLA|FLASHINFER_MLA_SPARSE|"
         "CUTLASS_MLA|TRITON_ATTN|TRITON_MLA|FLEX_ATTENTION|TORCH_SDPA|CPU_ATTN";
-    bool foreign = is_one_of(value, vllm_names);
-    if (!foreign && !is_one_of(value, o->info.value_name))
+    bool foreign = lt_is_one_of(value, vllm_names);
+    if (!foreign && !lt_is_one_of(value, o->info.value_name))
         return fail_value(o, value, o->info.value_name, error);
     if (foreign)
         lt_log(&options->observer, LATENS_LOG_INFO, "--%s %s is vLLM's and means auto in Latens",
@@ -236,6 +236,12 @@ static latens_status set_cache_bytes(latens_options *options, const option *o, c
         return fail_value(o, value, "auto or a number of bytes, such as 500000 or 8G", error);
     options->kv_cache_memory_bytes = (uint64_t)bytes;
     return LATENS_OK;
+}
+
+static latens_status set_drafting(latens_options *options, const option *o, const char *value,
+                                  latens_error *error) {
+    (void)o;
+    return lt_draft_options_parse(value, &options->observer, &options->draft, error);
 }
 
 #define AT(name) .field = offsetof(latens_options, name)
@@ -353,7 +359,10 @@ static const option OPTIONS[] = {
      set_switch,
      AT(layout.whole_experts)},
 
-    UNBUILT("speculative-config", NULL, "JSON", NULL, "Drafting."),
+    {{"speculative-config", "sc", "JSON", NULL, "Drafting",
+      "Guess several tokens a step, with `method` mtp, draft_model or ngram."},
+     .set = set_drafting},
+
     UNBUILT("kv-offloading-size", NULL, "GIB", "0", "A cache tier in host memory."),
     UNBUILT("kv-pool", NULL, "URL", NULL, "A cache tier on disk or in Redis."),
     UNBUILT("kv-pool-timeout", NULL, "SECONDS", NULL, "The deadline of that tier."),
@@ -390,6 +399,7 @@ void latens_options_destroy(latens_options *options) {
     free(options->hf_overrides);
     free(options->revision);
     free(options->attention_backend);
+    lt_draft_options_free(&options->draft);
     free(options);
 }
 

@@ -4,8 +4,29 @@
 
 #include "comm/layout.h"
 #include "latens/engine.h"
+#include "model/spec.h"
 
 typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
+
+typedef enum lt_draft_method { LT_DRAFT_NONE, LT_DRAFT_MTP, LT_DRAFT_MODEL, LT_DRAFT_NGRAM } lt_draft_method;
+
+typedef struct lt_draft_options {
+    lt_draft_method method;
+    lt_drafting drafting;
+    char *model;
+    int lookup_min, lookup_max;
+    char *attention_backend; /* NULL: automatic */
+    bool has_cache_format;   /* otherwise the target's */
+    lt_row_format cache_format;
+} lt_draft_options;
+
+/* A failure leaves `draft` as it was. */
+latens_status lt_draft_options_parse(const char *text, const latens_observer *observer,
+                                     lt_draft_options *draft, latens_error *error);
+void lt_draft_options_free(lt_draft_options *draft);
+
+/* `words` has bars between them. */
+bool lt_is_one_of(const char *value, const char *words);
 
 struct latens_options {
     latens_observer observer;
@@ -32,6 +53,7 @@ struct latens_options {
     int prefix_cache_retention_interval; /* tokens; 0: no periodic checkpoints; -1: automatic */
 
     lt_layout layout; /* unchecked */
+    lt_draft_options draft;
 
     bool poison_memory; /* fill the cache and the workspace with NaN at load */
 };

@@ -44,17 +44,56 @@ static lt_model_settings choose_settings(const latens_options *options, const lt
                                .quantize = options->quantize,
                                .max_tokens = tokens,
                                .max_sequences = LT_MIN(sequences, tokens),
-                               .layout = layout};
+                               .layout = layout,
+                               .drafting = options->draft.drafting};
 }
 
-static latens_status read_config(const char *model, const latens_options *options, lt_hub_files files,
+static void close_files(lt_checkpoint_files *files) {
+    if (files->weights)
+        lt_weights_close(files->weights);
+    json_object_put(files->config);
+    free(files->folder);
+    *files = (lt_checkpoint_files){0};
+}
+
+static latens_status open_files(const char *model, const latens_options *options, lt_hub_files wanted,
+                                lt_checkpoint_files *files, latens_error *error) {
+    close_files(files);
+    LT_TRY(lt_hub_resolve(model, options->revision, wanted, &options->observer, &files->folder, error));
+    LT_TRY(lt_config_load(files->folder, options->hf_overrides, &files->config, error));
+    return wanted == LT_HUB_WEIGHTS ? lt_weights_open(files->folder, &files->weights, error) : LATENS_OK;
+}
+
+static latens_status blame_drafter(const latens_options *options, latens_status status, latens_error *error) {
+    if (status != LATENS_OK)
+        lt_error_prefix(error, "%s", options->draft.model ? "the draft model" : "--speculative-config");
+    return status;
+}
+
+static latens_status read_config(const char *model, const latens_options *options, lt_hub_files wanted,
                                  lt_blueprint *blueprint, latens_error *error) {
-    free(blueprint->folder);
-    json_object_put(blueprint->config);
-    blueprint->folder = NULL;
-    blueprint->config = NULL;
-    LT_TRY(lt_hub_resolve(model, options->revision, files, &options->observer, &blueprint->folder, error));
-    return lt_config_load(blueprint->folder, options->hf_overrides, &blueprint->config, error);
+    LT_TRY(open_files(model, options, wanted, &blueprint->files, error));
+    latens_options plain = {.observer = options->observer};
+    const char *draft = options->draft.model;
+    return draft ? blame_drafter(options, open_files(draft, &plain, wanted, &blueprint->draft_files, error),
+                                 error)
+                 : LATENS_OK;
+}
+
+static uint64_t weight_bytes(const lt_blueprint *blueprint) {
+    return blueprint->model->weight_bytes + (blueprint->drafter ? blueprint->drafter->weight_bytes : 0);
+}
+
+static uint64_t step_bytes(const lt_blueprint *blueprint) {
+    const lt_model *model = blueprint->model, *drafter = blueprint->drafter;
+    uint64_t bytes = model->weight_bytes - model->sparse_bytes;
+    if (!drafter)
+        return bytes;
+    bool shares_head = drafter->settings.role == LT_MTP_LAYER && !drafter->own_head &&
+                       lt_layout_is_last_stage(blueprint->layout);
+    uint64_t pass =
+        drafter->weight_bytes - drafter->sparse_bytes + (shares_head ? lt_weight_bytes(model->head) : 0);
+    return bytes + pass * (uint64_t)model->settings.drafting.tokens;
 }
 
 static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, int64_t pages) {
@@ -66,7 +105,8 @@ static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, 
                             .pages_per_seat = (int)lt_ceil_div(max_length, geometry->page_tokens),
                             .pages = (int)pages,
                             .slots = geometry->pages_per_state ? (int)(pages / geometry->pages_per_state) : 0,
-                            .stages = blueprint->layout.stages};
+                            .stages = blueprint->layout.stages,
+                            .drafts = blueprint->model->settings.drafting.tokens};
 }
 
 /* The bytes for the cache, given what the weights and the workspace take. */
@@ -89,7 +129,7 @@ static latens_status budget_cache(const lt_blueprint *blueprint, const latens_op
             error, LATENS_NO_MEMORY,
             "the model does not fit: its weights take %.2f GiB and its workspace %.2f GiB, and %.2f GiB "
             "can be used; free some memory, %slower --max-num-batched-tokens, or use more ranks",
-            gib(blueprint->model->weight_bytes), gib(taken - blueprint->model->weight_bytes), gib(usable),
+            gib(weight_bytes(blueprint)), gib(taken - weight_bytes(blueprint)), gib(usable),
             gpu ? "raise --gpu-memory-utilization, " : "");
     if (asked > usable - taken)
         return LT_FAIL_PARAM(
@@ -132,7 +172,8 @@ static latens_status count_pages(lt_blueprint *blueprint, const latens_options *
             error, LATENS_INVALID,
             "the page tables would be too large; lower --max-num-seqs or --max-model-len, or raise "
             "--block-size");
-    uint64_t cache_bytes, taken = model->weight_bytes + lt_runner_workspace_bytes(model, geometry, &most);
+    uint64_t cache_bytes, taken = weight_bytes(blueprint) +
+                                  lt_runner_workspace_bytes(model, blueprint->drafter, geometry, &most);
     LT_TRY(budget_cache(blueprint, options, taken, &cache_bytes, error));
 
     blueprint->limits = limits_for(blueprint, wanted, (int64_t)(cache_bytes / geometry->page_bytes));
@@ -146,18 +187,19 @@ static void summarize(lt_blueprint *blueprint) {
     blueprint->plan = (latens_plan){
         .size = sizeof(latens_plan),
         .device_bytes = blueprint->plan.device_bytes,
-        .weight_bytes = model->weight_bytes,
-        .workspace_bytes = lt_runner_workspace_bytes(model, geometry, limits),
+        .weight_bytes = weight_bytes(blueprint),
+        .workspace_bytes = lt_runner_workspace_bytes(model, blueprint->drafter, geometry, limits),
         .cache_bytes = (uint64_t)limits->pages * (uint64_t)geometry->page_bytes,
         .cache_tokens = (uint64_t)limits->pages * (uint64_t)geometry->page_tokens,
         .token_bytes = (uint64_t)geometry->token_bytes,
         .state_bytes = (uint64_t)geometry->state_bytes,
-        .step_bytes = model->weight_bytes - model->sparse_bytes,
+        .step_bytes = step_bytes(blueprint),
         .expert_bytes = model->expert_bytes,
         .max_model_len = limits->max_length,
         .block_size = geometry->page_size,
         .max_num_seqs = limits->seats,
         .max_num_batched_tokens = limits->tokens,
+        .num_speculative_tokens = limits->drafts,
     };
 }
 
@@ -178,11 +220,40 @@ latens_status lt_blueprint_fit(lt_blueprint *blueprint, const latens_options *op
     return LATENS_OK;
 }
 
-static latens_status describe(lt_blueprint *blueprint, const latens_options *options, latens_error *error) {
-    lt_model_destroy(blueprint->model);
-    return lt_model_describe(blueprint->config, blueprint->weights,
-                             choose_settings(options, blueprint->device, blueprint->layout),
-                             &options->observer, &blueprint->model, error);
+static latens_status describe(lt_blueprint *b, const latens_options *options, latens_error *error) {
+    const lt_draft_options *draft = &options->draft;
+    lt_model_settings settings = choose_settings(options, b->device, b->layout);
+    if (draft->drafting.tokens >= settings.max_tokens)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "max-num-batched-tokens",
+                             "--max-num-batched-tokens must be above num_speculative_tokens, which is %d",
+                             draft->drafting.tokens);
+    lt_model_destroy(b->drafter);
+    lt_model_destroy(b->model);
+    b->drafter = NULL;
+    LT_TRY(
+        lt_model_describe(b->files.config, b->files.weights, settings, &options->observer, &b->model, error));
+    if (draft->method != LT_DRAFT_MTP && draft->method != LT_DRAFT_MODEL)
+        return LATENS_OK;
+    const lt_checkpoint_files *files = draft->model ? &b->draft_files : &b->files;
+    settings.role = draft->model ? LT_OWN_DRAFTER : LT_MTP_LAYER;
+    settings.drafts_for = b->model;
+    settings.quantize &= !draft->model;
+    settings.cache_format = draft->has_cache_format ? draft->cache_format : settings.cache_format;
+    return blame_drafter(
+        options,
+        lt_model_describe(files->config, files->weights, settings, &options->observer, &b->drafter, error),
+        error);
+}
+
+lt_drafter_traits lt_blueprint_drafter(const lt_blueprint *blueprint, const latens_options *options) {
+    const lt_draft_options *draft = &options->draft;
+    if (draft->method == LT_DRAFT_NGRAM)
+        return (lt_drafter_traits){draft->lookup_min, draft->lookup_max};
+    size_t first = blueprint->model->registry.entries.count;
+    return (lt_drafter_traits){.has_states = draft->method == LT_DRAFT_MODEL &&
+                                             lt_registry_has_states(&blueprint->drafter->registry, first),
+                               .repeats_token =
+                                   draft->method == LT_DRAFT_MTP && blueprint->drafter->hidden_entry < 0};
 }
 
 static latens_status plan_model(lt_blueprint *blueprint, const latens_options *options, latens_error *error) {
@@ -190,8 +261,8 @@ static latens_status plan_model(lt_blueprint *blueprint, const latens_options *o
     lt_shard shard = lt_layout_shard(blueprint->layout);
     int usual = blueprint->model->settings.target.kind == LT_DEVICE_CUDA ? 64 : 16;
     int page_size = options->block_size ? options->block_size : LT_MAX(usual, shard.interleave);
-    LT_TRY(
-        lt_geometry_make(&blueprint->model->registry, page_size, shard.ranks, &blueprint->geometry, error));
+    LT_TRY(lt_geometry_make(lt_blueprint_registry(blueprint), page_size, shard.ranks, &blueprint->geometry,
+                            error));
     return count_pages(blueprint, options, error);
 }
 
@@ -216,19 +287,16 @@ latens_status lt_blueprint_make(lt_blueprint *blueprint, const char *model, cons
     }
     if (files != LT_HUB_CONFIG)
         LT_TRY(read_config(model, options, files, blueprint, error));
-    if (files == LT_HUB_WEIGHTS)
-        LT_TRY(lt_weights_open(blueprint->folder, &blueprint->weights, error));
     return plan_model(blueprint, options, error);
 }
 
 void lt_blueprint_free(lt_blueprint *blueprint) {
+    lt_model_destroy(blueprint->drafter);
     lt_model_destroy(blueprint->model);
     if (blueprint->device)
         blueprint->device->ops->destroy(blueprint->device);
-    if (blueprint->weights)
-        lt_weights_close(blueprint->weights);
-    json_object_put(blueprint->config);
-    free(blueprint->folder);
+    close_files(&blueprint->files);
+    close_files(&blueprint->draft_files);
 }
 
 /* The first rank of a stage has the most weights, and the fullest stage limits all. */
@@ -277,12 +345,14 @@ latens_status lt_check_before_launch(const char *model, const latens_options *op
 }
 
 latens_status lt_model_registry(const char *model, const latens_options *options, lt_registry *registry,
-                                latens_error *error) {
+                                lt_drafter_traits *drafter, latens_error *error) {
     lt_blueprint blueprint = {.layout = LT_ONE_RANK};
     latens_status status = describe_config(&blueprint, model, options, error);
     if (status == LATENS_OK) {
-        *registry = blueprint.model->registry;
-        blueprint.model->registry = (lt_registry){0};
+        lt_model *last = blueprint.drafter ? blueprint.drafter : blueprint.model;
+        *drafter = lt_blueprint_drafter(&blueprint, options);
+        *registry = last->registry;
+        last->registry = (lt_registry){0};
     }
     lt_blueprint_free(&blueprint);
     return status;

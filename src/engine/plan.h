@@ -4,8 +4,14 @@
 
 #include "checkpoint/hub.h"
 #include "engine/options.h"
-#include "engine/step.h"
+#include "engine/scheduler.h"
 #include "model/model.h"
+
+typedef struct lt_checkpoint_files {
+    char *folder;
+    json_object *config;
+    lt_weights *weights; /* NULL unless they were asked for */
+} lt_checkpoint_files;
 
 typedef struct lt_blueprint {
     /* The caller sets these. */
@@ -14,10 +20,8 @@ typedef struct lt_blueprint {
     int sharers;       /* ranks that use the device's memory */
     latens_plan plan;  /* only `device_bytes`, and 0 asks the device */
 
-    char *folder;
-    json_object *config;
-    lt_weights *weights; /* NULL unless they were asked for */
-    lt_model *model;     /* described, not loaded */
+    lt_checkpoint_files files, draft_files; /* the second for a draft model only */
+    lt_model *model, *drafter;              /* described, not loaded; NULL if none runs on the device */
     lt_geometry geometry;
     lt_step_limits limits;
 } lt_blueprint;
@@ -31,6 +35,13 @@ static inline lt_hub_files lt_files_to_run(const latens_options *options) {
 latens_status lt_blueprint_make(lt_blueprint *blueprint, const char *model, const latens_options *options,
                                 lt_hub_files files, latens_error *error);
 
+/* The caches of the model and its drafter. */
+static inline const lt_registry *lt_blueprint_registry(const lt_blueprint *blueprint) {
+    return &(blueprint->drafter ? blueprint->drafter : blueprint->model)->registry;
+}
+
+lt_drafter_traits lt_blueprint_drafter(const lt_blueprint *blueprint, const latens_options *options);
+
 /* Settles the limits and the plan for the number of pages that all ranks have room for. */
 latens_status lt_blueprint_fit(lt_blueprint *blueprint, const latens_options *options, int pages,
                                latens_error *error);
@@ -39,9 +50,10 @@ void lt_blueprint_free(lt_blueprint *blueprint);
 /* The device that the options choose. */
 latens_status lt_device_open(const latens_options *options, lt_device **device, latens_error *error);
 
-/* The caches that a model would register, from its config alone. The caller frees the registry. */
+/* The caches that a model and its drafter would register, from its config alone. The caller frees the
+ * registry. */
 latens_status lt_model_registry(const char *model, const latens_options *options, lt_registry *registry,
-                                latens_error *error);
+                                lt_drafter_traits *drafter, latens_error *error);
 
 /* Refuses a model that the options' ranks cannot divide, and otherwise downloads it. */
 latens_status lt_check_before_launch(const char *model, const latens_options *options, latens_error *error);

@@ -22,10 +22,20 @@ static uint64_t fingerprint(const lt_blueprint *b) {
     if (!b->model)
         return hash;
     const lt_model_settings *settings = &b->model->settings;
-    const int64_t planned[] = {b->model->vocab,         b->model->spec.hidden,  b->model->spec.layers,
-                               settings->dtype,         settings->quantize,     settings->max_tokens,
-                               settings->max_sequences, b->limits.max_length,   b->geometry.page_size,
-                               b->geometry.page_bytes,  b->geometry.state_bytes};
+    const int64_t planned[] = {b->model->vocab,
+                               b->model->spec.hidden,
+                               b->model->spec.layers,
+                               settings->dtype,
+                               settings->quantize,
+                               settings->drafting.tokens,
+                               settings->drafting.at_random,
+                               settings->drafting.by_block,
+                               settings->max_tokens,
+                               settings->max_sequences,
+                               b->limits.max_length,
+                               b->geometry.page_size,
+                               b->geometry.page_bytes,
+                               b->geometry.state_bytes};
     return XXH3_64bits_withSeed(planned, sizeof planned, hash);
 }
 
@@ -142,7 +152,11 @@ latens_status lt_rank_plan(lt_rank *rank, const char *model, const latens_option
 
 static latens_status load(lt_rank *rank, const latens_options *options, latens_error *error) {
     lt_blueprint *b = &rank->blueprint;
-    LT_TRY(lt_model_load(b->model, b->device, b->weights, options->seed, &options->observer, error));
+    LT_TRY(lt_model_load(b->model, b->device, b->files.weights, options->seed, &options->observer, error));
+    if (b->drafter)
+        LT_TRY(lt_model_load(b->drafter, b->device,
+                             (options->draft.model ? b->draft_files : b->files).weights, options->seed,
+                             &options->observer, error));
     return lt_pipeline_create(b->device, rank->runner, lt_steps_in_flight(&b->limits), &rank->pipeline,
                               error);
 }
@@ -152,8 +166,8 @@ latens_status lt_rank_load(lt_rank *rank, const latens_options *options, latens_
     lt_blueprint *b = &rank->blueprint;
     int pages;
     if (status == LATENS_OK)
-        status = lt_runner_create(b->device, rank->groups, b->model, &b->geometry, &b->limits, options,
-                                  &rank->runner, error);
+        status = lt_runner_create(b->device, rank->groups, b->model, b->drafter, &b->geometry, &b->limits,
+                                  options, &rank->runner, error);
     LT_TRY(agree(rank, status, &pages, error));
     /* Weights come last, since they take longest and all else can fail first. */
     LT_TRY(agree(rank, load(rank, options, error), &pages, error));

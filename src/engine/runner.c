@@ -1,5 +1,8 @@
 #include "engine/runner.h"
 
+#include "engine/inputs.h"
+#include "model/drafter.h"
+
 #include <stdlib.h>
 
 enum {
@@ -7,17 +10,10 @@ enum {
     CHANGES_AT_ONCE = 1 << 16
 };
 
-/* A step's arrays, as offsets into one block that is uploaded whole. They depend on the three counts alone,
- * so a graph finds its inputs where they were when it was captured. */
-typedef struct input_layout {
-    size_t ids, positions, slots, visible, save_slots, query_starts, lengths, seats, resume_slots;
-    size_t own_visible, own_lengths; /* in the rows of this rank's shard */
-    size_t draw_tokens, draws, bytes;
-} input_layout;
-
 /* The workspace, as offsets into one allocation. */
 typedef struct workspace_layout {
-    size_t scratch, inputs, result, changes, page_tables, slot_pages, settings, counts, latest, bytes;
+    size_t scratch, inputs, result, changes, page_tables, slot_pages, settings, counts, latest;
+    size_t counting, hidden_states, draft_masses, bytes;
 } workspace_layout;
 
 typedef struct lane {
@@ -28,16 +24,17 @@ typedef struct lane {
 
 struct lt_runner {
     lt_device *device;
-    const lt_model *model;
+    const lt_model *model, *drafter; /* the second only on the stage where it runs */
     lt_step_limits limits;
     workspace_layout layout;
     char *workspace;
     lt_forward forward;   /* the part that no step changes */
+    lt_draft_step draft;  /* likewise */
     int32_t *page_tables; /* the host's copy */
     uint16_t *counts;     /* room for one seat's, on the host */
     lane lanes[LT_MAX_STEPS_IN_FLIGHT];
     size_t staging_bytes;
-    lt_graph **graphs; /* of decode steps, by their number of sequences; NULL to launch eagerly */
+    lt_graph **graphs; /* of decode steps, by their guesses and sequences; NULL to launch eagerly */
 };
 
 static size_t append(size_t *end, size_t count, size_t item_bytes) {
@@ -46,35 +43,44 @@ static size_t append(size_t *end, size_t count, size_t item_bytes) {
     return offset;
 }
 
-static input_layout lay_out_inputs(size_t tokens, size_t sequences, size_t draws) {
-    input_layout at = {0};
-    at.ids = append(&at.bytes, tokens, sizeof(int32_t));
-    at.positions = append(&at.bytes, tokens, sizeof(int32_t));
-    at.slots = append(&at.bytes, tokens, sizeof(int32_t));
-    at.visible = append(&at.bytes, tokens, sizeof(lt_visible));
-    at.save_slots = append(&at.bytes, tokens, sizeof(int32_t));
-    at.query_starts = append(&at.bytes, sequences + 1, sizeof(int32_t));
-    at.lengths = append(&at.bytes, sequences, sizeof(int32_t));
-    at.seats = append(&at.bytes, sequences, sizeof(int32_t));
-    at.resume_slots = append(&at.bytes, sequences, sizeof(int32_t));
-    at.own_visible = append(&at.bytes, tokens, sizeof(lt_visible));
-    at.own_lengths = append(&at.bytes, sequences, sizeof(int32_t));
-    at.draw_tokens = append(&at.bytes, draws, sizeof(int32_t));
-    at.draws = append(&at.bytes, draws, sizeof(lt_draw));
-    return at;
-}
-
 static size_t largest_inputs(const lt_step_limits *limits) {
-    return lay_out_inputs((size_t)limits->tokens, (size_t)limits->seats, (size_t)limits->tokens).bytes;
+    return lt_inputs_bytes((size_t)limits->tokens, (size_t)limits->seats, (size_t)limits->tokens);
 }
 
-static workspace_layout lay_out_workspace(const lt_model *model, const lt_geometry *geometry,
-                                          const lt_step_limits *limits) {
+static size_t largest_result(const lt_step_limits *limits) {
+    return lt_step_result_bytes((size_t)limits->tokens + (size_t)limits->seats * (size_t)limits->drafts);
+}
+
+static const lt_model *running_here(const lt_model *drafter) {
+    return drafter && lt_layout_is_last_stage(drafter->settings.layout) ? drafter : NULL;
+}
+
+static size_t scratch_bytes(const lt_model *model, const lt_model *drafter) {
+    return drafter ? lt_run_and_draft_scratch(drafter) : model->scratch_bytes;
+}
+
+/* As in lt_inputs_context. */
+static int hidden_slots(const lt_model *drafter) {
+    bool needed = drafter && drafter->settings.role == LT_MTP_LAYER && drafter->hidden_entry < 0;
+    return needed ? 1 + drafter->settings.drafting.tokens : 0;
+}
+
+static uint32_t hidden_slot_bytes(const lt_model *model) {
+    return (uint32_t)lt_round_up(model->spec.hidden * (int64_t)sizeof(float), LT_STATE_GRAIN);
+}
+
+static int counting_length(const lt_step_limits *limits) {
+    return limits->seats * (1 + limits->drafts) + 1;
+}
+
+static workspace_layout lay_out_workspace(const lt_model *model, const lt_model *drafter,
+                                          const lt_geometry *geometry, const lt_step_limits *limits) {
     size_t seats = (size_t)limits->seats;
+    int random_guesses = drafter && drafter->settings.drafting.at_random ? limits->seats * limits->drafts : 0;
     workspace_layout at = {0};
-    at.scratch = append(&at.bytes, 1, model->scratch_bytes);
+    at.scratch = append(&at.bytes, 1, scratch_bytes(model, drafter));
     at.inputs = append(&at.bytes, 1, largest_inputs(limits));
-    at.result = append(&at.bytes, 1, lt_step_result_bytes((size_t)limits->tokens));
+    at.result = append(&at.bytes, 1, largest_result(limits));
     at.changes = append(&at.bytes, CHANGES_AT_ONCE, sizeof(lt_table_change));
     at.page_tables = append(&at.bytes, seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
     at.slot_pages =
@@ -82,12 +88,19 @@ static workspace_layout lay_out_workspace(const lt_model *model, const lt_geomet
     at.settings = append(&at.bytes, seats, sizeof(lt_sampling));
     at.counts = append(&at.bytes, seats * (size_t)model->vocab, sizeof(uint16_t));
     at.latest = append(&at.bytes, seats, sizeof(int32_t));
+    at.counting = append(&at.bytes, (size_t)counting_length(limits), sizeof(int32_t));
+    at.hidden_states = append(&at.bytes, seats * (size_t)hidden_slots(drafter), hidden_slot_bytes(model));
+    at.draft_masses = append(&at.bytes, 1, lt_rows_bytes(random_guesses, model->vocab, LT_F32));
     return at;
 }
 
-size_t lt_runner_workspace_bytes(const lt_model *model, const lt_geometry *geometry,
+size_t lt_runner_workspace_bytes(const lt_model *model, const lt_model *drafter, const lt_geometry *geometry,
                                  const lt_step_limits *limits) {
-    return lay_out_workspace(model, geometry, limits).bytes;
+    return lay_out_workspace(model, running_here(drafter), geometry, limits).bytes;
+}
+
+static size_t graph_count(const lt_step_limits *limits) {
+    return (size_t)limits->seats * (size_t)(1 + limits->drafts);
 }
 
 static size_t cache_bytes(const lt_runner *runner) {
@@ -107,8 +120,8 @@ static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error 
         return LT_FAIL(error, LATENS_NO_MEMORY,
                        "%s has no room for %.2f GiB of cache and workspace; lower --kv-cache-memory-bytes",
                        device->name, (double)(cache_bytes(runner) + runner->layout.bytes) / LT_GIB);
-    runner->staging_bytes = lt_device_align(lt_step_result_bytes((size_t)limits->tokens)) +
-                            largest_inputs(limits) + SPARE_STAGING_BYTES;
+    runner->staging_bytes =
+        lt_device_align(largest_result(limits)) + largest_inputs(limits) + SPARE_STAGING_BYTES;
     for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
         l->staging = device->ops->allocate_staging(device, runner->staging_bytes);
         l->done = device->ops->create_event(device);
@@ -117,7 +130,7 @@ static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error 
     }
     runner->page_tables = calloc((size_t)limits->seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
     runner->counts = calloc((size_t)runner->model->vocab, sizeof *runner->counts);
-    runner->graphs = with_graphs ? calloc((size_t)limits->seats + 1, sizeof(lt_graph *)) : NULL;
+    runner->graphs = with_graphs ? calloc(graph_count(limits), sizeof(lt_graph *)) : NULL;
     return runner->page_tables && runner->counts && (runner->graphs || !with_graphs) ? LATENS_OK
                                                                                      : LT_FAIL_MEMORY(error);
 }
@@ -137,26 +150,60 @@ static void bind_workspace(lt_runner *runner) {
     forward->experts_read = &result->experts_read;
 }
 
+static latens_status choose_backend(const lt_runner *runner, const lt_model *model, const char *name,
+                                    const lt_attention_backend **backend, latens_error *error) {
+    return lt_attention_choose(runner->device, name, model->attention, model->settings.target.dtype,
+                               lt_forward_rows(&runner->forward, model->attention_entry), backend, error);
+}
+
+static latens_status set_up_drafter(lt_runner *runner, const latens_options *options, latens_error *error) {
+    const lt_model *drafter = runner->drafter;
+    const workspace_layout *at = &runner->layout;
+    lt_draft_step *draft = &runner->draft;
+    LT_TRY(choose_backend(runner, drafter, options->draft.attention_backend, &draft->backend, error));
+    int length = counting_length(&runner->limits);
+    int32_t *counting = malloc((size_t)length * sizeof *counting);
+    if (!counting)
+        return LT_FAIL_MEMORY(error);
+    for (int i = 0; i < length; i++)
+        counting[i] = i;
+    draft->counting = in_workspace(runner, at->counting);
+    runner->device->ops->upload(runner->device, (void *)draft->counting, counting,
+                                (size_t)length * sizeof *counting);
+    free(counting);
+
+    uint32_t bytes = hidden_slot_bytes(runner->model);
+    draft->hidden_states =
+        drafter->hidden_entry >= 0
+            ? lt_forward_states(&runner->forward, drafter->hidden_entry)
+            : (lt_paged_states){in_workspace(runner, at->hidden_states), bytes, bytes, 0, draft->counting, 1};
+    if (drafter->settings.drafting.at_random)
+        runner->forward.draft_masses =
+            (lt_rows){in_workspace(runner, at->draft_masses), LT_F32, lt_round_up(drafter->vocab, 8)};
+    return LATENS_OK;
+}
+
 static latens_status set_up(lt_runner *runner, const latens_options *options, latens_error *error) {
     lt_device *device = runner->device;
-    const lt_model *model = runner->model;
     lt_forward *forward = &runner->forward;
     LT_TRY(allocate(runner, device->ops->begin_graph && !options->enforce_eager, error));
-    LT_TRY(lt_attention_choose(device, options->attention_backend, model->attention,
-                               model->settings.target.dtype, lt_forward_rows(forward, model->attention_entry),
-                               &forward->attention.backend, error));
+    LT_TRY(choose_backend(runner, runner->model, options->attention_backend, &forward->attention.backend,
+                          error));
     bind_workspace(runner);
     if (options->poison_memory) {
         device->ops->fill(device, runner->workspace, 0xff, runner->layout.bytes);
         device->ops->fill(device, forward->pages, 0xff, cache_bytes(runner));
     }
     device->ops->fill(device, forward->experts_read, 0, sizeof *forward->experts_read);
+    if (runner->drafter)
+        LT_TRY(set_up_drafter(runner, options, error));
     return device->ops->synchronize(device, error);
 }
 
 latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_model *model,
-                               const lt_geometry *geometry, const lt_step_limits *limits,
-                               const latens_options *options, lt_runner **runner, latens_error *error) {
+                               const lt_model *drafter, const lt_geometry *geometry,
+                               const lt_step_limits *limits, const latens_options *options,
+                               lt_runner **runner, latens_error *error) {
     *runner = malloc(sizeof **runner);
     if (!*runner)
         return LT_FAIL_MEMORY(error);
@@ -164,14 +211,15 @@ latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_mod
     **runner = (lt_runner){
         .device = device,
         .model = model,
+        .drafter = running_here(drafter),
         .limits = *limits,
-        .layout = lay_out_workspace(model, geometry, limits),
+        .layout = lay_out_workspace(model, running_here(drafter), geometry, limits),
         .forward = {.kernels = kernels,
                     .groups = groups,
                     .attention = {.kernels = kernels,
                                   .limits = model->attention_limits,
                                   .peers = groups.context},
-                    .registry = &model->registry,
+                    .registry = &(drafter ? drafter : model)->registry,
                     .geometry = *geometry,
                     .page_count = limits->pages},
     };
@@ -188,7 +236,7 @@ void lt_runner_destroy(lt_runner *runner) {
         return;
     lt_device *device = runner->device;
     device->ops->synchronize(device, NULL);
-    for (int i = 0; runner->graphs && i <= runner->limits.seats; i++)
+    for (size_t i = 0; runner->graphs && i < graph_count(&runner->limits); i++)
         if (runner->graphs[i])
             device->ops->destroy_graph(device, runner->graphs[i]);
     for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
@@ -260,82 +308,73 @@ static void apply_changes(lt_runner *runner, lane *l, const lt_step *step) {
                                   pages + step->copies.items[i].from * page_bytes, (size_t)page_bytes);
 }
 
-static int32_t *integers(char *block, size_t offset) {
-    return (int32_t *)(block + offset);
-}
-
-static void write_inputs(const lt_runner *runner, const lt_step *step, const input_layout *at, char *block) {
-    int page_size = runner->forward.geometry.page_size, t = 0;
-    lt_shard shard = runner->model->attention_limits.shard;
-    for (size_t s = 0; s < step->sequences.count; s++) {
-        lt_step_sequence sequence = step->sequences.items[s];
-        const int32_t *pages = runner->page_tables + (int64_t)sequence.seat * runner->limits.pages_per_seat;
-        integers(block, at->query_starts)[s] = t;
-        integers(block, at->lengths)[s] = sequence.start + sequence.count;
-        integers(block, at->own_lengths)[s] = lt_shard_length(shard, sequence.start + sequence.count);
-        integers(block, at->seats)[s] = sequence.seat;
-        integers(block, at->resume_slots)[s] = sequence.resume_slot;
-        for (int position = sequence.start; position < sequence.start + sequence.count; position++, t++) {
-            integers(block, at->ids)[t] = step->tokens.items[t];
-            integers(block, at->positions)[t] = position;
-            int row = lt_shard_row(shard, position);
-            integers(block, at->slots)[t] =
-                row < 0 ? -1 : pages[row / page_size] * page_size + row % page_size;
-            integers(block, at->save_slots)[t] = -1;
-            ((lt_visible *)(block + at->visible))[t] = (lt_visible){0, position + 1};
-            ((lt_visible *)(block + at->own_visible))[t] =
-                (lt_visible){0, lt_shard_length(shard, position + 1)};
-        }
-    }
-    integers(block, at->query_starts)[step->sequences.count] = t;
-    for (size_t i = 0; i < step->saves.count; i++)
-        integers(block, at->save_slots)[step->saves.items[i].token] = step->saves.items[i].slot;
-    for (size_t i = 0; i < step->draws.count; i++) {
-        integers(block, at->draw_tokens)[i] = step->draws.items[i].token;
-        ((lt_draw *)(block + at->draws))[i] = step->draws.items[i].draw;
-    }
-}
-
-static void run_model(const lt_runner *runner, const lt_step *step, const input_layout *at, char *host) {
-    char *inputs = in_workspace(runner, runner->layout.inputs);
+static lt_forward forward_of(const lt_runner *runner, const lt_step *step, const lt_inputs *inputs,
+                             const lt_inputs *host) {
     lt_forward forward = runner->forward;
     forward.tokens = (int)step->tokens.count;
-    forward.ids = integers(inputs, at->ids);
-    forward.positions = integers(inputs, at->positions);
-    forward.resume_slots = integers(inputs, at->resume_slots);
-    forward.save_slots = integers(inputs, at->save_slots);
-    forward.draw_tokens = integers(inputs, at->draw_tokens);
+    forward.ids = inputs->ids;
+    forward.positions = inputs->positions;
+    forward.resume_slots = inputs->resume_slots;
+    forward.save_slots = inputs->save_slots;
+    forward.draw_tokens = inputs->draw_tokens;
     forward.sample.count = (int)step->draws.count;
-    forward.sample.draws = (const lt_draw *)(inputs + at->draws);
+    forward.sample.draws = inputs->draws;
+    for (size_t s = 0; s < step->sequences.count; s++)
+        forward.host_draws = step->sequences.items[s].guesses ? host->draws : forward.host_draws;
 
     lt_attention_step *attention = &forward.attention;
-    attention->slots = integers(inputs, at->slots);
+    attention->slots = inputs->slots;
+    attention->visible = inputs->visible;
     attention->batch.tokens = forward.tokens;
     attention->batch.sequences = (int)step->sequences.count;
     attention->batch.max_queries = step->sequences.items[step->sequences.count - 1].count;
-    attention->batch.query_starts = integers(inputs, at->query_starts);
-    attention->batch.lengths = integers(inputs, at->own_lengths);
-    attention->batch.visible = (const lt_visible *)(inputs + at->own_visible);
-    attention->visible = (const lt_visible *)(inputs + at->visible);
-    attention->batch.seats = integers(inputs, at->seats);
-    attention->host_query_starts = integers(host, at->query_starts);
-    attention->host_lengths = integers(host, at->lengths);
-    attention->host_seats = integers(host, at->seats);
-
-    lt_exec exec = {runner->device, in_workspace(runner, runner->layout.scratch),
-                    runner->model->scratch_bytes};
-    lt_model_run(runner->model, exec, forward);
+    attention->batch.query_starts = inputs->query_starts;
+    attention->batch.lengths = inputs->own_lengths;
+    attention->batch.visible = inputs->own_visible;
+    attention->batch.seats = inputs->seats;
+    attention->host_query_starts = host->query_starts;
+    attention->host_lengths = host->lengths;
+    attention->host_seats = host->seats;
+    return forward;
 }
 
-/* A decode step has a graph for its exact batch size, captured when that size first comes up. Padding a batch
- * instead would send the padding through experts that no real token needs. */
-static latens_status replay_model(lt_runner *runner, const lt_step *step, const input_layout *at, char *host,
-                                  latens_error *error) {
+static void run_model(const lt_runner *runner, const lt_step *step, const lt_inputs *host) {
+    lt_inputs inputs = lt_inputs_at(in_workspace(runner, runner->layout.inputs), step);
+    lt_forward forward = forward_of(runner, step, &inputs, host);
+    lt_exec exec = {runner->device, in_workspace(runner, runner->layout.scratch),
+                    scratch_bytes(runner->model, runner->drafter)};
+    if (!runner->drafter) {
+        lt_model_run(runner->model, exec, forward);
+        return;
+    }
+    lt_draft_step draft = runner->draft;
+    draft.hidden_from = inputs.hidden_from;
+    draft.hidden_to = inputs.hidden_to;
+    draft.sequences = (int)step->plans.count;
+    draft.plans = inputs.plans;
+    draft.guesses = forward.sample.results + step->draws.count;
+    lt_run_and_draft(runner->drafter, exec, forward, &draft);
+}
+
+/* A step of decodes that all bring as many guesses has a graph for its exact size, captured when that size
+ * first comes up. Padding a batch instead would send the padding through experts that no real token needs. */
+static lt_graph **graph_of(const lt_runner *runner, const lt_step *step) {
+    size_t sequences = step->sequences.count;
+    int guesses = step->sequences.items[0].guesses;
+    if (!runner->graphs || (runner->drafter && step->plans.count < sequences))
+        return NULL;
+    for (size_t s = 0; s < sequences; s++)
+        if (step->sequences.items[s].guesses != guesses || step->sequences.items[s].count != 1 + guesses)
+            return NULL;
+    return &runner->graphs[(size_t)guesses * (size_t)runner->limits.seats + sequences - 1];
+}
+
+static latens_status replay_model(lt_runner *runner, const lt_step *step, const lt_inputs *host,
+                                  lt_graph **graph, latens_error *error) {
     lt_device *device = runner->device;
-    lt_graph **graph = &runner->graphs[step->sequences.count];
     if (!*graph) {
         device->ops->begin_graph(device);
-        run_model(runner, step, at, host);
+        run_model(runner, step, host);
         LT_TRY(device->ops->end_graph(device, graph, error));
     }
     device->ops->launch_graph(device, *graph);
@@ -345,20 +384,25 @@ static latens_status replay_model(lt_runner *runner, const lt_step *step, const 
 latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error) {
     lt_device *device = runner->device;
     lane *l = &runner->lanes[lane_index];
-    size_t sequences = step->sequences.count, draws = step->draws.count;
-    input_layout at = lay_out_inputs(step->tokens.count, sequences, draws);
-    l->staged = lt_device_align(lt_step_result_bytes(draws));
-    char *inputs = l->staging + append(&l->staged, 1, at.bytes);
+    size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step, &runner->limits));
+    size_t input_bytes = lt_inputs_bytes(step->tokens.count, step->sequences.count, step->draws.count);
+    l->staged = lt_device_align(result_bytes);
+    char *block = l->staging + append(&l->staged, 1, input_bytes);
+    lt_inputs inputs = lt_inputs_at(block, step);
 
     apply_changes(runner, l, step);
-    write_inputs(runner, step, &at, inputs);
-    device->ops->upload(device, in_workspace(runner, runner->layout.inputs), inputs, at.bytes);
-    if (runner->graphs && step->tokens.count == sequences && draws == sequences)
-        LT_TRY(replay_model(runner, step, &at, inputs, error));
+    lt_inputs_write(&inputs, step,
+                    &(lt_inputs_context){runner->page_tables, runner->limits.pages_per_seat,
+                                         runner->forward.geometry.page_size,
+                                         runner->model->attention_limits.shard,
+                                         hidden_slots(runner->drafter)});
+    device->ops->upload(device, in_workspace(runner, runner->layout.inputs), block, input_bytes);
+    lt_graph **graph = graph_of(runner, step);
+    if (graph)
+        LT_TRY(replay_model(runner, step, &inputs, graph, error));
     else
-        run_model(runner, step, &at, inputs);
-    device->ops->download(device, l->staging, in_workspace(runner, runner->layout.result),
-                          lt_step_result_bytes(draws));
+        run_model(runner, step, &inputs);
+    device->ops->download(device, l->staging, in_workspace(runner, runner->layout.result), result_bytes);
     device->ops->record(device, l->done);
     LT_TRY(lt_groups_check(&runner->forward.groups, error));
     return device->ops->check(device, error);

@@ -10,13 +10,15 @@
 typedef struct lt_runner lt_runner;
 
 /* The device memory that a runner takes beside the cache. */
-size_t lt_runner_workspace_bytes(const lt_model *model, const lt_geometry *geometry,
+size_t lt_runner_workspace_bytes(const lt_model *model, const lt_model *drafter, const lt_geometry *geometry,
                                  const lt_step_limits *limits);
 
-/* The model need not be loaded until the first step, and must outlive the runner. */
+/* The model, and the drafter unless that is NULL, need not be loaded until the first step, and must outlive
+ * the runner. */
 latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_model *model,
-                               const lt_geometry *geometry, const lt_step_limits *limits,
-                               const latens_options *options, lt_runner **runner, latens_error *error);
+                               const lt_model *drafter, const lt_geometry *geometry,
+                               const lt_step_limits *limits, const latens_options *options,
+                               lt_runner **runner, latens_error *error);
 void lt_runner_destroy(lt_runner *runner);
 
 const char *lt_runner_backend_name(const lt_runner *runner);
@@ -30,8 +32,8 @@ typedef struct lt_step_result {
     latens_logprobs draws[];
 } lt_step_result;
 
-static inline size_t lt_step_result_bytes(size_t draws) {
-    return sizeof(lt_step_result) + draws * sizeof(latens_logprobs);
+static inline size_t lt_step_result_bytes(size_t count) {
+    return sizeof(lt_step_result) + count * sizeof(latens_logprobs);
 }
 
 /* The result, which only the last stage has, lasts until the lane's next launch. */

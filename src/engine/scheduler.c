@@ -8,6 +8,7 @@
  *    prompts may pass those that wait.
  * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves.
  *    What remains goes to those with the least to do, so that a short turn never waits for a long one.
+ *    Guesses come before prefills, but leave them half.
  *
  * In a pipeline the first stage cannot see what the last has drawn, so a decode waits for its step to
  * complete. A step then takes only its share of the decodes, which keeps every stage busy. */
@@ -133,13 +134,13 @@ static latens_status mark_checkpoints(const lt_cache *cache, lt_request *request
 static void count_lookup(lt_scheduler *scheduler, lt_request *request, const lt_match *match) {
     latens_stats *stats = &scheduler->stats;
     request->was_admitted = true;
-    request->cached_tokens = match->resume;
+    request->cached_tokens = request->scheduled;
     stats->prompt_tokens += (uint64_t)request->prompt_count;
     if (!scheduler->cache.enabled || request->prompt_logprobs >= 0)
         return;
     stats->prefix_queries += (uint64_t)request->prompt_count;
-    stats->prefix_hits += (uint64_t)match->resume;
-    stats->missed_no_state += (uint64_t)(match->rows - match->resume);
+    stats->prefix_hits += (uint64_t)request->cached_tokens;
+    stats->missed_no_state += (uint64_t)(match->rows - request->cached_tokens);
     stats->missed_evicted += (uint64_t)(match->seen - match->rows);
     stats->missed_unseen += (uint64_t)(request->prompt_count - match->seen);
 }
@@ -180,9 +181,9 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, 
     if (!opened)
         return LATENS_OK;
     *outcome = ADMITTED;
+    lt_request_start(scheduler, request, match.resume);
     if (!request->was_admitted)
         count_lookup(scheduler, request, &match);
-    lt_request_start(scheduler, request, match.resume);
     request->chunk = tokens_ready(request);
     return mark_checkpoints(cache, request, &match, fork, error);
 }
@@ -228,9 +229,9 @@ static int by_work_left(const void *left, const void *right) {
     return compare(work_left(a), work_left(b), a, b);
 }
 
-static int by_chunk(const void *left, const void *right) {
+static int by_size(const void *left, const void *right) {
     const lt_request *a = *(lt_request *const *)left, *b = *(lt_request *const *)right;
-    return compare(a->chunk, b->chunk, a, b);
+    return compare(a->chunk + a->guesses, b->chunk + b->guesses, a, b);
 }
 
 /* Adds up to `tokens` to the request's chunk, and says how many. */
@@ -240,35 +241,45 @@ static int32_t grant(lt_request *request, int32_t tokens) {
     return granted;
 }
 
-/* Leaves the prefills in the order of their chunks. */
 static void divide_among_prefills(lt_queue *prefills, int32_t budget) {
     budget -= grant(prefills->items[0], (budget + 1) / 2);
     qsort(prefills->items, prefills->count, sizeof *prefills->items, by_work_left);
     for (size_t i = 0; i < prefills->count; i++)
         budget -= grant(prefills->items[i], budget);
-    qsort(prefills->items, prefills->count, sizeof *prefills->items, by_chunk);
 }
 
 static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
     const lt_queue *running = &scheduler->queues[LT_RUNNING];
-    lt_queue *prefills = &scheduler->prefills;
-    prefills->count = 0;
-    size_t share = (size_t)lt_ceil_div((int64_t)running->count, LT_MAX(scheduler->limits.stages, 1));
+    lt_queue *prefills = &scheduler->prefills, *guessers = &scheduler->guessers;
+    int64_t share = lt_ceil_div((int64_t)running->count, LT_MAX(scheduler->limits.stages, 1));
+    int32_t budget = scheduler->limits.tokens;
+    prefills->count = guessers->count = 0;
     for (size_t i = 0; i < running->count; i++) {
         lt_request *request = running->items[i];
-        if (request->chunk == 1 && step->sequences.count < share) {
-            LT_TRY(lt_request_emit(scheduler, request, step, error));
-        } else if (request->chunk > 1) {
+        if (request->chunk > 1) {
             request->chunk = 0;
             prefills->items[prefills->count++] = request;
+        } else if (request->chunk && share-- > 0) {
+            budget--;
+            if (scheduler->limits.drafts)
+                guessers->items[guessers->count++] = request;
+            else
+                LT_TRY(lt_request_emit(scheduler, request, step, error));
         }
     }
+    int32_t for_prefills = prefills->count ? (budget + 1) / 2 : 0;
+    for (size_t i = 0; i < guessers->count; i++)
+        budget -= lt_request_take_guesses(scheduler, guessers->items[i], budget - for_prefills);
     if (prefills->count)
-        divide_among_prefills(prefills, scheduler->limits.tokens - (int32_t)step->tokens.count);
-    for (size_t i = 0; i < prefills->count; i++) {
+        divide_among_prefills(prefills, budget);
+
+    lt_queue *rest = guessers;
+    for (size_t i = 0; i < prefills->count; i++)
         if (prefills->items[i]->chunk)
-            LT_TRY(lt_request_emit(scheduler, prefills->items[i], step, error));
-    }
+            rest->items[rest->count++] = prefills->items[i];
+    qsort(rest->items, rest->count, sizeof *rest->items, by_size);
+    for (size_t i = 0; i < rest->count; i++)
+        LT_TRY(lt_request_emit(scheduler, rest->items[i], step, error));
     return LATENS_OK;
 }
 

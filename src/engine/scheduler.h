@@ -15,11 +15,21 @@
 typedef struct lt_scheduler lt_scheduler;
 typedef struct lt_request lt_request;
 
+/* What the scheduler knows of a drafter. One that runs on the device returns its guesses with a step's
+ * results. */
+typedef struct lt_drafter_traits {
+    int lookup_min, lookup_max; /* unless 0, guesses are looked up in the request's own tokens */
+    bool has_states;
+    /* It is fed hidden vectors, and no checkpoint keeps them. A hit's last token is then computed again. */
+    bool repeats_token;
+} lt_drafter_traits;
+
 typedef struct lt_scheduler_config {
     lt_geometry geometry;
     lt_step_limits limits; /* with states, `slots` is pages / pages_per_state */
     bool prefix_caching;
     int retention_interval; /* tokens between periodic checkpoints; 0: none; -1: the default */
+    lt_drafter_traits drafter;
 } lt_scheduler_config;
 
 /* The pages with which one request of `length` tokens, prompt plus output, is sure to finish. */
@@ -64,20 +74,25 @@ typedef struct lt_request_update {
     const latens_logprobs *scores;
     int32_t score_count;
     const latens_logprobs *token; /* newly generated, or NULL */
+    bool more;                    /* it had been guessed, so another follows: see lt_scheduler_accept */
     /* After either of these the request is scheduled no more, and only awaits lt_scheduler_finish. */
     bool at_length;  /* it has its max_tokens */
     bool not_finite; /* the step gave it NaN, and so neither scores nor a token */
 } lt_request_update;
 
-/* Takes the results of the oldest step in flight, one for each draw. The updates, at most one for a request,
- * last until the next call of this function.
+/* Takes the results of the oldest step in flight, lt_step_result_count of them. The updates, at most one for
+ * a request, last until the next call of this function.
  *
  * Every sequence's last token has a draw, if only a `given` one with top_count -1, whose result must be
  * LT_TOKEN_NOT_FINITE when the logits are not finite. Rows and states enter the prefix cache only after that
  * check, so no request ever reads another's NaN. */
 latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logprobs *results,
-                                    const lt_request_update **updates, size_t *update_count,
-                                    latens_error *error);
+                                    lt_request_update **updates, size_t *update_count, latens_error *error);
+
+/* Turns an update that has `more` into the next. Before scheduling again, take all or finish the request: the
+ * cache then ends where the reply does, also in the middle of a run of guesses. */
+latens_status lt_scheduler_accept(lt_scheduler *scheduler, lt_request *request, lt_request_update *update,
+                                  latens_error *error);
 
 /* The prompt tokens found in the cache when the request was first admitted; 0 until then. */
 int32_t lt_request_cached_tokens(const lt_request *request);

@@ -32,6 +32,7 @@ static latens_status check_limits(const lt_geometry *geometry, const lt_step_lim
 static void free_unused(lt_scheduler *scheduler) {
     lt_cache_free(&scheduler->cache);
     free(scheduler->prefills.items);
+    free(scheduler->guessers.items);
     free(scheduler->occupants);
     free(scheduler->updates);
     free(scheduler);
@@ -45,11 +46,13 @@ latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_schedule
         return LT_FAIL_MEMORY(error);
     size_t seats = (size_t)config->limits.seats;
     made->limits = config->limits;
+    made->drafter = config->drafter;
     made->retention_interval =
         config->retention_interval < 0 ? DEFAULT_RETENTION_INTERVAL : config->retention_interval;
     made->occupants = calloc(seats, sizeof *made->occupants);
     made->updates = calloc(seats, sizeof *made->updates);
-    latens_status status = made->occupants && made->updates && LT_VEC_RESERVE(&made->prefills, seats)
+    latens_status status = made->occupants && made->updates && LT_VEC_RESERVE(&made->prefills, seats) &&
+                                   LT_VEC_RESERVE(&made->guessers, seats)
                                ? lt_cache_init(&made->cache, &config->geometry, config->limits.pages,
                                                config->prefix_caching, error)
                                : LT_FAIL_MEMORY(error);
@@ -70,7 +73,7 @@ void lt_scheduler_destroy(lt_scheduler *scheduler) {
         free(queue->items);
     }
     for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++)
-        free(scheduler->flights[lane].items);
+        free(scheduler->flights[lane].parts.items);
     free_unused(scheduler);
 }
 
@@ -162,8 +165,9 @@ void lt_request_start(lt_scheduler *scheduler, lt_request *request, int32_t posi
         request->seat++;
     scheduler->occupants[request->seat] = request;
     request->seated = false;
-    request->scheduled = position;
-    request->awaited = request->pages_wanted = request->tokens_missing = 0;
+    request->repeats = position > 0 && scheduler->drafter.repeats_token;
+    request->scheduled = position - request->repeats;
+    request->draft_count = request->awaited = request->pages_wanted = request->tokens_missing = 0;
     for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++)
         request->parts[lane] = -1;
     dequeue(scheduler, request);
@@ -177,7 +181,7 @@ static void leave(lt_scheduler *scheduler, lt_request *request) {
         return;
     for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++) {
         if (request->parts[lane] >= 0)
-            scheduler->flights[lane].items[request->parts[lane]].request = NULL;
+            scheduler->flights[lane].parts.items[request->parts[lane]].request = NULL;
     }
     scheduler->occupants[request->seat] = NULL;
     int32_t last = request->prompt_count - 1;
@@ -192,6 +196,7 @@ void lt_request_stop(lt_scheduler *scheduler, lt_request *request, lt_phase phas
 
 void lt_scheduler_finish(lt_scheduler *scheduler, lt_request *request) {
     leave(scheduler, request);
+    lt_lookup_free(&request->lookup);
     free(request->tokens.items);
     free(request);
 }

@@ -2,12 +2,20 @@
  *
  *     scheduler.c           the policy: who gets memory, who is admitted, and how a step's tokens are divided
  *     scheduler_steps.c     writing a request's part of a step, and reading its results
+ *     scheduler_drafts.c    the same for its guesses
  *     scheduler_requests.c  the life of the scheduler and of its requests */
 #ifndef LT_ENGINE_SCHEDULER_STATE_H
 #define LT_ENGINE_SCHEDULER_STATE_H
 
 #include "cache/cache.h"
+#include "engine/lookup.h"
 #include "engine/scheduler.h"
+
+#define LT_PUSH(vec, ...)                   \
+    do {                                    \
+        if (!LT_VEC_PUSH(vec, __VA_ARGS__)) \
+            return LT_FAIL_MEMORY(error);   \
+    } while (0)
 
 typedef enum lt_phase { LT_WAITING, LT_RUNNING, LT_ENDED, LT_PHASES } lt_phase;
 
@@ -31,10 +39,17 @@ struct lt_request {
     int32_t seat;
     bool seated;       /* the runner knows */
     int32_t scheduled; /* positions that were cached or have been put in steps */
-    int32_t chunk;     /* tokens in the step being made */
-    int32_t awaited;   /* the nearest position at which a waiting request would join it; 0 if none */
+    int32_t chunk;     /* tokens in the step being made, without its guesses */
+    int32_t guesses;
+    bool repeats;    /* it has yet to compute its hit's last token again */
+    int32_t awaited; /* the nearest position at which a waiting request would join it; 0 if none */
     int32_t parts[LT_MAX_STEPS_IN_FLIGHT]; /* its index in each flight, or -1 */
     lt_lease lease;
+
+    int32_t draft_count;     /* guesses at what follows `tokens` */
+    int32_t accepted, taken; /* of the last step's guesses */
+    int32_t drafts[LT_MAX_DRAFTS];
+    lt_lookup lookup;
 
     /* While it waits: what its last lookup found, so that it is not looked up at every step. */
     lt_leader leader;
@@ -55,9 +70,15 @@ typedef struct lt_part {
     int32_t first_draw, draw_count;
     int32_t score_count; /* the first draws are the prompt's scores */
     bool generates;      /* the last draw is a new token */
+    int32_t guesses;     /* tokens after `end`, and draws after `draw_count` */
+    int32_t draft_limit; /* of its lt_draft_plan; 0 without one */
+    int32_t plan;
 } lt_part;
 
-typedef LT_VEC(lt_part) lt_flight;
+typedef struct lt_flight {
+    LT_VEC(lt_part) parts;
+    int32_t draws, plans;
+} lt_flight;
 
 /* Oldest first. Each has the capacity for every request, so moving between them cannot fail. */
 typedef LT_VEC(lt_request *) lt_queue;
@@ -65,10 +86,11 @@ typedef LT_VEC(lt_request *) lt_queue;
 struct lt_scheduler {
     lt_step_limits limits;
     int retention_interval; /* 0: none */
+    lt_drafter_traits drafter;
     lt_cache cache;
     lt_queue queues[LT_PHASES];
-    lt_queue prefills;      /* scratch, with room for every seat */
-    lt_request **occupants; /* [seats] */
+    lt_queue prefills, guessers; /* scratch, with room for every seat */
+    lt_request **occupants;      /* [seats] */
     uint64_t arrivals;
 
     lt_flight flights[LT_MAX_STEPS_IN_FLIGHT]; /* by lane */
@@ -96,5 +118,25 @@ void lt_request_stop(lt_scheduler *scheduler, lt_request *request, lt_phase phas
 /* Appends the request's next `chunk` tokens to the step being made. */
 latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_step *step,
                               latens_error *error);
+latens_status lt_emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *step, latens_error *error);
+
+/* Appends a generated token, and says so in `update`. */
+latens_status lt_request_take_token(lt_scheduler *scheduler, lt_request *request,
+                                    const latens_logprobs *result, lt_request_update *update,
+                                    latens_error *error);
+
+/* Sets and returns how many guesses a request with a chunk of 1 brings along. */
+int32_t lt_request_take_guesses(lt_scheduler *scheduler, lt_request *request, int32_t most);
+
+/* The limit of a draft plan for a part that generates and whose guesses end at `end`, or 0 for no plan. */
+int32_t lt_request_reserve_for_drafter(lt_scheduler *scheduler, lt_request *request, int32_t end);
+
+/* Appends the guesses and the plan to the part that has just been written. */
+latens_status lt_request_emit_guesses(const lt_scheduler *scheduler, lt_request *request, lt_part *part,
+                                      lt_step *step, latens_error *error);
+
+/* Counts the guesses that stand, and keeps the drafter's next. `results` are the whole step's. */
+void lt_request_read_guesses(lt_scheduler *scheduler, const lt_flight *flight, const lt_part *part,
+                             const latens_logprobs *results);
 
 #endif

@@ -3,14 +3,8 @@
 
 #include <stdlib.h>
 
-#define PUSH(vec, ...)                      \
-    do {                                    \
-        if (!LT_VEC_PUSH(vec, __VA_ARGS__)) \
-            return LT_FAIL_MEMORY(error);   \
-    } while (0)
-
 static latens_status emit_seating(lt_request *request, lt_step *step, latens_error *error) {
-    PUSH(&step->seatings, (lt_seating){.seat = request->seat, .prompt_count = request->prompt_count});
+    LT_PUSH(&step->seatings, (lt_seating){.seat = request->seat, .prompt_count = request->prompt_count});
     lt_seating *seating = &step->seatings.items[step->seatings.count - 1];
     seating->sampling = calloc(1, sizeof *seating->sampling);
     if (!seating->sampling)
@@ -30,26 +24,25 @@ static latens_status emit_seating(lt_request *request, lt_step *step, latens_err
     return LATENS_OK;
 }
 
-static latens_status emit_pages(const lt_scheduler *scheduler, lt_request *request, lt_step *step,
-                                latens_error *error) {
+static latens_status emit_pages(const lt_scheduler *scheduler, lt_request *request, int32_t end,
+                                lt_step *step, latens_error *error) {
     lt_lease *lease = &request->lease;
     int page_tokens = scheduler->cache.tree.page_tokens;
-    int32_t end = request->scheduled + request->chunk,
-            table = request->seat * scheduler->limits.pages_per_seat;
+    int32_t table = request->seat * scheduler->limits.pages_per_seat;
     for (; lease->pages_sent * page_tokens < end; lease->pages_sent++)
-        PUSH(&step->page_changes,
-             (lt_table_change){table + lease->pages_sent, lease->pages.items[lease->pages_sent]});
+        LT_PUSH(&step->page_changes,
+                (lt_table_change){table + lease->pages_sent, lease->pages.items[lease->pages_sent]});
     if (!request->seated && lease->copy_source >= 0)
-        PUSH(&step->copies,
-             (lt_page_copy){lease->copy_source, lease->pages.items[request->scheduled / page_tokens]});
+        LT_PUSH(&step->copies,
+                (lt_page_copy){lease->copy_source,
+                               lease->pages.items[(request->scheduled + request->repeats) / page_tokens]});
     return LATENS_OK;
 }
 
-static latens_status emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *step,
-                                     latens_error *error) {
+latens_status lt_emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *step, latens_error *error) {
     const int32_t *pages = lt_slot_pages(memory, slot);
     for (int piece = 0; piece < memory->pages_per_state; piece++)
-        PUSH(&step->slot_changes, (lt_table_change){slot * memory->pages_per_state + piece, pages[piece]});
+        LT_PUSH(&step->slot_changes, (lt_table_change){slot * memory->pages_per_state + piece, pages[piece]});
     return LATENS_OK;
 }
 
@@ -72,15 +65,15 @@ static latens_status emit_saves(lt_scheduler *scheduler, lt_request *request, in
             snapshot->slot = lt_cache_take_slot(cache);
             if (snapshot->slot < 0)
                 continue;
-            LT_TRY(emit_slot_pages(&cache->memory, snapshot->slot, step, error));
-            PUSH(&step->saves, (lt_state_save){offset + snapshot->position - 1, snapshot->slot});
+            LT_TRY(lt_emit_slot_pages(&cache->memory, snapshot->slot, step, error));
+            LT_PUSH(&step->saves, (lt_state_save){offset + snapshot->position - 1, snapshot->slot});
         }
     }
 
     lt_state written = {lease->spare.slot, end};
     if (lease->spare.position < 0)
-        LT_TRY(emit_slot_pages(&cache->memory, written.slot, step, error));
-    PUSH(&step->saves, (lt_state_save){offset + end - 1, written.slot});
+        LT_TRY(lt_emit_slot_pages(&cache->memory, written.slot, step, error));
+    LT_PUSH(&step->saves, (lt_state_save){offset + end - 1, written.slot});
     lease->spare = lease->state;
     lease->state = written;
     return LATENS_OK;
@@ -93,15 +86,14 @@ static latens_status emit_draws(const lt_request *request, int32_t offset, lt_pa
     part->first_draw = (int32_t)step->draws.count;
     for (int32_t at = LT_MAX(request->scheduled, request->scored); at < scores_end; at++) {
         lt_draw score = {request->seat, at + 1, tokens[at + 1], request->prompt_logprobs};
-        PUSH(&step->draws, (lt_step_draw){offset + at, score});
+        LT_PUSH(&step->draws, (lt_step_draw){offset + at, score});
         part->score_count++;
     }
-    part->generates = request->max_tokens > 0 && part->end >= (int32_t)request->tokens.count;
     if (!part->score_count || scores_end < part->end) {
         /* Where no token is wanted, the logits still tell whether the chunk's rows are fit to be shared. */
         lt_draw last = {request->seat, part->end, .given = part->generates ? -1 : 0,
                         .top_count = part->generates ? request->logprobs : -1};
-        PUSH(&step->draws, (lt_step_draw){offset + part->end - 1, last});
+        LT_PUSH(&step->draws, (lt_step_draw){offset + part->end - 1, last});
     }
     part->draw_count = (int32_t)step->draws.count - part->first_draw;
     return LATENS_OK;
@@ -111,27 +103,42 @@ latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_s
                               latens_error *error) {
     int32_t start = request->scheduled, offset = (int32_t)step->tokens.count - start;
     lt_part part = {.request = request, .end = start + request->chunk};
-    LT_TRY(emit_pages(scheduler, request, step, error));
+    part.generates = request->max_tokens > 0 && part.end >= (int32_t)request->tokens.count;
+    int32_t end = part.end + request->guesses;
+    part.draft_limit = part.generates ? lt_request_reserve_for_drafter(scheduler, request, end) : 0;
+    LT_TRY(emit_pages(scheduler, request, LT_MAX(end, part.draft_limit), step, error));
     if (!request->seated)
         LT_TRY(emit_seating(request, step, error));
     int32_t resume_slot = start ? request->lease.state.slot : -1;
-    PUSH(&step->sequences, (lt_step_sequence){request->seat, start, request->chunk, resume_slot});
+    LT_PUSH(&step->sequences, (lt_step_sequence){request->seat, start, end - start, resume_slot,
+                                                 request->repeats, request->guesses});
     for (int32_t at = start; at < part.end; at++)
-        PUSH(&step->tokens, at < (int32_t)request->tokens.count ? request->tokens.items[at] : ~request->seat);
+        LT_PUSH(&step->tokens,
+                at < (int32_t)request->tokens.count ? request->tokens.items[at] : ~request->seat);
     if (lt_cache_has_states(&scheduler->cache))
         LT_TRY(emit_saves(scheduler, request, offset, step, error));
     LT_TRY(emit_draws(request, offset, &part, step, error));
+    LT_TRY(lt_request_emit_guesses(scheduler, request, &part, step, error));
 
     size_t lane = lt_lane_of(scheduler, scheduler->stats.steps);
-    PUSH(&scheduler->flights[lane], part);
-    request->parts[lane] = (int32_t)scheduler->flights[lane].count - 1;
+    lt_flight *flight = &scheduler->flights[lane];
+    LT_PUSH(&flight->parts, part);
+    flight->draws = (int32_t)step->draws.count;
+    flight->plans = (int32_t)step->plans.count;
+    request->parts[lane] = (int32_t)flight->parts.count - 1;
+    request->repeats = false;
     request->scheduled = part.end;
     return LATENS_OK;
 }
 
-static latens_status take_token(lt_scheduler *scheduler, lt_request *request, int32_t token,
-                                latens_error *error) {
-    PUSH(&request->tokens, token);
+latens_status lt_request_take_token(lt_scheduler *scheduler, lt_request *request,
+                                    const latens_logprobs *result, lt_request_update *update,
+                                    latens_error *error) {
+    int32_t token = result->token;
+    update->token = result;
+    update->at_length = (int32_t)request->tokens.count == request->final_length;
+    update->more = request->taken < request->accepted;
+    LT_PUSH(&request->tokens, token);
     scheduler->stats.generated_tokens++;
     const lt_node *node = request->lease.node;
     if (node && node->children.count && !lt_node_child(node, token)) /* the reply parts from an earlier one */
@@ -153,34 +160,34 @@ static latens_status complete_part(lt_scheduler *scheduler, const lt_part *part,
     update->score_count = part->score_count;
     request->scored += part->score_count;
     update->at_length = part->end == request->final_length;
-    if (!part->generates)
-        return LATENS_OK;
-    update->token = &results[part->draw_count - 1];
-    return take_token(scheduler, request, update->token->token, error);
+    return part->generates
+               ? lt_request_take_token(scheduler, request, &results[part->draw_count - 1], update, error)
+               : LATENS_OK;
 }
 
 latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logprobs *results,
-                                    const lt_request_update **updates, size_t *update_count,
-                                    latens_error *error) {
+                                    lt_request_update **updates, size_t *update_count, latens_error *error) {
     *updates = scheduler->updates;
     *update_count = 0;
     if (scheduler->steps_completed == scheduler->stats.steps)
         return LT_FAIL(error, LATENS_INTERNAL, "no step is in flight");
     size_t lane = lt_lane_of(scheduler, scheduler->steps_completed++);
     lt_flight *flight = &scheduler->flights[lane];
-    for (size_t i = 0; i < flight->count; i++) {
-        const lt_part *part = &flight->items[i];
+    for (size_t i = 0; i < flight->parts.count; i++) {
+        const lt_part *part = &flight->parts.items[i];
         lt_request *request = part->request;
         if (!request)
             continue;
         lt_request_update *update = &scheduler->updates[*update_count];
         request->parts[lane] = -1;
+        if (scheduler->limits.drafts)
+            lt_request_read_guesses(scheduler, flight, part, results);
         LT_TRY(complete_part(scheduler, part, results + part->first_draw, update, error));
         bool ended = update->at_length || update->not_finite;
         if (ended)
             lt_request_stop(scheduler, request, LT_ENDED);
         *update_count += ended || update->token || update->score_count;
     }
-    flight->count = 0;
+    flight->parts.count = 0;
     return LATENS_OK;
 }

@@ -29,6 +29,8 @@ typedef struct lt_page_copy {
 typedef struct lt_step_sequence {
     int32_t seat, start, count;
     int32_t resume_slot; /* the state after `start` tokens; -1 at the start, and without states */
+    bool repeats;    /* the first token has its rows already, and is computed only for its hidden vector */
+    int32_t guesses; /* of the tokens, the last ones */
 } lt_step_sequence;
 
 /* The state after the step's token number `token` goes to `slot`. With states, each sequence's last token
@@ -52,12 +54,13 @@ typedef struct lt_step {
     LT_VEC(lt_step_sequence) sequences; /* those with fewer tokens first */
     LT_VEC(int32_t) tokens;             /* sequence by sequence; ~seat is the seat's latest drawn token */
     LT_VEC(lt_state_save) saves;
-    LT_VEC(lt_step_draw) draws; /* by token number; the result is one latens_logprobs for each */
+    LT_VEC(lt_step_draw) draws;  /* by token number; the result is one latens_logprobs for each */
+    LT_VEC(lt_draft_plan) plans; /* the drafter's results follow those, as [drafts][plans] */
 } lt_step;
 
 /* All arrays but the seatings. */
 #define LT_STEP_PLAIN_ARRAYS(X) \
-    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws)
+    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws) X(plans)
 
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {
@@ -65,13 +68,19 @@ typedef struct lt_step_limits {
     int max_length, pages_per_seat; /* one request's */
     int pages, slots;
     int stages; /* of the pipeline; 0 means 1 */
+    int drafts; /* the most guesses of a sequence in a step */
 } lt_step_limits;
 
-/* One step is prepared while another runs, and every stage of a pipeline has its own. */
 enum { LT_MAX_STEPS_IN_FLIGHT = LT_MAX_STAGES };
 
+/* Every stage of a pipeline has a step of its own. Otherwise one is prepared while another runs, unless there
+ * are guesses: what comes next then depends on how many stand. */
 static inline int lt_steps_in_flight(const lt_step_limits *limits) {
-    return LT_MAX(limits->stages, 2);
+    return LT_MAX(limits->stages, limits->drafts ? 1 : 2);
+}
+
+static inline size_t lt_step_result_count(const lt_step *step, const lt_step_limits *limits) {
+    return step->draws.count + step->plans.count * (size_t)limits->drafts;
 }
 
 /* Empties the step, keeping its capacity. */

@@ -7,8 +7,8 @@
 #ifndef LT_KERNELS_KERNELS_H
 #define LT_KERNELS_KERNELS_H
 
+#include "kernels/drafting.h"
 #include "kernels/ranks.h"
-#include "kernels/sampling.h"
 
 LT_BEGIN_C
 
@@ -272,6 +272,9 @@ typedef struct lt_kernels {
     void (*mix_streams)(lt_exec exec, const lt_mix_streams_args *args);
     void (*sample)(lt_exec exec, const lt_sample_args *args);
     /* The entries from here on use no scratch. */
+    void (*verify)(lt_exec exec, const lt_verify_args *args);
+    void (*shift_hidden)(lt_exec exec, const lt_shift_hidden_args *args);
+    void (*prepare_draft)(lt_exec exec, const lt_prepare_draft_args *args);
     void (*regroup)(lt_exec exec, const lt_regroup_args *args);
     void (*nominate)(lt_exec exec, const lt_nominate_args *args);
     void (*elect)(lt_exec exec, const lt_elect_args *args);

@@ -24,12 +24,17 @@ static int vocab_part(const lt_model *model) {
     return (int)lt_ceil_div(model->vocab, model->settings.layout.tensor);
 }
 
+static bool checks_random_guesses(const lt_model *model) {
+    return model->settings.role == LT_TARGET && model->settings.drafting.at_random;
+}
+
 static size_t head_scratch(const lt_model *model) {
     lt_target target = model->settings.target;
     int draws = draws_at_once(&model->settings), ranks = model->settings.layout.tensor,
         hidden = model->spec.hidden;
     size_t parts = ranks > 1 ? (size_t)(1 + ranks) * lt_rows_bytes(draws, vocab_part(model), LT_F32) : 0;
-    return lt_rows_bytes(draws, hidden, target.dtype) +
+    size_t masses = checks_random_guesses(model) ? lt_rows_bytes(draws, model->vocab, LT_F32) : 0;
+    return masses + lt_rows_bytes(draws, hidden, target.dtype) +
            lt_rows_bytes(draws, ranks * vocab_part(model), LT_F32) +
            LT_MAX(parts + lt_linear_scratch(target, draws, hidden),
                   lt_sample_scratch(target, draws, model->vocab));
@@ -90,11 +95,28 @@ static void run_head(const lt_model *model, const lt_forward *forward, lt_exec e
     sample.results += first;
     sample.logits = lt_take_rows(&exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
 
+    if (checks_random_guesses(model))
+        sample.masses = lt_take_rows(&exec, count, spec->vocab, LT_F32);
+
     forward->kernels->rms_norm(exec,
                                &(lt_rms_norm_args){count, spec->hidden, forward->input,
                                                    forward->draw_tokens + first, model->final_norm, hidden});
     compute_logits(model, forward, exec, count, hidden, sample.logits);
     forward->kernels->sample(exec, &sample);
+    lt_drafting drafting = model->settings.drafting;
+    if (forward->host_draws)
+        forward->kernels->verify(
+            exec, &(lt_verify_args){sample, forward->draft_masses, drafting.tokens, drafting.by_block});
+}
+
+/* A run of guesses stays in one piece. */
+static void run_heads(const lt_model *model, const lt_forward *forward, lt_exec exec) {
+    for (int first = 0, end; first < forward->sample.count; first = end) {
+        end = LT_MIN(first + draws_at_once(&model->settings), forward->sample.count);
+        if (forward->host_draws && end < forward->sample.count)
+            end -= forward->host_draws[end].guessed;
+        run_head(model, forward, exec, first, end - first);
+    }
 }
 
 /* Whether the stage begins with a layer that uses an earlier one's selection. */
@@ -143,7 +165,7 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
         (lt_selection){widths[SLOTS], lasting[SLOTS].data, lasting[SLOT_COUNTS].data};
 
     int stage = lt_layout_stage(model->settings.layout);
-    if (stage == 0)
+    if (stage == lt_model_stage_of(model, 0))
         embed(model, &forward, exec);
     else
         pass_between_stages(model, &forward, lasting, stage - 1);
@@ -151,13 +173,20 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
         forward.kernels->rotations(exec, &(lt_rotations_args){forward.tokens, rope->dim / 2,
                                                               forward.positions, model->frequencies,
                                                               rope->scale, lasting[ROTATIONS].data});
-    for (int i = 0; i < model->block_count; i++)
+    bool caches_only = forward.caches_only;
+    int count = caches_only ? model->caching_blocks : model->block_count;
+    for (int i = 0; i < count; i++) {
+        forward.caches_only = caches_only && i == count - 1;
         run_block(model->blocks[i], &forward, exec);
+    }
+    if (caches_only)
+        return;
     if (!lt_layout_is_last_stage(model->settings.layout)) {
         pass_between_stages(model, &forward, lasting, stage + 1);
         return;
     }
-    int at_once = draws_at_once(&model->settings);
-    for (int first = 0; first < forward.sample.count; first += at_once)
-        run_head(model, &forward, exec, first, LT_MIN(at_once, forward.sample.count - first));
+    if (forward.hidden.stride)
+        forward.kernels->rms_norm(exec, &(lt_rms_norm_args){forward.tokens, model->spec.hidden, forward.input,
+                                                            NULL, model->final_norm, forward.hidden});
+    run_heads(model, &forward, exec);
 }

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+static const char MTP_EMBEDDING[] = "embed_tokens.weight", MTP_HEAD[] = "shared_head.head.weight";
+
 static void forget_blocks(lt_model *model) {
     lt_arena_free(&model->arena);
     lt_registry_free(&model->registry);
@@ -12,20 +14,41 @@ static void forget_blocks(lt_model *model) {
     model->sparse_bytes = 0;
 }
 
+static lt_matrix_request vocab_table(const lt_model *model) {
+    return (lt_matrix_request){model->own_vocab, lt_whole(model->spec.hidden), LT_AT_LEAST_BF16};
+}
+
+/* An MTP layer's embedding or head. Checkpoints repeat the target's, which is then shared. */
+static lt_weight load_mtp_table(const lt_builder *builder, bool own, const char *name, lt_weight targets) {
+    lt_loader_skip(builder->loader, "%s", name);
+    return own ? lt_load_matrix(builder->loader, vocab_table(builder->model), "%s", name) : targets;
+}
+
+static void add_mtp_ends(const lt_builder *builder) {
+    lt_model *model = builder->model;
+    const lt_model *target = model->settings.drafts_for;
+    bool has_embedding = model->settings.layout.stages == 1 || builder->spec->tied_embeddings;
+    model->embedding = load_mtp_table(builder, model->own_embedding, MTP_EMBEDDING,
+                                      has_embedding ? target->embedding : model->embedding);
+    model->head = load_mtp_table(builder, model->own_head, MTP_HEAD, target->head);
+    model->sparse_bytes += model->own_embedding ? lt_weight_bytes(model->embedding) : 0;
+    model->final_norm =
+        lt_load_norm(builder->loader, builder->spec->hidden, builder->spec->epsilon, "shared_head.norm");
+    lt_add_mtp_front(builder);
+}
+
 static void add_layer(const lt_builder *builder) {
     static void (*const add_mixer[])(const lt_builder *) = {
         [LT_MIXER_GQA] = lt_add_gqa, [LT_MIXER_MLA] = lt_add_mla, [LT_MIXER_KDA] = lt_add_kda};
     lt_loader *loader = builder->loader;
     snprintf(loader->prefix, sizeof loader->prefix, "model.layers.%d.", builder->layer);
+    if (builder->model->settings.role == LT_MTP_LAYER)
+        add_mtp_ends(builder);
     lt_add_stream_mixer(builder, "hc_attn_layer.hc_pre.hc", true);
     add_mixer[builder->spec->mixers[builder->layer]](builder);
     lt_add_stream_mixer(builder, "hc_mlp_layer.hc_pre.hc", true);
     lt_add_feed_forward(builder);
     loader->prefix[0] = '\0';
-}
-
-static lt_matrix_request vocab_table(const lt_model *model) {
-    return (lt_matrix_request){model->own_vocab, lt_whole(model->spec.hidden), LT_AT_LEAST_BF16};
 }
 
 static void add_embedding(const lt_builder *builder) {
@@ -78,18 +101,29 @@ static latens_status build(lt_model *model, lt_loader *loader, latens_error *err
     loader->widened_dtype = model->settings.dtype;
     loader->quantize = model->settings.quantize || (spec->stored_in_fp8 && !loader->weights);
 
-    add_part(model, loader, 0, add_embedding);
-    for (int layer = 0; layer < spec->layers && lt_loader_ok(loader); layer++)
+    const lt_model *target = model->settings.drafts_for;
+    for (size_t i = 0; target && i < target->registry.entries.count; i++)
+        if (!LT_VEC_PUSH(&model->registry.entries, target->registry.entries.items[i]))
+            return LT_FAIL_MEMORY(error);
+    model->hidden_entry = -1;
+
+    bool is_mtp = model->settings.role == LT_MTP_LAYER;
+    if (!is_mtp || (model->settings.layout.stages > 1 && !model->own_embedding && !spec->tied_embeddings))
+        add_part(model, loader, 0, add_embedding);
+    for (int layer = is_mtp ? spec->layers - 1 : 0; layer < spec->layers && lt_loader_ok(loader); layer++)
         add_part(model, loader, layer, add_layer);
-    add_part(model, loader, spec->layers, add_head);
+    if (!is_mtp)
+        add_part(model, loader, spec->layers, add_head);
     model->frequencies = lt_load_values(loader, spec->rope.frequencies, spec->rope.dim / 2);
     if (!lt_loader_ok(loader) && error)
         *error = loader->failure;
     return loader->failure.status;
 }
 
-static latens_status check_layout(const lt_model_spec *spec, lt_layout layout, latens_error *error) {
-    if (layout.stages > spec->layers)
+static latens_status check_layout(const lt_model *model, latens_error *error) {
+    const lt_model_spec *spec = &model->spec;
+    lt_layout layout = model->settings.layout;
+    if (layout.stages > spec->layers && model->settings.role == LT_TARGET)
         return LT_FAIL_PARAM(
             error, LATENS_INVALID, "pipeline-parallel-size",
             "--pipeline-parallel-size %d is above the model's %d layers; every stage needs one",
@@ -125,34 +159,91 @@ static latens_status check_all_used(const lt_model *model, const lt_loader *load
         const char *name = lt_weights_name(loader->weights, i);
         if (loader->used[i] || strstr(name, "rotary_emb."))
             continue;
-        bool is_later = strncmp(name, layers, strlen(layers)) == 0 &&
-                        strtol(name + strlen(layers), NULL, 10) >= model->spec.layers;
-        if (!is_later && !strstr(name, "mtp_layers."))
+        long layer =
+            strncmp(name, layers, strlen(layers)) == 0 ? strtol(name + strlen(layers), NULL, 10) : -1;
+        if (model->settings.role == LT_MTP_LAYER && layer != model->spec.layers - 1)
+            continue;
+        if (layer < model->spec.layers && !strstr(name, "mtp_layers."))
             return LT_FAIL(
                 error, LATENS_INVALID,
                 "the checkpoint has a tensor '%.200s' that the %s model of its config.json has no use for",
                 name, model->model_type);
         later++;
     }
-    if (later)
+    if (later && !model->settings.drafting.tokens)
         lt_log(observer, LATENS_LOG_INFO, "skipping %zu tensors that lie past the config's %d layers", later,
                model->spec.layers);
     return LATENS_OK;
 }
 
+/* Whether the MTP layer has this tensor, and it is not the target's over again. */
+static bool has_own(const lt_weights *weights, int layer, const char *name, const char *targets_name) {
+    char full[96];
+    lt_stored_tensor own, targets;
+    snprintf(full, sizeof full, "model.layers.%d.%s", layer, name);
+    if (!weights || lt_weights_find(weights, full, &own, NULL) != LATENS_OK)
+        return false;
+    if (!targets_name || lt_weights_find(weights, targets_name, &targets, NULL) != LATENS_OK ||
+        own.bytes != targets.bytes)
+        return true;
+    bool differs = memcmp(own.data, targets.data, own.bytes) != 0;
+    lt_weights_evict(weights, &own);
+    lt_weights_evict(weights, &targets);
+    return differs;
+}
+
+/* Makes the spec that of a model whose last layer is the first MTP layer, which is of the full-attention
+ * kind. */
+static latens_status become_mtp(lt_model *model, const lt_weights *weights, const latens_observer *observer,
+                                latens_error *error) {
+    static const char embedding[] = "model.embed_tokens.weight";
+    lt_model_spec *spec = &model->spec;
+    if (!spec->mtp_layers)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "mtp needs an MTP layer, and this checkpoint has none ('num_nextn_predict_layers' in "
+                       "config.json); use ngram or draft_model");
+    if (spec->streams.count)
+        return LT_FAIL(error, LATENS_UNSUPPORTED, "mtp is not supported for %s; use ngram or draft_model",
+                       spec->model_type);
+    if (spec->mtp_layers > 1)
+        lt_log(observer, LATENS_LOG_INFO, "drafting with the first of the %d MTP layers", spec->mtp_layers);
+    int layer = spec->layers++;
+    spec->mixers[layer] = spec->mla.heads ? LT_MIXER_MLA : LT_MIXER_GQA;
+    spec->indexed[layer] = spec->indexer.k > 0;
+    spec->routed[layer] = spec->experts.count && !has_own(weights, layer, "mlp.gate_proj.weight", NULL);
+    model->own_embedding = has_own(weights, layer, MTP_EMBEDDING, embedding);
+    model->own_head = has_own(weights, layer, MTP_HEAD, spec->tied_embeddings ? embedding : "lm_head.weight");
+    return LATENS_OK;
+}
+
+static latens_status become_drafter(lt_model *model, const lt_weights *weights,
+                                    const latens_observer *observer, latens_error *error) {
+    const lt_model *target = model->settings.drafts_for;
+    model->spec.max_length = target->spec.max_length; /* past its own, it only guesses badly */
+    model->settings.layout.whole_experts &= model->spec.experts.count > 0;
+    if (model->spec.vocab != target->vocab)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "its vocabulary has %d tokens and the target's %d; they must be the same",
+                       model->spec.vocab, target->vocab);
+    return model->settings.role == LT_MTP_LAYER ? become_mtp(model, weights, observer, error) : LATENS_OK;
+}
+
 static latens_status describe(lt_model *model, const json_object *config, lt_loader *loader,
                               const latens_observer *observer, latens_error *error) {
     LT_TRY(lt_model_spec_read(config, &model->spec, error));
+    if (model->settings.role != LT_TARGET)
+        LT_TRY(become_drafter(model, loader->weights, observer, error));
     model->model_type = model->spec.model_type;
     model->vocab = model->spec.vocab;
     model->max_length = model->spec.max_length;
     const lt_model_settings *settings = &model->settings;
     lt_layout layout = settings->layout;
-    LT_TRY(check_layout(&model->spec, layout, error));
+    LT_TRY(check_layout(model, error));
     model->own_vocab =
         lt_share_without_idle(lt_share_of(model->vocab, lt_layout_tensor_rank(layout), layout.tensor));
-    model->attention_limits = (lt_attention_limits){settings->target, settings->max_tokens,
-                                                    settings->max_sequences, lt_layout_shard(layout)};
+    model->attention_limits =
+        (lt_attention_limits){settings->target, settings->max_tokens, settings->max_sequences,
+                              lt_layout_shard(layout), settings->drafting.tokens};
     LT_TRY(build(model, loader, error));
     if (loader->widened)
         lt_log(observer, LATENS_LOG_WARNING,

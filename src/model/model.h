@@ -7,6 +7,8 @@
 #include "model/loader.h"
 #include "model/spec.h"
 
+typedef enum lt_model_role { LT_TARGET, LT_OWN_DRAFTER, LT_MTP_LAYER } lt_model_role;
+
 typedef struct lt_model_settings {
     lt_target target;
     lt_dtype dtype; /* of plain cache rows */
@@ -14,10 +16,16 @@ typedef struct lt_model_settings {
     bool quantize;                 /* weights to FP8 */
     int max_tokens, max_sequences; /* of a step */
     lt_layout layout;
+    lt_drafting drafting;
+    lt_model_role role;
+    /* For a drafter: the target, which outlives it and is loaded first. An MTP layer has the same checkpoint.
+     */
+    const struct lt_model *drafts_for;
 } lt_model_settings;
 
 typedef struct lt_model {
-    /* What the engine reads. The registry is the whole model's, and the sizes are this rank's. */
+    /* What the engine reads. The registry is the whole model's, and a drafter's has the target's entries
+     * first. The sizes are this rank's. */
     const char *model_type;
     int vocab, max_length;
     lt_registry registry;
@@ -28,6 +36,7 @@ typedef struct lt_model {
     /* One attention layer and its rows. All are alike, so it chooses the back end. */
     const lt_attention_layer *attention;
     int attention_entry;
+    int hidden_entry; /* the state in which checkpoints keep an MTP layer's input, or -1 */
     lt_attention_limits attention_limits;
 
     lt_model_settings settings;
@@ -37,7 +46,8 @@ typedef struct lt_model {
     lt_norm final_norm;
     const float *frequencies;
     struct lt_block *blocks[4 * LT_MAX_LAYERS + 1];
-    int block_count;
+    int block_count, caching_blocks; /* the second counts up to the last with a cache */
+    bool own_embedding, own_head;    /* an MTP layer's checkpoint has them, unlike the target's */
     lt_arena arena;
 
     lt_device *device; /* NULL until loaded */
@@ -57,8 +67,10 @@ latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights
                             const latens_observer *observer, latens_error *error);
 void lt_model_destroy(lt_model *model);
 
-/* Stages differ by one layer at most, and what follows the layers is the last one's. */
+/* Stages differ by one layer at most, and what follows the layers, a drafter too, is the last one's. */
 static inline int lt_model_stage_of(const lt_model *model, int layer) {
+    if (model->settings.role != LT_TARGET)
+        return model->settings.layout.stages - 1;
     return LT_MIN(layer, model->spec.layers - 1) * model->settings.layout.stages / model->spec.layers;
 }
 
@@ -80,7 +92,16 @@ typedef struct lt_forward {
 
     const int32_t *draw_tokens; /* [sample.count]: whose logits each draw takes */
     lt_sample_args sample;      /* but for the logits */
+    const lt_draw *host_draws;  /* NULL if none checks a guess */
+    lt_rows draft_masses;       /* as in lt_verify_args */
     uint64_t *experts_read;
+
+    bool caches_only; /* nothing is wanted that no cache depends on */
+    lt_rows hidden;   /* if it has a width, gets every token's vector after the final norm, in fp32 */
+    /* For an MTP layer: token t follows the one whose vector is in row previous_rows[t], or t if that is
+     * NULL. */
+    lt_rows previous;
+    const int32_t *previous_rows;
 
     /* Set by lt_model_run, all fp32. With one residual stream, `input` and `residual` are both that stream.
      * With several, they hold one block's input and output. */

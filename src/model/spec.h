@@ -61,6 +61,7 @@ typedef struct lt_experts_spec {
 typedef struct lt_model_spec {
     const char *model_type;
     int layers, hidden, vocab, dense_width, max_length;
+    int mtp_layers; /* in the checkpoint, after `layers` */
     float epsilon;
     bool tied_embeddings;
     lt_dtype stored_dtype;       /* what the config says of the weights */
@@ -76,6 +77,12 @@ typedef struct lt_model_spec {
     lt_kda_spec kda;
     lt_experts_spec experts;
 } lt_model_spec;
+
+typedef struct lt_drafting {
+    int tokens;     /* guessed in a step; 0 without drafting */
+    bool at_random; /* guesses are drawn as the request's tokens are, and not greedily */
+    bool by_block;  /* as in lt_verify_args */
+} lt_drafting;
 
 /* Whatever the config asks for that is not implemented is refused by name. */
 latens_status lt_model_spec_read(const json_object *config, lt_model_spec *spec, latens_error *error);

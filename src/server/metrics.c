@@ -5,6 +5,7 @@
 #include "server/openai.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 /* Upper bounds of buckets, ended by 0. */
@@ -113,6 +114,20 @@ static void write_histogram(writer *w, const metrics_histogram *histogram, const
     lt_buffer_printf(w->out, "%s_sum{%s} %.15g\n", w->name, w->labels, histogram->sum);
 }
 
+static void write_drafting(writer *w, const latens_stats *s, int places) {
+    write_counter(w, "vllm:spec_decode_num_drafts_total", s->drafts, "Runs of guesses that were checked.");
+    write_counter(w, "vllm:spec_decode_num_draft_tokens_total", s->draft_tokens, "Tokens in those runs.");
+    write_counter(w, "vllm:spec_decode_num_accepted_tokens_total", s->draft_tokens_accepted,
+                  "Guesses that stood.");
+    begin_family(w, "vllm:spec_decode_num_accepted_tokens_per_pos_total", "counter",
+                 "Guesses that stood, by their place in the run.");
+    for (int i = 0; i < places; i++) {
+        char place[12];
+        snprintf(place, sizeof place, "%d", i);
+        write_labelled(w, "position", place, s->drafts_accepted_at[i]);
+    }
+}
+
 static void write_engine(writer *w, latens_engine *engine) {
     latens_stats s = {.size = sizeof s};
     latens_engine_stats(engine, &s);
@@ -135,6 +150,9 @@ static void write_engine(writer *w, latens_engine *engine) {
     write_labelled(w, "reason", "unseen", s.missed_unseen);
     write_labelled(w, "reason", "evicted", s.missed_evicted);
     write_labelled(w, "reason", "no_state", s.missed_no_state);
+    int places = latens_engine_describe(engine)->plan->num_speculative_tokens;
+    if (places)
+        write_drafting(w, &s, places);
 }
 
 static void write_label_value(const char *text, lt_buffer *out) {

@@ -108,6 +108,7 @@ void check_experts(void);
 void check_fp8_experts(void);
 void check_kda(void);
 void check_ranks(void);
+void check_drafting(void);
 void check_sampling(void);
 void check_attention(void);
 void check_fp8_attention(void);

@@ -68,7 +68,6 @@ static void sample_case(rig *r, const void *parameters) {
     const sample_shape *shape = parameters;
     int count = shape->count, vocab = shape->vocab;
     lt_sample_args args = {.count = count, .vocab = vocab, .logits = rig_input(r, count, vocab, LT_F32, 3)};
-    rig_allow(r, args.logits.data, LT_F32, -1);
     args.draws = rig_memory(r, (size_t)count * sizeof *args.draws);
     args.settings = rig_memory(r, (size_t)count * sizeof *args.settings);
     args.counts = rig_memory(r, (size_t)count * (size_t)vocab * sizeof *args.counts);

@@ -174,6 +174,7 @@ int main(int count, char **arguments) {
     check_experts();
     check_kda();
     check_ranks();
+    check_drafting();
     check_sampling();
     check_attention();
     check_fp8_attention();

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from oracle_models import MODELS, STEPS, TOP, VOCAB
+from oracle_models import DRAFTS, MODELS, PREDICTING, STEPS, TOP, VOCAB
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -31,6 +31,7 @@ modeling_hy_v4.apply_rotary_pos_emb = apply_rotary_pos_emb_interleave
 
 MIN_MARGIN = 0.02  # prompts are redrawn until every greedy step wins by this much
 SCORE_STD, LOGIT_STD = 2.0, 2.5  # the spread of attention scores and of logits
+QUIET = 0.12  # where an MTP layer is to predict, blocks add this little, so the last token says most
 SPECIALS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>"]
 
 # The mean and standard deviation of the tensors that are not plain matrices, by name.
@@ -115,6 +116,11 @@ def configure(config):
     return AutoConfig.for_model(**fields | {"model_type": model_type})
 
 
+def noise(shape, generator, std=1.0):
+    """Sums of uniform integers are the same on every processor, which torch.randn's values are not."""
+    return std / 1000 * torch.randint(-1000, 1001, (3, *shape), generator=generator).sum(0).double()
+
+
 def spread(scales, shape):
     return scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: shape[0], : shape[1]]
 
@@ -144,16 +150,15 @@ def save_shards(weights, out, shards):
     (out / "model.safetensors").unlink()
 
 
-def write_checkpoint(spec, out):
-    config = spec["config"]
+def random_weights(config, out, seed, quiet):
+    """The model's class, and its tensors under their published names."""
     dtype = getattr(torch, config["torch_dtype"])
     model = AutoModelForCausalLM.from_config(configure(config), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for name, tensor in sorted(model.state_dict().items()):
         mean, std = distribution(name, tensor.shape[-1], config)
-        # Sums of uniform integers are the same on every processor, which torch.randn's values are not.
-        draws = torch.randint(-1000, 1001, (3, *tensor.shape), generator=generator).sum(0)
-        tensor.copy_((mean + std / 1000 * draws.double()).to(dtype))
+        std *= QUIET if quiet and re.search("o_proj|down_proj", name) else 1
+        tensor.copy_((mean + noise(tensor.shape, generator, std)).to(dtype))
     model.save_pretrained(out)
 
     weights = {}
@@ -161,24 +166,52 @@ def write_checkpoint(spec, out):
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor if re.search(KEPT_IN_FP32, name) else tensor.to(dtype)
+    return type(model).__name__, weights
+
+
+def mtp_weights(spec, target):
+    """It passes the embedding through, with a little of the hidden vector, and so guesses much as the target
+    chooses. The checkpoint repeats the target's embedding, and has a head that is nearly the target's."""
+    config, generator = spec["config"], torch.Generator().manual_seed(2)
+    hidden = config["hidden_size"]
+    with tempfile.TemporaryDirectory() as folder:
+        _, alone = random_weights(config | spec["mtp"], Path(folder), seed=1, quiet=True)
+    layer = {n.removeprefix("model.layers.0."): t for n, t in alone.items() if ".layers." in n}
+    of_hidden = noise((hidden, hidden), generator, QUIET / math.sqrt(hidden))
+    layer["eh_proj.weight"] = torch.cat([torch.eye(hidden), of_hidden], 1)
+    layer |= {f"{x}norm.weight": 1 + noise((hidden,), generator, 0.05) for x in "eh"}
+    layer["shared_head.norm.weight"] = target["model.norm.weight"] * (1 + noise((hidden,), generator, 0.05))
+    layer["shared_head.head.weight"] = target["lm_head.weight"] * 1.25
+    layer["embed_tokens.weight"] = target["model.embed_tokens.weight"].clone()
+    return {f"{mtp_prefix(spec)}{name}": tensor.bfloat16() for name, tensor in layer.items()}
+
+
+def mtp_prefix(spec):
+    return f"model.layers.{spec['config']['num_hidden_layers']}."
+
+
+def write_checkpoint(spec, out):
+    config = spec["config"]
+    architecture, weights = random_weights(config, out, seed=0, quiet=spec["mtp"])
+    if spec["mtp"]:
+        weights |= mtp_weights(spec, weights)
     for name in [n for n in weights if "quantization_config" in config and re.search(STORED_IN_FP8, n)]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if spec["shards"] > 1:
         save_shards(weights, out, spec["shards"])
     build_tokenizer().save_pretrained(out)
-    (out / "config.json").write_text(json.dumps({"architectures": [type(model).__name__]} | config, indent=2))
+    (out / "config.json").write_text(json.dumps({"architectures": [architecture]} | config, indent=2))
     (out / "complete").touch()
 
 
-def load(folder, spec):
+def load(config, weights):
     with tempfile.TemporaryDirectory() as plain:
-        weights = effective_weights(folder, "--quantization" in spec["flags"])
         save_file(weights, Path(plain) / "model.safetensors", metadata={"format": "pt"})
-        configure(spec["config"]).save_pretrained(plain)
+        configure(config).save_pretrained(plain)
         model, info = AutoModelForCausalLM.from_pretrained(
             plain,
-            config=configure(spec["config"]),
+            config=configure(config),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
@@ -188,16 +221,21 @@ def load(folder, spec):
     return model.eval()
 
 
+def likeliest(logits):
+    values, ids = (x.tolist() for x in logits.log_softmax(-1).topk(TOP))
+    return {"top_ids": ids, "top_logprobs": [round(value, 6) for value in values]}
+
+
 def continue_clearly(model, prompt):
     """Each step of greedy decoding, or None at a near-tie, a special token or a short loop."""
     steps, tokens, cache = [], prompt, None
     count = STEPS if len(prompt) < 1000 else 4  # transformers expands the whole context in every step
     for _ in range(count):
         result = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        values, ids = (x.tolist() for x in result.logits[0, -1].log_softmax(-1).topk(TOP))
+        steps.append(likeliest(result.logits[0, -1]))
+        values, ids = steps[-1]["top_logprobs"], steps[-1]["top_ids"]
         if values[0] - values[1] < MIN_MARGIN or ids[0] < len(SPECIALS):
             return None
-        steps.append({"top_ids": ids, "top_logprobs": [round(value, 6) for value in values]})
         tokens, cache = ids[:1], result.past_key_values
     return steps if len({step["top_ids"][0] for step in steps}) >= count // 2 else None
 
@@ -210,8 +248,54 @@ def draw_case(model, draw):
     raise RuntimeError("found no prompt with clear margins")
 
 
+def load_mtp(spec, weights):
+    """The MTP layer as a model of one layer, and the function that makes its input from tokens and the hidden
+    vectors before them."""
+    prefix = mtp_prefix(spec)
+    layer = {
+        name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)
+    }
+    joint, enorm, hnorm = (layer.pop(f"{name}.weight") for name in ("eh_proj", "enorm", "hnorm"))
+    ends = {
+        "model.embed_tokens": "embed_tokens",
+        "model.norm": "shared_head.norm",
+        "lm_head": "shared_head.head",
+    }
+    alone = {f"{name}.weight": layer.pop(f"{own}.weight") for name, own in ends.items()}
+    alone |= {f"model.layers.0.{name}": tensor for name, tensor in layer.items()}
+    model = load(spec["config"] | spec["mtp"], alone)
+
+    def norm(x, gain):
+        return torch.nn.functional.rms_norm(x, gain.shape, gain, spec["config"]["rms_norm_eps"])
+
+    def join(tokens, hidden):
+        return (
+            torch.cat([norm(model.model.embed_tokens(torch.tensor(tokens)), enorm), norm(hidden, hnorm)], 1)
+            @ joint.T
+        )
+
+    return model, join
+
+
+def guess(model, mtp, case):
+    """The MTP layer's greedy guesses after each of the first few output tokens."""
+    layer, join = mtp
+    tokens, runs = case["prompt"] + case["output"], []
+    hidden = model.model(torch.tensor([tokens])).last_hidden_state[0]
+    for length in range(len(case["prompt"]) + 1, len(case["prompt"]) + 7):
+        inputs, run = join(tokens[1:length], hidden[: length - 1]), []
+        for _ in range(DRAFTS):
+            output = layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
+            run.append(likeliest(layer.lm_head(output)[0]))
+            inputs = torch.cat([inputs, join(run[-1]["top_ids"][:1], output)])
+        runs.append(run)
+    return runs
+
+
 def write_expected(spec, out):
-    model, tokenizer, rng = load(out, spec), build_tokenizer(), random.Random(0)
+    weights = effective_weights(out, "--quantization" in spec["flags"])
+    mtp = spec["mtp"] and load_mtp(spec, weights)
+    model, tokenizer, rng = load(spec["config"], weights), build_tokenizer(), random.Random(0)
 
     def prompt(count, start=()):
         return lambda: {"prompt": [*start, *(rng.randrange(len(SPECIALS), VOCAB) for _ in range(count))]}
@@ -224,11 +308,14 @@ def write_expected(spec, out):
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         return {"messages": messages, "prompt": tokenizer.encode(text)}
 
-    cases = {f"len{n}": draw_case(model, prompt(n)) for n in (1, 7, 50, 70, 300, 1300)}
+    cases = {f"len{n}": draw_case(model, prompt(n)) for n in (1, 7, 50, 70, 300, 1300)[: 5 if mtp else 6]}
     trunk = cases["len300"]["prompt"]
     for name, offset in (("fork1", 1), ("fork2", 2)):  # all three part after exactly 200 tokens
         cases[name] = draw_case(model, prompt(30, [*trunk[:200], (trunk[200] + offset) % VOCAB]))
-    cases["chat"] = draw_case(model, chat)
+    if not mtp:  # chat prompts all end alike, so these models would give them one reply
+        cases["chat"] = draw_case(model, chat)
+    for name in ("len7", "len70") if mtp else ():
+        cases[name]["guesses"] = guess(model, mtp, cases[name])
     (out / "expected.json").write_text(json.dumps(cases))
 
 
@@ -238,11 +325,13 @@ def write(folder, name):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not (folder / name / "complete").exists():
-        write_checkpoint(MODELS[name], folder / name)
+        write_checkpoint((MODELS | PREDICTING)[name], folder / name)
     if not (folder / name / "expected.json").exists():
-        write_expected(MODELS[name], folder / name)
+        write_expected((MODELS | PREDICTING)[name], folder / name)
 
 
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(write, [(Path(sys.argv[1]), name) for name in sys.argv[2:] or MODELS], chunksize=1)
+        pool.starmap(
+            write, [(Path(sys.argv[1]), name) for name in sys.argv[2:] or MODELS | PREDICTING], chunksize=1
+        )

@@ -14,11 +14,11 @@ def heads(count, kv_count=None):
     return dict(num_attention_heads=count, num_key_value_heads=kv_count or count)
 
 
-def model(model_type, *parts, shards=1, flags=(), **fields):
+def model(model_type, *parts, shards=1, flags=(), mtp=None, **fields):
     config = BASE | dict(model_type=model_type)
     for part in (*parts, fields):
         config |= part
-    return dict(config=config, shards=shards, flags=flags)
+    return dict(config=config, shards=shards, flags=flags, mtp=mtp)
 
 
 BASE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidden_layers=3, hidden_act="silu")
@@ -50,8 +50,8 @@ KIMI |= dict(
 KIMI |= dict(moe_router_activation_func="sigmoid", routed_scaling_factor=2.446)
 
 
-def kda(layers, count, dim, taps):
-    full = [layer for layer in range(1, 5) if layer not in layers]
+def kda(layers, count, dim, taps, depth=4):
+    full = [layer for layer in range(1, depth + 1) if layer not in layers]
     linear = dict(kda_layers=layers, full_attn_layers=full, num_heads=count, head_dim=dim)
     return dict(linear_attn_config=linear | dict(short_conv_kernel_size=taps))
 
@@ -162,6 +162,36 @@ MODELS = {
     ),
     "kimi_linear-odd": model(
         "kimi_linear", NARROW_MLA, heads(5), KIMI, ODD_WIDTHS, kda([1, 2, 4], 3, 64, 3), q_lora_rank=40
+    ),
+}
+# With an MTP layer that really predicts. `mtp` turns the config into that of the layer alone.
+DRAFTS = 3
+ONE_LAYER = dict(num_hidden_layers=1, first_k_dense_replace=0)
+WITH_MTP = heads(4) | dict(num_nextn_predict_layers=1, num_hidden_layers=2)
+PREDICTING = {
+    "dense-mtp": model(
+        "glm4_moe_lite",
+        MLA,
+        MOE,
+        WITH_MTP,
+        rope_theta=1000000,
+        mtp=ONE_LAYER | dict(mlp_layer_types=["sparse"]),
+    ),
+    "sparse-mtp": model(
+        "glm_moe_dsa",
+        MLA,
+        MOE,
+        SIGMOID,
+        DSA,
+        PLAIN_ROPE,
+        WITH_MTP,
+        indexer_types=["full", "shared"],
+        mlp_layer_types=["dense", "sparse"],
+        indexer_rope_interleave=True,
+        mtp=ONE_LAYER | dict(indexer_types=["full"], mlp_layer_types=["sparse"]),
+    ),
+    "hybrid-mtp": model(
+        "kimi_linear", MLA, KIMI, WITH_MTP, kda([1], 2, 128, 4, 2), mtp=ONE_LAYER | kda([], 2, 128, 4, 1)
     ),
 }
 HYBRID = [name for name in MODELS if name.startswith("kimi_linear")]

@@ -13,6 +13,12 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 120  # seconds; only a failing test waits this long
+MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "plm_rsh_agent", "false"]
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+}
 
 
 def wait_for(condition, what):

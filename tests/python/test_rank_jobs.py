@@ -10,14 +10,7 @@ from pathlib import Path
 
 import pytest
 from parity import load_cases
-from serving import PATIENCE, Server, wait_for
-
-MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--mca", "plm_rsh_agent", "false"]
-MPI_ENVIRONMENT = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-}
+from serving import MPI_ENVIRONMENT, MPIRUN, PATIENCE, Server, wait_for
 
 
 def latens(build_dir, *arguments, launcher=()):

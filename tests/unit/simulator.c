@@ -42,7 +42,9 @@ simulator *sim_create(sim_config config) {
                                .max_length = or_default(config.max_length, 2048),
                                .pages = or_default(config.pages, 1 << 15)};
     limits->stages = config.stages;
-limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, geometry->page_tokens);
+    limits->drafts = config.drafts;
+    sim->config.drafter = config.drafter;
+    limits->pages_per_seat = (int)lt_ceil_div(limits->max_length, geometry->page_tokens);
     limits->slots = config.pages_per_state ? limits->pages / config.pages_per_state : 0;
     sim->config.prefix_caching = !config.no_prefix_caching;
     sim->config.retention_interval = config.retention_interval;
@@ -193,7 +195,15 @@ static int32_t page_of(const simulator *sim, int32_t seat, int32_t position) {
 
 /* What the request's caches should hold after `count` tokens. */
 static uint64_t symbol(const sim_request *request, int32_t count) {
-    return count > request->poisoned_from ? GARBAGE : request->hashes[count];
+    return count > request->poisoned_from || count > request->right ? GARBAGE : request->hashes[count];
+}
+
+/* How many of the sequence's tokens are the request's own: all, up to the first wrong guess. */
+static int32_t count_right(const sim_request *request, lt_step_sequence sequence, const int32_t *tokens) {
+    int32_t right = sequence.count - sequence.guesses;
+    while (right < sequence.count && tokens[right] == request->prompt.tokens[sequence.start + right])
+        right++;
+    return right;
 }
 
 /* `first` is the number of the step's first sequence: a page has one writer in a step. */
@@ -211,14 +221,15 @@ static void write_rows(simulator *sim, lt_step_sequence sequence, const int32_t 
     if (!request->seated)
         EXPECT(sequence.start == lt_request_cached_tokens(request->handle) || sim_stats(sim).preemptions);
     request->seated = true;
-    for (int32_t i = 0; i < sequence.count && request->poisoned_from == INT32_MAX; i++) {
+    for (int32_t i = 0; i < sequence.count - sequence.guesses && request->poisoned_from == INT32_MAX; i++) {
         EXPECT(tokens[i] >= 0 || tokens[i] == ~sequence.seat);
         int32_t token = tokens[i] < 0 ? sim->latest[sequence.seat] : tokens[i];
         EXPECT(token == request->prompt.tokens[sequence.start + i]);
         if (token == SIM_POISON)
-            request->poisoned_from = sequence.start;
+            request->poisoned_from = sequence.start + sequence.repeats;
     }
-    for (int32_t at = sequence.start; at < end; at++) {
+    request->right = sequence.start + count_right(request, sequence, tokens);
+    for (int32_t at = sequence.start + sequence.repeats; at < end; at++) {
         uint64_t *cells = write_page(sim, page_of(sim, sequence.seat, at), sim->sequences, first);
         cells[at % sim->config.geometry.page_tokens] = symbol(request, at + 1);
     }
@@ -283,14 +294,35 @@ static void draw(simulator *sim, sim_flight *flight, lt_step_sequence sequence, 
         last = next.token;
         bool finite = wanted.position <= request->poisoned_from;
         latens_logprobs result = {wanted.given, (float)wanted.position, .top_count = wanted.top_count};
+        EXPECT(wanted.guesses == sequence.guesses &&
+               (!wanted.guessed || wanted.input == step->tokens.items[next.token]));
         if (wanted.given < 0) {
             EXPECT(wanted.position >= request->prompt.count);
             result.token = sim->latest[sequence.seat] = finite ? request->prompt.tokens[wanted.position] : 0;
         }
         result.token = finite ? result.token : LT_TOKEN_NOT_FINITE;
+        if (wanted.guessed && (wanted.position > request->right || !finite))
+            result.token = LT_TOKEN_REJECTED;
         EXPECT(LT_VEC_PUSH(&flight->results, result));
     }
     EXPECT(last == offset + sequence.count - 1);
+}
+
+/* The drafter spoils what it may: the rows past the accepted guesses, and its scratch slots. */
+static void guess(simulator *sim, sim_flight *flight, int pass, const lt_draft_plan *plan, int64_t first) {
+    int32_t seat = flight->step.draws.items[plan->last_draw].draw.seat,
+            page_tokens = sim->config.geometry.page_tokens;
+    const sim_request *request = sim->seated[seat];
+    int32_t at = request->right + pass, token = 0;
+    if (at < plan->limit) {
+        page_at(sim, page_of(sim, seat, at))[at % page_tokens] = GARBAGE;
+        token = request->prompt.tokens[at + 1];
+    }
+    for (int piece = 0;
+         sim->config.drafter.has_states && pass < 2 && piece < sim->config.geometry.pages_per_state; piece++)
+        write_page(sim, pieces_of(sim, plan->scratch_slots[pass])[piece], -1, first)[0] = GARBAGE;
+    bool wrong = lt_mix64((uint64_t)(sim->sequences + at)) % 3 == 0;
+    EXPECT(LT_VEC_PUSH(&flight->results, (latens_logprobs){(token + wrong) % SIM_VOCAB}));
 }
 
 static void run_step(simulator *sim, sim_flight *flight) {
@@ -313,7 +345,7 @@ static void run_step(simulator *sim, sim_flight *flight) {
         EXPECT(sequence.count >= (i ? step->sequences.items[i - 1].count : 1));
         sim->sequences++;
         EXPECT(limits->stages < 2 || step->tokens.items[offset] >= 0); /* only the last stage has drawn */
-write_rows(sim, sequence, step->tokens.items + offset, first);
+        write_rows(sim, sequence, step->tokens.items + offset, first);
         write_states(sim, step, &save, sequence, offset, first);
         draw(sim, flight, sequence, offset);
         EXPECT(LT_VEC_PUSH(&flight->requests, sim->seated[sequence.seat]));
@@ -322,6 +354,9 @@ write_rows(sim, sequence, step->tokens.items + offset, first);
     EXPECT((size_t)offset == step->tokens.count && flight->results.count == step->draws.count);
     for (size_t i = 0; i < step->sequences.count; i++)
         check_reads(sim, step->sequences.items[i], first + (int64_t)i, first);
+    for (int pass = 0; pass < limits->drafts; pass++)
+        for (size_t i = 0; i < step->plans.count; i++)
+            guess(sim, flight, pass, &step->plans.items[i], first);
     sim->tokens_computed += offset;
 }
 
@@ -377,14 +412,20 @@ void sim_complete(simulator *sim) {
     for (size_t i = 0; i < flight->requests.count; i++) {
         sim_request *request = flight->requests.items[i];
         lt_step_sequence sequence = flight->step.sequences.items[i];
-        if (request->handle && sequence.start < request->poisoned_from)
-            request->computed = sequence.start + sequence.count;
+        if (request->handle && sequence.start + sequence.repeats < request->poisoned_from)
+            request->computed = sequence.start + sequence.count - sequence.guesses;
     }
-    const lt_request_update *updates;
+    lt_request_update *updates;
     size_t count;
     EXPECT(lt_scheduler_complete(sim->scheduler, flight->results.items, &updates, &count, NULL) == LATENS_OK);
-    for (size_t i = 0; i < count; i++)
-        take_update(sim, &updates[i]);
+    for (size_t i = 0; i < count; i++) {
+        sim_request *request = updates[i].user;
+        for (take_update(sim, &updates[i]); request->handle && updates[i].more;
+             take_update(sim, &updates[i])) {
+            EXPECT(lt_scheduler_accept(sim->scheduler, request->handle, &updates[i], NULL) == LATENS_OK);
+            request->computed++;
+        }
+    }
 }
 
 bool sim_advance(simulator *sim) {

@@ -14,6 +14,8 @@ typedef struct sim_config {
     int page_size, row_ranks, pages_per_state; /* without states by default */
     int pages, seats, tokens, max_length;
     int retention_interval, stages;
+    int drafts; /* guessed by a drafter that is right two times in three, unless it looks them up */
+    lt_drafter_traits drafter;
     bool no_prefix_caching;
 } sim_config;
 
@@ -32,6 +34,7 @@ typedef struct sim_request {
     lt_request *handle; /* NULL once it has ended */
     int32_t cached, generated, scores;
     int32_t computed;         /* positions, as of its latest completed step */
+    int32_t right;            /* positions in its latest step, up to the first wrong guess */
     int32_t poisoned_from;    /* the start of the chunk that gave NaN */
     int64_t first_token_step; /* the number of steps completed by then */
     bool seated, failed;

@@ -41,6 +41,9 @@ static sim_config random_config(trial *t, bool states) {
     config.tokens = ONE_OF(t, 1, 7, 64, 512);
     config.retention_interval = ONE_OF(t, 0, 0, 5, 32);
     config.stages = ONE_OF(t, 1, 1, 2, 5);
+    config.drafts = config.tokens > 1 ? ONE_OF(t, 0, 0, 1, 4) : 0;
+    int kind = config.drafts ? below(t, 3) : -1; /* a lookup, an MTP layer, or a model of the target's kind */
+    config.drafter = (lt_drafter_traits){kind == 0, 3, states && kind == 2, !states && kind == 1};
     config.no_prefix_caching = below(t, 16) == 0;
     lt_geometry geometry = {.page_tokens = config.page_size * config.row_ranks,
                             .pages_per_state = config.pages_per_state};
@@ -135,6 +138,10 @@ static void check_admission(trial *t, size_t index) {
     /* Requests that overlap in time leave more states than the model follows. */
     int32_t most = t->serial && !t->tight ? LT_MAX(least, found.possible_state) : found.rows;
     int32_t cached = lt_request_cached_tokens(request->handle);
+    if (t->sim->config.drafter.repeats_token) {
+        least -= least > 0;
+        most -= most > 0;
+    }
     if (cached > most || (cached < least && !t->tight))
         fail_msg("seed %d, request %zu: %d cached tokens, not %d to %d", (int)t->seed, index, cached, least,
                  most);
@@ -149,7 +156,7 @@ static void check_private_pages(const simulator *sim) {
     const lt_queue *running = &sim->scheduler->queues[LT_RUNNING];
     for (size_t i = 0; i < running->count; i++) {
         const lt_request *writer = running->items[i];
-        size_t number = (size_t)(writer->scheduled / sim->config.geometry.page_tokens);
+        size_t number = (size_t)((writer->scheduled + writer->repeats) / sim->config.geometry.page_tokens);
         for (size_t j = 0; j < running->count && number < writer->lease.pages.count; j++) {
             const lt_lease *other = &running->items[j]->lease;
             if (j != i && number < other->pages.count)
@@ -220,6 +227,7 @@ static latens_stats run_trial(uint64_t seed, bool states, bool tight) {
     assert_int_equal(stats.running + stats.waiting, 0);
     assert_int_equal(stats.prefix_queries,
                      stats.prefix_hits + stats.missed_unseen + stats.missed_evicted + stats.missed_no_state);
+    assert_true(states || t.sim->config.drafter.repeats_token || !stats.missed_no_state);
     sim_destroy(t.sim);
     return stats;
 }
@@ -232,11 +240,14 @@ static void run_trials(bool states, bool tight) {
         sum.preemptions += stats.preemptions;
         sum.missed_evicted += stats.missed_evicted;
         sum.missed_no_state += stats.missed_no_state;
+        sum.draft_tokens += stats.draft_tokens;
+        sum.draft_tokens_accepted += stats.draft_tokens_accepted;
     }
     assert_true(sum.prefix_hits > 0);
     assert_int_equal(sum.preemptions > 0, tight);
     assert_int_equal(sum.missed_evicted > 0, tight);
-    assert_int_equal(sum.missed_no_state > 0, states);
+    assert_true(sum.missed_no_state > 0);
+    assert_in_range(sum.draft_tokens_accepted, sum.draft_tokens / 10, sum.draft_tokens * 9 / 10);
 }
 
 static void rows_in_ample_memory(void **state) {

@@ -16,14 +16,14 @@ typedef struct candidates {
     float top, floor; /* tokens below the floor are out */
 } candidates;
 
-static void adjust(candidates *c, const lt_sampling *settings, const uint16_t *counts, int position) {
+static void adjust(candidates *c, const lt_sampling *settings, const uint16_t *counts, const lt_draw *draw) {
     for (int i = 0; i < settings->bias_count; i++)
         c->logits[settings->biases[i].token] += settings->biases[i].bias;
     if (lt_has_penalties(settings))
         for (int token = 0; token < c->vocab; token++)
-            if (counts[token])
-                c->logits[token] = lt_penalize(settings, c->logits[token], counts[token]);
-    for (int i = 0; position < settings->barred_until && i < settings->barred_count; i++)
+            if (counts[token] || draw->guessed)
+                c->logits[token] = lt_penalize(settings, c->logits[token], lt_count_at(draw, counts, token));
+    for (int i = 0; draw->position < settings->barred_until && i < settings->barred_count; i++)
         c->logits[settings->barred[i]] = -INFINITY;
 }
 
@@ -66,31 +66,35 @@ static int draw_token(const candidates *c, float temperature, uint64_t stream) {
     return best;
 }
 
-static int choose(candidates *c, const lt_sampling *settings, int position) {
+static int choose(candidates *c, const lt_sample_args *args, int row) {
+    const lt_draw *draw = &args->draws[row];
+    const lt_sampling *settings = &args->settings[draw->seat];
+    float temperature = lt_temperature(args, draw), *masses = lt_masses_of(args, row);
     c->top = lt_largest(c->logits, c->vocab);
-    if (settings->temperature == 0 || !isfinite(c->top)) {
+    if (temperature == 0 || !isfinite(c->top)) {
         int32_t best = 0;
         lt_find_largest(c->logits, c->vocab, 1, &best);
-        return best;
+        return lt_only_choice(best, masses, c->vocab);
     }
-    c->floor = settings->min_p > 0 ? c->top + settings->temperature * logf(settings->min_p) : -INFINITY;
+    c->floor = settings->min_p > 0 ? c->top + temperature * logf(settings->min_p) : -INFINITY;
     if (settings->top_k > 0)
         raise_floor(c, NULL, settings->top_k);
     if (settings->top_p < 1)
-        keep_top_p(c, settings->top_p, settings->temperature);
-    return draw_token(c, settings->temperature, lt_noise_stream(settings->seed, position));
+        keep_top_p(c, settings->top_p, temperature);
+    if (masses) {
+        lt_exponentiate(masses, c->logits, c->vocab, c->top, temperature);
+        for (int token = 0; token < c->vocab; token++)
+            masses[token] = c->logits[token] < c->floor ? 0 : masses[token];
+    }
+    return draw_token(c, temperature, lt_noise_stream(settings->seed, draw->position, args->draft));
 }
 
-static int sample_seat(const lt_sample_args *args, const lt_draw *draw, const float *logits, float *buffer) {
-    const lt_sampling *settings = &args->settings[draw->seat];
-    uint16_t *counts = args->counts + (int64_t)draw->seat * args->vocab;
+static int sample_seat(const lt_sample_args *args, int row, float *buffer) {
+    const lt_draw *draw = &args->draws[row];
     candidates c = {.vocab = args->vocab, .logits = buffer, .masses = buffer + args->vocab};
-    memcpy(c.logits, logits, (size_t)c.vocab * sizeof *logits);
-    adjust(&c, settings, counts, draw->position);
-    int token = choose(&c, settings, draw->position);
-    if (lt_has_penalties(settings))
-        counts[token] += (counts[token] & LT_COUNT_MASK) != LT_COUNT_MASK;
-    return token;
+    memcpy(c.logits, lt_row(args->logits, row), (size_t)c.vocab * sizeof *c.logits);
+    adjust(&c, &args->settings[draw->seat], args->counts + (int64_t)draw->seat * args->vocab, draw);
+    return choose(&c, args, row);
 }
 
 static void report(const float *logits, int vocab, float top, int top_count, float *buffer,
@@ -111,12 +115,14 @@ static void sample_row(const void *shared, int row, int thread) {
     latens_logprobs *result = &args->results[row];
     *result = (latens_logprobs){.token = LT_TOKEN_NOT_FINITE};
     if (isfinite(top)) {
-        result->token = draw->given < 0 ? sample_seat(args, draw, logits, buffer) : draw->given;
+        result->token = draw->given < 0 ? sample_seat(args, row, buffer) : draw->given;
         if (draw->top_count >= 0)
             report(logits, args->vocab, top, draw->top_count, buffer, result);
+    } else {
+        lt_only_choice(LT_TOKEN_NOT_FINITE, lt_masses_of(args, row), args->vocab);
     }
-    if (draw->given < 0)
-        args->latest[draw->seat] = LT_MAX(result->token, 0);
+    if (lt_draw_is_final(args, draw))
+        lt_commit_token(args, draw->seat, result->token);
 }
 
 void lt_cpu_sample(lt_exec exec, const lt_sample_args *args) {

@@ -83,7 +83,7 @@ LT_DEVICE lt_ranked best_in_chunk(const float (&values)[PER_THREAD], lt_ranked b
     return lt_block_best(best);
 }
 
-LT_DEVICE void adjust(const sample_row &row, float (&values)[PER_THREAD]) {
+LT_DEVICE void adjust(const sample_row &row, const lt_draw *draw, float (&values)[PER_THREAD]) {
     __shared__ float chunk[CHUNK];
     const lt_sampling *settings = row.settings;
     unsigned first = blockIdx.x * CHUNK;
@@ -103,8 +103,9 @@ LT_DEVICE void adjust(const sample_row &row, float (&values)[PER_THREAD]) {
     for (int i = 0; i < PER_THREAD; i++) {
         int token = own_token(i);
         if (token < row.vocab)
-            row.adjusted[token] = values[i] = lt_penalize(settings, chunk[token - first],
-                                                          lt_has_penalties(settings) ? row.counts[token] : 0);
+            row.adjusted[token] = values[i] =
+                lt_penalize(settings, chunk[token - first],
+                            lt_has_penalties(settings) ? lt_count_at(draw, row.counts, token) : 0);
     }
 }
 
@@ -127,7 +128,7 @@ static __global__ void __launch_bounds__(THREADS) scan(sampler all) {
         if (threadIdx.x == 0)
             summary.likeliest[i] = next;
     if (row.changed) {
-        adjust(row, values);
+        adjust(row, all.args.draws + blockIdx.y, values);
         best = best_in_chunk(values);
     }
     if (threadIdx.x == 0)
@@ -141,11 +142,8 @@ LT_DEVICE void finish(const sampler &all, const sample_row &row, int token, floa
     result.token = token;
     result.logprob = reported ? row.logits[token] - log_sum : 0;
     result.top_count = reported ? row.top_count() : 0;
-    if (row.draw.given >= 0)
-        return;
-    all.args.latest[row.draw.seat] = finite ? token : 0;
-    if (finite && lt_has_penalties(row.settings) && (row.counts[token] & LT_COUNT_MASK) < LT_COUNT_MASK)
-        row.counts[token]++;
+    if (lt_draw_is_final(&all.args, &row.draw))
+        lt_commit_token(&all.args, row.draw.seat, token);
 }
 
 /* The best of rank(chunk) over a row's chunks. */
@@ -285,7 +283,8 @@ static __global__ void __launch_bounds__(CUT_THREADS, 1) cut(sampler all) {
     int token = LT_TOKEN_NOT_FINITE;
     if (isfinite(largest)) {
         token = row.draw.given < 0 ? lt_ranked_index(best) : row.draw.given;
-        summary.finished = row.draw.given >= 0 || row.settings->temperature == 0 || !isfinite(summary.top);
+        summary.finished =
+            row.draw.given >= 0 || lt_temperature(&all.args, &row.draw) == 0 || !isfinite(summary.top);
         if (row.draw.top_count >= 0)
             summary.log_sum = report_likeliest(all, row, largest);
     }
@@ -301,12 +300,21 @@ static __global__ void __launch_bounds__(CUT_THREADS, 1) cut(sampler all) {
 static __global__ void __launch_bounds__(THREADS) draw(sampler all) {
     lt_wait_for_inputs();
     row_summary summary = all.rows[blockIdx.y];
-    if (summary.finished)
+    float *masses = lt_masses_of(&all.args, blockIdx.y);
+    if (summary.finished) {
+        for (int i = 0; masses && i < PER_THREAD && own_token(i) < all.args.vocab; i++)
+            masses[own_token(i)] = own_token(i) == max(all.args.results[blockIdx.y].token, 0);
         return;
+    }
     sample_row row(all);
-    uint64_t stream = lt_noise_stream(row.settings->seed, row.draw.position);
+    uint64_t stream = lt_noise_stream(row.settings->seed, row.draw.position, all.args.draft);
     float values[PER_THREAD], temperature = row.settings->temperature;
     read_chunk(row.adjusted, row.vocab, values);
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++)
+        if (masses && own_token(i) < row.vocab)
+            masses[own_token(i)] =
+                values[i] >= summary.floor ? expf((values[i] - summary.top) / temperature) : 0;
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
         values[i] = values[i] >= summary.floor
@@ -334,6 +342,8 @@ void lt_cuda_sample(lt_exec exec, const lt_sample_args *args) {
         all.args.logits = lt_rows_at(args->logits, first, 0);
         all.args.draws = args->draws + first;
         all.args.results = args->results + first;
+        if (args->masses.data && !args->draft)
+            all.args.masses = lt_rows_at(args->masses, first, 0);
         lt_launch(exec.device, scan, {dim3(all.chunk_count, rows), THREADS}, all);
         lt_launch(exec.device, cut, {dim3(1, rows), CUT_THREADS}, all);
         lt_launch(exec.device, draw, {dim3(all.chunk_count, rows), THREADS}, all);

@@ -37,7 +37,8 @@ typedef struct adjusted {
     const float *logits;
     const lt_sampling *settings;
     const uint16_t *counts;
-    int vocab, position;
+    const lt_draw *draw;
+    int vocab;
 } adjusted;
 
 static float adjusted_logit(const adjusted *row, int token) {
@@ -46,10 +47,12 @@ static float adjusted_logit(const adjusted *row, int token) {
     for (int i = 0; i < settings->bias_count; i++)
         if (settings->biases[i].token == token)
             logit += settings->biases[i].bias;
-    for (int i = 0; row->position < settings->barred_until && i < settings->barred_count; i++)
+    for (int i = 0; row->draw->position < settings->barred_until && i < settings->barred_count; i++)
         if (settings->barred[i] == token)
             return -INFINITY;
-    return lt_has_penalties(settings) ? lt_penalize(settings, logit, row->counts[token]) : logit;
+    return lt_has_penalties(settings)
+               ? lt_penalize(settings, logit, lt_count_at(row->draw, row->counts, token))
+               : logit;
 }
 
 /* The sum, over the tokens whose logit is at least `floor`, of 1 or of their weight relative to `top`. */
@@ -85,15 +88,15 @@ static float raise_floor(const adjusted *row, float top, float floor, bool weigh
     return unordered(low);
 }
 
-static int choose(const adjusted *row) {
+static int choose(const adjusted *row, const lt_sample_args *args, float *masses) {
     const lt_sampling *settings = row->settings;
     int best = 0;
     float top = -INFINITY;
     for (int i = 0; i < row->vocab; i++)
         if (adjusted_logit(row, i) > top)
             top = adjusted_logit(row, best = i);
-    if (settings->temperature == 0 || top == -INFINITY)
-        return best;
+    if (lt_temperature(args, row->draw) == 0 || !isfinite(top))
+        return lt_only_choice(best, masses, row->vocab);
 
     float floor = settings->min_p > 0 ? top + settings->temperature * logf(settings->min_p) : -INFINITY;
     if (settings->top_k > 0)
@@ -101,11 +104,13 @@ static int choose(const adjusted *row) {
     if (settings->top_p < 1)
         floor = raise_floor(row, top, floor, true, settings->top_p * mass_from(row, top, floor, true));
 
-    uint64_t stream = lt_noise_stream(settings->seed, row->position);
+    uint64_t stream = lt_noise_stream(settings->seed, row->draw->position, args->draft);
     float best_score = -INFINITY;
     for (int i = 0; i < row->vocab; i++) {
         float logit = adjusted_logit(row, i);
         float score = (logit - top) / settings->temperature + lt_gumbel_noise(stream, i);
+        if (masses)
+            masses[i] = logit >= floor ? expf((logit - top) / settings->temperature) : 0;
         if (logit >= floor && score > best_score) {
             best_score = score;
             best = i;
@@ -114,25 +119,20 @@ static int choose(const adjusted *row) {
     return best;
 }
 
-static void draw_one(const lt_sample_args *args, const lt_draw *draw, const float *logits,
-                     latens_logprobs *result) {
-    float top = largest(logits, args->vocab);
-    if (!isfinite(top)) {
-        *result = (latens_logprobs){.token = LT_TOKEN_NOT_FINITE};
-        if (draw->given < 0)
-            args->latest[draw->seat] = 0;
-        return;
-    }
-    *result = (latens_logprobs){.token = draw->given};
-    if (draw->given < 0) {
-        const lt_sampling *settings = &args->settings[draw->seat];
-        uint16_t *counts = args->counts + (int64_t)draw->seat * args->vocab;
-        result->token = choose(&(adjusted){logits, settings, counts, args->vocab, draw->position});
-        args->latest[draw->seat] = result->token;
-        if (lt_has_penalties(settings) && (counts[result->token] & LT_COUNT_MASK) < LT_COUNT_MASK)
-            counts[result->token]++;
-    }
-    if (draw->top_count < 0)
+static void draw_one(const lt_sample_args *args, int row) {
+    const lt_draw *draw = &args->draws[row];
+    const float *logits = lt_row(args->logits, row);
+    latens_logprobs *result = &args->results[row];
+    float top = largest(logits, args->vocab), *masses = lt_masses_of(args, row);
+    adjusted candidates = {logits, &args->settings[draw->seat],
+                           args->counts + (int64_t)draw->seat * args->vocab, draw, args->vocab};
+    *result =
+        (latens_logprobs){.token = !isfinite(top) ? lt_only_choice(LT_TOKEN_NOT_FINITE, masses, args->vocab)
+                                   : draw->given < 0 ? choose(&candidates, args, masses)
+                                                     : draw->given};
+    if (lt_draw_is_final(args, draw))
+        lt_commit_token(args, draw->seat, result->token);
+    if (draw->top_count < 0 || !isfinite(top))
         return;
     double sum = 0;
     for (int i = 0; i < args->vocab; i++)
@@ -144,5 +144,5 @@ static void draw_one(const lt_sample_args *args, const lt_draw *draw, const floa
 void lt_ref_sample(lt_exec exec, const lt_sample_args *args) {
     (void)exec;
     for (int i = 0; i < args->count; i++)
-        draw_one(args, &args->draws[i], lt_row(args->logits, i), &args->results[i]);
+        draw_one(args, i);
 }

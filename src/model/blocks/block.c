@@ -14,7 +14,9 @@ void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run) {
 
 int lt_register_cache(const lt_builder *builder, lt_cache_entry entry) {
     int index = 0;
-    entry.layer = builder->layer;
+    const lt_model_settings *settings = &builder->model->settings;
+    entry.layer = builder->layer + (settings->role == LT_OWN_DRAFTER ? settings->drafts_for->spec.layers : 0);
+    builder->model->caching_blocks = builder->model->block_count;
     entry.stage = lt_model_stage_of(builder->model, builder->layer);
     if (lt_loader_ok(builder->loader))
         lt_registry_add(&builder->model->registry, entry, &index, &builder->loader->failure);

@@ -39,6 +39,7 @@ void lt_add_gqa(const lt_builder *builder);
 void lt_add_mla(const lt_builder *builder);
 void lt_add_kda(const lt_builder *builder);
 void lt_add_feed_forward(const lt_builder *builder);
+void lt_add_mtp_front(const lt_builder *builder);
 
 /* Does nothing for a model with one residual stream. `name` begins its tensors' names. */
 void lt_add_stream_mixer(const lt_builder *builder, const char *name, bool writes);

@@ -18,6 +18,8 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
                lt_into(b->key, x[ROWS]),
                lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
     lt_cache_update(exec, &forward->attention, b->attention.row_transform, cache, x[ROWS]);
+    if (forward->caches_only)
+        return;
     lt_attend(exec, &forward->attention, &b->attention, cache, x[QUERIES], x[HEADS]);
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }

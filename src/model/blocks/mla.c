@@ -33,15 +33,16 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->full_query, x[QUERIES]),
                lt_into(b->query_down, x[QUERY_LATENTS]), lt_into(b->row, x[ROWS]), lt_into(b->gate, x[GATES]),
                lt_into(b->index_key, x[INDEX_KEYS]), lt_into(b->index_weights, index_weights));
+    lt_paged_rows cache = lt_forward_rows(forward, b->cache), keys = lt_forward_rows(forward, b->index_cache);
+    lt_cache_update(exec, step, b->attention.row_transform, cache, x[ROWS]);
+    if (block->widths[INDEX_KEYS])
+        lt_cache_update(exec, step, b->indexer.key_transform, keys, x[INDEX_KEYS]);
+    if (forward->caches_only)
+        return;
     LT_PROJECT(forward, exec, x[QUERY_LATENTS], b->query_norm, lt_into(b->query_up, x[QUERIES]),
                lt_into(b->index_query, x[INDEX_QUERIES]));
-    if (block->widths[INDEX_KEYS]) {
-        lt_paged_rows keys = lt_forward_rows(forward, b->index_cache);
-        lt_cache_update(exec, step, b->indexer.key_transform, keys, x[INDEX_KEYS]);
+    if (block->widths[INDEX_KEYS])
         lt_select(exec, step, &b->indexer, keys, x[INDEX_QUERIES], index_weights);
-    }
-    lt_paged_rows cache = lt_forward_rows(forward, b->cache);
-    lt_cache_update(exec, step, b->attention.row_transform, cache, x[ROWS]);
     lt_attend(exec, step, &b->attention, cache, x[QUERIES], x[HEADS]);
     if (block->widths[GATES])
         forward->kernels->gate_heads(exec, &(lt_gate_heads_args){forward->tokens, b->attention.up.heads,

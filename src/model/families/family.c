@@ -125,6 +125,8 @@ latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, la
     LT_TRY(refuse_other_variants(config, error));
     LT_TRY(read_quantization(config, spec, error));
     LT_TRY(lt_read_size(config, "num_hidden_layers", LT_MAX_LAYERS, &spec->layers, error));
+    LT_TRY(lt_json_get_int(config, "num_nextn_predict_layers", 0, LT_MAX_LAYERS - spec->layers,
+                           &spec->mtp_layers, error));
     LT_TRY(lt_read_size(config, "hidden_size", LT_MAX_WIDTH, &spec->hidden, error));
     LT_TRY(lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &spec->dense_width, error));
     LT_TRY(lt_read_size(config, "vocab_size", 1 << 24, &spec->vocab, error));
