@@ -10,6 +10,18 @@ void lt_store_reset(lt_store_item *items, size_t count) {
         items[i].done = false;
 }
 
+bool lt_parts_advance(struct iovec *parts, size_t count, size_t moved) {
+    for (size_t i = 0; i < count; i++) {
+        size_t share = LT_MIN(moved, parts[i].iov_len);
+        if (share)
+            parts[i] = (struct iovec){(char *)parts[i].iov_base + share, parts[i].iov_len - share};
+        moved -= share;
+        if (parts[i].iov_len)
+            return true;
+    }
+    return false;
+}
+
 char *lt_url_cut(char *text, char separator) {
     char *found = strchr(text, separator);
     if (found)
@@ -37,7 +49,9 @@ latens_status lt_store_open(const char *url, lt_kv_store **store, latens_error *
     static const struct {
         const char *scheme;
         latens_status (*open)(char *rest, lt_kv_store **store, latens_error *error);
-    } kinds[] = {{"file://", lt_folder_store_open}};
+    } kinds[] = {{"file://", lt_folder_store_open},
+                 {"redis://", lt_redis_store_open},
+                 {"valkey://", lt_redis_store_open}};
     *store = NULL;
     for (size_t i = 0; i < LT_COUNT(kinds); i++) {
         size_t length = strlen(kinds[i].scheme);
@@ -50,5 +64,7 @@ latens_status lt_store_open(const char *url, lt_kv_store **store, latens_error *
         free(rest);
         return status;
     }
+    if (!strncasecmp(url, "rediss:", strlen("rediss:")) || !strncasecmp(url, "valkeys:", strlen("valkeys:")))
+        return LT_FAIL_URL(error, "TLS is not supported: use redis:// through a local TLS proxy");
     return LT_FAIL_URL(error, "expected file:///DIR, redis://HOST:PORT or valkey://HOST:PORT");
 }

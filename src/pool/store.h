@@ -32,6 +32,9 @@ typedef latens_status lt_store_call(lt_kv_store *store, lt_store_item *items, si
 typedef struct lt_store_ops {
     lt_store_call *exists, *get, *put;
     void (*close)(lt_kv_store *store);
+    /* For `latens bench store`: its yardstick, which reads the same bytes and checks nothing, and its
+     * clean-up. */
+    lt_store_call *read_plain, *remove;
 } lt_store_ops;
 
 /* The first member of each kind's own struct. One thread at a time uses it. */

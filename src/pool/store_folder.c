@@ -12,8 +12,8 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #define INCOMING "latens.incoming"
@@ -22,40 +22,106 @@
 /* A file that has stayed empty for this many seconds has lost its writer. */
 enum { ABANDONED_AFTER = 60 };
 
+/* Asking for a name that is absent costs as much as listing several, and leaves an entry in the kernel's
+ * cache. So a shard is listed when enough keys are wanted from it, unless it proves too long for their
+ * number. */
+enum { LIST_FROM_KEYS = 32, LISTED_PER_KEY = 8 };
+
+/* Once a call has had to wait for the disk, it keeps this many files on their way. For files that are in
+ * memory the asking would cost a tenth of the reading. */
+enum { READ_AHEAD = 8 };
+
 typedef struct folder_store {
     lt_kv_store base;
     lt_space space;
 } folder_store;
 
-typedef latens_status item_call(folder_store *store, lt_store_item *item, double deadline,
-                                latens_error *error);
+/* A call's work, once the root is open. */
+typedef latens_status batch_call(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                 latens_error *error);
 
 /* Reads or writes the header and the payload. False on failure, with errno, which is 0 at the file's end. */
 static bool transfer(ssize_t (*move)(int, const struct iovec *, int), int file, lt_value_header *header,
                      void *payload, size_t bytes) {
     struct iovec parts[] = {{header, sizeof *header}, {payload, bytes}};
-    while (parts[0].iov_len + parts[1].iov_len) {
+    for (ssize_t moved = 0; lt_parts_advance(parts, LT_COUNT(parts), (size_t)LT_MAX(moved, 0));) {
         errno = 0;
-        ssize_t moved = move(file, parts, LT_COUNT(parts));
+        moved = move(file, parts, LT_COUNT(parts));
         if (moved <= 0 && errno != EINTR)
             return false;
-        for (size_t i = 0; i < LT_COUNT(parts) && moved > 0; i++) {
-            size_t share = LT_MIN((size_t)moved, parts[i].iov_len);
-            parts[i] = (struct iovec){(char *)parts[i].iov_base + share, parts[i].iov_len - share};
-            moved -= (ssize_t)share;
-        }
     }
     return true;
 }
 
+/* Finding. */
+
+static int by_key(const void *left, const void *right) {
+    const lt_store_item *const *a = left, *const *b = right;
+    return memcmp(&(*a)->key, &(*b)->key, sizeof(lt_key));
+}
+
+/* Marks the items, sorted and all of one shard, that its listing names. False if that was not read to its
+ * end. */
+static bool find_by_listing(const lt_space *space, lt_store_item **items, size_t count) {
+    int shard = items[0]->key.bytes[0];
+    DIR *listing = lt_space_list_shard(space, shard);
+    if (!listing)
+        return errno == ENOENT;
+    size_t budget = count * LISTED_PER_KEY;
+    lt_store_item listed, *wanted = &listed;
+    for (; budget && lt_space_next_value(listing, shard, &listed.key); budget--) {
+        lt_store_item **found = bsearch(&wanted, items, count, sizeof *items, by_key);
+        while (found && found > items && by_key(found - 1, &wanted) == 0) /* a key may come more than once */
+            found--;
+        for (; found && found < items + count && by_key(found, &wanted) == 0; found++)
+            (*found)->done = true;
+    }
+    closedir(listing);
+    return budget > 0;
+}
+
+static latens_status find_in_shard(const lt_space *space, lt_store_item **items, size_t count,
+                                   double deadline, latens_error *error) {
+    LT_TRY(lt_space_check_deadline(space, deadline, error));
+    if (count >= LIST_FROM_KEYS && find_by_listing(space, items, count))
+        return LATENS_OK;
+    for (size_t i = 0; i < count; i++) {
+        LT_TRY(lt_space_check_deadline(space, deadline, error));
+        struct stat info;
+        items[i]->done = fstatat(space->root, lt_value_path_of(&items[i]->key).text, &info, 0) == 0;
+        if (!items[i]->done && errno != ENOENT)
+            return lt_file_error("look in", space->path, error);
+    }
+    return LATENS_OK;
+}
+
+static latens_status find_items(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                latens_error *error) {
+    lt_store_item **sorted = calloc(count, sizeof *sorted);
+    if (!sorted)
+        return LT_FAIL_MEMORY(error);
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = &items[i];
+    qsort(sorted, count, sizeof *sorted, by_key);
+    latens_status status = LATENS_OK;
+    for (size_t start = 0, end = 0; start < count && status == LATENS_OK; start = end) {
+        while (end < count && sorted[end]->key.bytes[0] == sorted[start]->key.bytes[0])
+            end++;
+        status = find_in_shard(&store->space, sorted + start, end - start, deadline, error);
+    }
+    free(sorted);
+    return status;
+}
+
 /* Reading. */
 
-static latens_status find_one(folder_store *store, lt_store_item *item, double deadline,
-                              latens_error *error) {
-    (void)deadline;
-    struct stat info;
-    item->done = fstatat(store->space.root, lt_value_path_of(&item->key).text, &info, 0) == 0;
-    return item->done || errno == ENOENT ? LATENS_OK : lt_file_error("look in", store->space.path, error);
+/* `*file` is -1 if there is no such value. */
+static latens_status open_value(const lt_space *space, const lt_store_item *item, double deadline, int *file,
+                                latens_error *error) {
+    *file = -1;
+    LT_TRY(lt_space_check_deadline(space, deadline, error));
+    *file = openat(space->root, lt_value_path_of(&item->key).text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    return *file >= 0 || errno == ENOENT ? LATENS_OK : lt_file_error("read from", space->path, error);
 }
 
 static latens_status read_value(folder_store *store, int file, lt_store_item *item, latens_error *error) {
@@ -75,22 +141,58 @@ static latens_status read_value(folder_store *store, int file, lt_store_item *it
     return LATENS_OK;
 }
 
-static latens_status get_one(folder_store *store, lt_store_item *item, double deadline, latens_error *error) {
-    (void)deadline;
-    int file =
-        openat(store->space.root, lt_value_path_of(&item->key).text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (file < 0)
-        return errno == ENOENT ? LATENS_OK : lt_file_error("read from", store->space.path, error);
-    latens_status status = read_value(store, file, item, error);
-    close(file);
+/* How often this thread has slept. */
+static long count_waits(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+static latens_status read_items(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                latens_error *error) {
+    int files[READ_AHEAD]; /* of the items from `next` to `opened` */
+    size_t next = 0, opened = 0, window = 1;
+    long waits = count_waits();
+    latens_status status = LATENS_OK;
+    do {
+        if (window == 1 && count_waits() != waits)
+            window = READ_AHEAD;
+        for (; status == LATENS_OK && opened < LT_MIN(count, next + window); opened++) {
+            int *ahead = &files[opened % READ_AHEAD];
+            status = open_value(&store->space, &items[opened], deadline, ahead, error);
+            if (*ahead >= 0 && window > 1)
+                posix_fadvise(*ahead, 0, 0, POSIX_FADV_WILLNEED);
+        }
+        int file = files[next % READ_AHEAD];
+        if (file < 0)
+            continue;
+        if (status == LATENS_OK)
+            status = lt_space_check_deadline(&store->space, deadline, error);
+        if (status == LATENS_OK)
+            status = read_value(store, file, &items[next], error);
+        close(file);
+    } while (++next < (status == LATENS_OK ? count : opened));
     return status;
+}
+
+static latens_status read_unchecked(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                    latens_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        int file;
+        LT_TRY(open_value(&store->space, &items[i], deadline, &file, error));
+        if (file < 0)
+            continue;
+        lt_value_header header;
+        items[i].done = transfer(readv, file, &header, items[i].data, items[i].bytes);
+        close(file);
+    }
+    return LATENS_OK;
 }
 
 /* Writing. A writer locks its temporary file before the first byte, and holds the lock until after the
  * rename. */
 
-static latens_status put_one(folder_store *store, lt_store_item *item, double deadline, latens_error *error) {
-    lt_space *space = &store->space;
+static latens_status write_value(lt_space *space, lt_store_item *item, double deadline, latens_error *error) {
     lt_key unique;
     if (getentropy(&unique, sizeof unique) != 0)
         return lt_file_error("name a file in", space->path, error);
@@ -151,63 +253,72 @@ static latens_status make_root(char *path, latens_error *error) {
     return mkdir(path, 0700) == 0 || errno == EEXIST ? LATENS_OK : lt_file_error("create", path, error);
 }
 
-/* The calls. */
-
-static latens_status each_item(folder_store *store, item_call *call, lt_store_item *items, size_t count,
-                               double deadline, latens_error *error) {
-    for (size_t i = 0; i < count; i++) {
-        LT_TRY(lt_space_check_deadline(&store->space, deadline, error));
-        LT_TRY(call(store, &items[i], deadline, error));
-    }
-    return LATENS_OK;
+static latens_status write_items(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                 latens_error *error) {
+    lt_space *space = &store->space;
+    LT_TRY(sweep_incoming(space, error));
+    LT_TRY(lt_space_open_ledger(space, error));
+    latens_status status = LATENS_OK;
+    for (size_t i = 0; i < count && status == LATENS_OK; i++)
+        status = write_value(space, &items[i], deadline, error);
+    close(space->ledger);
+    return status;
 }
 
-static latens_status read_items(folder_store *store, item_call *call, lt_store_item *items, size_t count,
-                                double deadline, latens_error *error) {
+static latens_status remove_items(folder_store *store, lt_store_item *items, size_t count, double deadline,
+                                  latens_error *error) {
+    lt_space *space = &store->space;
+    LT_TRY(lt_space_open_ledger(space, error));
+    latens_status status = LATENS_OK;
+    for (size_t i = 0; i < count && status == LATENS_OK; i++)
+        status = lt_space_remove(space, &items[i].key, deadline, &items[i].done, error);
+    close(space->ledger);
+    return status;
+}
+
+/* The calls. */
+
+static latens_status run(lt_kv_store *base, batch_call *call, lt_store_item *items, size_t count,
+                         double deadline, latens_error *error) {
+    folder_store *store = (folder_store *)base;
     lt_space *space = &store->space;
     lt_store_reset(items, count);
+    if (!count)
+        return LATENS_OK;
+    bool writes = call == write_items;
+    if (writes)
+        LT_TRY(make_root(space->path, error));
     space->root = open(space->path, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (space->root < 0) /* a folder that is not there yet is empty */
-        return errno == ENOENT ? LATENS_OK : lt_file_error("open", space->path, error);
-    latens_status status = each_item(store, call, items, count, deadline, error);
+        return errno == ENOENT && !writes ? LATENS_OK : lt_file_error("open", space->path, error);
+    latens_status status = call(store, items, count, deadline, error);
     close(space->root);
     return status;
 }
 
 static latens_status folder_exists(lt_kv_store *base, lt_store_item *items, size_t count, double deadline,
                                    latens_error *error) {
-    return read_items((folder_store *)base, find_one, items, count, deadline, error);
+    return run(base, find_items, items, count, deadline, error);
 }
 
 static latens_status folder_get(lt_kv_store *base, lt_store_item *items, size_t count, double deadline,
                                 latens_error *error) {
-    return read_items((folder_store *)base, get_one, items, count, deadline, error);
-}
-
-static latens_status write_items(folder_store *store, lt_store_item *items, size_t count, double deadline,
-                                 latens_error *error) {
-    lt_space *space = &store->space;
-    LT_TRY(sweep_incoming(space, error));
-    space->ledger = openat(space->root, LT_SPACE_LEDGER, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (space->ledger < 0)
-        return lt_file_error("write to", space->path, error);
-    latens_status status = each_item(store, put_one, items, count, deadline, error);
-    close(space->ledger);
-    return status;
+    return run(base, read_items, items, count, deadline, error);
 }
 
 static latens_status folder_put(lt_kv_store *base, lt_store_item *items, size_t count, double deadline,
                                 latens_error *error) {
-    folder_store *store = (folder_store *)base;
-    lt_space *space = &store->space;
-    lt_store_reset(items, count);
-    LT_TRY(make_root(space->path, error));
-    space->root = open(space->path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (space->root < 0)
-        return lt_file_error("open", space->path, error);
-    latens_status status = write_items(store, items, count, deadline, error);
-    close(space->root);
-    return status;
+    return run(base, write_items, items, count, deadline, error);
+}
+
+static latens_status folder_read_plain(lt_kv_store *base, lt_store_item *items, size_t count, double deadline,
+                                       latens_error *error) {
+    return run(base, read_unchecked, items, count, deadline, error);
+}
+
+static latens_status folder_remove(lt_kv_store *base, lt_store_item *items, size_t count, double deadline,
+                                   latens_error *error) {
+    return run(base, remove_items, items, count, deadline, error);
 }
 
 static void folder_close(lt_kv_store *base) {
@@ -235,7 +346,8 @@ static latens_status parse_cap(const char *query, uint64_t *cap, latens_error *e
 }
 
 latens_status lt_folder_store_open(char *rest, lt_kv_store **store, latens_error *error) {
-    static const lt_store_ops ops = {folder_exists, folder_get, folder_put, folder_close};
+    static const lt_store_ops ops = {folder_exists, folder_get,        folder_put,
+                                     folder_close,  folder_read_plain, folder_remove};
     if (*rest != '/')
         return LT_FAIL_URL(error, "a folder needs an absolute path, so three slashes: file:///DIR");
     uint64_t cap = DEFAULT_CAP;

@@ -4,12 +4,18 @@
 
 #include "pool/store.h"
 
+#include <sys/uio.h>
+
 /* `rest` is a copy of the URL after "://", which they cut up and do not keep. A URL may hold a password, so
  * no message quotes one. */
 latens_status lt_folder_store_open(char *rest, lt_kv_store **store, latens_error *error);
+latens_status lt_redis_store_open(char *rest, lt_kv_store **store, latens_error *error);
 
 /* Every call starts with no item done. */
 void lt_store_reset(lt_store_item *items, size_t count);
+
+/* Drops the first `moved` bytes of the parts, and tells whether any are left. */
+bool lt_parts_advance(struct iovec *parts, size_t count, size_t moved);
 
 #define LT_FAIL_URL(error, ...) LT_FAIL_PARAM(error, LATENS_INVALID, "kv-pool", "--kv-pool: " __VA_ARGS__)
 

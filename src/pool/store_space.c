@@ -36,6 +36,20 @@ DIR *lt_space_list(const lt_space *space, const char *name) {
     return listing;
 }
 
+DIR *lt_space_list_shard(const lt_space *space, int shard) {
+    char name[3];
+    snprintf(name, sizeof name, "%02x", (uint8_t)shard);
+    return lt_space_list(space, name);
+}
+
+const char *lt_space_next_value(DIR *listing, int shard, lt_key *key) {
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (lt_key_parse(entry->d_name, key) && key->bytes[0] == shard &&
+            strcmp(entry->d_name + LT_KEY_DIGITS, ".kv") == 0)
+            return entry->d_name;
+    return NULL;
+}
+
 latens_status lt_space_check_deadline(const lt_space *space, double deadline, latens_error *error) {
     return lt_now() < deadline ? LATENS_OK : LT_FAIL(error, LATENS_IO, "%s: timed out", space->path);
 }
@@ -59,6 +73,11 @@ static footprint footprint_of(int folder, const char *name) {
 }
 
 /* The ledger. */
+
+latens_status lt_space_open_ledger(lt_space *space, latens_error *error) {
+    space->ledger = openat(space->root, "latens.usage", O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    return space->ledger >= 0 ? LATENS_OK : lt_file_error("write to", space->path, error);
+}
 
 static latens_status lock_ledger(const lt_space *space, double deadline, latens_error *error) {
     for (;;) {
@@ -91,19 +110,14 @@ static latens_status record(const lt_space *space, int shard, uint64_t bytes, la
 
 /* Corrects the shard's figure in the ledger and, with `note`, adds its values to the victims. */
 static latens_status count_shard(lt_space *space, int shard, bool note, latens_error *error) {
-    char name[3];
-    snprintf(name, sizeof name, "%02x", (uint8_t)shard);
-    DIR *listing = lt_space_list(space, name);
+    DIR *listing = lt_space_list_shard(space, shard);
     if (!listing)
         return errno == ENOENT ? record(space, shard, 0, error) : lt_file_error("list", space->path, error);
     uint64_t bytes = 0;
     bool noted = true;
-    for (const struct dirent *entry; noted && (entry = readdir(listing));) {
-        lt_key key;
-        if (!lt_key_parse(entry->d_name, &key) || key.bytes[0] != shard ||
-            strcmp(entry->d_name + LT_KEY_DIGITS, ".kv") != 0)
-            continue;
-        footprint file = footprint_of(dirfd(listing), entry->d_name);
+    lt_key key;
+    for (const char *name; noted && (name = lt_space_next_value(listing, shard, &key));) {
+        footprint file = footprint_of(dirfd(listing), name);
         bytes += file.bytes;
         if (note && file.bytes)
             noted = LT_VEC_PUSH(&space->victims, (lt_space_victim){key, file.used});
@@ -130,16 +144,20 @@ static latens_status survey_next_shard(lt_space *space, latens_error *error) {
     return LATENS_OK;
 }
 
-static latens_status evict_next_victim(lt_space *space, const ledger *usage, latens_error *error) {
+static latens_status evict(const lt_space *space, const lt_key *key, uint64_t bytes, latens_error *error) {
+    ledger usage;
+    LT_TRY(read_ledger(space, &usage, error));
+    if (unlinkat(space->root, lt_value_path_of(key).text, 0) != 0 && errno != ENOENT)
+        return lt_file_error("remove a value from", space->path, error);
+    int shard = key->bytes[0];
+    return record(space, shard, usage.bytes[shard] - bytes, error); /* below zero is out of range */
+}
+
+static latens_status evict_next_victim(lt_space *space, latens_error *error) {
     const lt_space_victim *victim = &space->victims.items[--space->victims.count];
-    lt_value_path path = lt_value_path_of(&victim->key);
-    footprint file = footprint_of(space->root, path.text);
-    if (!file.bytes || file.used != victim->used)
-        return LATENS_OK;
-    if (unlinkat(space->root, path.text, 0) != 0 && errno != ENOENT)
-        return lt_file_error("evict from", space->path, error);
-    int shard = victim->key.bytes[0];
-    return record(space, shard, usage->bytes[shard] - file.bytes, error); /* below zero is out of range */
+    footprint file = footprint_of(space->root, lt_value_path_of(&victim->key).text);
+    return file.bytes && file.used == victim->used ? evict(space, &victim->key, file.bytes, error)
+                                                   : LATENS_OK;
 }
 
 static latens_status move_in(const lt_space *space, const char *temporary, const char *path,
@@ -166,7 +184,7 @@ static latens_status step(lt_space *space, const char *temporary, const lt_key *
     lt_value_path path = lt_value_path_of(key);
     uint64_t replaced = footprint_of(space->root, path.text).bytes, growth = bytes - LT_MIN(bytes, replaced);
     if (total + growth > space->cap)
-        return space->surveyed == SHARDS && space->victims.count ? evict_next_victim(space, &usage, error)
+        return space->surveyed == SHARDS && space->victims.count ? evict_next_victim(space, error)
                                                                  : survey_next_shard(space, error);
     *admitted = true;
     LT_TRY(record(space, key->bytes[0], usage.bytes[key->bytes[0]] + growth, error));
@@ -185,4 +203,14 @@ latens_status lt_space_admit(lt_space *space, const char *temporary, const lt_ke
         LT_TRY(status);
     }
     return LATENS_OK;
+}
+
+latens_status lt_space_remove(const lt_space *space, const lt_key *key, double deadline, bool *removed,
+                              latens_error *error) {
+    LT_TRY(lock_ledger(space, deadline, error));
+    uint64_t bytes = footprint_of(space->root, lt_value_path_of(key).text).bytes;
+    latens_status status = bytes ? evict(space, key, bytes, error) : LATENS_OK;
+    flock(space->ledger, LOCK_UN);
+    *removed = bytes && status == LATENS_OK;
+    return status;
 }

@@ -18,8 +18,6 @@
 
 #include <dirent.h>
 
-#define LT_SPACE_LEDGER "latens.usage"
-
 typedef struct lt_space_victim {
     lt_key key;
     int64_t used; /* nanoseconds since 1970 */
@@ -40,12 +38,23 @@ typedef struct lt_value_path {
 
 lt_value_path lt_value_path_of(const lt_key *key);
 
+/* The next two functions need the ledger, which the caller closes. */
+latens_status lt_space_open_ledger(lt_space *space, latens_error *error);
+
 /* Makes room for the finished file `temporary`, of `bytes`, and renames it to the key's path. */
 latens_status lt_space_admit(lt_space *space, const char *temporary, const lt_key *key, uint64_t bytes,
                              double deadline, latens_error *error);
 
-/* Opens a subfolder for listing. NULL, with errno, on failure. */
+latens_status lt_space_remove(const lt_space *space, const lt_key *key, double deadline, bool *removed,
+                              latens_error *error);
+
+/* Both open a subfolder for listing. NULL, with errno, on failure. */
 DIR *lt_space_list(const lt_space *space, const char *name);
+DIR *lt_space_list_shard(const lt_space *space, int shard);
+
+/* Moves on to the shard's next value and gives its file's name, or NULL at the end. Other files are not ours.
+ */
+const char *lt_space_next_value(DIR *listing, int shard, lt_key *key);
 
 latens_status lt_space_check_deadline(const lt_space *space, double deadline, latens_error *error);
 

@@ -17,11 +17,12 @@ static uint64_t checksum(const void *data, size_t bytes) {
 }
 
 lt_value_header lt_value_header_of(const lt_store_item *item) {
-    return (lt_value_header){.magic = MAGIC,
-                             .version = htole32(VERSION),
-                             .key = item->key,
-                             .bytes = htole64(item->bytes),
-                             .checksum = htole64(checksum(item->data, item->bytes))};
+    lt_value_header header = {.version = htole32(VERSION),
+                              .key = item->key,
+                              .bytes = htole64(item->bytes),
+                              .checksum = htole64(checksum(item->data, item->bytes))};
+    memcpy(header.magic, MAGIC, sizeof header.magic);
+    return header;
 }
 
 lt_value_state lt_value_check(const lt_value_header *header, uint64_t stored, const lt_store_item *item) {
@@ -46,11 +47,14 @@ lt_key_text lt_key_format(const lt_key *key) {
     return text;
 }
 
+static int digit_value(char digit) {
+    return (digit & 15) + 9 * (digit > '9');
+}
+
 bool lt_key_parse(const char *text, lt_key *key) {
     if (strspn(text, HEX) < LT_KEY_DIGITS)
         return false;
     for (size_t i = 0; i < sizeof key->bytes; i++)
-        key->bytes[i] =
-            (uint8_t)((strchr(HEX, text[2 * i]) - HEX) << 4 | (strchr(HEX, text[2 * i + 1]) - HEX));
+        key->bytes[i] = (uint8_t)(digit_value(text[2 * i]) << 4 | digit_value(text[2 * i + 1]));
     return true;
 }
