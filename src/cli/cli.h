@@ -27,6 +27,7 @@ latens_status cli_bench_indexer(cli_call *call, latens_error *error);
 latens_status cli_bench_kda(cli_call *call, latens_error *error);
 latens_status cli_bench_replay(cli_call *call, latens_error *error);
 latens_status cli_bench_scheduler(cli_call *call, latens_error *error);
+latens_status cli_bench_store(cli_call *call, latens_error *error);
 
 /* A command that runs an engine calls this first. With several ranks it returns in rank 0 alone: the other
  * processes do their part and exit. `drains` says that the command ends gently on SIGINT, and that SIGTERM

@@ -23,6 +23,7 @@ static const command COMMANDS[] = {
     {"bench kda", cli_bench_kda, "Times one layer of Kimi Delta Attention."},
     {"bench replay", cli_bench_replay, "Measures prefix hit rates on request traces, with no weights."},
     {"bench scheduler", cli_bench_scheduler, "Times prefix lookup and scheduling, with no weights."},
+    {"bench store", cli_bench_store, "Times a KV pool's folder or Redis server beside plain reads."},
 };
 
 static void print_commands(void) {
