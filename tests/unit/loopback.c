@@ -94,7 +94,9 @@ void redis_ask(int port, const char *name, const char *key, const void *value, s
 pid_t impostor_start(int listener, const char *reply, int pause) {
     assert_int_equal(listen(listener, 4), 0);
     pid_t child = child_start();
-    while (!child) {
+    if (child)
+        return child;
+    for (;;) {
         int file = accept(listener, NULL, NULL);
         char request[4096];
         ssize_t moved = read(file, request, sizeof request);
@@ -104,7 +106,6 @@ pid_t impostor_start(int listener, const char *reply, int pause) {
         }
         close(file);
     }
-    return child;
 }
 
 void assert_exits_well(pid_t child) {
