@@ -224,6 +224,9 @@ static void check_paged_shapes(void) {
     check_paged((paged_shape){"widest rows", mla(20, 2048, 256), 16, .listed = {{2, 200}, end}});
     check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
                               .size = RIG_LARGE});
+    for (int queries = 1; queries <= 4; queries++) /* each 64 heads' keys are split as finely as can be */
+        check_paged((paged_shape){"most parts", mla(64, 512, 64), 8 << queries,
+                                  .listed = {{queries, 8190 / queries}, end}, .size = RIG_LARGE});
     check_paged((paged_shape){"one long among short", mla(128, 512, 64), 64, .listed = {{1, 5000}, end},
                               .crowd = 60, .size = RIG_LARGE});
     check_paged(
@@ -277,6 +280,9 @@ void check_attention(void) {
         {"two prompts", 3, 36, 10, 27, .segments = {{{50, 50}, 0, 50}, {{33, 99}, 7, 92}}},
         {"long prompt", 4, 128, 64, 128, .segments = {{{1100, 1100}, 0, 1100}}, .size = RIG_LARGE},
         {"many heads", 128, 128, 64, 128, .segments = {{{140, 140}, 0, 140}}, .size = RIG_LARGE},
+        /* Arrays this large have a mapping of their own, so a read from before them faults. */
+        {"short tiles", 16, 128, 64, 128, .segments = {{{401, 401}, 0, 401}, {{3, 4001}, 0, 4001}},
+         .size = RIG_LARGE},
         {"long slice", 2, 128, 64, 128, .segments = {{{140, 90000}, 0, 8192}}, .partial = true,
          .size = RIG_LARGE},
     };

@@ -123,7 +123,8 @@ template <int size> struct lt_ring {
 };
 
 /* Bulk copies. Each moves one box of a tensor map, which is a __grid_constant__ parameter, and counts the
- * whole box's bytes at `barrier`. Coordinates start with the contiguous dimension. */
+ * whole box's bytes at `barrier`. Coordinates start with the contiguous dimension. Elements outside the map
+ * arrive as zeros, but then its base address must be valid memory. */
 
 /* Orders this thread's accesses to shared memory before later bulk copies and matrix products. */
 LT_DEVICE void lt_fence_async() {
@@ -180,12 +181,12 @@ LT_DEVICE void lt_stream_box(uint32_t to, const CUtensorMap *map, lt_barrier *ba
 /* The same, to `to` and `barrier` in both blocks of a cluster of two. */
 LT_DEVICE void lt_stream_box_to_pair(uint32_t to, const CUtensorMap *map, lt_barrier *barrier,
                                      const int (&at)[5]) {
-    asm volatile(
-        LT_LOAD_BOX(
-            5) ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8, %9;" ::"r"(to),
-        "l"(map), "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-        "h"((uint16_t)3), "l"(lt_evict_first())
-        : "memory");
+    const uint16_t both = 3;
+    asm volatile(LT_LOAD_BOX(5) ".multicast::cluster.L2::cache_hint"
+                                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8, %9;" ::"r"(to),
+                 "l"(map), "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+                 "r"(at[4]), "h"(both), "l"(lt_evict_first())
+                 : "memory");
 }
 
 /* Matrices in shared memory are bf16, in atoms of 8 rows by 64 columns that are aligned to their size. The

@@ -19,12 +19,12 @@ enum {
     STAGE_BYTES = BANDS * BAND_BYTES,
     /* A product takes 16 columns in a step. The scorer has registers for all but five steps of queries. */
     STEPS = WIDTH / 16,
-    REGISTER_STEPS = STEPS - 5,
+    SHARED_STEPS = 5,
+    REGISTER_STEPS = STEPS - SHARED_STEPS,
     PIECE_RING = 3, /* a piece fills two stages or more, so the loader is never this far ahead */
 };
 
-/* A place in a piece's keys. With it, the lanes of a warp hold the pages of the next four tiles, a band each.
- */
+/* A place in a piece's keys. The lanes of a warp hold the pages of the next four tiles, a band each. */
 struct cursor {
     int position, end; /* of the next tile's first key, and after the piece's last tile */
     int length;        /* of the sequence */
@@ -46,7 +46,7 @@ struct cursor {
     }
 };
 
-/* The loader's warp is a summer too, and has no registers to spare for this. */
+/* In shared memory, because the loader's warp is a summer too and has no registers to spare. */
 struct loader {
     share left;
     cursor keys;
@@ -59,15 +59,16 @@ struct paged_shared {
         char stages[STAGES][STAGE_BYTES];
         merge_space merge;
     };
-    char queries[STEPS - REGISTER_STEPS][LT_PLAIN_MATRIX_BYTES];
+    char queries[SHARED_STEPS][LT_PLAIN_MATRIX_BYTES];
     float factors[STAGES][BLOCK_ROWS]; /* for the sums so far, before a tile is added */
     lt_barrier loaded[STAGES], weighed[STAGES], spent[STAGES];
-    lt_barrier copied; /* the parts to merge */
+    lt_barrier inputs_ready; /* the kernel before has ended */
+    lt_barrier copied;       /* the parts to merge */
     piece pieces[PIECE_RING];
     loader load;
     split_units splits;
-    volatile bool inputs_ready; /* the kernel before has ended */
 };
+static_assert(sizeof(paged_shared) <= 227 * 1024, "the most that a block may have");
 
 typedef lt_ring<STAGES> stage_ring;
 
@@ -106,8 +107,7 @@ LT_DEVICE void load_queries(const paged_call &call, paged_shared &shared, int st
         lt_load_box(stage_address(shared, stage) + row * ROW_BYTES, &call.queries, &shared.loaded[stage], 0,
                     0, own.first_row + row - token * call.heads, token);
     }
-    lt_wait_for_inputs();
-    shared.inputs_ready = true;
+    lt_wait_for_inputs(); /* in lanes without a box too */
 }
 
 /* A tile comes in boxes as large as the pages allow, and page -1 gives zeros. A pair takes turns. */
@@ -155,14 +155,17 @@ LT_DEVICE int start_loading(const paged_call &call, paged_shared &shared, const 
     if (call.paired)
         lt_cluster_wait(); /* the pair's barriers exist */
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; stage++)
+    for (int stage = 0; stage < STAGES; stage++) {
         fill_stage(call, shared, stage, &page);
+        if (stage == 0 && lt_elect())
+            lt_arrive(&shared.inputs_ready);
+    }
     return page;
 }
 
 /* While the kernel before still runs, another warp asks for the first tiles. That kernel may yet write them,
  * but the L2 cache stays coherent. The blocks of a team share the work. */
-LT_DEVICE void prefetch_share(const paged_call &call, const paged_shared &shared, share left) {
+LT_DEVICE void prefetch_share(const paged_call &call, paged_shared &shared, share left) {
     piece own = take_piece(call, &left);
     if (own.rows)
         lt_prefetch_to_l2(call.batch.visible + (unsigned)own.first_row / call.heads);
@@ -170,9 +173,12 @@ LT_DEVICE void prefetch_share(const paged_call &call, const paged_shared &shared
     int page = keys.own_page(call), row = keys.own_position() & (call.cache.page_size - 1);
     int band = keys.own_band();
 #pragma unroll 1
-    for (int tile = 0; tile < LT_WARP / BANDS && !__any_sync(LT_ALL_LANES, shared.inputs_ready); tile++)
+    for (int tile = 0; tile < LT_WARP / BANDS; tile++) {
+        if (__any_sync(LT_ALL_LANES, lt_phase_ended(&shared.inputs_ready, 0)))
+            return;
         if (band / BANDS == tile && band % call.team_size == blockIdx.x && page >= 0)
             lt_prefetch_bytes(lt_paged_row(&call.cache, page, row), BAND_BYTES);
+    }
 }
 
 #endif

@@ -16,8 +16,6 @@
 constexpr unsigned FIELD = 1 << 10, PART_WRITTEN = 1, BLOCK_LEFT = FIELD, BLOCK_GAVE_UP = FIELD * FIELD;
 constexpr int PATIENCE = 1000; /* polls, of about half a microsecond each */
 
-enum duty { NO_FRACTION, OWN_FRACTION, ALL_FRACTIONS };
-
 LT_DEVICE void announce_part(unsigned *counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "n"(PART_WRITTEN) : "memory");
 }
@@ -28,17 +26,17 @@ LT_DEVICE unsigned poll(const unsigned *counter) {
     return count;
 }
 
-/* A block that gives up looks once more, so the last block sees the mark of every one that really left. */
-LT_DEVICE duty wait_for_parts(const paged_call &call, const continued_unit &unit) {
-    unsigned *counter = call.counters + unit.opener;
+/* Returns how many fractions to merge: none, its own, or all. A block that gives up looks once more, so the
+ * last block sees the mark of every one that really left. */
+LT_DEVICE int wait_for_parts(unsigned *counter, const continued_unit &unit) {
     bool last = unit.own_part == unit.parts - 1;
     for (int polls = 0; last || polls <= PATIENCE; polls += !last) {
         if (!last && polls == PATIENCE)
             atomicAdd(counter, BLOCK_GAVE_UP);
         if (unsigned count = poll(counter); count % FIELD == unit.parts)
-            return last && count >= BLOCK_GAVE_UP ? ALL_FRACTIONS : OWN_FRACTION;
+            return last && count >= BLOCK_GAVE_UP ? unit.parts - 1 : 1;
     }
-    return NO_FRACTION;
+    return 0;
 }
 
 /* Merging a fraction. A vector is 8 columns of a row: 16 bytes. */
@@ -63,12 +61,13 @@ struct split_units {
     fraction own;
 };
 
+/* Takes the place of the stages. */
 struct merge_space {
     uint4 vectors[2 * BLOCK_ROWS * ROW_VECTORS + 3 * MAX_TEAMS]; /* [parts][pitch] */
     float lse[THREADS];                                          /* [rows][parts], in powers of two */
     int largest_lse[BLOCK_ROWS];                                 /* of each row, as ordered_bits */
     uint4 *outputs[BLOCK_ROWS];
-    duty verdict;
+    int fractions; /* how many this block merges */
 };
 
 /* Between a float's bits and an integer of the same order, either way. */
@@ -76,6 +75,7 @@ LT_DEVICE int ordered_bits(int bits) {
     return bits < 0 ? bits ^ INT32_MAX : bits;
 }
 
+/* Of the block that has `part`, from 1 on. Lanes share a vector while each has over two parts to add. */
 LT_DEVICE fraction fraction_of(const continued_unit &unit, int part) {
     unsigned pairs = unit.rows * ROW_VECTORS / 2;
     unsigned first = pairs * (part - 1) / (unit.parts - 1) * 2, end = pairs * part / (unit.parts - 1) * 2;
@@ -197,38 +197,46 @@ LT_DEVICE void merge_fraction(const paged_call &call, const continued_unit &unit
     }
 }
 
-/* Called by the whole block, after a barrier that follows the writing of its pieces. */
+/* When other blocks have given up. The last block's own fraction, which is the last one, is already done. */
+LT_DEVICE void take_over_fraction(const paged_call &call, const continued_unit &unit, int part,
+                                  merge_space &space, fraction *own, sources *from) {
+    __syncthreads();
+    *own = fraction_of(unit, part);
+    *from = prepare_fetch(call, unit, *own, space);
+    __syncthreads();
+}
+
+/* Called by the whole block, after a barrier that follows the writing of its pieces. A release takes a round
+ * trip to the L2 cache, so the two announcements and the polling are each in a warp of their own. */
 LT_DEVICE void merge_splits(const paged_call &call, const split_units &splits, merge_space &space,
                             lt_barrier *copied) {
+    auto leads_warp = [](int from_end) { return threadIdx.x == THREADS - from_end * LT_WARP; };
     const continued_unit unit = splits.continued;
-    bool polling = threadIdx.x == THREADS - LT_WARP;
-    if (threadIdx.x == THREADS - 2 * LT_WARP && splits.opened)
+    unsigned *counter = call.counters + unit.opener;
+    if (leads_warp(2) && splits.opened)
         announce_part(call.counters + block_index());
-    if (threadIdx.x == THREADS - 3 * LT_WARP && unit.parts)
-        announce_part(call.counters + unit.opener);
     if (!unit.parts)
         return;
+    if (leads_warp(3))
+        announce_part(counter);
+
     fraction own = splits.own;
     sources from = prepare_fetch(call, unit, own, space);
+    bool polling = leads_warp(1);
     if (polling) {
-        space.verdict = wait_for_parts(call, unit);
+        space.fractions = wait_for_parts(counter, unit);
         asm volatile("fence.proxy.async.global;" ::: "memory");
     }
     __syncthreads();
-    unsigned count = polling ? atomicAdd(call.counters + unit.opener, BLOCK_LEFT) : 0;
-    int fractions = space.verdict == ALL_FRACTIONS ? unit.parts - 1 : space.verdict == OWN_FRACTION;
-    for (int done = 0; done < fractions; done++) {
-        if (done) { /* the last block's own fraction is the last, so the others are 1 to parts - 2 */
-            __syncthreads();
-            own = fraction_of(unit, done);
-            from = prepare_fetch(call, unit, own, space);
-            __syncthreads();
-        }
+    unsigned count = polling ? atomicAdd(counter, BLOCK_LEFT) : 0;
+    for (int done = 0; done < space.fractions; done++) {
+        if (done)
+            take_over_fraction(call, unit, done, space, &own, &from);
         fetch(from, unit.parts, own, space, copied, done % 2);
         merge_fraction(call, unit, own, space);
     }
     if (polling && count / BLOCK_LEFT % FIELD == unit.parts - 2) /* the last to leave */
-        call.counters[unit.opener] = 0;
+        *counter = 0;
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* How attention over the paged cache is divided among blocks. docs/hopper.md has the reasoning.
+/* How attention over the paged cache is divided among blocks.
  *
  * A row is one head of one query, numbered token * heads + head. A team of blocks reads the same keys, each
  * block for its own 64 rows. A unit is a team's rows of one sequence. The units lie end to end on a line that
@@ -14,7 +14,8 @@
 #include "kernels/cuda/sm90/softmax.cuh"
 
 enum { LATENT = 512, ROPE = 64, WIDTH = LATENT + ROPE, BLOCK_ROWS = 64, TILE_KEYS = 64 };
-enum { THREADS = 3 * LT_WARPGROUP, MAX_TEAMS = 128, MAX_TEAM_SIZE = 4 };
+enum { THREADS = 3 * LT_WARPGROUP, MAX_TEAM_SIZE = 4 };
+enum { MAX_TEAMS = 128 }; /* enough to saturate the memory; it bounds the parts of a merge */
 
 /* A block's normalised result for a piece that is not a whole unit. */
 struct partial {
@@ -80,16 +81,19 @@ LT_DEVICE int divide_up(unsigned value, unsigned divisor) {
     return (value + divisor - 1) / divisor;
 }
 
-/* A sequence without keys has one tile, all masked, so that its output is written like any other. Dividing by
- * constants keeps the plan short. */
+/* Divides by constants only: a general division would lengthen every step of planning. */
+LT_DEVICE int units_for(const paged_call &call, int rows) {
+    static_assert(MAX_TEAM_SIZE == 4);
+    int blocks = divide_up(rows, BLOCK_ROWS), shift = call.team_size / 2;
+    return call.team_size == 3 ? divide_up(blocks, 3) : (blocks + call.team_size - 1) >> shift;
+}
+
+/* A sequence without keys has one tile, all masked, so that its output is written like any other. */
 LT_DEVICE sequence_size size_of(const paged_call &call, int sequence) {
     int start = call.batch.query_starts[sequence];
     int rows = (call.batch.query_starts[sequence + 1] - start) * call.heads;
-    int blocks = divide_up(rows, BLOCK_ROWS);
-    int units =
-        call.team_size == 3 ? divide_up(blocks, 3) : (blocks + call.team_size - 1) >> call.team_size / 2;
     int length = call.batch.lengths[sequence];
-    return {start * call.heads, rows, units, length, max(divide_up(length, TILE_KEYS), 1)};
+    return {start * call.heads, rows, units_for(call, rows), length, max(divide_up(length, TILE_KEYS), 1)};
 }
 
 /* This block's rows of a unit, as (first, count). It may have none. */
@@ -102,9 +106,12 @@ LT_DEVICE int block_index() {
     return blockIdx.y * gridDim.x + blockIdx.x;
 }
 
+/* Some units. */
 struct tally {
-    int units, tiles, longest; /* the last two count each unit's tiles */
+    int units;
+    int tiles, longest; /* the sum and the maximum of their tiles */
 
+    /* On the line. */
     __device__ int length(const paged_call &call, int stride) const {
         return stride ? units * stride : tiles + units * call.piece_cost;
     }
@@ -134,9 +141,9 @@ LT_DEVICE cut cut_line(const paged_call &call, const tally &all) {
     int units_each = divide_up(all.units, call.teams), stride = all.longest + call.piece_cost;
     int split = units_each > 1 ? packed : min(packed, one_piece);
     if (units_each * stride - call.piece_cost <= split + call.merge_cost)
-        return {units_each * stride, stride};
+        return {units_each * stride, stride}; /* whole units */
     if (units_each == 1 && one_piece <= packed)
-        return {one_piece, divide_up(all.longest, one_piece) * one_piece};
+        return {one_piece, divide_up(all.longest, one_piece) * one_piece}; /* one piece each */
     return {packed, 0};
 }
 
@@ -180,8 +187,8 @@ LT_DEVICE continued_unit find_continued(const paged_call &call, const share &own
     sequence_size size = size_of(call, own.sequence);
     if (own.offset == 0 || own.offset >= size.tiles)
         return {};
-    int before = divide_up(own.offset, own.line.each),
-        rest = divide_up(size.tiles - own.offset, own.line.each);
+    int before = divide_up(own.offset, own.line.each);
+    int rest = divide_up(size.tiles - own.offset, own.line.each);
     int2 rows = rows_of(call, size, own.unit);
     return {before + rest, before, block_index() - before * call.team_size, rows.x, rows.y};
 }

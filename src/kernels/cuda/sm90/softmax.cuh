@@ -101,8 +101,7 @@ LT_DEVICE void lt_pack_weights(uint32_t (&a)[4], const float (&weights)[count], 
 }
 
 /* Writes one of this thread's rows, times `factor`, to `to` if `wanted`. The whole warp calls this. The rows
- * pass through `staging`, 32 * count bytes of the warp's own, so that eight lanes write a whole cache line.
- */
+ * pass through `staging`, 32 * count bytes of the warp's own, so that eight lanes write a cache line. */
 template <int count>
 LT_DEVICE void lt_store_row(lt_bf16 *to, const float (&sums)[count], int row, float factor, bool wanted,
                             char *staging) {
