@@ -39,6 +39,8 @@ static lt_product_kernel choose_wgmma(const lt_device *device, const lt_product 
 lt_product_kernel lt_choose_e4m3_kernel(const lt_device *device, const lt_product &product) {
     if (product.routing.pairs)
         return choose_for_experts(device, product);
+    if (product.tokens <= 4)
+        return kernel_for<short_8>();
     if (product.tokens <= 8)
         return tall_or_short<tall_8, short_8>(device, product);
     if (product.tokens <= UNROUNDED_TOKENS)
