@@ -20,7 +20,7 @@ LT_DEVICE void init_shared(const paged_call &call, paged_shared &shared) {
     shared.load.pieces = 0;
     for (int stage = 0; stage < STAGES; stage++) {
         lt_barrier_init(&shared.loaded[stage], 1);
-        lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP_WARPS);
+        lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP);
         lt_barrier_init(&shared.spent[stage], call.paired ? 2 * SUMMER_WARPS : SUMMER_WARPS);
     }
     lt_barrier_init(&shared.inputs_ready, 1);

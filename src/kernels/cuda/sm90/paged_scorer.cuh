@@ -9,11 +9,6 @@ enum { SCORER_BARRIER = 1 };
 
 typedef uint32_t query_registers[REGISTER_STEPS][4];
 
-LT_DEVICE void hand_over(paged_shared &shared, int stage) {
-    if (lt_elect())
-        lt_arrive(&shared.weighed[stage]);
-}
-
 /* A warp without rows multiplies zeros, which draw the least power. Other spare rows repeat the last. */
 LT_DEVICE void take_queries(paged_shared &shared, int stage, int rows, query_registers &queries) {
     uint32_t rest[SHARED_STEPS][4];
@@ -66,7 +61,6 @@ LT_DEVICE void store_weights(paged_shared &shared, int stage, const float (&weig
         shared.factors[stage][lt_own_row() + 8] = factors[1];
     }
     lt_fence_async();
-    __syncwarp();
 }
 
 /* Dividing the last tile's weights and factors by the total leaves the summers with the finished output. */
@@ -106,7 +100,7 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
     const lt_visible seen[2] = {seen_by(call, own, lt_own_row()), seen_by(call, own, lt_own_row() + 8)};
     query_registers queries;
     take_queries(shared, ring.index, own.rows, queries);
-    hand_over(shared, ring.index);
+    lt_arrive(&shared.weighed[ring.index]);
     ring.advance();
 
     lt_softmax softmax;
@@ -115,14 +109,14 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
     int held = -1; /* the stage whose weights are stored but not handed over */
     for (int tiles = lt_uniform(own.tiles); tiles; tiles--, position += TILE_KEYS) {
         if (held >= 0 && !__all_sync(LT_ALL_LANES, lt_phase_ended(&shared.loaded[ring.index], ring.parity))) {
-            hand_over(shared, held); /* the next tile is late */
+            lt_arrive(&shared.weighed[held]); /* the next tile is late */
             held = -1;
         }
         lt_wait(&shared.loaded[ring.index], ring.parity);
         float scores[TILE_KEYS / 2], factors[2];
         start_scores(shared, ring.index, queries, scores);
         if (held >= 0)
-            hand_over(shared, held);
+            lt_arrive(&shared.weighed[held]);
         lt_wgmma_wait<0>();
         lt_pin(scores);
         lt_mask(scores, seen, position);
@@ -135,8 +129,7 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
         ring.advance();
     }
     store_lse(call, own, lse);
-    __syncwarp();
-    hand_over(shared, held);
+    lt_arrive(&shared.weighed[held]);
 }
 
 LT_DEVICE void run_scorer(const paged_call &call, paged_shared &shared) {
