@@ -94,7 +94,7 @@ static __global__ void __launch_bounds__(JUDGES) verify(const lt_verify_args arg
 }
 
 void lt_cuda_verify(lt_exec exec, const lt_verify_args *args) {
-    unsigned threads = args->draft_masses.data ? JUDGES : LT_WARP;
+    unsigned threads = args->draft_masses.data ? (unsigned)JUDGES : LT_WARP;
     lt_launch(exec.device, verify, {(unsigned)args->sampled.count, threads}, *args);
 }
 
