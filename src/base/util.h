@@ -38,6 +38,19 @@ LT_INLINE int64_t lt_round_up(int64_t value, int64_t multiple) {
     return lt_ceil_div(value, multiple) * multiple;
 }
 
+/* Sets of small numbers, as bits in 32-bit words. */
+LT_INLINE size_t lt_bit_words(int64_t bits) {
+    return (size_t)lt_ceil_div(bits, 32);
+}
+
+LT_INLINE bool lt_has_bit(const uint32_t *words, int32_t bit) {
+    return words[bit >> 5] >> (bit & 31) & 1;
+}
+
+LT_INLINE void lt_set_bit(uint32_t *words, int32_t bit) {
+    words[bit >> 5] |= 1u << (bit & 31);
+}
+
 /* The SplitMix64 finaliser: a bijection that turns counters into random bits. */
 LT_INLINE uint64_t lt_mix64(uint64_t x) {
     x += 0x9e3779b97f4a7c15u;

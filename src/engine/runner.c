@@ -6,14 +6,14 @@
 #include <stdlib.h>
 
 enum {
-    SPARE_STAGING_BYTES = 4 << 20, /* for a step's table changes and seatings */
+    SPARE_STAGING_BYTES = 4 << 20, /* for a step's table changes, seatings and masks */
     CHANGES_AT_ONCE = 1 << 16
 };
 
 /* The workspace, as offsets into one allocation. */
 typedef struct workspace_layout {
     size_t scratch, inputs, result, changes, page_tables, slot_pages, settings, counts, latest;
-    size_t counting, hidden_states, draft_masses, bytes;
+    size_t counting, hidden_states, draft_masses, masks, bytes;
 } workspace_layout;
 
 typedef struct lane {
@@ -76,6 +76,7 @@ static int counting_length(const lt_step_limits *limits) {
 static workspace_layout lay_out_workspace(const lt_model *model, const lt_model *drafter,
                                           const lt_geometry *geometry, const lt_step_limits *limits) {
     size_t seats = (size_t)limits->seats;
+    size_t most_masks = (size_t)LT_MIN(limits->seats * (1 + limits->drafts), limits->tokens);
     int random_guesses = drafter && drafter->settings.drafting.at_random ? limits->seats * limits->drafts : 0;
     workspace_layout at = {0};
     at.scratch = append(&at.bytes, 1, scratch_bytes(model, drafter));
@@ -88,6 +89,7 @@ static workspace_layout lay_out_workspace(const lt_model *model, const lt_model 
     at.settings = append(&at.bytes, seats, sizeof(lt_sampling));
     at.counts = append(&at.bytes, seats * (size_t)model->vocab, sizeof(uint16_t));
     at.latest = append(&at.bytes, seats, sizeof(int32_t));
+    at.masks = append(&at.bytes, most_masks * lt_bit_words(model->vocab), sizeof(uint32_t));
     at.counting = append(&at.bytes, (size_t)counting_length(limits), sizeof(int32_t));
     at.hidden_states = append(&at.bytes, seats * (size_t)hidden_slots(drafter), hidden_slot_bytes(model));
     at.draft_masses = append(&at.bytes, 1, lt_rows_bytes(random_guesses, model->vocab, LT_F32));
@@ -146,7 +148,8 @@ static void bind_workspace(lt_runner *runner) {
                                        .settings = in_workspace(runner, at->settings),
                                        .counts = in_workspace(runner, at->counts),
                                        .latest = in_workspace(runner, at->latest),
-                                       .results = result->draws};
+                                       .results = result->draws,
+                                       .masks = in_workspace(runner, at->masks)};
     forward->experts_read = &result->experts_read;
 }
 
@@ -301,6 +304,9 @@ static void apply_changes(lt_runner *runner, lane *l, const lt_step *step) {
         runner->page_tables[step->page_changes.items[i].index] = step->page_changes.items[i].value;
     change_table(runner, l, runner->layout.page_tables, step->page_changes.items, step->page_changes.count);
     change_table(runner, l, runner->layout.slot_pages, step->slot_changes.items, step->slot_changes.count);
+    if (step->masks.count)
+        send(runner, l, runner->forward.sample.masks, step->masks.items,
+             step->masks.count * sizeof *step->masks.items);
     char *pages = runner->forward.pages;
     int64_t page_bytes = runner->forward.geometry.page_bytes;
     for (size_t i = 0; i < step->copies.count; i++)

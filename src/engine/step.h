@@ -56,11 +56,12 @@ typedef struct lt_step {
     LT_VEC(lt_state_save) saves;
     LT_VEC(lt_step_draw) draws;  /* by token number; the result is one latens_logprobs for each */
     LT_VEC(lt_draft_plan) plans; /* the drafter's results follow those, as [drafts][plans] */
+    LT_VEC(uint32_t) masks;      /* as in lt_sample_args; only draws that choose a token have one */
 } lt_step;
 
 /* All arrays but the seatings. */
 #define LT_STEP_PLAIN_ARRAYS(X) \
-    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws) X(plans)
+    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws) X(plans) X(masks)
 
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {

@@ -70,6 +70,7 @@ typedef struct lt_draw {
     /* A run of `guesses` + 1 draws checks that many guesses (kernels/drafting.h), and leaves the seat alone.
      * This one comes after `guessed` of them, the last of which is `input`. */
     int32_t guesses, guessed, input;
+    int32_t mask; /* which of the step's masks limits the choice, from 1; 0 for none */
 } lt_draw;
 
 LT_INLINE uint16_t lt_count_once_more(uint16_t count) {
@@ -96,6 +97,7 @@ typedef struct lt_sample_args {
     uint16_t *counts;            /* [seats][vocab] */
     int32_t *latest;             /* [seats] */
     latens_logprobs *results;    /* [count]; log-probabilities are of the logits as given */
+    const uint32_t *masks;       /* [][lt_bit_words(vocab)]; a token whose bit is clear is barred */
 
     int draft;   /* 0, or which guess of a step a drafter draws, from 1. It leaves the seats alone. */
     bool greedy; /* whatever the temperatures */
@@ -103,6 +105,11 @@ typedef struct lt_sample_args {
      * normalised: the target in the row of the same number, and a drafter in its seat's. */
     lt_rows masses;
 } lt_sample_args;
+
+/* NULL if the draw has none. */
+LT_INLINE const uint32_t *lt_mask_of(const lt_sample_args *args, const lt_draw *draw) {
+    return draw->mask ? args->masks + (size_t)(draw->mask - 1) * lt_bit_words(args->vocab) : NULL;
+}
 
 LT_INLINE float lt_temperature(const lt_sample_args *args, const lt_draw *draw) {
     return args->greedy ? 0 : args->settings[draw->seat].temperature;

@@ -48,6 +48,21 @@ static void shape_logits(rig *r, lt_rows logits, int i, int vocab) {
         row[vocab - 1] = i == 6 ? NAN : INFINITY;
 }
 
+enum { MASKS = 3 };
+
+/* Half of the tokens, nearly all, and a few with the very last. */
+static const uint32_t *make_masks(rig *r, int vocab) {
+    size_t words = lt_bit_words(vocab);
+    uint32_t *masks = rig_memory(r, MASKS * words * sizeof *masks), *host = rig_host(r, masks);
+    for (size_t i = 0; i < words; i++) {
+        host[i] = (uint32_t)lt_mix64(i) | 1;
+        host[words + i] = i % 5 ? UINT32_MAX : ~2u;
+        host[2 * words + i] = i % 97 ? 0 : 0x10009;
+    }
+    lt_set_bit(host + 2 * words, vocab - 1);
+    return masks;
+}
+
 /* Rewrites a result as floats, with zeros for what it leaves unspecified. */
 static void make_comparable(latens_logprobs *result, lt_draw draw) {
     float values[sizeof *result / sizeof(float)] = {0};
@@ -73,12 +88,14 @@ static void sample_case(rig *r, const void *parameters) {
     args.counts = rig_memory(r, (size_t)count * (size_t)vocab * sizeof *args.counts);
     args.latest = rig_memory(r, (size_t)count * sizeof *args.latest);
     args.results = rig_table(r, count, sizeof *args.results / sizeof(float), LT_F32, 1e-5f);
+    args.masks = make_masks(r, vocab);
 
     lt_draw *draws = rig_host(r, args.draws);
     for (int i = 0; i < count; i++) {
         static const int32_t top_counts[] = {-1, 5, 0, LATENS_MAX_LOGPROBS, -1, 1};
         int seat = count - 1 - i;
         draws[i] = (lt_draw){seat, 100, i % 12 == 3 ? i % vocab : -1, top_counts[i % 6]};
+        draws[i].mask = i % 13 % 2 ? 0 : i % 13 / 2 % (MASKS + 1);
         lt_sampling *settings = rig_host(r, &args.settings[seat]);
         *settings = settings_for(i, vocab);
         uint16_t *counts = rig_host(r, args.counts + (int64_t)seat * vocab);

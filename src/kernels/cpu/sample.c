@@ -27,6 +27,15 @@ static void adjust(candidates *c, const lt_sampling *settings, const uint16_t *c
         c->logits[settings->barred[i]] = -INFINITY;
 }
 
+/* Most words are full or empty. */
+static void apply_mask(candidates *c, const uint32_t *mask) {
+    for (int first = 0; first < c->vocab; first += 32) {
+        uint32_t word = mask[first / 32];
+        for (int i = 0; word != UINT32_MAX && i < LT_MIN(32, c->vocab - first); i++)
+            c->logits[first + i] = word >> i & 1 ? c->logits[first + i] : -INFINITY;
+    }
+}
+
 /* Raises the floor as far as keeps `wanted` of the masses, or that many tokens if there are none. */
 static void raise_floor(candidates *c, const float *masses, double wanted) {
     c->floor = fmaxf(c->floor, lt_rank_score(lt_find_cut(c->logits, masses, c->vocab, &wanted)));
@@ -94,6 +103,8 @@ static int sample_seat(const lt_sample_args *args, int row, float *buffer) {
     candidates c = {.vocab = args->vocab, .logits = buffer, .masses = buffer + args->vocab};
     memcpy(c.logits, lt_row(args->logits, row), (size_t)c.vocab * sizeof *c.logits);
     adjust(&c, &args->settings[draw->seat], args->counts + (int64_t)draw->seat * args->vocab, draw);
+    if (draw->mask)
+        apply_mask(&c, lt_mask_of(args, draw));
     return choose(&c, args, row);
 }
 

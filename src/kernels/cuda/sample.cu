@@ -48,7 +48,8 @@ struct sample_row {
           logits((const float *)lt_row(all.args.logits, blockIdx.y)),
           counts(all.args.counts + (int64_t)draw.seat * all.args.vocab),
           chunks(all.chunks + blockIdx.y * all.chunk_count), vocab(all.args.vocab) {
-        changed = draw.given < 0 && (settings->bias_count || barring() || lt_has_penalties(settings));
+        changed =
+            draw.given < 0 && (draw.mask || settings->bias_count || barring() || lt_has_penalties(settings));
         adjusted = changed ? all.adjusted + (int64_t)blockIdx.y * vocab : (float *)logits;
     }
 
@@ -83,13 +84,15 @@ LT_DEVICE lt_ranked best_in_chunk(const float (&values)[PER_THREAD], lt_ranked b
     return lt_block_best(best);
 }
 
-LT_DEVICE void adjust(const sample_row &row, const lt_draw *draw, float (&values)[PER_THREAD]) {
+LT_DEVICE void adjust(const sample_row &row, const lt_draw *draw, const uint32_t *mask,
+                      float (&values)[PER_THREAD]) {
     __shared__ float chunk[CHUNK];
     const lt_sampling *settings = row.settings;
     unsigned first = blockIdx.x * CHUNK;
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-        chunk[own_token(i) - first] = values[i];
+        chunk[own_token(i) - first] =
+            mask && own_token(i) < row.vocab && !lt_has_bit(mask, own_token(i)) ? -INFINITY : values[i];
     __syncthreads();
     for (int i = threadIdx.x; i < settings->bias_count; i += THREADS)
         if (settings->biases[i].token - first < CHUNK)
@@ -128,7 +131,7 @@ static __global__ void __launch_bounds__(THREADS) scan(sampler all) {
         if (threadIdx.x == 0)
             summary.likeliest[i] = next;
     if (row.changed) {
-        adjust(row, all.args.draws + blockIdx.y, values);
+        adjust(row, all.args.draws + blockIdx.y, lt_mask_of(&all.args, &row.draw), values);
         best = best_in_chunk(values);
     }
     if (threadIdx.x == 0)

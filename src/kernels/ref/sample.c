@@ -39,10 +39,13 @@ typedef struct adjusted {
     const uint16_t *counts;
     const lt_draw *draw;
     int vocab;
+    const uint32_t *mask;
 } adjusted;
 
 static float adjusted_logit(const adjusted *row, int token) {
     const lt_sampling *settings = row->settings;
+    if (row->mask && !lt_has_bit(row->mask, token))
+        return -INFINITY;
     float logit = row->logits[token];
     for (int i = 0; i < settings->bias_count; i++)
         if (settings->biases[i].token == token)
@@ -124,8 +127,9 @@ static void draw_one(const lt_sample_args *args, int row) {
     const float *logits = lt_row(args->logits, row);
     latens_logprobs *result = &args->results[row];
     float top = largest(logits, args->vocab), *masses = lt_masses_of(args, row);
-    adjusted candidates = {logits, &args->settings[draw->seat],
-                           args->counts + (int64_t)draw->seat * args->vocab, draw, args->vocab};
+    adjusted candidates = {
+        logits,      &args->settings[draw->seat], args->counts + (int64_t)draw->seat * args->vocab, draw,
+        args->vocab, lt_mask_of(args, draw)};
     *result =
         (latens_logprobs){.token = !isfinite(top) ? lt_only_choice(LT_TOKEN_NOT_FINITE, masses, args->vocab)
                                    : draw->given < 0 ? choose(&candidates, args, masses)
