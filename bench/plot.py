@@ -38,7 +38,9 @@ def group_rows(rows: list[Json]) -> dict[str, list[Json]]:
 
 def draw_bar(axes: Axes, y: float, length: float, color: str, label: str) -> None:
     axes.barh(y, length, BAR, color=color)
-    axes.text(length + 0.012, y, label, va="center", fontsize=7)
+    inside = color == PEER and length > 0.7  # a peer's label can be long
+    x, align = (length - 0.012, "right") if inside else (length + 0.012, "left")
+    axes.text(x, y, label, ha=align, va="center", fontsize=7)
 
 
 def draw_panel(axes: Axes, title: str, rows: list[Json]) -> None:
@@ -53,7 +55,7 @@ def draw_panel(axes: Axes, title: str, rows: list[Json]) -> None:
                 note = f" + {planner_us:g}{note}"
             draw_bar(axes, y + BAR / 2, row["peer_us"] / scale, PEER, f"{row['peer_us']:,.1f}{note}")
             axes.text(1.45, y, f"{speedup(row):.2f}×", ha="right", va="center", weight="bold")
-    axes.set_title(title, loc="left", fontsize=10, weight="bold")
+    axes.set_title(title, loc="right", fontsize=10, weight="bold")
     axes.set_yticks(range(len(rows)), [shape_name(row) for row in rows])
     axes.set(xlim=(0, 1.46), ylim=(len(rows) - 0.5, -0.5), xticks=[], frame_on=False)
     axes.tick_params(length=0)

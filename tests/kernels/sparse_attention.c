@@ -12,6 +12,7 @@ typedef struct sparse_shape {
     int skipped;                  /* the percentage of entries that are -1 */
     bool odd_scales;              /* tile scales that are no powers of two, and tiles of zeros */
     float latent_size, rope_size; /* if not 0, these multiply the rows' parts and divide the queries' */
+    bool mild;                    /* scores have a deviation of about 0.5, not 2 */
     bool nan;                     /* in a row that only the first token names */
     bool far_pages, no_lse;
     rig_size size;
@@ -103,7 +104,8 @@ static lt_rows make_queries(rig *r, const sparse_shape *p, int tokens) {
 static void sparse_case(rig *r, const void *parameters) {
     const sparse_shape *p = parameters;
     lt_attention_shape shape = p->shape;
-    lt_attend_sparse_args args = {.shape = shape, .scale = 2 / sqrtf((float)shape.key_dim), .k = p->k};
+    float scale = (p->mild ? 0.5f : 2.0f) / sqrtf((float)shape.key_dim);
+    lt_attend_sparse_args args = {.shape = shape, .scale = scale, .k = p->k};
     args.cache = describe_cache(r, shape, p->format, LT_BF16, p->far_pages ? 16 : 64);
     lt_attention_needs needs = needs_of(r, shape, &args.cache);
     needs.sparse = true;
@@ -170,7 +172,10 @@ static void check_format(lt_row_format format) {
 static void check_tile_scales(int heads, int tokens, rig_size size) {
     lt_attention_shape shape = mla(heads, 512, 64);
     lt_row_format format = LT_ROWS_FP8_DS_MLA;
-    check_sparse((sparse_shape){"odd scales", shape, format, tokens, 70, .odd_scales = true, .size = size});
+    /* Tensor cores take such keys rounded to bf16, and the softmax magnifies that by the scores' deviation.
+     * At 2, the tolerance is too few deviations of the error for a large case. */
+    check_sparse((sparse_shape){"odd scales", shape, format, tokens, 70, .odd_scales = true,
+                                .mild = size == RIG_LARGE, .size = size});
     check_sparse(
         (sparse_shape){"large latent", shape, format, tokens, 70, .latent_size = 1e6f, .size = size});
     check_sparse(

@@ -100,6 +100,24 @@ LT_DEVICE void lt_pack_weights(uint32_t (&a)[4], const float (&weights)[count], 
         a[i] = lt_pack_bf16(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
 }
 
+/* Stores 64 columns of weights as an operand in shared memory, and for each row the factor that `weigh` gave.
+ * `line` is the unpermuted address of row lt_addressed_row(). */
+LT_DEVICE void lt_store_weights(uint32_t line, const float (&weights)[LT_LINE_COLUMNS / 2],
+                                float *row_factors, const float (&factors)[2]) {
+    uint32_t to = lt_swizzle(line + lt_addressed_byte());
+#pragma unroll
+    for (int step = 0; step < LT_LINE_COLUMNS / 16; step++) {
+        uint32_t packed[4];
+        lt_pack_weights(packed, weights, step);
+        lt_store_matrices(to ^ 32 * step, packed);
+    }
+    if (threadIdx.x % 4 == 0) {
+        row_factors[lt_own_row()] = factors[0];
+        row_factors[lt_own_row() + 8] = factors[1];
+    }
+    lt_fence_async();
+}
+
 /* Writes one of this thread's rows, times `factor`, to `to` if `wanted`. The whole warp calls this. The rows
  * pass through `staging`, 32 * count bytes of the warp's own, so that eight lanes write a cache line. */
 template <int count>

@@ -26,23 +26,6 @@ LT_DEVICE void mask_skipped(float (&scores)[TILE_KEYS / 2], const int (&slots)[2
     }
 }
 
-LT_DEVICE void store_weights(wide_shared &shared, int stage, const float (&weights)[TILE_KEYS / 2],
-                             const float (&factors)[2]) {
-    uint32_t to =
-        lt_swizzle(weights_address(shared, stage) + lt_addressed_row() * LT_LINE_BYTES + lt_addressed_byte());
-#pragma unroll
-    for (int step = 0; step < TILE_KEYS / 16; step++) {
-        uint32_t packed[4];
-        lt_pack_weights(packed, weights, step);
-        lt_store_matrices(to ^ 32 * step, packed);
-    }
-    if (threadIdx.x % 4 == 0) {
-        shared.exchange[stage][lt_own_row()] = factors[0];
-        shared.exchange[stage][lt_own_row() + 8] = factors[1];
-    }
-    lt_fence_async();
-}
-
 /* Dividing the last tile's weights and factors by the total leaves the summers with the finished output. */
 LT_DEVICE void normalise(const results &to, const lt_softmax &softmax, float (&weights)[TILE_KEYS / 2],
                          float (&factors)[2]) {
@@ -75,7 +58,8 @@ LT_DEVICE void score_item(const sparse_call &call, wide_shared &shared, stage_ri
         if (left.tiles == 1)
             normalise(to, softmax, scores, factors);
         lt_named_sync(SCORER_BARRIER, LT_WARPGROUP); /* no warp still reads the rotated columns or queries */
-        store_weights(shared, ring.index, scores, factors);
+        lt_store_weights(weights_address(shared, ring.index) + lt_addressed_row() * LT_LINE_BYTES, scores,
+                         shared.exchange[ring.index], factors);
         arrive_as_warp(&shared.weighed[ring.index]);
         prefetch_next_item(call, item, left);
     }
