@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
-project(latens VERSION 0.1.0 LANGUAGES C)
+project(latens VERSION 0.1.0 LANGUAGES C
+  DESCRIPTION "Serving engine and attention library for latent-attention models")
+
+# `make wheel` packs a finished build instead of compiling again.
+if(LATENS_FINISHED_BUILD)
+  install(SCRIPT ${LATENS_FINISHED_BUILD}/cmake_install.cmake COMPONENT wheel)
+  add_custom_target(latens_installed)
+  return()
+endif()
 
 set(LATENS_CUDA AUTO CACHE STRING "Build the CUDA device: ON, OFF, or AUTO when nvcc is found")
 set(LATENS_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
@@ -45,6 +53,10 @@ if(program_sources)
   add_executable(latens_program ${program_sources})
   set_target_properties(latens_program PROPERTIES OUTPUT_NAME latens BUILD_RPATH $ORIGIN)
   target_link_libraries(latens_program PRIVATE latens ${LATENS_PROGRAM_DEPENDENCIES})
+endif()
+
+if(NOT LATENS_SANITIZE)
+  include(cmake/install.cmake)
 endif()
 
 if(LATENS_TESTS)

@@ -4,26 +4,41 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
+PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences what a cache is.
 
 VENV := .venv
-SOURCES = $(shell find include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(VENV)/bin/pytest -q --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
-.PHONY: all deps run test test-gpu lint format clean test-programs
+.PHONY: all deps run install package wheel test test-gpu lint format clean test-programs
 MAKEFLAGS += --no-print-directory
 
 all: deps
 	@cmake -B $(BUILD) -G Ninja --log-level WARNING $(CMAKE_FLAGS)
-	cmake --build $(BUILD) --parallel $(JOBS) --target latens_program
+	cmake --build $(BUILD) --parallel $(JOBS) --target latens_installed
 
 deps:
 	@scripts/install-packages build
 
 run: all
 	$(BUILD)/latens run '$(MODEL)' '$(PROMPT)'
+
+install: all
+	cmake --install $(BUILD) --strip --prefix '$(PREFIX)'
+	@if [ -z '$(DESTDIR)' ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
+
+# Both leave their file in $(BUILD)/dist.
+package: all
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/dist
+
+wheel: all
+	@scripts/install-packages wheel
+	python3 -m venv $(BUILD)/wheel-venv
+	$(BUILD)/wheel-venv/bin/pip wheel --no-deps --wheel-dir $(BUILD)/dist \
+		--config-settings cmake.define.LATENS_FINISHED_BUILD='$(abspath $(BUILD))' .
 
 $(VENV)/installed: tests/requirements.txt
 	@scripts/install-packages test

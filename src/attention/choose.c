@@ -35,6 +35,5 @@ latens_status lt_attention_choose(const lt_device *device, const char *name, con
         return LT_FAIL(error, LATENS_UNSUPPORTED, "no attention back end serves this model on %s: %s",
                        device->name, reason);
     return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "attention-backend",
-                         "the attention back end '%s' cannot be used: %s; try --attention-backend auto", name,
-                         reason);
+                         "the attention back end '%s' cannot be used: %s; try 'auto'", name, reason);
 }

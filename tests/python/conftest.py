@@ -22,6 +22,13 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="try every model in every layout of ranks")
 
 
+def pytest_configure(config):
+    """`import latens` takes the sources in python/, and the build's library."""
+    os.environ["LATENS_LIBRARY"] = str(
+        Path(config.getoption("--build-dir")).resolve() / "public/liblatens.so"
+    )
+
+
 def pytest_generate_tests(metafunc):
     if "fast_backend" in metafunc.fixturenames:
         on_gpu = metafunc.config.getoption("--device") == "cuda"

@@ -2,6 +2,7 @@
 
 #include "device/cuda/blas.h"
 #include "device/cuda/upload.h"
+#include "device/guest.h"
 
 #include <cudaTypedefs.h>
 #include <pthread.h>
@@ -14,6 +15,7 @@ enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
 typedef struct gpu {
     lt_cuda_device cuda;
     int ordinal;
+    int host_ordinal; /* of the GPU that was current when a guest entered */
     PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
     lt_uploader *uploader; /* made by the first large upload */
     pthread_mutex_t failure_lock;
@@ -232,7 +234,8 @@ static void destroy(lt_device *device) {
     }
     lt_uploader_destroy(self->uploader);
     lt_cuda_blas_close(self->cuda.blas);
-    cudaFree(self->cuda.counters);
+    if (self->cuda.counters) /* even freeing NULL would start a context */
+        cudaFree(self->cuda.counters);
     pthread_mutex_destroy(&self->failure_lock);
     free(self);
 }
@@ -275,12 +278,7 @@ static latens_status find_gpu(int ordinal, struct cudaDeviceProp *properties, la
     return LATENS_OK;
 }
 
-static latens_status start(gpu *self, latens_error *error) {
-    lt_device *device = &self->cuda.base;
-    size_t counter_bytes = LT_CUDA_COUNTERS * sizeof *self->cuda.counters;
-    attach_thread(device);
-    lt_cuda_note(device, cudaStreamCreateWithFlags(&self->cuda.stream, cudaStreamNonBlocking), "starting");
-    lt_cuda_note(device, cudaMalloc((void **)&self->cuda.counters, counter_bytes), "starting");
+static latens_status find_driver_functions(gpu *self, latens_error *error) {
     void *encode = NULL;
 #if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, NULL);
@@ -288,9 +286,18 @@ static latens_status start(gpu *self, latens_error *error) {
     cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault, NULL);
 #endif
     if (!encode)
-        lt_cuda_fail(device, "starting", "the driver lacks cuTensorMapEncodeTiled; update it");
-    LT_TRY(check(device, error));
+        lt_cuda_fail(&self->cuda.base, "starting", "the driver lacks cuTensorMapEncodeTiled; update it");
     self->encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)encode;
+    return check(&self->cuda.base, error);
+}
+
+static latens_status start(gpu *self, latens_error *error) {
+    lt_device *device = &self->cuda.base;
+    size_t counter_bytes = LT_CUDA_COUNTERS * sizeof *self->cuda.counters;
+    attach_thread(device);
+    lt_cuda_note(device, cudaStreamCreateWithFlags(&self->cuda.stream, cudaStreamNonBlocking), "starting");
+    lt_cuda_note(device, cudaMalloc((void **)&self->cuda.counters, counter_bytes), "starting");
+    LT_TRY(find_driver_functions(self, error));
     fill(device, self->cuda.counters, 0, counter_bytes);
     self->cuda.blas = lt_cuda_blas_open();
     if (!self->cuda.blas)
@@ -304,7 +311,7 @@ int lt_cuda_device_count(void) {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_error *error) {
+static latens_status create(int ordinal, bool guest, lt_device **device, latens_error *error) {
     *device = NULL;
     struct cudaDeviceProp properties;
     LT_TRY(find_gpu(ordinal, &properties, error));
@@ -321,10 +328,42 @@ latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_erro
     base->processors = properties.multiProcessorCount;
     base->compute_capability = properties.major * 10 + properties.minor;
     self->cuda.max_shared_bytes = (int)properties.sharedMemPerBlockOptin;
-    latens_status status = start(self, error);
+    latens_status status = guest ? find_driver_functions(self, error) : start(self, error);
     if (status == LATENS_OK)
         *device = base;
     else
         destroy(base);
+    return status;
+}
+
+latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_error *error) {
+    return create(ordinal, false, device, error);
+}
+
+/* Guests. */
+
+_Static_assert(LT_GUEST_COUNTER_BYTES == LT_CUDA_COUNTERS * sizeof(unsigned), "a guest has all counters");
+
+latens_status lt_guest_create(int ordinal, lt_device **device, latens_error *error) {
+    return create(ordinal, true, device, error);
+}
+
+void lt_guest_enter(lt_device *device, void *stream, void *counters) {
+    gpu *self = gpu_of(device);
+    self->cuda.stream = stream;
+    self->cuda.counters = counters;
+    lt_cuda_note(device, cudaGetDevice(&self->host_ordinal), "selecting the device");
+    if (self->host_ordinal != self->ordinal)
+        attach_thread(device);
+}
+
+latens_status lt_guest_leave(lt_device *device, latens_error *error) {
+    gpu *self = gpu_of(device);
+    self->cuda.stream = NULL;
+    self->cuda.counters = NULL;
+    if (self->host_ordinal != self->ordinal)
+        lt_cuda_note(device, cudaSetDevice(self->host_ordinal), "selecting the device");
+    latens_status status = check(device, error);
+    self->failure.status = LATENS_OK;
     return status;
 }

@@ -1,0 +1,129 @@
+"""The structs of include/latens, field for field."""
+
+import ctypes
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any
+
+MAX_LOGPROBS = 20
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Error(ctypes.Structure):
+    _fields_ = _fields(status=c_int32, param=c_char * 64, message=c_char * 768)
+
+
+LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
+
+
+class Observer(ctypes.Structure):
+    _fields_ = _fields(user=c_void_p, log=LogFunction, progress=c_void_p)
+
+
+class Conversation(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, messages=c_char_p, tools=c_char_p, variables=c_char_p)
+    _fields_ += _fields(
+        add_generation_prompt=c_bool, continue_final_message=c_bool, trust_special_tokens=c_bool
+    )
+
+
+class Prompt(ctypes.Structure):
+    _fields_ = _fields(text=c_void_p, text_length=c_size_t, tokens=POINTER(c_int32), token_count=c_size_t)
+    _fields_ += _fields(stable_count=c_size_t)
+
+
+class EngineInfo(ctypes.Structure):
+    _fields_ = _fields(
+        folder=c_char_p, model_type=c_char_p, device=c_char_p, device_name=c_char_p, dtype=c_char_p
+    )
+    _fields_ += _fields(attention_backend=c_char_p, vocab_size=c_int32, tokenizer=c_void_p, plan=c_void_p)
+
+
+class LogitBias(ctypes.Structure):
+    _fields_ = _fields(token=c_int32, bias=c_float)
+
+
+class Request(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, user=c_void_p, prompt=POINTER(c_int32), prompt_count=c_size_t)
+    _fields_ += _fields(stable_count=c_size_t, cache_salt=c_char_p, cache_salt_length=c_size_t)
+    _fields_ += _fields(max_tokens=c_int32, min_tokens=c_int32, ignore_eos=c_bool)
+    _fields_ += _fields(stop_token_ids=POINTER(c_int32), stop_token_count=c_size_t)
+    _fields_ += _fields(stop=POINTER(c_char_p), stop_count=c_size_t)
+    _fields_ += _fields(include_stop_str_in_output=c_bool, skip_special_tokens=c_bool)
+    _fields_ += _fields(temperature=c_float, top_p=c_float, min_p=c_float, top_k=c_int32)
+    _fields_ += _fields(presence_penalty=c_float, frequency_penalty=c_float, repetition_penalty=c_float)
+    _fields_ += _fields(
+        logit_bias=POINTER(LogitBias), logit_bias_count=c_size_t, has_seed=c_bool, seed=c_uint64
+    )
+    _fields_ += _fields(logprobs=c_int32, prompt_logprobs=c_int32)
+
+
+class Logprobs(ctypes.Structure):
+    _fields_ = _fields(token=c_int32, logprob=c_float, top_count=c_int32)
+    _fields_ += _fields(top_tokens=c_int32 * MAX_LOGPROBS, top_logprobs=c_float * MAX_LOGPROBS)
+
+
+class Output(ctypes.Structure):
+    _fields_ = _fields(id=c_uint64, user=c_void_p, tokens=POINTER(c_int32), token_count=c_size_t)
+    _fields_ += _fields(logprobs=POINTER(Logprobs), text=c_void_p, text_length=c_size_t)
+    _fields_ += _fields(prompt_logprobs=POINTER(Logprobs))
+    _fields_ += _fields(finish=c_int32, stop_string=c_char_p, stop_token=c_int32, error=POINTER(Error))
+    _fields_ += _fields(prompt_count=c_size_t, cached_count=c_size_t, generated_count=c_size_t)
+    _fields_ += _fields(queue_seconds=c_double, first_token_seconds=c_double, seconds=c_double)
+
+
+class PrefixCacheConfig(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, page_count=c_int32, page_size=c_int32)
+
+
+class Sequence(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, tokens=POINTER(c_int32), token_count=c_size_t)
+    _fields_ += _fields(salt=c_char_p, salt_length=c_size_t)
+
+
+class LeaseInfo(ctypes.Structure):
+    _fields_ = _fields(token_count=c_size_t, cached_count=c_size_t, published_count=c_size_t)
+    _fields_ += _fields(pages=POINTER(c_int32), page_count=c_size_t, copy_from=c_int32, copy_to=c_int32)
+
+
+class KvCache(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, format=c_int32, page_count=c_int32, page_size=c_int32)
+    _fields_ += _fields(kv_heads=c_int32, key_dim=c_int32, value_dim=c_int32, latent=c_bool)
+    _fields_ += _fields(key_scale=c_float, value_scale=c_float, page_bytes=c_int64, data=c_void_p)
+
+
+class CacheUpdateArgs(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, cache=c_void_p, tokens=c_int32, dtype=c_int32)
+    _fields_ += _fields(
+        keys=c_void_p, values=c_void_p, key_stride=c_int64, value_stride=c_int64, slots=c_void_p
+    )
+    _fields_ += _fields(stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
+
+
+class Batch(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, sequences=c_int32, max_queries=c_int32, query_starts=c_void_p)
+    _fields_ += _fields(lengths=c_void_p, page_tables=c_void_p, table_width=c_int32, non_causal=c_bool)
+    _fields_ += _fields(table_stride=c_int64)
+
+
+class AttendArgs(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, cache=c_void_p, batch=c_void_p, tokens=c_int32, heads=c_int32)
+    _fields_ += _fields(dtype=c_int32, scale=c_float, queries=c_void_p, output=c_void_p)
+    _fields_ += _fields(query_stride=c_int64, output_stride=c_int64, lse=c_void_p, sinks=c_void_p)
+    _fields_ += _fields(indices=c_void_p, index_counts=c_void_p, top_k=c_int32)
+    _fields_ += _fields(positive_empty_lse=c_bool, backend=c_char_p)
+    _fields_ += _fields(stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
