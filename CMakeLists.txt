@@ -55,9 +55,7 @@ if(program_sources)
   target_link_libraries(latens_program PRIVATE latens ${LATENS_PROGRAM_DEPENDENCIES})
 endif()
 
-if(NOT LATENS_SANITIZE)
-  include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
 
 if(LATENS_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-"""What the Python binding adds to an eager call on the host: the time to queue it, less that of the C function.
+"""What the Python binding adds to an eager call: the time to queue it, less that of the C function.
 
 python bench/binding.py [--device cpu]
 """

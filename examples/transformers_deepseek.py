@@ -1,4 +1,4 @@
-"""Runs a transformers DeepSeek-V3 model with Latens's attention, paged cache and prefix cache in place of its own.
+"""Runs a transformers DeepSeek-V3 model with Latens's attention and cache in place of its own.
 
 python examples/transformers_deepseek.py MODEL PROMPT... [--device cuda]
 """

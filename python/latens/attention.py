@@ -36,8 +36,8 @@ class KVCache:
     """One layer's rows, in `pages`: [page_count, page_size, row]. Pages may lie apart, as in a slice.
 
     A row is `kv_heads` keys and then as many values. If `latent`, it is one key, whose first `value_dim`
-    elements are the value. The dtype gives the format: float32, bfloat16, float8_e4m3fn under the two scales, or
-    uint8 for the 656-byte rows of fp8_ds_mla.
+    elements are the value. The dtype gives the format: float32, bfloat16, float8_e4m3fn under the two scales,
+    or uint8 for the 656-byte rows of fp8_ds_mla.
     """
 
     def __init__(
@@ -72,14 +72,14 @@ class KVCache:
 
 
 class Batch:
-    """One step's sequences, in int32 tensors on the caches' device. They are not copied: to replay a CUDA graph,
-    change their values in place.
+    """One step's sequences, in int32 tensors on the caches' device. They are not copied: to replay a CUDA
+    graph, change their values in place.
 
     lengths       [sequences]: rows in the cache, this step's included
     page_tables   [sequences, pages]
     slots         [tokens]: where each token's row goes, or -1. None writes nothing.
-    query_starts  [sequences + 1]; tokens from the last entry on are padding. None gives each sequence as many.
-    max_queries   the most queries that a sequence has, with `query_starts`. 0 means any number, and is slower.
+    query_starts  [sequences + 1]; tokens from the last entry on are padding. None splits them evenly.
+    max_queries   the most queries that a sequence has, with `query_starts`. 0 means any, and is slower.
     """
 
     def __init__(
@@ -206,8 +206,8 @@ def _attention(
     cache._device.attend(args)
 
 
-# The plain Library dispatches several times faster than torch.library.custom_op. The tag keeps the compiler from
-# making CUDA graphs unasked, which would go on reading the batch that they were captured with.
+# The plain Library dispatches several times faster than torch.library.custom_op. The tag keeps the compiler
+# from making CUDA graphs unasked, which would go on reading the batch that they were captured with.
 _library = torch.library.Library("latens", "DEF")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
 _library.define("cache_update(Tensor key, Tensor value, str layer_name) -> Tensor", tags=_TAGS)
@@ -267,8 +267,8 @@ class Attention(_Layer):
         )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *, sinks: Tensor | None = None) -> Tensor:
-        """Takes [tokens, heads, key_dim], [tokens, kv_heads, key_dim] and [tokens, kv_heads, value_dim], rotated
-        already. Gives [tokens, heads, value_dim]."""
+        """Takes [tokens, heads, key_dim], [tokens, kv_heads, key_dim] and [tokens, kv_heads, value_dim],
+        rotated already. Gives [tokens, heads, value_dim]."""
         return self._attend(query, key, value, None, None, sinks)
 
 
@@ -312,7 +312,7 @@ class LatentAttention(_Layer):
             raise refuse(
                 "up_projection", f"must have the query's dtype {query.dtype} and device {query.device}"
             )
-        maps = up_projection.unflatten(0, (heads, -1))
+        maps = torch.unflatten(up_projection, 0, (heads, -1))
         absorbed = (query[..., :nope_dim].transpose(0, 1) @ maps[:, :nope_dim]).transpose(0, 1)
         query = torch.cat([absorbed, query[..., nope_dim:]], -1).contiguous()
         latents = self._attend(query, rope_key, latent, indices, index_counts, sinks)

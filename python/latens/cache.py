@@ -85,7 +85,7 @@ class Lease:
 
     @property
     def copy(self) -> tuple[int, int] | None:
-        """After a hit that ends within a page: (from, to), to be copied in every layer before anything else."""
+        """After a hit that ends within a page: (from, to), to be copied in every layer first."""
         info = self._info()
         return None if info.copy_from < 0 else (info.copy_from, info.copy_to)
 

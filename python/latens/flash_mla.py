@@ -121,7 +121,7 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Gives the output, [batch, queries, heads, head_dim_v], and the natural-log LSE, [batch, heads, queries].
+    """Gives the output, [batch, queries, heads, head_dim_v], and the LSE, [batch, heads, queries].
 
     q              [batch, queries, heads, key_dim]
     k_cache        [pages, page_size, 1, key_dim], or rows of 656 bytes with `is_fp8_kvcache`
@@ -187,8 +187,9 @@ def flash_mla_sparse_fwd(
     indices      int32 [queries, 1, top_k]; those outside `kv` are skipped
     topk_length  int32 [queries]
 
-    The kernels do not report the largest logit, so it takes a second pass: the LSE of logits that are 2^16 times
-    as large, divided by that, is within ln(top_k) / 2^16 of it. Without `need_max_logits` that result is empty.
+    The kernels do not report the largest logit, so it takes a second pass: the LSE of logits that are 2^16
+    times as large, divided by that, is within ln(top_k) / 2^16 of it. Without `need_max_logits` there is no
+    second pass, and that result is empty.
     """
     shape_of("q", q, "queries", "heads", "key_dim")
     shape_of("kv", kv, "rows", "1", "key_dim")

@@ -116,7 +116,9 @@ def _set_lists(request: _structs.Request, params: SamplingParams) -> None:
     request.stop_count = len(stop)
     stop_tokens = int32_array("stop_token_ids", params.stop_token_ids or [])
     request.stop_token_ids, request.stop_token_count = stop_tokens, len(stop_tokens)
-    biases = [(int32("logit_bias", token), bias) for token, bias in (params.logit_bias or {}).items()]
+    biases = [
+        _structs.LogitBias(int32("logit_bias", t), bias) for t, bias in (params.logit_bias or {}).items()
+    ]
     request.logit_bias, request.logit_bias_count = (_structs.LogitBias * len(biases))(*biases), len(biases)
     salt = params.cache_salt.encode()
     request.cache_salt, request.cache_salt_length = salt, len(salt)

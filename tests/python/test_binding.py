@@ -21,7 +21,8 @@ def test_structs_match_the_headers(tmp_path):
             c_name = "latens" + re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)
             for field, _ in struct._fields_:
                 place = getattr(struct, field)
-                same = f"offsetof({c_name}, {field}) == {place.offset} && sizeof (({c_name} *)0)->{field} == {place.size}"
+                same = f"offsetof({c_name}, {field}) == {place.offset}"
+                same += f" && sizeof (({c_name} *)0)->{field} == {place.size}"
                 lines.append(f'_Static_assert({same}, "{name}.{field}");')
     assert len(lines) > 100
     (tmp_path / "layout.c").write_text("\n".join(lines))

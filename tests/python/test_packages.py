@@ -1,5 +1,5 @@
-"""What `make install`, `make package` and `make wheel` deliver, used from an empty folder. All three are made of
-the objects that the build has already."""
+"""What `make install`, `make package` and `make wheel` deliver, used from an empty folder. All three are
+made of the objects that the build has already."""
 
 import os
 import re

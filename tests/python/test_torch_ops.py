@@ -237,13 +237,13 @@ def test_a_wrong_tensor_is_named(call, device):
         shape=lambda x: x[None],
         strides=lambda x: x.repeat_interleave(2, -1)[..., ::2],
     )
-    tensors = "query output key value pages page_tables slots query_starts indices index_counts sinks".split()
-    for name in tensors:
+    metadata = ["page_tables", "slots", "query_starts"]
+    tensors = [*metadata, "query", "output", "key", "value", "indices", "index_counts", "sinks"]
+    for name in [*tensors, "pages"]:
         for fault, change in faults.items():
             with pytest.raises(latens.ArgumentError, match=f"'{name}'.*{fault}"):
                 call(**{name: change})
-    others = tensors if device == "cuda" else ["page_tables", "slots", "query_starts"]
-    for name in set(others) - {"pages"}:
+    for name in tensors if device == "cuda" else metadata:
         with pytest.raises(ValueError, match=f"'{name}' must be on device"):
             call(**{name: lambda x: x.to("cpu" if device == "cuda" else "meta")})
     with pytest.raises(ValueError, match="'output'.*overlap"):

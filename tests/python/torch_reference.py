@@ -6,8 +6,8 @@ TOLERANCES = {torch.float32: dict(atol=2e-5, rtol=2e-5), torch.bfloat16: dict(at
 
 
 def attend(query, keys, values, seen, scale, sinks=None):
-    """Takes [queries, heads, dim], [rows, kv_heads, dim] twice, and a mask [queries, rows]. Gives the output, the
-    LSE and the largest logit."""
+    """Takes [queries, heads, dim], [rows, kv_heads, dim] twice, and a mask [queries, rows]. Gives the
+    output, the LSE and the largest logit."""
     keys, values = (
         x.double().cpu().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values)
     )

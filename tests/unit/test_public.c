@@ -39,8 +39,9 @@ static void update_with_ones(latens_device *device, const latens_kv_cache *cache
     int32_t *slots = hostile(seed, TOKENS, PAGES * PAGE_SIZE - 1);
     latens_cache_update_args args = {sizeof args,    cache,          TOKENS,
                                      LATENS_FLOAT32, .values = rows, .slots = slots};
-    assert_int_equal(latens_cache_update_check(device, &args, &args.workspace_bytes, NULL), LATENS_OK);
-    args.workspace = malloc(args.workspace_bytes);
+    size_t bytes;
+    assert_int_equal(latens_cache_update_check(device, &args, &bytes, NULL), LATENS_OK);
+    args.workspace = malloc(args.workspace_bytes = bytes);
     assert_int_equal(latens_cache_update(device, &args, NULL), LATENS_OK);
     free(args.workspace), free(rows), free(slots);
 }
