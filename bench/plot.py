@@ -10,13 +10,12 @@ import math
 from pathlib import Path
 
 import matplotlib
+from attention import PEERS, shape_name, speedup
 from harness import Json
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-
-from attention import PEERS, shape_name, speedup
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS, PEER, LIMIT, DENSE = "#1f6fb2", "#c3c7cc", "#b3261e", "#6b7178"

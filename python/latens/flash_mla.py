@@ -5,6 +5,7 @@ A query that sees nothing gives an output of zero and an LSE of +infinity.
 """
 
 from ctypes import addressof
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,77 +20,129 @@ _BYTE_DTYPES = torch.uint8, torch.int8, torch.float8_e4m3fn
 _SHARPNESS = 2.0**16
 
 
+# q, the cache, the block table, its lengths, the indices, their lengths, and the sink.
+_Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+
+class _Names(NamedTuple):
+    """For errors."""
+
+    cache: str = "k_cache"
+    value_dim: str = "head_dim_v"
+    indices: str = "indices"
+    counts: str = "topk_length"
+
+
+_DECODE_NAMES, _PREFILL_NAMES = _Names(), _Names("kv", "d_v")
+_EXTRA_NAMES = _Names("extra_k_cache", indices="extra_indices_in_kvcache", counts="extra_topk_length")
+
+
+class _Call:
+    """A checked call. It runs on any tensors of the same shapes, strides, dtypes and device."""
+
+    def __init__(
+        self, tensors: _Tensors, names: _Names, value_dim: int, scale: float | None, causal: bool, fp8: bool
+    ) -> None:
+        q, cache, table, lengths, indices, counts, sink = tensors
+        batch, queries, heads, key_dim = shape_of("q", q, "batch", "queries", "heads", "key_dim")
+        self.device = _tensors.device_of("q", q.device)
+        self.args = _structs.AttendArgs(
+            _tensors.ATTEND_SIZE, tokens=batch * queries, heads=heads, positive_empty_lse=True
+        )
+        self.args.dtype, self.args.scale = dtype_code("q", q.dtype), key_dim**-0.5 if scale is None else scale
+        self.cache = self._describe_cache(q, cache, names, value_dim, fp8)
+        self.output = (
+            (batch, queries, heads, value_dim),
+            (queries * heads * value_dim, heads * value_dim, value_dim, 1),
+        )
+        self.lse = (batch, heads, queries), (queries * heads, 1, heads)
+        address("attn_sink", sink, (heads,), torch.float32, q.device)
+        if indices is not None:
+            if causal:
+                raise refuse("causal", "must be False with indices")
+            self._check_lists(q, indices, counts, names)
+        elif counts is not None:
+            raise refuse(names.indices, f"is needed with {names.counts}")
+        elif table is None or lengths is None:
+            raise refuse("block_table" if table is None else "cache_seqlens", "is needed without indices")
+        else:
+            self.batch = _tensors.describe_batch(
+                lengths, table, ("cache_seqlens", "block_table"), batch, q.device, causal
+            )
+
+    @staticmethod
+    def _describe_cache(
+        q: Tensor, cache: Tensor, names: _Names, value_dim: int, fp8: bool
+    ) -> _structs.KvCache:
+        count, size, _, _ = shape_of(names.cache, cache, "pages", "page_size", "1", "row")
+        key_dim, dtype = q.shape[-1], q.dtype
+        if not 0 < value_dim <= key_dim:
+            raise refuse(names.value_dim, f"must be from 1 to the query's {key_dim}, not {value_dim}")
+        if fp8:
+            row_format, width = _tensors.FP8_DS_MLA, _tensors.DS_MLA_ROW_BYTES
+            dtype = cache.dtype if cache.dtype in _BYTE_DTYPES else torch.uint8
+        else:
+            row_format, width = dtype_code("q", dtype), key_dim
+        page_bytes = row_stride(names.cache, cache, (count, size, 1, width), dtype, q.device) * dtype.itemsize
+        layout = row_format, count, size, 1, key_dim, value_dim
+        return _structs.KvCache(_tensors.CACHE_SIZE, *layout, latent=True, page_bytes=page_bytes)
+
+    def _check_lists(self, q: Tensor, indices: Tensor, counts: Tensor | None, names: _Names) -> None:
+        self.args.top_k = top_k = shape_of(names.indices, indices, "batch", "queries", "top_k")[2]
+        if not top_k:
+            raise refuse(names.indices, "must list at least one slot for each query")
+        address(names.indices, indices.contiguous(), (*q.shape[:2], top_k), torch.int32, q.device)
+        address(names.counts, counts, q.shape[:1], torch.int32, q.device)
+
+    def run(self, tensors: _Tensors) -> tuple[Tensor, Tensor]:
+        """It fills in copies of the structs, so threads may share it."""
+        q, pages, table, lengths, indices, counts, sink = tensors
+        q = q.contiguous()
+        output, lse = q.new_empty_strided(*self.output), q.new_empty_strided(*self.lse, dtype=torch.float32)
+        args, cache = _copy_args(self.args), _copy_cache(self.cache)
+        cache.data, args.cache = pages.data_ptr(), addressof(cache)
+        args.queries, args.output, args.lse = q.data_ptr(), output.data_ptr(), lse.data_ptr()
+        if indices is not None:
+            indices = indices.contiguous()
+            args.indices = indices.data_ptr()
+        elif table is not None and lengths is not None:
+            batch = _copy_batch(self.batch)
+            batch.page_tables, batch.lengths, args.batch = (
+                table.data_ptr(),
+                lengths.data_ptr(),
+                addressof(batch),
+            )
+        if counts is not None:
+            counts = counts if q.shape[1] == 1 else counts[:, None].repeat(1, q.shape[1])
+            args.index_counts = counts.data_ptr()
+        if sink is not None:
+            args.sinks = sink.data_ptr()
+        self.device.attend(args)
+        return output, lse
+
+
+_copy_args, _copy_cache = _structs.AttendArgs.from_buffer_copy, _structs.KvCache.from_buffer_copy
+_copy_batch = _structs.Batch.from_buffer_copy
+
+
 class FlashMLASchedMeta:
-    """Holds nothing, and suits any call: the kernels plan their work on the device each time."""
+    """Suits any call, since the kernels plan their work on the device each time. It remembers the last call,
+    so that a model's other layers skip the checks."""
+
+    _last: tuple[object, _Call] | None = None
+
+    def _run(self, tensors: _Tensors, *settings: Any) -> tuple[Tensor, Tensor]:
+        layouts = [
+            (t.shape, t.stride(), t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in tensors
+        ]
+        last = self._last
+        if last is None or last[0] != (layouts, settings):
+            last = self._last = (layouts, settings), _Call(tensors, *settings)
+        return last[1].run(tensors)
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
     return FlashMLASchedMeta(), None
-
-
-def _describe_cache(name: str, cache: Tensor, q: Tensor, value_dim: int, fp8: bool) -> _structs.KvCache:
-    count, size, _, _ = shape_of(name, cache, "pages", "page_size", "1", "row")
-    key_dim, dtype = q.shape[-1], q.dtype
-    if not 0 < value_dim <= key_dim:
-        raise refuse("head_dim_v", f"must be from 1 to the query's {key_dim}, not {value_dim}")
-    if fp8:
-        row_format, width = _tensors.FP8_DS_MLA, _tensors.DS_MLA_ROW_BYTES
-        dtype = cache.dtype if cache.dtype in _BYTE_DTYPES else torch.uint8
-    else:
-        row_format, width = dtype_code("q", dtype), key_dim
-    page_bytes = row_stride(name, cache, (count, size, 1, width), dtype, q.device) * dtype.itemsize
-    return _structs.KvCache(
-        _tensors.CACHE_SIZE,
-        row_format,
-        count,
-        size,
-        1,
-        key_dim,
-        value_dim,
-        True,
-        1,
-        1,
-        page_bytes,
-        cache.data_ptr(),
-    )
-
-
-def _begin(q: Tensor, cache: _structs.KvCache, scale: float) -> tuple[_structs.AttendArgs, Tensor, Tensor]:
-    """The arguments for a contiguous `q` of [batch, queries, heads, key_dim], with their output and LSE."""
-    batch, queries, heads, _ = q.shape
-    output = q.new_empty(batch, queries, heads, cache.value_dim)
-    lse = q.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads), dtype=torch.float32)
-    args = _structs.AttendArgs(
-        _tensors.ATTEND_SIZE, addressof(cache), None, batch * queries, heads, dtype_code("q", q.dtype), scale
-    )
-    args.queries, args.output, args.lse = q.data_ptr(), output.data_ptr(), lse.data_ptr()
-    args.positive_empty_lse = True
-    return args, output, lse
-
-
-def _attend_sparse(
-    q: Tensor,
-    cache: _structs.KvCache,
-    scale: float,
-    indices: Tensor,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    names: tuple[str, str] = ("indices", "topk_length"),
-) -> tuple[Tensor, Tensor]:
-    args, output, lse = _begin(q, cache, scale)
-    (batch, queries, heads, _), device = q.shape, q.device
-    args.top_k = top_k = shape_of(names[0], indices, "batch", "queries", "top_k")[2]
-    if not top_k:
-        raise refuse(names[0], "must list at least one slot for each query")
-    indices = indices.contiguous()
-    args.indices = address(names[0], indices, (batch, queries, top_k), torch.int32, device)
-    args.index_counts = address(names[1], lengths, (batch,), torch.int32, device)
-    if lengths is not None and queries > 1:
-        lengths = lengths[:, None].repeat(1, queries)
-        args.index_counts = lengths.data_ptr()
-    args.sinks = address("attn_sink", sink, (heads,), torch.float32, device)
-    _tensors.device_of("q", device).attend(args)
-    return output, lse
 
 
 def _merge(parts: list[tuple[Tensor, Tensor]], sink: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -131,42 +184,22 @@ def flash_mla_with_kvcache(
     attn_sink      float32 [heads]: scales the output, and leaves the LSE as it is
     extra_k_cache  a second cache in the same sparse softmax, with its own indices and lengths
     """
-    batch, _, heads, key_dim = shape_of("q", q, "batch", "queries", "heads", "key_dim")
+    plan = tile_scheduler_metadata
+    if not isinstance(plan, FlashMLASchedMeta):
+        raise refuse("tile_scheduler_metadata", "must come from this module's get_mla_metadata")
     if num_splits is not None:
         raise refuse("num_splits", "must be None")
-    if extra_k_cache is None and (extra_indices_in_kvcache is not None or extra_topk_length is not None):
-        raise refuse("extra_k_cache", "is needed with extra_indices_in_kvcache and extra_topk_length")
-    q, device = q.contiguous(), q.device
-    scale = key_dim**-0.5 if softmax_scale is None else softmax_scale
-    cache = _describe_cache("k_cache", k_cache, q, head_dim_v, is_fp8_kvcache)
+    if extra_k_cache is None and extra_indices_in_kvcache is None and extra_topk_length is None:
+        tensors = q, k_cache, block_table, cache_seqlens, indices, topk_length, attn_sink
+        return plan._run(tensors, _DECODE_NAMES, head_dim_v, softmax_scale, causal, is_fp8_kvcache)
 
-    if indices is None:
-        if topk_length is not None or extra_k_cache is not None:
-            raise refuse("indices", "is needed with topk_length and extra_k_cache")
-        if block_table is None or cache_seqlens is None:
-            raise refuse(
-                "block_table" if block_table is None else "cache_seqlens", "is needed without indices"
-            )
-        names = "cache_seqlens", "block_table"
-        sequences = _tensors.describe_batch(cache_seqlens, block_table, names, batch, device, causal)
-        args, output, lse = _begin(q, cache, scale)
-        args.batch = addressof(sequences)
-        args.sinks = address("attn_sink", attn_sink, (heads,), torch.float32, device)
-        _tensors.device_of("q", device).attend(args)
-        return output, lse
-
-    if causal:
-        raise refuse("causal", "must be False with indices")
-    if extra_k_cache is None:
-        return _attend_sparse(q, cache, scale, indices, topk_length, attn_sink)
-    names = "extra_indices_in_kvcache", "extra_topk_length"
-    if extra_indices_in_kvcache is None:
-        raise refuse(names[0], "is needed with extra_k_cache")
-    address("attn_sink", attn_sink, (heads,), torch.float32, device)
-    extra = _describe_cache("extra_k_cache", extra_k_cache, q, head_dim_v, is_fp8_kvcache)
-    first = _attend_sparse(q, cache, scale, indices, topk_length, None)
-    second = _attend_sparse(q, extra, scale, extra_indices_in_kvcache, extra_topk_length, None, names)
-    return _merge([first, second], attn_sink)
+    if extra_k_cache is None or extra_indices_in_kvcache is None or indices is None:
+        raise refuse("extra_k_cache", "goes with indices and extra_indices_in_kvcache: give all three")
+    settings = head_dim_v, softmax_scale, causal, is_fp8_kvcache
+    first = plan._run((q, k_cache, None, None, indices, topk_length, None), _DECODE_NAMES, *settings)
+    extra = q, extra_k_cache, None, None, extra_indices_in_kvcache, extra_topk_length, None
+    address("attn_sink", attn_sink, (q.shape[2],), torch.float32, q.device)
+    return _merge([first, _Call(extra, _EXTRA_NAMES, *settings).run(extra)], attn_sink)
 
 
 def flash_mla_sparse_fwd(
@@ -193,11 +226,12 @@ def flash_mla_sparse_fwd(
     """
     shape_of("q", q, "queries", "heads", "key_dim")
     shape_of("kv", kv, "rows", "1", "key_dim")
-    q = q.contiguous()[:, None]
-    cache = _describe_cache("kv", kv[:, None], q, d_v, False)
-    output, lse = _attend_sparse(q, cache, sm_scale, indices, topk_length, attn_sink)
+    shape_of("indices", indices, "queries", "1", "top_k")
+    tensors = q[:, None], kv[:, None], None, None, indices, topk_length, attn_sink
+    call = _Call(tensors, _PREFILL_NAMES, d_v, sm_scale, False, False)
+    output, lse = call.run(tensors)
     if not need_max_logits:
         return output[:, 0], lse.new_empty(0), lse[..., 0]
-    _, sharp = _attend_sparse(q, cache, sm_scale * _SHARPNESS, indices, topk_length, None)
-    max_logits = (sharp / _SHARPNESS).masked_fill(lse == torch.inf, -torch.inf)
+    call.args.scale *= _SHARPNESS
+    max_logits = (call.run(tensors)[1] / _SHARPNESS).masked_fill(lse == torch.inf, -torch.inf)
     return output[:, 0], max_logits[..., 0], lse[..., 0]

@@ -53,6 +53,9 @@ def test_dense(random, device, heads, queries, page_size, causal):
         512,
         *get_mla_metadata(None, 1, 1),
     )
+    flash_mla_with_kvcache(
+        -q, -cache, table * 0, arguments[1] * 0, *arguments[2:], causal=causal
+    )  # another layer's
     output, lse = flash_mla_with_kvcache(q, cache, *arguments, causal=causal)
     assert output.shape == (4, queries, heads, 512) and lse.shape == (4, heads, queries)
     for i, length in enumerate(lengths):
@@ -113,7 +116,7 @@ def test_mistakes_are_named(random, device):
         cache_seqlens=ones[:, 0, 0],
     )
     good |= dict(head_dim_v=512, tile_scheduler_metadata=get_mla_metadata()[0])
-    flash_mla_with_kvcache(**good)
+    flash_mla_with_kvcache(**good)  # the plan remembers this call, and must not take the others for it
     for name, changes in [
         ("q", dict(q=good["q"].half())),
         ("q", dict(q=good["q"].to("meta"), k_cache=good["k_cache"].to("meta"), indices=ones.to("meta"))),
@@ -124,6 +127,8 @@ def test_mistakes_are_named(random, device):
         ("block_table", dict(block_table=None)),
         ("cache_seqlens", dict(cache_seqlens=ones[0, 0])),
         ("head_dim_v", dict(head_dim_v=2**32 + 512)),
+        ("tile_scheduler_metadata", dict(tile_scheduler_metadata=None)),
+        ("extra_k_cache", dict(indices=ones, extra_indices_in_kvcache=ones)),
         ("num_splits", dict(num_splits=ones)),
         ("causal", dict(indices=ones, causal=True)),
         ("indices", dict(indices=ones[:1])),

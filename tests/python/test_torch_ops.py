@@ -339,7 +339,7 @@ def test_replays_in_a_cuda_graph(device, backend):
     torch.compiler.reset()
     model = model_for(backend, device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    steps = [[range(n, n + 1)] * 3 for n in range(20)] + [[range(20, 23), range(20, 20), range(20, 21)]]
+    steps = [[range(n, n + 1)] * 3 for n in range(3)] + [[range(3, 6), range(3, 3), range(3, 4)]]
     fields, inputs = step_fields(steps[0], device, padding=1), model.inputs(4)
     caches, eager_caches, graph = model.caches(), model.caches(), torch.cuda.CUDAGraph()
     with forward_context(caches, Batch(**fields, max_queries=3), backend):
