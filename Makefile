@@ -33,11 +33,12 @@ install: all
 # Both leave their file in $(BUILD)/dist.
 package: all
 	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/dist
+	@rm -r $(BUILD)/dist/_CPack_Packages
 
 wheel: all
 	@scripts/install-packages wheel
 	python3 -m venv $(BUILD)/wheel-venv
-	$(BUILD)/wheel-venv/bin/pip wheel --no-deps --wheel-dir $(BUILD)/dist \
+	DESTDIR= $(BUILD)/wheel-venv/bin/pip wheel --no-deps --wheel-dir $(BUILD)/dist \
 		--config-settings cmake.define.LATENS_FINISHED_BUILD='$(abspath $(BUILD))' .
 
 $(VENV)/installed: tests/requirements.txt

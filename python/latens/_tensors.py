@@ -4,6 +4,7 @@ This is the path of every eager call, so each check is one comparison until it f
 """
 
 import weakref
+from collections.abc import Callable
 from ctypes import byref, c_size_t, sizeof
 from typing import Any
 
@@ -19,6 +20,8 @@ DS_MLA_ROW_BYTES = 656
 
 CACHE_SIZE, BATCH_SIZE = sizeof(_structs.KvCache), sizeof(_structs.Batch)
 UPDATE_SIZE, ATTEND_SIZE = sizeof(_structs.CacheUpdateArgs), sizeof(_structs.AttendArgs)
+
+_empty_on_current_gpu: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 
 
 def shape_of(name: str, tensor: Tensor | None, *sizes: str) -> torch.Size:
@@ -107,6 +110,12 @@ class Device:
             self.handle = create(library.latens_device_create_cuda, self.index)
         weakref.finalize(self, library.latens_device_destroy, self.handle).atexit = False
         self.kept: tuple[int, Tensor, int, int] | None = None  # stream, memory, its address and size
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """On the current GPU this allocates as compiled code does, without the dispatcher."""
+        if self.index is not None and self.index == torch._C._cuda_getDevice():
+            return _empty_on_current_gpu(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def cache_update(self, args: _structs.CacheUpdateArgs) -> None:
         self._run(library.latens_cache_update, args, library.latens_cache_update_check)

@@ -162,6 +162,7 @@ def _cache_update(key: Tensor, value: Tensor, layer_name: str) -> Tensor:
                 _tensors.UPDATE_SIZE, addressof(cache._struct), tokens, code, *rows, slots
             )
         )
+        return cache._device.empty((0,), (1,), dtype)
     return key.new_empty(0)
 
 

@@ -51,11 +51,9 @@ class _Call:
         )
         self.args.dtype, self.args.scale = dtype_code("q", q.dtype), key_dim**-0.5 if scale is None else scale
         self.cache = self._describe_cache(q, cache, names, value_dim, fp8)
-        self.output = (
-            (batch, queries, heads, value_dim),
-            (queries * heads * value_dim, heads * value_dim, value_dim, 1),
-        )
-        self.lse = (batch, heads, queries), (queries * heads, 1, heads)
+        row = heads * value_dim
+        self.output = (batch, queries, heads, value_dim), (queries * row, row, value_dim, 1), q.dtype
+        self.lse = (batch, heads, queries), (queries * heads, 1, heads), torch.float32
         address("attn_sink", sink, (heads,), torch.float32, q.device)
         if indices is not None:
             if causal:
@@ -98,7 +96,7 @@ class _Call:
         """It fills in copies of the structs, so threads may share it."""
         q, pages, table, lengths, indices, counts, sink = tensors
         q = q.contiguous()
-        output, lse = q.new_empty_strided(*self.output), q.new_empty_strided(*self.lse, dtype=torch.float32)
+        output, lse = self.device.empty(*self.output), self.device.empty(*self.lse)
         args, cache = _copy_args(self.args), _copy_cache(self.cache)
         cache.data, args.cache = pages.data_ptr(), addressof(cache)
         args.queries, args.output, args.lse = q.data_ptr(), output.data_ptr(), lse.data_ptr()

@@ -101,6 +101,8 @@ def _set_sampling(request: _structs.Request, params: SamplingParams, choice: int
         "repetition_penalty",
     ):
         if (value := getattr(params, name)) is not None:
+            if not hasattr(value, "__float__"):
+                raise refuse(name, f"must be a number, not {value!r}")
             setattr(request, name, value)
     for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
         setattr(request, name, getattr(params, name))

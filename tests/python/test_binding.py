@@ -83,6 +83,7 @@ def test_a_failed_batch_leaves_the_next_alone(llm):
         (["a", [2**32 + 5]], None, "'prompts'"),
         (["a", [toy_model.VOCAB_SIZE]], SamplingParams(max_tokens=None, ignore_eos=True), "'prompt'"),
         (["a", [toy_model.POISON]], None, "NaN"),
+        ("a", SamplingParams(temperature="hot"), "'temperature'"),
         ("a", SamplingParams(top_p=2), "'top_p'"),
         ("a", SamplingParams(stop="a\0b"), "'stop'"),
         ("a", SamplingParams(max_tokens=2**32 + 1), "'max_tokens'"),
