@@ -74,7 +74,8 @@ typedef struct latens_engine latens_engine;
 latens_status latens_engine_create(const char *model, const latens_options *options, latens_engine **engine,
                                    latens_error *error);
 
-/* Drops unfinished requests. No other call on the engine may be in progress. */
+/* Drops unfinished requests, and finishes saving to the pool. No other call on the engine may be in progress.
+ */
 void latens_engine_destroy(latens_engine *engine);
 
 /* An engine on several ranks needs an MPI job of that many processes. Rank 0 creates it and uses it as any
@@ -227,12 +228,17 @@ typedef struct latens_stats {
     /* Runs of guesses that were checked, the tokens in them, and those that stood, in all and by place. */
     uint64_t drafts, draft_tokens, draft_tokens_accepted;
     uint64_t drafts_accepted_at[16];
+    /* The pool: tokens that the prefix cache lacked, and those found in host memory and in the store. */
+    uint64_t pool_queries, pool_host_hits, pool_store_hits;
+    uint64_t pool_host_bytes, pool_host_bytes_in_use; /* of one rank, now */
+    uint64_t pool_store_bytes_read, pool_store_bytes_written, pool_store_failures;
+    uint64_t pool_saves_begun, pool_saves_ended; /* to the store, which end in order, well or not */
 } latens_stats;
 
 void latens_engine_stats(latens_engine *engine, latens_stats *stats);
 
-/* Forgets every cached prefix. Running requests go on. It has taken effect for any request submitted after
- * the call. */
+/* Forgets every cached prefix, but not what the pool has. Running requests go on. It has taken effect for any
+ * request submitted after the call. */
 void latens_engine_reset_prefix_cache(latens_engine *engine);
 
 #ifdef __cplusplus

@@ -59,6 +59,11 @@ LT_INLINE uint64_t lt_mix64(uint64_t x) {
     return x ^ (x >> 31);
 }
 
+static inline struct timespec lt_timespec_of(double seconds) {
+    struct timespec time = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    return time;
+}
+
 /* Seconds on the monotonic clock. */
 static inline double lt_now(void) {
     struct timespec now;

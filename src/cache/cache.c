@@ -244,6 +244,23 @@ latens_status lt_lease_mark(const lt_cache *cache, lt_lease *lease, int32_t posi
     return LATENS_OK;
 }
 
+latens_status lt_lease_skip_to(lt_cache *cache, lt_lease *lease, int32_t position, bool *opened,
+                               latens_error *error) {
+    if (!lt_cache_has_states(cache))
+        return LATENS_OK;
+    *opened = reserve_private_slot(cache, &lease->state);
+    latens_status status =
+        *opened ? lt_lease_mark(cache, lease, position, LT_CHECKPOINT_TURN, error) : LATENS_OK;
+    if (!*opened || status != LATENS_OK) {
+        release(cache, lease);
+        return status;
+    }
+    lease->state.position = position;
+    lease->marks.items[0].state = lease->state;
+    lt_slot_hold(&cache->memory, lease->state.slot, LT_HELD_BY_REQUEST);
+    return LATENS_OK;
+}
+
 static void add_checkpoint(lt_cache *cache, lt_node *node, int32_t slot, lt_checkpoint_kind kind) {
     lt_checkpoint *checkpoint = &node->checkpoint;
     if (checkpoint->slot < 0) {

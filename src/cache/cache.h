@@ -82,6 +82,12 @@ int32_t lt_lease_cost(const lt_cache *cache, const lt_match *match, int32_t leng
 latens_status lt_lease_open(lt_cache *cache, lt_lease *lease, const lt_match *match, int32_t length,
                             int32_t max_length, bool *opened, latens_error *error);
 
+/* A newly opened lease goes on from `position`, further on, and its first step is given what it lacks for
+ * that. The state then becomes a checkpoint. If the cache has no room, *opened is false and the lease is
+ * closed. */
+latens_status lt_lease_skip_to(lt_cache *cache, lt_lease *lease, int32_t position, bool *opened,
+                               latens_error *error);
+
 /* Gets what the next step writes to: pages for `length` positions, and a spare slot that nobody else reads.
  * False if the cache has no room. */
 bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length);

@@ -103,10 +103,14 @@ latens_status lt_geometry_make(const lt_registry *registry, int page_size, int r
     return LATENS_OK;
 }
 
+int64_t lt_registry_offset(const lt_registry *registry, const lt_geometry *geometry, int index) {
+    return bytes_before(registry, (size_t)index, &registry->entries.items[index], geometry->page_size);
+}
+
 lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,
                                void *pages, int page_count) {
     const lt_cache_entry *entry = &registry->entries.items[index];
-    int64_t offset = bytes_before(registry, (size_t)index, entry, geometry->page_size);
+    int64_t offset = lt_registry_offset(registry, geometry, index);
     return (lt_paged_rows){.data = (char *)pages + offset,
                            .dtype = entry->dtype,
                            .width = (int)entry->elements,
@@ -119,7 +123,7 @@ lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *g
 
 lt_paged_states lt_registry_states(const lt_registry *registry, const lt_geometry *geometry, int index,
                                    void *pages, const int32_t *slot_pages) {
-    int64_t offset = bytes_before(registry, (size_t)index, &registry->entries.items[index], 0);
+    int64_t offset = lt_registry_offset(registry, geometry, index);
     return (lt_paged_states){.data = pages,
                              .page_bytes = geometry->page_bytes,
                              .page_payload = geometry->page_payload,

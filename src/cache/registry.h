@@ -24,8 +24,15 @@ typedef enum lt_cache_kind {
 /* How ranks share an entry. */
 typedef enum lt_split { LT_SPLIT_NONE, LT_SPLIT_BY_TOKEN, LT_SPLIT_BY_HEAD } lt_split;
 
+/* A row or a state that is split by head is several arrays of [heads][elements], end to end. Tensor rank r
+ * has `own` heads from min(r / copies * own, total - own) on. All zero for other entries. */
+typedef struct lt_head_split {
+    int total, own, copies;
+    int first_elements, later_elements; /* of a head, in the first array and in each of the others */
+} lt_head_split;
+
 typedef struct lt_cache_entry {
-    const char *name; /* static, such as "latent" */
+    const char *name; /* static, such as "latent"; the pool's keys depend on it */
     int layer;        /* in the whole model */
     lt_cache_kind kind;
     lt_dtype dtype;
@@ -34,6 +41,7 @@ typedef struct lt_cache_entry {
     lt_row_format format; /* of rows */
     lt_layer_scales scales;
     int stage; /* the pipeline stage that keeps it */
+    lt_head_split heads;
 } lt_cache_entry;
 
 typedef struct lt_registry {
@@ -61,6 +69,9 @@ typedef struct lt_geometry {
 
 latens_status lt_geometry_make(const lt_registry *registry, int page_size, int row_ranks,
                                lt_geometry *geometry, latens_error *error);
+
+/* Where an entry begins within a page, or within a state. */
+int64_t lt_registry_offset(const lt_registry *registry, const lt_geometry *geometry, int index);
 
 /* The views of entry `index` in the cache memory at `pages`. */
 lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,

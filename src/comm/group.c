@@ -48,8 +48,7 @@ static void destroy(lt_group *group) {
     free(self);
 }
 
-static latens_status open_group(lt_world *world, int colour, lt_device *device, lt_group **group,
-                                latens_error *error) {
+latens_status lt_host_group_open(lt_world *world, int colour, lt_group **group, latens_error *error) {
     static const lt_group_ops ops = {all_reduce, all_gather, all_to_all, send_to, receive_from, destroy};
     mpi_group *hosts = malloc(sizeof *hosts);
     if (!hosts)
@@ -57,11 +56,17 @@ static latens_status open_group(lt_world *world, int colour, lt_device *device, 
     *hosts = (mpi_group){{&ops}, world};
     *group = &hosts->base;
     int code = world->mpi->split(world->comm, colour, &hosts->comm, &hosts->base.rank, &hosts->base.size);
-    LT_TRY(lt_world_status(world, code, error));
+    return lt_world_status(world, code, error);
+}
+
+static latens_status open_group(lt_world *world, int colour, lt_device *device, lt_group **group,
+                                latens_error *error) {
+    LT_TRY(lt_host_group_open(world, colour, group, error));
     if (device->kind == LT_DEVICE_CPU)
         return LATENS_OK;
-    latens_status status = lt_nccl_group_open(&hosts->base, device, group, error);
-    destroy(&hosts->base);
+    lt_group *hosts = *group;
+    latens_status status = lt_nccl_group_open(hosts, device, group, error);
+    destroy(hosts);
     return status;
 }
 

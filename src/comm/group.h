@@ -39,6 +39,9 @@ latens_status lt_groups_open(lt_world *world, lt_layout layout, lt_device *devic
                              latens_error *error);
 void lt_groups_close(lt_groups *groups);
 
+/* The ranks that give the same colour, for collectives on host memory, which return when they are done. */
+latens_status lt_host_group_open(lt_world *world, int colour, lt_group **group, latens_error *error);
+
 latens_status lt_groups_check(const lt_groups *groups, latens_error *error);
 
 #endif

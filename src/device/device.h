@@ -48,6 +48,11 @@ typedef struct lt_device_ops {
     latens_status (*wait)(lt_device *device, lt_event *event, latens_error *error);
     double (*seconds_between)(lt_device *device, lt_event *start, lt_event *end);
 
+    /* There is a second stream, for transfers. Switching to it and back leaves the two unordered, but for
+     * events: what is queued after `await` follows what the event had last recorded. */
+    void (*switch_streams)(lt_device *device);
+    void (*await)(lt_device *device, lt_event *event);
+
     /* Work queued between these two is recorded instead of run. NULL on a device without graphs. */
     void (*begin_graph)(lt_device *device);
     latens_status (*end_graph)(lt_device *device, lt_graph **graph, latens_error *error);

@@ -100,8 +100,22 @@ static latens_status create_scheduler(latens_engine *engine, const latens_option
                                   .limits = engine->rank.blueprint.limits,
                                   .prefix_caching = options->enable_prefix_caching,
                                   .retention_interval = options->prefix_cache_retention_interval,
-                                  .drafter = lt_blueprint_drafter(&engine->rank.blueprint, options)};
+                                  .drafter = lt_blueprint_drafter(&engine->rank.blueprint, options),
+                                  .pool = lt_has_pool(options) ? &engine->rank.pool : NULL};
     return lt_scheduler_create(&config, &engine->scheduler, error);
+}
+
+/* Sets one of the loop's flags. */
+static void ask_loop(latens_engine *engine, bool *flag) {
+    pthread_mutex_lock(&engine->lock);
+    *flag = true;
+    pthread_cond_signal(&engine->has_work);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void on_report(void *user) {
+    latens_engine *engine = user;
+    ask_loop(engine, &engine->has_reports);
 }
 
 static latens_status start(latens_engine *engine, const char *model, const latens_options *options,
@@ -111,6 +125,9 @@ static latens_status start(latens_engine *engine, const char *model, const laten
                        "only rank 0 creates the engine; the others call latens_engine_follow");
     LT_TRY(lt_rank_plan(&engine->rank, model, options, error));
     LT_TRY(lt_rank_load(&engine->rank, options, create_scheduler(engine, options, error), error));
+    engine->is_producer = options->pool.role == LT_PRODUCER;
+    if (engine->rank.pool.couriers)
+        lt_couriers_set_alarm(engine->rank.pool.couriers, on_report, engine);
     announce(engine);
 
     lt_scheduler_stats(engine->scheduler, &engine->stats);
@@ -143,14 +160,6 @@ latens_status latens_engine_create(const char *model, const latens_options *opti
     return status;
 }
 
-/* Sets one of the loop's flags. */
-static void ask_loop(latens_engine *engine, bool *flag) {
-    pthread_mutex_lock(&engine->lock);
-    *flag = true;
-    pthread_cond_signal(&engine->has_work);
-    pthread_mutex_unlock(&engine->lock);
-}
-
 void latens_engine_destroy(latens_engine *engine) {
     if (!engine)
         return;
@@ -160,9 +169,11 @@ void latens_engine_destroy(latens_engine *engine) {
     }
     for (latens_output *output; (output = latens_engine_next(engine, 0));)
         latens_output_destroy(output);
+
+    lt_scheduler_destroy(engine->scheduler);
+    if (engine->rank.pool.couriers)
+        lt_couriers_set_alarm(engine->rank.pool.couriers, NULL, NULL);
     lt_rank_free(&engine->rank, engine->failure.status != LATENS_OK);
-    if (engine->scheduler)
-        lt_scheduler_destroy(engine->scheduler);
     if (engine->tokenizer)
         latens_tokenizer_destroy(engine->tokenizer);
 
@@ -245,12 +256,12 @@ void latens_engine_cancel(latens_engine *engine, uint64_t id) {
         job = job->next;
     if (job)
         job->cancelled = engine->has_cancellations = true;
+    pthread_cond_signal(&engine->has_work);
     pthread_mutex_unlock(&engine->lock);
 }
 
 latens_output *latens_engine_next(latens_engine *engine, int timeout_ms) {
-    double end = lt_now() + timeout_ms / 1e3;
-    struct timespec deadline = {(time_t)end, (long)((end - floor(end)) * 1e9)};
+    struct timespec deadline = lt_timespec_of(lt_now() + timeout_ms / 1e3);
     pthread_mutex_lock(&engine->lock);
     for (int result = 0; !engine->outputs.first && timeout_ms != 0 && result == 0;)
         result = timeout_ms < 0 ? pthread_cond_wait(&engine->has_outputs, &engine->lock)

@@ -30,6 +30,8 @@ struct latens_engine {
     bool started;
     lt_scheduler *scheduler;
     lt_output_list unpublished;
+    bool is_producer;
+    lt_output_list held; /* a producer's last outputs, until their requests are in the store */
     uint64_t experts_read;
 
     pthread_mutex_t lock; /* guards the rest, and the jobs' links and `cancelled` */
@@ -37,7 +39,7 @@ struct latens_engine {
     lt_job *oldest, *newest;
     lt_job *arrivals; /* it and those after it have not reached the scheduler */
     uint64_t arrival_count;
-    bool has_cancellations, wants_reset, stopping;
+    bool has_cancellations, wants_reset, has_reports, stopping;
     lt_output_list outputs;
     latens_stats stats;
     latens_error failure;

@@ -49,7 +49,7 @@ static latens_status complete_steps(follower *f, latens_error *error) {
         size_t bytes = lt_step_result_bytes(
             lt_step_result_count(lt_pipeline_oldest(rank->pipeline), &rank->blueprint.limits));
         const lt_step_result *result;
-        LT_TRY(lt_pipeline_collect(rank->pipeline, &result, error));
+        LT_TRY(lt_rank_end_step(rank, &result, error));
         if (rank->world.rank == lt_reporting_rank(rank->blueprint.layout))
             LT_TRY(lt_world_send(&rank->world, 0, result, bytes, error));
         sem_post(&f->vacancies);

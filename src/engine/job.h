@@ -20,6 +20,7 @@ latens_status lt_request_check(const lt_job_rules *rules, const latens_request *
 typedef struct lt_output {
     latens_output output;
     struct lt_output *next;
+    uint64_t saves; /* if it is held: pool_saves_ended at which it may go */
 } lt_output;
 
 typedef struct lt_job {

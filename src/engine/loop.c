@@ -35,14 +35,15 @@ static void take_arrivals(latens_engine *engine) {
         if (lt_job_start(job, engine->scheduler, &error) != LATENS_OK)
             abandon(engine, job, &error);
     }
-    for (lt_job *job = engine->oldest, *next; job && engine->has_cancellations; job = next) {
+    for (lt_job *job = engine->oldest, *next; job && (engine->has_cancellations || engine->stopping);
+         job = next) {
         next = job->next;
-        if (job->cancelled)
+        if (job->cancelled || engine->stopping)
             abandon(engine, job, NULL);
     }
     engine->arrivals = NULL;
     engine->arrival_count = 0;
-    engine->wants_reset = engine->has_cancellations = false;
+    engine->wants_reset = engine->has_cancellations = engine->has_reports = false;
 }
 
 /* Statistics go out with the outputs, so a caller who has seen a request end finds it counted. */
@@ -50,6 +51,13 @@ static void publish(latens_engine *engine) {
     if (!engine->failure.status)
         lt_scheduler_stats(engine->scheduler, &engine->stats);
     engine->stats.experts_read = engine->experts_read;
+    for (lt_output *output; (output = engine->held.first);) {
+        if (output->saves > engine->stats.pool_saves_ended)
+            break;
+        engine->held = output->next ? (lt_output_list){output->next, engine->held.last} : (lt_output_list){0};
+        output->next = NULL;
+        append_outputs(&engine->unpublished, output, output);
+    }
     if (!engine->unpublished.first)
         return;
     if (!engine->outputs.first)
@@ -64,23 +72,31 @@ static latens_status fill_pipeline(latens_engine *engine, latens_error *error) {
            lt_steps_in_flight(&engine->rank.blueprint.limits)) {
         lt_step *step = lt_pipeline_vacant(engine->rank.pipeline);
         LT_TRY(lt_scheduler_schedule(engine->scheduler, step, error));
-        if (!step->sequences.count)
+        if (lt_step_is_empty(step))
             break;
         LT_TRY(lt_rank_submit(&engine->rank, error));
     }
     return LATENS_OK;
 }
 
+/* Whoever has a producer's reply can count on finding the request in the store. */
+static void end_job(latens_engine *engine, lt_job *job, lt_output *last) {
+    pthread_mutex_lock(&engine->lock);
+    retire(engine, job);
+    lt_scheduler_stats(engine->scheduler, &engine->stats);
+    last->saves = engine->stats.pool_saves_begun;
+    pthread_mutex_unlock(&engine->lock);
+    append_outputs(engine->is_producer ? &engine->held : &engine->unpublished, last, last);
+}
+
 /* An output for each token, so that a reply ends at the same one with and without guesses. */
 static latens_status deliver(latens_engine *engine, lt_request_update *update, latens_error *error) {
     lt_job *job = update->user;
     for (lt_output *output; (output = lt_job_advance(job, update));) {
-        append_outputs(&engine->unpublished, output, output);
-        if (output->output.finish) {
-            pthread_mutex_lock(&engine->lock);
-            retire(engine, job);
-            pthread_mutex_unlock(&engine->lock);
-        }
+        if (output->output.finish)
+            end_job(engine, job, output);
+        else
+            append_outputs(&engine->unpublished, output, output);
         if (output->output.finish || !update->more)
             break;
         LT_TRY(lt_scheduler_accept(engine->scheduler, job->request, update, error));
@@ -100,42 +116,55 @@ static latens_status complete_step(latens_engine *engine, latens_error *error) {
     return LATENS_OK;
 }
 
-static latens_status take_turn(latens_engine *engine, latens_error *error) {
+/* Without a step in flight, it is *idle. */
+static latens_status take_turn(latens_engine *engine, bool *idle, latens_error *error) {
     LT_TRY(fill_pipeline(engine, error));
-    if (!lt_pipeline_in_flight(engine->rank.pipeline))
-        return LT_FAIL(error, LATENS_INTERNAL, "the scheduler has requests but no step for them");
+    *idle = !lt_pipeline_in_flight(engine->rank.pipeline);
     pthread_mutex_lock(&engine->lock); /* a step can be long: show what it is running */
     publish(engine);
     pthread_mutex_unlock(&engine->lock);
-    return complete_step(engine, error);
+    return *idle ? LATENS_OK : complete_step(engine, error);
 }
 
+/* With the lock held. */
+static latens_status wait_for_work(latens_engine *engine, latens_error *error) {
+    double deadline = lt_scheduler_next_deadline(engine->scheduler);
+    if (engine->arrivals || engine->has_cancellations || engine->wants_reset || engine->has_reports ||
+        engine->stopping)
+        return LATENS_OK;
+    if (isinf(deadline) && engine->oldest)
+        return LT_FAIL(error, LATENS_INTERNAL, "the scheduler has requests but no step for them");
+    struct timespec time = lt_timespec_of(fmin(deadline, lt_now() + 3600));
+    pthread_cond_clockwait(&engine->has_work, &engine->lock, CLOCK_MONOTONIC, &time);
+    return LATENS_OK;
+}
+
+/* On stopping it cancels every job, and goes on until the pool has handed its last saves to the couriers. */
 void *lt_engine_loop(void *argument) {
     latens_engine *engine = argument;
     latens_error error = {0};
     lt_device *device = engine->rank.blueprint.device;
     device->ops->attach_thread(device);
     pthread_mutex_lock(&engine->lock);
-    while (!engine->stopping && !error.status) {
+    for (bool idle = false, last_turn = false; !error.status && !(last_turn && idle);) {
+        last_turn = engine->stopping;
         take_arrivals(engine);
         publish(engine);
-        if (!engine->oldest && !lt_pipeline_in_flight(engine->rank.pipeline)) {
-            pthread_cond_wait(&engine->has_work, &engine->lock);
-            continue;
-        }
         pthread_mutex_unlock(&engine->lock);
-        take_turn(engine, &error);
+        take_turn(engine, &idle, &error);
         pthread_mutex_lock(&engine->lock);
+        if (idle && !error.status)
+            wait_for_work(engine, &error);
     }
-    const lt_step_result *unwanted; /* the last stage waits until its results are taken */
-    while (!error.status && lt_pipeline_in_flight(engine->rank.pipeline))
-        lt_rank_collect(&engine->rank, &unwanted, &error);
     engine->failure = error;
     engine->arrival_count = 0;
     for (lt_job *job = engine->oldest, *next; job; job = next) {
         next = job->next;
         abandon(engine, job, error.status ? &error : NULL);
     }
+    if (engine->held.first)
+        append_outputs(&engine->unpublished, engine->held.first, engine->held.last);
+    engine->held = (lt_output_list){0};
     publish(engine);
     pthread_mutex_unlock(&engine->lock);
     return NULL;

@@ -19,10 +19,9 @@ typedef latens_status setter(latens_options *options, const option *o, const cha
 struct option {
     latens_option_info info; /* its default is also what a new set of options is given */
     setter *set;
-    size_t field;         /* the offset of what a generic setter writes */
-    int min, max;         /* of an int */
-    int automatic;        /* what "auto" stores in an int whose default it is */
-    const char *harmless; /* the values, between bars, at which an unimplemented option asks for nothing */
+    size_t field;  /* the offset of what a generic setter writes */
+    int min, max;  /* of a number */
+    int automatic; /* what "auto" stores in an int whose default it is */
 };
 
 #define FIELD(type, options, o) (*(type *)((char *)(options) + (o)->field))
@@ -93,6 +92,18 @@ static latens_status set_int(latens_options *options, const option *o, const cha
     return LATENS_OK;
 }
 
+static latens_status set_number(latens_options *options, const option *o, const char *value,
+                                latens_error *error) {
+    double number;
+    const char *end = parse_decimal(value, &number);
+    if (!end || *end || !(number >= o->min && number <= o->max))
+        return LT_FAIL_PARAM(error, LATENS_INVALID, o->info.name,
+                             "--%s takes a number from %d to %d, not '%s'", o->info.name, o->min, o->max,
+                             value);
+    FIELD(double, options, o) = number;
+    return LATENS_OK;
+}
+
 /* NULL clears it. */
 static latens_status set_text(latens_options *options, const option *o, const char *value,
                               latens_error *error) {
@@ -111,17 +122,6 @@ static latens_status ignore(latens_options *options, const option *o, const char
     lt_log(&options->observer, LATENS_LOG_INFO, "--%s%s%s has no effect in Latens", o->info.name,
            shown ? " " : "", shown ? value : "");
     return LATENS_OK;
-}
-
-static latens_status refuse(latens_options *options, const option *o, const char *value,
-                            latens_error *error) {
-    (void)options;
-    if (lt_is_one_of(value, o->harmless))
-        return LATENS_OK;
-    bool shown = o->info.value_name != NULL;
-    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, o->info.name,
-                         "--%s%s%.200s is not implemented; leave it out", o->info.name, shown ? " " : "",
-                         shown ? value : "");
 }
 
 /* Setters of one option each. */
@@ -244,9 +244,13 @@ static latens_status set_drafting(latens_options *options, const option *o, cons
     return lt_draft_options_parse(value, &options->observer, &options->draft, error);
 }
 
+static latens_status set_role(latens_options *options, const option *o, const char *value,
+                              latens_error *error) {
+    (void)o;
+    return lt_pool_role_parse(value, &options->observer, &options->pool.role, error);
+}
+
 #define AT(name) .field = offsetof(latens_options, name)
-#define UNBUILT(name, alias, value_name, harmless_values, help) \
-    { {name, alias, value_name, NULL, "Not implemented", help}, refuse, .harmless = (harmless_values) }
 #define IGNORED(name, value_name, help) \
     { {name, NULL, value_name, NULL, "Accepted without effect", help}, .set = ignore }
 
@@ -363,10 +367,24 @@ static const option OPTIONS[] = {
       "Guess several tokens a step, with `method` mtp, draft_model or ngram."},
      .set = set_drafting},
 
-    UNBUILT("kv-offloading-size", NULL, "GIB", "0", "A cache tier in host memory."),
-    UNBUILT("kv-pool", NULL, "URL", NULL, "A cache tier on disk or in Redis."),
-    UNBUILT("kv-pool-timeout", NULL, "SECONDS", NULL, "The deadline of that tier."),
-    UNBUILT("kv-transfer-config", NULL, "JSON", NULL, "The role towards that tier."),
+    {{"kv-offloading-size", NULL, "GIB", "0", "Pool",
+      "Host memory that keeps prefixes, for all ranks together."},
+     set_number,
+     AT(pool.host_gib),
+     0,
+     1 << 20},
+    {{"kv-pool", NULL, "URL", NULL, "Pool",
+      "A store that keeps and shares prefixes: file:///DIR or redis://HOST:PORT."},
+     set_text,
+     AT(pool.url)},
+    {{"kv-pool-timeout", NULL, "SECONDS", "10", "Pool", "The longest that a request waits for the store."},
+     set_number,
+     AT(pool.timeout),
+     0,
+     3600},
+    {{"kv-transfer-config", NULL, "JSON", NULL, "Pool",
+      "`kv_role` is kv_producer to only write to the store, kv_consumer to only read, or kv_both."},
+     .set = set_role},
 
     IGNORED("trust-remote-code", NULL, "Latens never runs a checkpoint's code."),
     IGNORED("language-model-only", NULL, "Latens loads only the language model."),
@@ -399,6 +417,7 @@ void latens_options_destroy(latens_options *options) {
     free(options->hf_overrides);
     free(options->revision);
     free(options->attention_backend);
+    free(options->pool.url);
     lt_draft_options_free(&options->draft);
     free(options);
 }

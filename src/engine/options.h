@@ -25,6 +25,19 @@ latens_status lt_draft_options_parse(const char *text, const latens_observer *ob
                                      lt_draft_options *draft, latens_error *error);
 void lt_draft_options_free(lt_draft_options *draft);
 
+typedef enum lt_pool_role { LT_NO_ROLE, LT_BOTH_ROLES, LT_PRODUCER, LT_CONSUMER } lt_pool_role;
+
+typedef struct lt_pool_options {
+    double host_gib; /* of all ranks together */
+    char *url;       /* or NULL */
+    double timeout;
+    lt_pool_role role;
+} lt_pool_options;
+
+latens_status lt_pool_role_parse(const char *text, const latens_observer *observer, lt_pool_role *role,
+                                 latens_error *error);
+latens_status lt_pool_options_check(const latens_options *options, latens_error *error);
+
 /* `words` has bars between them. */
 bool lt_is_one_of(const char *value, const char *words);
 
@@ -54,9 +67,14 @@ struct latens_options {
 
     lt_layout layout; /* unchecked */
     lt_draft_options draft;
+    lt_pool_options pool;
 
     bool poison_memory; /* fill the cache and the workspace with NaN at load */
 };
+
+static inline bool lt_has_pool(const latens_options *options) {
+    return options->pool.url || options->pool.host_gib > 0;
+}
 
 /* Rank 0's layout, if the sizes go together. */
 latens_status lt_options_layout(const latens_options *options, lt_layout *layout, latens_error *error);

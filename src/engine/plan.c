@@ -336,6 +336,7 @@ static latens_status describe_config(lt_blueprint *blueprint, const char *model,
 
 latens_status lt_check_before_launch(const char *model, const latens_options *options, latens_error *error) {
     lt_blueprint blueprint = {0};
+    LT_TRY(lt_pool_options_check(options, error));
     LT_TRY(lt_options_layout(options, &blueprint.layout, error));
     latens_status status = describe_config(&blueprint, model, options, error);
     if (status == LATENS_OK)

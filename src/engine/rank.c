@@ -2,6 +2,7 @@
 
 #include "comm/nccl.h"
 #include "device/cpu/host.h"
+#include "engine/fingerprint.h"
 #include "engine/step_message.h"
 
 #include <stdlib.h>
@@ -14,7 +15,8 @@ typedef struct note {
     int pages;            /* that it has room for */
 } note;
 
-static uint64_t fingerprint(const lt_blueprint *b) {
+static uint64_t fingerprint(const lt_rank *rank) {
+    const lt_blueprint *b = &rank->blueprint;
     lt_layout layout = b->layout;
     const int64_t always[] = {layout.tensor, layout.context, layout.interleave, layout.whole_experts,
                               b->device ? (int64_t)b->device->kind : -1};
@@ -35,7 +37,9 @@ static uint64_t fingerprint(const lt_blueprint *b) {
                                b->limits.max_length,
                                b->geometry.page_size,
                                b->geometry.page_bytes,
-                               b->geometry.state_bytes};
+                               b->geometry.state_bytes,
+                               rank->pool.frames.count,
+                               rank->pool.retains};
     return XXH3_64bits_withSeed(planned, sizeof planned, hash);
 }
 
@@ -64,7 +68,7 @@ static latens_status agree(lt_rank *rank, latens_status status, int *pages, late
     *pages = rank->blueprint.limits.pages;
     if (!rank->world.comm)
         return status;
-    note own = {status ? *error : (latens_error){0}, fingerprint(&rank->blueprint), *pages};
+    note own = {status ? *error : (latens_error){0}, fingerprint(rank), *pages};
     note *notes = calloc((size_t)rank->world.size, sizeof *notes);
     status =
         notes ? lt_world_all_gather(&rank->world, &own, notes, sizeof own, error) : LT_FAIL_MEMORY(error);
@@ -136,10 +140,52 @@ static latens_status count_gpu_sharers(lt_rank *rank, const latens_options *opti
     return status;
 }
 
+/* A store alone gets frames to stage two of the longest requests, since a restore must fit whole. */
+static latens_status make_frames(lt_rank *rank, const latens_options *options, latens_error *error) {
+    static const double most_staging_gib = 8;
+    const lt_blueprint *b = &rank->blueprint;
+    lt_frame_geometry frames =
+        lt_frame_geometry_make(lt_blueprint_registry(b), &b->geometry, lt_layout_shard(b->layout));
+    double per_gib = (double)LT_GIB / (double)frames.bytes;
+    double request =
+        (double)lt_ceil_div(b->limits.max_length, LT_CHUNK) + 3.0 * (1 + frames.frames_per_state);
+    double count = options->pool.host_gib > 0
+                       ? options->pool.host_gib * per_gib / lt_layout_ranks(b->layout)
+                       : fmin(fmax(2 * request, per_gib / 4), most_staging_gib * per_gib);
+    frames.count = (int)fmin(count, 1 << 24);
+    if (frames.count <= frames.frames_per_state)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "kv-offloading-size",
+                             "--kv-offloading-size must be at least %.4f for this model",
+                             lt_layout_ranks(b->layout) * (1 + frames.frames_per_state) / per_gib + 5e-5);
+    rank->pool = (lt_pool_settings){b->geometry,
+                                    frames,
+                                    .retains = options->pool.host_gib > 0,
+                                    .loads = options->pool.role != LT_PRODUCER,
+                                    .saves = options->pool.role != LT_CONSUMER,
+                                    .timeout = options->pool.timeout};
+    return lt_frames_init(&rank->frames, b->device, lt_blueprint_registry(b), &b->geometry, b->layout, frames,
+                          error);
+}
+
+static latens_status hire_couriers(lt_rank *rank, const latens_options *options, latens_error *error) {
+    lt_world *world = rank->world.comm ? &rank->world : NULL;
+    lt_key *keys = calloc(rank->frames.registry->entries.count, sizeof *keys);
+    latens_status status =
+        keys ? lt_fingerprint(&rank->blueprint, options, world, &rank->pool.model, keys, error)
+             : LT_FAIL_MEMORY(error);
+    if (status == LATENS_OK)
+        status = lt_couriers_create(
+            &(lt_courier_settings){options->pool.url, &rank->frames, keys, world, options->observer},
+            &rank->pool.couriers, error);
+    free(keys);
+    return status;
+}
+
 latens_status lt_rank_plan(lt_rank *rank, const char *model, const latens_options *options,
                            latens_error *error) {
     lt_blueprint *b = &rank->blueprint;
     int pages;
+    LT_TRY(lt_pool_options_check(options, error));
     LT_TRY(join(rank, options, error));
     LT_TRY(agree(rank, open_device(rank, options, error), &pages, error));
     if (rank->world.comm && b->device->kind == LT_DEVICE_CUDA)
@@ -147,7 +193,11 @@ latens_status lt_rank_plan(lt_rank *rank, const char *model, const latens_option
     LT_TRY(lt_groups_open(&rank->world, b->layout, b->device, &rank->groups, error));
 
     LT_TRY(agree(rank, lt_blueprint_make(b, model, options, lt_files_to_run(options), error), &pages, error));
-    return agree(rank, lt_blueprint_fit(b, options, pages, error), &pages, error);
+    latens_status status = lt_blueprint_fit(b, options, pages, error);
+    if (status == LATENS_OK && lt_has_pool(options))
+        status = make_frames(rank, options, error);
+    LT_TRY(agree(rank, status, &pages, error));
+    return options->pool.url ? agree(rank, hire_couriers(rank, options, error), &pages, error) : LATENS_OK;
 }
 
 static latens_status load(lt_rank *rank, const latens_options *options, latens_error *error) {
@@ -168,6 +218,8 @@ latens_status lt_rank_load(lt_rank *rank, const latens_options *options, latens_
     if (status == LATENS_OK)
         status = lt_runner_create(b->device, rank->groups, b->model, b->drafter, &b->geometry, &b->limits,
                                   options, &rank->runner, error);
+    if (status == LATENS_OK && rank->frames.memory)
+        status = lt_runner_use_frames(rank->runner, &rank->frames, error);
     LT_TRY(agree(rank, status, &pages, error));
     /* Weights come last, since they take longest and all else can fail first. */
     LT_TRY(agree(rank, load(rank, options, error), &pages, error));
@@ -191,7 +243,9 @@ void lt_rank_free(lt_rank *rank, bool failed) {
     lt_pipeline_destroy(rank->pipeline);
     if (rank->blueprint.device)
         rank->blueprint.device->ops->attach_thread(rank->blueprint.device);
+    lt_couriers_destroy(rank->pool.couriers);
     lt_runner_destroy(rank->runner);
+    lt_frames_free(&rank->frames);
     lt_groups_close(&rank->groups);
     lt_blueprint_free(&rank->blueprint);
     lt_world_leave(&rank->world);
@@ -207,8 +261,14 @@ latens_status lt_rank_submit(lt_rank *rank, latens_error *error) {
     return LATENS_OK;
 }
 
-latens_status lt_rank_collect(lt_rank *rank, const lt_step_result **result, latens_error *error) {
+latens_status lt_rank_end_step(lt_rank *rank, const lt_step_result **result, latens_error *error) {
+    const lt_step *step = lt_pipeline_oldest(rank->pipeline);
     LT_TRY(lt_pipeline_collect(rank->pipeline, result, error));
+    return rank->pool.couriers ? lt_couriers_dispatch(rank->pool.couriers, &step->pool, error) : LATENS_OK;
+}
+
+latens_status lt_rank_collect(lt_rank *rank, const lt_step_result **result, latens_error *error) {
+    LT_TRY(lt_rank_end_step(rank, result, error));
     int reporter = lt_reporting_rank(rank->blueprint.layout);
     if (reporter) {
         LT_TRY(lt_world_receive(&rank->world, reporter, &rank->result_message, error));

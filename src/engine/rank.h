@@ -16,6 +16,8 @@ typedef struct lt_rank {
     lt_blueprint blueprint;
     lt_runner *runner;
     lt_pipeline *pipeline;
+    lt_frames frames;      /* zero without a pool */
+    lt_pool_settings pool; /* likewise; it owns the couriers */
 
     lt_world world; /* zero for a single rank */
     lt_groups groups;
@@ -24,8 +26,8 @@ typedef struct lt_rank {
     lt_message result_message;
 } lt_rank;
 
-/* Finds the other ranks, opens the device and makes the blueprint. `rank` starts zeroed, and is to be freed
- * whatever happens. */
+/* Finds the other ranks, opens the device, makes the blueprint and sets the pool up. `rank` starts zeroed,
+ * and is to be freed whatever happens. */
 latens_status lt_rank_plan(lt_rank *rank, const char *model, const latens_options *options,
                            latens_error *error);
 
@@ -40,6 +42,9 @@ void lt_rank_free(lt_rank *rank, bool failed);
 /* For rank 0: lt_pipeline_submit and lt_pipeline_collect, over all ranks. */
 latens_status lt_rank_submit(lt_rank *rank, latens_error *error);
 latens_status lt_rank_collect(lt_rank *rank, const lt_step_result **result, latens_error *error);
+
+/* For every rank: waits for its own part of the oldest step, and starts that step's errands. */
+latens_status lt_rank_end_step(lt_rank *rank, const lt_step_result **result, latens_error *error);
 
 /* The rank that sends results to rank 0, unless it is rank 0. */
 static inline int lt_reporting_rank(lt_layout layout) {

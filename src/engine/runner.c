@@ -2,6 +2,7 @@
 
 #include "engine/inputs.h"
 #include "model/drafter.h"
+#include "pool/mover.h"
 
 #include <stdlib.h>
 
@@ -30,6 +31,7 @@ struct lt_runner {
     char *workspace;
     lt_forward forward;   /* the part that no step changes */
     lt_draft_step draft;  /* likewise */
+    lt_mover *mover;      /* or NULL */
     int32_t *page_tables; /* the host's copy */
     uint16_t *counts;     /* room for one seat's, on the host */
     lane lanes[LT_MAX_STEPS_IN_FLIGHT];
@@ -239,6 +241,7 @@ void lt_runner_destroy(lt_runner *runner) {
         return;
     lt_device *device = runner->device;
     device->ops->synchronize(device, NULL);
+    lt_mover_destroy(runner->mover);
     for (size_t i = 0; runner->graphs && i < graph_count(&runner->limits); i++)
         if (runner->graphs[i])
             device->ops->destroy_graph(device, runner->graphs[i]);
@@ -254,6 +257,10 @@ void lt_runner_destroy(lt_runner *runner) {
     free(runner->counts);
     free(runner->page_tables);
     free(runner);
+}
+
+latens_status lt_runner_use_frames(lt_runner *runner, const lt_frames *frames, latens_error *error) {
+    return lt_mover_create(frames, &runner->forward.geometry, runner->forward.pages, &runner->mover, error);
 }
 
 const char *lt_runner_backend_name(const lt_runner *runner) {
@@ -367,7 +374,7 @@ static void run_model(const lt_runner *runner, const lt_step *step, const lt_inp
 static lt_graph **graph_of(const lt_runner *runner, const lt_step *step) {
     size_t sequences = step->sequences.count;
     int guesses = step->sequences.items[0].guesses;
-    if (!runner->graphs || (runner->drafter && step->plans.count < sequences))
+    if (!runner->graphs || runner->forward.restored || (runner->drafter && step->plans.count < sequences))
         return NULL;
     for (size_t s = 0; s < sequences; s++)
         if (step->sequences.items[s].guesses != guesses || step->sequences.items[s].count != 1 + guesses)
@@ -387,16 +394,10 @@ static latens_status replay_model(lt_runner *runner, const lt_step *step, const 
     return LATENS_OK;
 }
 
-latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error) {
+static latens_status compute(lt_runner *runner, const lt_step *step, char *block, size_t input_bytes,
+                             latens_error *error) {
     lt_device *device = runner->device;
-    lane *l = &runner->lanes[lane_index];
-    size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step, &runner->limits));
-    size_t input_bytes = lt_inputs_bytes(step->tokens.count, step->sequences.count, step->draws.count);
-    l->staged = lt_device_align(result_bytes);
-    char *block = l->staging + append(&l->staged, 1, input_bytes);
     lt_inputs inputs = lt_inputs_at(block, step);
-
-    apply_changes(runner, l, step);
     lt_inputs_write(&inputs, step,
                     &(lt_inputs_context){runner->page_tables, runner->limits.pages_per_seat,
                                          runner->forward.geometry.page_size,
@@ -405,9 +406,27 @@ latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step 
     device->ops->upload(device, in_workspace(runner, runner->layout.inputs), block, input_bytes);
     lt_graph **graph = graph_of(runner, step);
     if (graph)
-        LT_TRY(replay_model(runner, step, &inputs, graph, error));
-    else
-        run_model(runner, step, &inputs);
+        return replay_model(runner, step, &inputs, graph, error);
+    run_model(runner, step, &inputs);
+    return LATENS_OK;
+}
+
+latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error) {
+    lt_device *device = runner->device;
+    lane *l = &runner->lanes[lane_index];
+    size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step, &runner->limits));
+    size_t input_bytes = lt_inputs_bytes(step->tokens.count, step->sequences.count, step->draws.count);
+    l->staged = lt_device_align(result_bytes);
+    char *block = l->staging + append(&l->staged, 1, input_bytes);
+
+    apply_changes(runner, l, step);
+    runner->forward.restored = NULL;
+    if (step->pool.moves.count)
+        LT_TRY(lt_mover_start(runner->mover, lane_index, &step->pool, &runner->forward.restored, error));
+    if (step->sequences.count)
+        LT_TRY(compute(runner, step, block, input_bytes, error));
+    if (step->pool.moves.count)
+        lt_mover_join(runner->mover);
     device->ops->download(device, l->staging, in_workspace(runner, runner->layout.result), result_bytes);
     device->ops->record(device, l->done);
     LT_TRY(lt_groups_check(&runner->forward.groups, error));

@@ -6,6 +6,7 @@
 #include "engine/options.h"
 #include "engine/step.h"
 #include "model/model.h"
+#include "pool/frames.h"
 
 typedef struct lt_runner lt_runner;
 
@@ -20,6 +21,9 @@ latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_mod
                                const lt_step_limits *limits, const latens_options *options,
                                lt_runner **runner, latens_error *error);
 void lt_runner_destroy(lt_runner *runner);
+
+/* Lets steps have moves. The frames must outlive the runner. */
+latens_status lt_runner_use_frames(lt_runner *runner, const lt_frames *frames, latens_error *error);
 
 const char *lt_runner_backend_name(const lt_runner *runner);
 

@@ -139,8 +139,10 @@ static void count_lookup(lt_scheduler *scheduler, lt_request *request, const lt_
     if (!scheduler->cache.enabled || request->prompt_logprobs >= 0)
         return;
     stats->prefix_queries += (uint64_t)request->prompt_count;
-    stats->prefix_hits += (uint64_t)request->cached_tokens;
-    stats->missed_no_state += (uint64_t)(match->rows - request->cached_tokens);
+    int32_t local = LT_MIN(match->resume, request->cached_tokens);
+    lt_request_count_pool_hit(scheduler, request, local);
+    stats->prefix_hits += (uint64_t)local;
+    stats->missed_no_state += (uint64_t)(match->rows - local);
     stats->missed_evicted += (uint64_t)(match->seen - match->rows);
     stats->missed_unseen += (uint64_t)(request->prompt_count - match->seen);
 }
@@ -153,6 +155,7 @@ static bool may_enter(const lt_scheduler *scheduler, const lt_request *request, 
            (!only_short || request->tokens_missing <= scheduler->limits.tokens);
 }
 
+/* A request follows another that computes its prefix, or the pool that fetches it. */
 typedef enum admission { ADMITTED, FOLLOWING, BLOCKED } admission;
 
 static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, bool only_short,
@@ -160,6 +163,7 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, 
     lt_cache *cache = &scheduler->cache;
     bool following, opened;
     LT_TRY(follow_leader(scheduler, request, &following, error));
+    following |= !lt_request_may_meet_pool(scheduler, request);
     *outcome = following ? FOLLOWING : BLOCKED;
     if (following || !may_enter(scheduler, request, only_short))
         return LATENS_OK;
@@ -173,15 +177,23 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_request *request, 
         return follow_leader(scheduler, request, &following, error);
     }
 
+    int32_t reach;
+    if (!lt_request_meet_pool(scheduler, request, match.resume, &reach)) {
+        *outcome = FOLLOWING;
+        return LATENS_OK;
+    }
     request->pages_wanted = lt_lease_cost(cache, &match, length);
-    request->tokens_missing = length - match.resume;
+    request->tokens_missing = length - reach;
     if (!may_enter(scheduler, request, only_short))
         return LATENS_OK;
     LT_TRY(lt_lease_open(cache, &request->lease, &match, length, request->final_length, &opened, error));
+    if (opened && reach > match.resume)
+        LT_TRY(lt_lease_skip_to(cache, &request->lease, reach, &opened, error));
     if (!opened)
         return LATENS_OK;
     *outcome = ADMITTED;
-    lt_request_start(scheduler, request, match.resume);
+    request->resumed = match.resume;
+    lt_request_start(scheduler, request, reach);
     if (!request->was_admitted)
         count_lookup(scheduler, request, &match);
     request->chunk = tokens_ready(request);
@@ -284,9 +296,14 @@ static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_er
 }
 
 static latens_status make_step(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
+    if (scheduler->pool)
+        lt_pool_listen(scheduler->pool);
     if (reserve_for_running(scheduler))
         LT_TRY(admit_waiting(scheduler, error));
-    return fill_step(scheduler, step, error);
+    LT_TRY(fill_step(scheduler, step, error));
+    if (scheduler->pool)
+        lt_pool_give_orders(scheduler->pool, &step->pool);
+    return LATENS_OK;
 }
 
 latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
@@ -296,11 +313,11 @@ latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, late
         return LATENS_OK;
     LT_TRY(make_step(scheduler, step, error));
     bool has_work = scheduler->queues[LT_RUNNING].count || scheduler->queues[LT_WAITING].count;
-    if (has_work && !step->sequences.count && !in_flight) {
+    if (has_work && lt_step_is_empty(step) && !in_flight && isinf(lt_scheduler_next_deadline(scheduler))) {
         /* One request needs the whole cache, even the page that the tree keeps at the end of its prefix. */
         lt_scheduler_reset_prefix_cache(scheduler);
         LT_TRY(make_step(scheduler, step, error));
     }
-    scheduler->stats.steps += step->sequences.count > 0;
+    scheduler->stats.steps += !lt_step_is_empty(step);
     return LATENS_OK;
 }

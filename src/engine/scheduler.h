@@ -11,6 +11,7 @@
 
 #include "cache/registry.h"
 #include "engine/step.h"
+#include "pool/pool.h"
 
 typedef struct lt_scheduler lt_scheduler;
 typedef struct lt_request lt_request;
@@ -30,6 +31,7 @@ typedef struct lt_scheduler_config {
     bool prefix_caching;
     int retention_interval; /* tokens between periodic checkpoints; 0: none; -1: the default */
     lt_drafter_traits drafter;
+    const lt_pool_settings *pool; /* or NULL */
 } lt_scheduler_config;
 
 /* The pages with which one request of `length` tokens, prompt plus output, is sure to finish. */
@@ -62,10 +64,14 @@ latens_status lt_scheduler_add(lt_scheduler *scheduler, const lt_request_spec *s
  * again. */
 void lt_scheduler_finish(lt_scheduler *scheduler, lt_request *request);
 
-/* Overwrites `step`, which the scheduler does not look at again. A step without sequences is wholly empty and
- * is not in flight: neither run nor complete it. That happens only while another is in flight, or when no
+/* Overwrites `step`, which the scheduler does not look at again. An empty step is not in flight: neither run
+ * nor complete it. That happens only while another is in flight, while requests wait for the pool, or when no
  * request has work left. */
 latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error);
+
+/* After an empty step: schedule again by then, on the clock of lt_now, or when the pool's couriers report.
+ * Infinite if no request waits for them. */
+double lt_scheduler_next_deadline(const lt_scheduler *scheduler);
 
 /* What one step did for one request. The pointers are into the step's results. */
 typedef struct lt_request_update {

@@ -103,6 +103,7 @@ latens_status lt_scheduler_accept(lt_scheduler *scheduler, lt_request *request, 
         LT_TRY(lt_lease_publish(cache, &request->lease, request->tokens.items, end, error));
         if (interval && end % interval == 0)
             lt_lease_keep_state(cache, &request->lease, LT_CHECKPOINT_PERIODIC);
+        lt_request_offer(scheduler, request, false);
         LT_TRY(lt_request_take_token(scheduler, request, result, update, error));
     }
     if (update->at_length || update->not_finite)

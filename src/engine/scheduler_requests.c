@@ -30,6 +30,7 @@ static latens_status check_limits(const lt_geometry *geometry, const lt_step_lim
 
 /* Frees what a scheduler has before its first request. */
 static void free_unused(lt_scheduler *scheduler) {
+    lt_pool_destroy(scheduler->pool);
     lt_cache_free(&scheduler->cache);
     free(scheduler->prefills.items);
     free(scheduler->guessers.items);
@@ -56,6 +57,8 @@ latens_status lt_scheduler_create(const lt_scheduler_config *config, lt_schedule
                                ? lt_cache_init(&made->cache, &config->geometry, config->limits.pages,
                                                config->prefix_caching, error)
                                : LT_FAIL_MEMORY(error);
+    if (status == LATENS_OK && config->pool)
+        status = lt_pool_create(config->pool, &made->cache, &made->pool, error);
     if (status == LATENS_OK)
         *scheduler = made;
     else
@@ -167,7 +170,8 @@ void lt_request_start(lt_scheduler *scheduler, lt_request *request, int32_t posi
     request->seated = false;
     request->repeats = position > 0 && scheduler->drafter.repeats_token;
     request->scheduled = position - request->repeats;
-    request->draft_count = request->awaited = request->pages_wanted = request->tokens_missing = 0;
+    request->offered = request->draft_count = request->awaited = request->pages_wanted =
+        request->tokens_missing = 0;
     for (int lane = 0; lane < LT_MAX_STEPS_IN_FLIGHT; lane++)
         request->parts[lane] = -1;
     dequeue(scheduler, request);
@@ -175,7 +179,7 @@ void lt_request_start(lt_scheduler *scheduler, lt_request *request, int32_t posi
 }
 
 /* A preempted request draws its tokens in flight again, and gets the same: draws depend on the position. */
-static void leave(lt_scheduler *scheduler, lt_request *request) {
+static void leave(lt_scheduler *scheduler, lt_request *request, bool for_good) {
     dequeue(scheduler, request);
     if (request->phase != LT_RUNNING)
         return;
@@ -184,18 +188,24 @@ static void leave(lt_scheduler *scheduler, lt_request *request) {
             scheduler->flights[lane].parts.items[request->parts[lane]].request = NULL;
     }
     scheduler->occupants[request->seat] = NULL;
+    if (for_good)
+        lt_request_offer(scheduler, request, true);
+    if (scheduler->pool)
+        lt_claim_unpin(scheduler->pool, &request->claim);
     int32_t last = request->prompt_count - 1;
     int32_t turn_start = request->stable_count ? LT_MIN(request->stable_count, last) : last;
     lt_lease_close(&scheduler->cache, &request->lease, turn_start);
 }
 
 void lt_request_stop(lt_scheduler *scheduler, lt_request *request, lt_phase phase) {
-    leave(scheduler, request);
+    leave(scheduler, request, phase != LT_WAITING);
     enqueue(scheduler, request, phase);
 }
 
 void lt_scheduler_finish(lt_scheduler *scheduler, lt_request *request) {
-    leave(scheduler, request);
+    leave(scheduler, request, true);
+    if (scheduler->pool)
+        lt_claim_close(scheduler->pool, &request->claim);
     lt_lookup_free(&request->lookup);
     free(request->tokens.items);
     free(request);
@@ -217,6 +227,8 @@ void lt_scheduler_stats(const lt_scheduler *scheduler, latens_stats *stats) {
     now.waiting = scheduler->queues[LT_WAITING].count;
     now.pages = (uint64_t)scheduler->limits.pages;
     now.pages_in_use = (uint64_t)lt_pages_in_use(&scheduler->cache.memory);
+    if (scheduler->pool)
+        lt_pool_stats(scheduler->pool, &now);
     *stats = now;
 }
 

@@ -3,6 +3,7 @@
  *     scheduler.c           the policy: who gets memory, who is admitted, and how a step's tokens are divided
  *     scheduler_steps.c     writing a request's part of a step, and reading its results
  *     scheduler_drafts.c    the same for its guesses
+ *     scheduler_pool.c      its dealings with the pool
  *     scheduler_requests.c  the life of the scheduler and of its requests */
 #ifndef LT_ENGINE_SCHEDULER_STATE_H
 #define LT_ENGINE_SCHEDULER_STATE_H
@@ -45,6 +46,9 @@ struct lt_request {
     int32_t awaited; /* the nearest position at which a waiting request would join it; 0 if none */
     int32_t parts[LT_MAX_STEPS_IN_FLIGHT]; /* its index in each flight, or -1 */
     lt_lease lease;
+    int32_t resumed; /* where the prefix tree left off, and the pool may have gone on */
+    int32_t offered; /* what it had published when it last offered that to the pool */
+    lt_claim claim;
 
     int32_t draft_count;     /* guesses at what follows `tokens` */
     int32_t accepted, taken; /* of the last step's guesses */
@@ -88,6 +92,7 @@ struct lt_scheduler {
     int retention_interval; /* 0: none */
     lt_drafter_traits drafter;
     lt_cache cache;
+    lt_pool *pool; /* or NULL */
     lt_queue queues[LT_PHASES];
     lt_queue prefills, guessers; /* scratch, with room for every seat */
     lt_request **occupants;      /* [seats] */
@@ -124,6 +129,17 @@ latens_status lt_emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *
 latens_status lt_request_take_token(lt_scheduler *scheduler, lt_request *request,
                                     const latens_logprobs *result, lt_request_update *update,
                                     latens_error *error);
+
+/* The second is false while the request waits for the pool, and the first says so without a lookup where it
+ * can. *reach is how far the pool takes a request that the prefix tree takes to `from`. */
+bool lt_request_may_meet_pool(lt_scheduler *scheduler, const lt_request *request);
+bool lt_request_meet_pool(lt_scheduler *scheduler, lt_request *request, int32_t from, int32_t *reach);
+void lt_request_count_pool_hit(lt_scheduler *scheduler, const lt_request *request, int32_t local);
+latens_status lt_request_emit_restore(lt_scheduler *scheduler, lt_request *request, lt_step *step,
+                                      latens_error *error);
+
+/* After a running request has published more, and when it `ends`. */
+void lt_request_offer(lt_scheduler *scheduler, lt_request *request, bool ends);
 
 /* Sets and returns how many guesses a request with a chunk of 1 brings along. */
 int32_t lt_request_take_guesses(lt_scheduler *scheduler, lt_request *request, int32_t most);

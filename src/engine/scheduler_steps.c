@@ -34,8 +34,7 @@ static latens_status emit_pages(const lt_scheduler *scheduler, lt_request *reque
                 (lt_table_change){table + lease->pages_sent, lease->pages.items[lease->pages_sent]});
     if (!request->seated && lease->copy_source >= 0)
         LT_PUSH(&step->copies,
-                (lt_page_copy){lease->copy_source,
-                               lease->pages.items[(request->scheduled + request->repeats) / page_tokens]});
+                (lt_page_copy){lease->copy_source, lease->pages.items[request->resumed / page_tokens]});
     return LATENS_OK;
 }
 
@@ -107,6 +106,7 @@ latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_s
     int32_t end = part.end + request->guesses;
     part.draft_limit = part.generates ? lt_request_reserve_for_drafter(scheduler, request, end) : 0;
     LT_TRY(emit_pages(scheduler, request, LT_MAX(end, part.draft_limit), step, error));
+    LT_TRY(lt_request_emit_restore(scheduler, request, step, error));
     if (!request->seated)
         LT_TRY(emit_seating(request, step, error));
     int32_t resume_slot = start ? request->lease.state.slot : -1;
@@ -156,6 +156,7 @@ static latens_status complete_part(lt_scheduler *scheduler, const lt_part *part,
     if (update->not_finite)
         return LATENS_OK;
     LT_TRY(lt_lease_publish(&scheduler->cache, &request->lease, request->tokens.items, part->end, error));
+    lt_request_offer(scheduler, request, false);
     update->scores = part->score_count ? results : NULL;
     update->score_count = part->score_count;
     request->scored += part->score_count;

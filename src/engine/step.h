@@ -11,6 +11,7 @@
 #include "base/containers.h"
 #include "comm/layout.h"
 #include "kernels/kernels.h"
+#include "pool/orders.h"
 
 /* A request takes a seat, for the first time or after preemption. The step owns copies of both arrays. */
 typedef struct lt_seating {
@@ -50,6 +51,7 @@ typedef struct lt_step {
     LT_VEC(lt_table_change) page_changes; /* index: seat * pages_per_seat + page number in the sequence */
     LT_VEC(lt_table_change) slot_changes; /* index: slot * pages_per_state + piece */
     LT_VEC(lt_page_copy) copies;
+    lt_pool_orders pool;
 
     LT_VEC(lt_step_sequence) sequences; /* those with fewer tokens first */
     LT_VEC(int32_t) tokens;             /* sequence by sequence; ~seat is the seat's latest drawn token */
@@ -61,7 +63,10 @@ typedef struct lt_step {
 
 /* All arrays but the seatings. */
 #define LT_STEP_PLAIN_ARRAYS(X) \
-    X(page_changes) X(slot_changes) X(copies) X(sequences) X(tokens) X(saves) X(draws) X(plans) X(masks)
+    X(page_changes)             \
+    X(slot_changes)             \
+    X(copies)                   \
+    X(pool.moves) X(pool.errands) X(pool.frames) X(sequences) X(tokens) X(saves) X(draws) X(plans) X(masks)
 
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {
@@ -82,6 +87,11 @@ static inline int lt_steps_in_flight(const lt_step_limits *limits) {
 
 static inline size_t lt_step_result_count(const lt_step *step, const lt_step_limits *limits) {
     return step->draws.count + step->plans.count * (size_t)limits->drafts;
+}
+
+/* A step may have no sequence, and only do the pool's work. */
+static inline bool lt_step_is_empty(const lt_step *step) {
+    return !step->sequences.count && !step->pool.moves.count && !step->pool.errands.count;
 }
 
 /* Empties the step, keeping its capacity. */

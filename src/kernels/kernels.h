@@ -8,6 +8,7 @@
 #define LT_KERNELS_KERNELS_H
 
 #include "kernels/drafting.h"
+#include "kernels/moves.h"
 #include "kernels/ranks.h"
 
 LT_BEGIN_C
@@ -275,6 +276,7 @@ typedef struct lt_kernels {
     void (*verify)(lt_exec exec, const lt_verify_args *args);
     void (*shift_hidden)(lt_exec exec, const lt_shift_hidden_args *args);
     void (*prepare_draft)(lt_exec exec, const lt_prepare_draft_args *args);
+    void (*move_rows)(lt_exec exec, const lt_move_rows_args *args);
     void (*regroup)(lt_exec exec, const lt_regroup_args *args);
     void (*nominate)(lt_exec exec, const lt_nominate_args *args);
     void (*elect)(lt_exec exec, const lt_elect_args *args);

@@ -63,6 +63,8 @@ static void run_block(const lt_block *block, const lt_forward *forward, lt_exec 
     for (int i = 0; i < LT_MAX_ACTIVATIONS; i++)
         activations[i] =
             lt_take_rows(&exec, forward->tokens, block->widths[i], forward->attention.limits.target.dtype);
+    if (forward->restored && block->caches_end)
+        exec.device->ops->await(exec.device, forward->restored[block->caches_end - 1]);
     block->run(block, forward, exec, activations);
 }
 

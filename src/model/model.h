@@ -89,6 +89,7 @@ typedef struct lt_forward {
     void *pages;
     int page_count;
     const int32_t *slot_pages;
+    lt_event *const *restored; /* by entry: the pool is still writing it until then; NULL if it writes none */
 
     const int32_t *draw_tokens; /* [sample.count]: whose logits each draw takes */
     lt_sample_args sample;      /* but for the logits */

@@ -128,6 +128,27 @@ static void write_drafting(writer *w, const latens_stats *s, int places) {
     }
 }
 
+static void write_pool(writer *w, const latens_stats *s) {
+    write_counter(w, "vllm:external_prefix_cache_queries_total", s->pool_queries,
+                  "Tokens that the prefix cache lacked, and the pool was asked for.");
+    write_counter(w, "vllm:external_prefix_cache_hits_total", s->pool_host_hits + s->pool_store_hits,
+                  "Tokens found in the pool.");
+    begin_family(w, "latens:kv_pool_hit_tokens_total", "counter", "The same, by tier.");
+    write_labelled(w, "tier", "host", s->pool_host_hits);
+    write_labelled(w, "tier", "store", s->pool_store_hits);
+    write_gauge(w, "latens:kv_pool_host_bytes", (double)s->pool_host_bytes, "One rank's host memory.");
+    write_gauge(w, "latens:kv_pool_host_bytes_in_use", (double)s->pool_host_bytes_in_use,
+                "What of it holds something.");
+    write_counter(w, "latens:kv_pool_store_read_bytes_total", s->pool_store_bytes_read,
+                  "Bytes read from the store.");
+    write_counter(w, "latens:kv_pool_store_written_bytes_total", s->pool_store_bytes_written,
+                  "Bytes written to the store.");
+    write_counter(w, "latens:kv_pool_store_failures_total", s->pool_store_failures,
+                  "Lookups, loads and saves that failed.");
+    write_gauge(w, "latens:kv_pool_store_pending_saves", (double)(s->pool_saves_begun - s->pool_saves_ended),
+                "Chunks and states on their way to the store.");
+}
+
 static void write_engine(writer *w, latens_engine *engine) {
     latens_stats s = {.size = sizeof s};
     latens_engine_stats(engine, &s);
@@ -153,6 +174,8 @@ static void write_engine(writer *w, latens_engine *engine) {
     int places = latens_engine_describe(engine)->plan->num_speculative_tokens;
     if (places)
         write_drafting(w, &s, places);
+    if (s.pool_host_bytes)
+        write_pool(w, &s);
 }
 
 static void write_label_value(const char *text, lt_buffer *out) {

@@ -1,4 +1,4 @@
-/* The operations around collectives. */
+/* The operations around collectives, and the pool's copies. */
 #include "rig.h"
 
 /* [rank][token][run] to [token][rank][run], with padded rows. */
@@ -15,6 +15,27 @@ static void regroup_case(rig *r, const void *parameters) {
                             {to.data, width * size, to.stride * size}};
     while (rig_repeat(r))
         r->kernels->regroup(r->exec, &args);
+}
+
+/* Ordinary device memory stands in for the frames. */
+static void move_case(rig *r, const void *parameters) {
+    static const lt_row_move moves[] = {{2, 0, 1, 0, 16}, {2, 16, 3, 0, 5}, {0, 7, 0, 9, 7}, {1, 3, 2, 3, 0}};
+    int64_t row_bytes = *(const int *)parameters;
+    lt_move_rows_args in = {LT_COUNT(moves),
+                            rig_copy(r, moves, sizeof moves),
+                            (char *)rig_vector(r, 24 * (size_t)row_bytes, 0, 1),
+                            rig_memory(r, 64 * (size_t)row_bytes),
+                            32 * row_bytes,
+                            16 * row_bytes,
+                            row_bytes,
+                            true};
+    lt_move_rows_args out = in;
+    out.frames = rig_memory(r, 96 * (size_t)row_bytes);
+    out.to_pages = false;
+    while (rig_repeat(r)) {
+        r->kernels->move_rows(r->exec, &in);
+        r->kernels->move_rows(r->exec, &out);
+    }
 }
 
 typedef struct election {
@@ -61,6 +82,9 @@ void check_ranks(void) {
     static const int widths[] = {1, 27, 576};
     for (size_t i = 0; i < LT_COUNT(widths); i++)
         rig_check(regroup_case, &widths[i], RIG_SMALL, "regroup runs of %d", widths[i]);
+    static const int row_bytes[] = {4, 77, 2304};
+    for (size_t i = 0; i < LT_COUNT(row_bytes); i++)
+        rig_check(move_case, &row_bytes[i], RIG_SMALL, "move_rows of %d bytes", row_bytes[i]);
     static const election elections[] = {{1, {1, 2, 1}}, {100, {0, 3, 16}}, {2048, {5, 8, 1}}};
     for (const election *p = elections; p < elections + LT_COUNT(elections); p++)
         rig_check(election_case, p, RIG_SMALL, "elect %d from %d ranks", p->k, p->shard.ranks);

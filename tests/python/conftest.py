@@ -19,7 +19,9 @@ def pytest_addoption(parser):
     parser.addoption("--build-dir", default=ROOT / "build", help="the folder that holds the built programs")
     parser.addoption("--data-dir", help="a folder of public configs, chat templates and request traces")
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for the tests marked `device`")
-    parser.addoption("--exhaustive", action="store_true", help="try every model in every layout of ranks")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="every model in every layout, and 1,000 mixes of options"
+    )
 
 
 def pytest_configure(config):

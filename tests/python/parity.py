@@ -4,10 +4,14 @@ import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from oracle_models import STEPS, TOP
+from oracle_models import DRAFTS, STEPS, TOP
 
 TOLERANCE = 1e-3  # in fp32; transformers' own paths agree within 4e-5
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+
+
+def drafting(method, tokens=DRAFTS, **more):
+    return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": tokens} | more)
 
 
 def load_cases(checkpoint):

@@ -99,6 +99,9 @@ class Server:
     def wait_for_metric(self, name, value, **labels):
         wait_for(lambda: self.metric(name, **labels) == value, f"{name} to be {value}")
 
+    def settle_pool(self):
+        self.wait_for_metric("latens:kv_pool_store_pending_saves", 0)
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
 

@@ -9,15 +9,11 @@ import subprocess
 
 import pytest
 from oracle_models import DRAFTS, PREDICTING, STEPS
-from parity import AS_IDS, TOLERANCE, check, check_together, errors, load_cases, short
+from parity import AS_IDS, TOLERANCE, check, check_together, drafting, errors, load_cases, short
 from serving import MPI_ENVIRONMENT, MPIRUN
 
 pytestmark = pytest.mark.device
 predicting = pytest.mark.parametrize("name", PREDICTING)
-
-
-def drafting(method, tokens=DRAFTS, **more):
-    return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": tokens} | more)
 
 
 def counters(server):

@@ -29,7 +29,7 @@ static void destroy(lt_device *device) {
     free(device);
 }
 
-static void attach_thread(lt_device *device) {
+static void do_nothing(lt_device *device) {
     (void)device;
 }
 
@@ -108,6 +108,10 @@ static latens_status wait_for(lt_device *device, lt_event *event, latens_error *
     return check(device, error);
 }
 
+static void await(lt_device *device, lt_event *event) {
+    (void)device, (void)event;
+}
+
 static double seconds_between(lt_device *device, lt_event *start, lt_event *end) {
     (void)device;
     return end->time - start->time;
@@ -115,7 +119,7 @@ static double seconds_between(lt_device *device, lt_event *start, lt_event *end)
 
 static const lt_device_ops CPU_OPS = {
     .destroy = destroy,
-    .attach_thread = attach_thread,
+    .attach_thread = do_nothing,
     .memory = memory,
     .allocate = allocate,
     .release = release,
@@ -132,6 +136,8 @@ static const lt_device_ops CPU_OPS = {
     .record = record,
     .wait = wait_for,
     .seconds_between = seconds_between,
+    .switch_streams = do_nothing,
+    .await = await,
 };
 
 latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error) {

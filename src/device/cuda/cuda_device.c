@@ -15,7 +15,8 @@ enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
 typedef struct gpu {
     lt_cuda_device cuda;
     int ordinal;
-    int host_ordinal; /* of the GPU that was current when a guest entered */
+    cudaStream_t other_stream; /* made when it is first wanted */
+    int host_ordinal;          /* of the GPU that was current when a guest entered */
     PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
     lt_uploader *uploader; /* made by the first large upload */
     pthread_mutex_t failure_lock;
@@ -165,6 +166,21 @@ static double seconds_between(lt_device *device, lt_event *start, lt_event *end)
     return 1e-3 * milliseconds;
 }
 
+/* Transfers come first, so that their few blocks do not wait behind a step's many. */
+static void switch_streams(lt_device *device) {
+    gpu *self = gpu_of(device);
+    cudaStream_t next = self->other_stream;
+    if (!next && !lt_cuda_note(device, cudaStreamCreateWithPriority(&next, cudaStreamNonBlocking, -1),
+                               "making a stream"))
+        return;
+    self->other_stream = self->cuda.stream;
+    self->cuda.stream = next;
+}
+
+static void await(lt_device *device, lt_event *event) {
+    lt_cuda_note(device, cudaStreamWaitEvent(stream_of(device), (cudaEvent_t)event, 0), "awaiting an event");
+}
+
 /* Graphs. Capture is local to its thread, so that others may wait for events meanwhile. */
 
 static void begin_graph(lt_device *device) {
@@ -232,6 +248,8 @@ static void destroy(lt_device *device) {
         cudaStreamSynchronize(self->cuda.stream);
         cudaStreamDestroy(self->cuda.stream);
     }
+    if (self->other_stream)
+        cudaStreamDestroy(self->other_stream);
     lt_uploader_destroy(self->uploader);
     lt_cuda_blas_close(self->cuda.blas);
     if (self->cuda.counters) /* even freeing NULL would start a context */
@@ -259,6 +277,8 @@ static const lt_device_ops OPS = {
     .record = record,
     .wait = wait_for,
     .seconds_between = seconds_between,
+    .switch_streams = switch_streams,
+    .await = await,
     .begin_graph = begin_graph,
     .end_graph = end_graph,
     .launch_graph = launch_graph,

@@ -30,6 +30,7 @@ const lt_cpu_variant lt_cpu_table = {
             .verify = lt_ref_verify,
             .shift_hidden = lt_ref_shift_hidden,
             .prepare_draft = lt_ref_prepare_draft,
+            .move_rows = lt_ref_move_rows,
             .regroup = lt_ref_regroup,
             .nominate = lt_ref_nominate,
             .elect = lt_ref_elect,

@@ -26,6 +26,7 @@ void lt_cuda_sample(lt_exec exec, const lt_sample_args *args);
 void lt_cuda_verify(lt_exec exec, const lt_verify_args *args);
 void lt_cuda_shift_hidden(lt_exec exec, const lt_shift_hidden_args *args);
 void lt_cuda_prepare_draft(lt_exec exec, const lt_prepare_draft_args *args);
+void lt_cuda_move_rows(lt_exec exec, const lt_move_rows_args *args);
 void lt_cuda_regroup(lt_exec exec, const lt_regroup_args *args);
 void lt_cuda_nominate(lt_exec exec, const lt_nominate_args *args);
 void lt_cuda_elect(lt_exec exec, const lt_elect_args *args);

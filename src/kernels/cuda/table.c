@@ -23,6 +23,7 @@ const lt_kernels *lt_cuda_kernels(void) {
         .verify = lt_cuda_verify,
         .shift_hidden = lt_cuda_shift_hidden,
         .prepare_draft = lt_cuda_prepare_draft,
+        .move_rows = lt_cuda_move_rows,
         .regroup = lt_cuda_regroup,
         .nominate = lt_cuda_nominate,
         .elect = lt_cuda_elect,

@@ -6,6 +6,14 @@ void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *ch
         table[changes[i].index] = changes[i].value;
 }
 
+void lt_ref_move_rows(lt_exec exec, const lt_move_rows_args *args) {
+    (void)exec;
+    for (int i = 0; i < args->count; i++) {
+        lt_byte_move move = lt_bytes_of_move(args, args->moves[i]);
+        memcpy(move.to, move.from, (size_t)move.bytes);
+    }
+}
+
 static void quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) {
     (void)exec;
     for (int top = 0; top < from.rows; top += LT_BLOCK)
@@ -58,6 +66,7 @@ const lt_kernels *lt_reference_kernels(void) {
         .verify = lt_ref_verify,
         .shift_hidden = lt_ref_shift_hidden,
         .prepare_draft = lt_ref_prepare_draft,
+        .move_rows = lt_ref_move_rows,
         .regroup = lt_ref_regroup,
         .nominate = lt_ref_nominate,
         .elect = lt_ref_elect,

@@ -20,6 +20,7 @@ int lt_register_cache(const lt_builder *builder, lt_cache_entry entry) {
     entry.stage = lt_model_stage_of(builder->model, builder->layer);
     if (lt_loader_ok(builder->loader))
         lt_registry_add(&builder->model->registry, entry, &index, &builder->loader->failure);
+    builder->model->blocks[builder->model->block_count - 1]->caches_end = index + 1;
     return index;
 }
 
@@ -46,13 +47,12 @@ static lt_layer_scales load_scales(lt_loader *loader, lt_attention_shape shape) 
 }
 
 int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_attention_layer *attention,
-                          const char *name, int width, lt_split split) {
+                          lt_cache_entry entry) {
     lt_model *model = builder->model;
     lt_attention_shape shape = attention->shape;
-    lt_cache_entry entry = {
-        .name = name, .elements = width, .split = split, .format = model->settings.cache_format};
+    entry.format = model->settings.cache_format;
     bool suits_ds_mla =
-        !shape.value_offset && shape.value_dim == LT_DS_LATENT && width == LT_DS_LATENT + LT_DS_ROPE;
+        !shape.value_offset && shape.value_dim == LT_DS_LATENT && entry.elements == LT_DS_LATENT + LT_DS_ROPE;
     if (entry.format == LT_ROWS_FP8_DS_MLA && !suits_ds_mla && lt_loader_ok(builder->loader))
         lt_error_set(
             &builder->loader->failure, LATENS_UNSUPPORTED, "kv-cache-dtype",

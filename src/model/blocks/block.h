@@ -18,6 +18,7 @@ struct lt_block {
     lt_block_run *run;
     int widths[LT_MAX_ACTIVATIONS];
     size_t scratch_bytes; /* beyond the activations */
+    int caches_end;       /* one past its last entry in the registry; 0 if it has none */
 };
 
 /* What a block is made from. The loader's prefix is the layer's. */
@@ -55,7 +56,7 @@ int lt_register_rows(const lt_builder *builder, lt_cache_entry entry);
 
 /* Registers the rows that `attention` reads, which the block must keep alive. */
 int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_attention_layer *attention,
-                          const char *name, int width, lt_split split);
+                          lt_cache_entry entry);
 
 /* Makes the scratch enough for an operation, or for projecting inputs of this width. */
 void lt_block_needs(lt_block *block, size_t bytes);

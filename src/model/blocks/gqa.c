@@ -40,10 +40,14 @@ static lt_head_transform load_transform(const lt_builder *builder, int heads, co
 
 /* Ranks share out the KV heads. Where there are too few, several ranks keep the same one and share out its
  * query heads. */
+static int kv_copies(const lt_builder *builder) {
+    return LT_MAX(builder->model->settings.layout.tensor / builder->spec->gqa.kv_heads, 1);
+}
+
 static void share_heads(const lt_builder *builder, lt_share *heads, lt_share *kv_heads) {
     lt_gqa_spec gqa = builder->spec->gqa;
     lt_layout layout = builder->model->settings.layout;
-    int group = gqa.heads / gqa.kv_heads, copies = LT_MAX(layout.tensor / gqa.kv_heads, 1);
+    int group = gqa.heads / gqa.kv_heads, copies = kv_copies(builder);
     int rank = lt_layout_tensor_rank(layout);
     *kv_heads = lt_share_of(gqa.kv_heads, rank / copies, (int)lt_ceil_div(layout.tensor, copies));
     *heads = lt_share_times(*kv_heads, group);
@@ -74,8 +78,13 @@ void lt_add_gqa(const lt_builder *builder) {
     b->attention.scale = 1 / sqrtf((float)gqa.head_dim);
     b->attention.query_transform = load_transform(builder, heads.count, "self_attn.q_norm");
     b->attention.row_transform = load_transform(builder, kv_heads.count, "self_attn.k_norm");
-    b->cache = lt_register_attention(builder, &b->base, &b->attention, "keys and values", 2 * kv_width.count,
-                                     LT_SPLIT_BY_HEAD);
+    b->cache =
+        lt_register_attention(builder, &b->base, &b->attention,
+                              (lt_cache_entry){.name = "keys and values",
+                                               .elements = 2 * (int64_t)kv_width.count,
+                                               .split = LT_SPLIT_BY_HEAD,
+                                               .heads = {gqa.kv_heads, kv_heads.count, kv_copies(builder),
+                                                         gqa.head_dim, gqa.head_dim}});
 
     b->base.widths[QUERIES] = b->base.widths[HEADS] = width.count;
     b->base.widths[ROWS] = 2 * kv_width.count;

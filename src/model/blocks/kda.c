@@ -80,11 +80,14 @@ void lt_add_kda(const lt_builder *builder) {
     b->output = lt_load_projection(loader, hidden, width, false, "self_attn.o_proj");
 
     size_t state_bytes = lt_kda_state_bytes(heads.count, kda.head_dim, kda.taps);
-    b->cache = lt_register_cache(builder, (lt_cache_entry){.name = "recurrent state",
-                                                           .kind = LT_CACHE_STATE,
-                                                           .dtype = LT_F32,
-                                                           .elements = (int64_t)(state_bytes / sizeof(float)),
-                                                           .split = LT_SPLIT_BY_HEAD});
+    b->cache = lt_register_cache(
+        builder,
+        (lt_cache_entry){.name = "recurrent state",
+                         .kind = LT_CACHE_STATE,
+                         .dtype = LT_F32,
+                         .elements = (int64_t)(state_bytes / sizeof(float)),
+                         .split = LT_SPLIT_BY_HEAD,
+                         .heads = {kda.heads, heads.count, 1, kda.head_dim * kda.head_dim, kda.head_dim}});
     const lt_model_settings *settings = &builder->model->settings;
     lt_block_projects(builder, &b->base, LT_MAX(hidden.count, width.count));
     lt_block_needs(&b->base, lt_kda_scratch(settings->target, settings->max_tokens, settings->max_sequences,

@@ -144,8 +144,9 @@ void lt_add_mla(const lt_builder *builder) {
     if (mla.gated)
         b->gate = lt_load_projection(loader, values, hidden, false, "self_attn.linear_gate");
     b->output = lt_load_projection(loader, hidden, values, mla.bias, "self_attn.o_proj");
-    b->cache =
-        lt_register_attention(builder, &b->base, &b->attention, "latent", widths[ROWS], LT_SPLIT_BY_TOKEN);
+    b->cache = lt_register_attention(
+        builder, &b->base, &b->attention,
+        (lt_cache_entry){.name = "latent", .elements = widths[ROWS], .split = LT_SPLIT_BY_TOKEN});
     if (builder->spec->indexed[builder->layer])
         load_indexer(builder, b);
     lt_block_projects(builder, &b->base, LT_MAX(LT_MAX(hidden.count, mla.query_rank), widths[HEADS]));

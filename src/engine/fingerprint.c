@@ -1,0 +1,135 @@
+#include "engine/fingerprint.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+/* A text with its NUL. */
+static lt_key then_text(lt_key key, const char *text) {
+    return lt_key_after(&key, text, strlen(text) + 1);
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static bool mix_json(lt_key *key, json_object *value);
+
+/* However a config was saved, it has one key: fields are sorted, and null ones left out. */
+static bool mix_object(lt_key *key, json_object *object) {
+    const char **names = calloc((size_t)json_object_object_length(object) + 1, sizeof *names);
+    if (!names)
+        return false;
+    size_t count = 0;
+    json_object_iter field;
+    json_object_object_foreachC(object, field) {
+        if (field.val && !lt_is_one_of(field.key, "transformers_version|_name_or_path"))
+            names[count++] = field.key;
+    }
+    qsort(names, count, sizeof *names, by_text);
+    bool ok = true;
+    for (size_t i = 0; i < count && ok; i++) {
+        *key = then_text(*key, names[i]);
+        ok = mix_json(key, lt_json_get(object, names[i]));
+    }
+    free(names);
+    return ok;
+}
+
+static bool mix_json(lt_key *key, json_object *value) {
+    json_type type = json_object_get_type(value);
+    bool ok = true;
+    if (type == json_type_int || type == json_type_double) {
+        double number = json_object_get_double(value);
+        *key = lt_key_after(key, &number, sizeof number);
+        return true;
+    }
+    if (type == json_type_object)
+        ok = mix_object(key, value);
+    for (size_t i = 0; type == json_type_array && i < json_object_array_length(value) && ok; i++)
+        ok = mix_json(key, json_object_array_get_idx(value, i));
+    bool is_container = type == json_type_object || type == json_type_array;
+    *key = then_text(*key, is_container || !value ? json_type_to_name(type) : json_object_get_string(value));
+    return ok;
+}
+
+/* The XOR over this rank's tensors of a key made from the name and the XXH3-128 of the bytes. */
+static lt_key sum_tensors(const lt_weights *weights, lt_layout layout, const latens_observer *observer) {
+    lt_key sum = {0};
+    size_t count = lt_weights_count(weights);
+    for (size_t i = (size_t)layout.rank; i < count; i += (size_t)lt_layout_ranks(layout)) {
+        lt_stored_tensor tensor;
+        lt_progress(observer, "Fingerprinting weights", i, count);
+        if (lt_weights_find(weights, lt_weights_name(weights, i), &tensor, NULL) != LATENS_OK)
+            continue; /* of a type that no model reads */
+        XXH128_canonical_t hash;
+        XXH128_canonicalFromHash(&hash, XXH3_128bits(tensor.data, tensor.bytes));
+        lt_weights_evict(weights, &tensor);
+        lt_key named = then_text((lt_key){0}, tensor.name), own = lt_key_after(&named, &hash, sizeof hash);
+        for (size_t j = 0; j < sizeof sum.bytes; j++)
+            sum.bytes[j] ^= own.bytes[j];
+    }
+    lt_progress(observer, "Fingerprinting weights", count, count);
+    return sum;
+}
+
+static latens_status mix_weights(lt_key *key, const lt_weights *weights, lt_layout layout,
+                                 const latens_options *options, lt_world *world, latens_error *error) {
+    if (!weights) { /* dummy weights depend on how they are divided */
+        char text[80];
+        snprintf(text, sizeof text, "dummy %" PRIu64 " %d %d", options->seed, layout.tensor,
+                 layout.whole_experts);
+        *key = then_text(*key, text);
+        return LATENS_OK;
+    }
+    lt_key sum = sum_tensors(weights, layout, &options->observer);
+    lt_key *sums = calloc((size_t)lt_layout_ranks(layout), sizeof *sums);
+    latens_status status = !sums   ? LT_FAIL_MEMORY(error)
+                           : world ? lt_world_all_gather(world, &sum, sums, sizeof sum, error)
+                                   : LATENS_OK;
+    for (int rank = 0; status == LATENS_OK && rank < lt_layout_ranks(layout); rank++)
+        for (size_t j = 0; j < sizeof sum.bytes && rank != layout.rank; j++)
+            sum.bytes[j] ^= sums[rank].bytes[j];
+    free(sums);
+    *key = lt_key_after(key, &sum, sizeof sum);
+    return status;
+}
+
+static const char *format_name(const lt_model_settings *settings) {
+    return settings->cache_format == LT_ROWS_PLAIN ? "auto"
+           : settings->cache_format == LT_ROWS_FP8 ? "fp8"
+                                                   : "fp8_ds_mla";
+}
+
+static latens_status key_of_model(const lt_model *model, const lt_checkpoint_files *files,
+                                  const latens_options *options, lt_world *world, lt_key *key,
+                                  latens_error *error) {
+    const lt_model_settings *settings = &model->settings;
+    *key = then_text((lt_key){0}, "latens pool 1");
+    if (!mix_json(key, files->config))
+        return LT_FAIL_MEMORY(error);
+    *key = then_text(*key, settings->dtype == LT_F32 ? "float32" : "bfloat16");
+    *key = then_text(*key, settings->quantize ? "fp8" : "none");
+    *key = then_text(*key, format_name(settings));
+    return mix_weights(key, files->weights, settings->layout, options, world, error);
+}
+
+latens_status lt_fingerprint(const lt_blueprint *blueprint, const latens_options *options, lt_world *world,
+                             lt_key *model, lt_key *caches, latens_error *error) {
+    LT_TRY(key_of_model(blueprint->model, &blueprint->files, options, world, model, error));
+    lt_key drafter = {0};
+    if (options->draft.model)
+        LT_TRY(key_of_model(blueprint->drafter, &blueprint->draft_files, options, world, &drafter, error));
+    else if (blueprint->drafter)
+        drafter = then_text(drafter, format_name(&blueprint->drafter->settings));
+
+    const lt_registry *registry = lt_blueprint_registry(blueprint);
+    for (size_t i = 0; i < registry->entries.count; i++) {
+        char name[80];
+        snprintf(name, sizeof name, "%s %d", registry->entries.items[i].name,
+                 registry->entries.items[i].layer);
+        caches[i] = then_text(i < blueprint->model->registry.entries.count ? (lt_key){0} : drafter, name);
+    }
+    return LATENS_OK;
+}

@@ -1,0 +1,184 @@
+/* From the store into frames, and from frames into a lease. */
+#include "pool/pool_state.h"
+#include "pool/search.h"
+
+#include <stdlib.h>
+
+static latens_status probe_shelf(void *tier, const lt_parcel *parcels, int count, bool *found,
+                                 latens_error *error) {
+    (void)error;
+    for (int i = 0; i < count; i++) {
+        const lt_shelved *item = lt_shelf_find(tier, &parcels[i]);
+        found[i] = item && item->filling == LT_FILLED;
+    }
+    return LATENS_OK;
+}
+
+/* Rows may also come from a parcel that ends one token too late. All must fit the frames at once. */
+static int32_t search_limit(const lt_pool *pool, const lt_wish *wish) {
+    const lt_frame_geometry *frames = &pool->shelf.geometry;
+    int64_t fits = (int64_t)(wish->from / LT_CHUNK + frames->count - frames->frames_per_state) * LT_CHUNK;
+    return (int32_t)LT_MIN(wish->limit + (wish->limit > wish->from && !frames->frames_per_state), fits);
+}
+
+static lt_keyed_tokens keyed(const lt_claim *claim, const lt_wish *wish) {
+    return (lt_keyed_tokens){wish->tokens, claim->chain.items};
+}
+
+static int32_t search_shelf(lt_pool *pool, const lt_claim *claim, const lt_wish *wish) {
+    int32_t reach;
+    lt_search_resume_point(&(lt_search){keyed(claim, wish), wish->from, search_limit(pool, wish),
+                                        lt_cache_has_states(pool->cache), probe_shelf, &pool->shelf},
+                           &reach, NULL);
+    return reach;
+}
+
+static bool has_keys(const lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
+    lt_salt salt = wish->salt;
+    if (!claim->chain.count &&
+        !LT_VEC_PUSH(&claim->chain, lt_key_after(&pool->settings.model, salt.bytes, salt.length)))
+        return false;
+    return lt_claim_extend_chain(claim, wish->tokens, wish->limit + 1);
+}
+
+static bool ask(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
+    lt_inquiry *inquiry = malloc(sizeof *inquiry);
+    if (!inquiry)
+        return false;
+    int32_t limit = pool->settings.loads ? search_limit(pool, wish) : wish->from;
+    claim->deadline = lt_now() + pool->settings.timeout;
+    *inquiry = (lt_inquiry){.from = wish->from, .limit = limit, .deadline = claim->deadline, .asker = claim};
+    if (LT_VEC_RESERVE(&inquiry->tokens, limit + 1) && LT_VEC_RESERVE(&inquiry->chain, claim->chain.count)) {
+        memcpy(inquiry->tokens.items, wish->tokens, (size_t)limit * sizeof *wish->tokens);
+        memcpy(inquiry->chain.items, claim->chain.items, claim->chain.count * sizeof(lt_key));
+        claim->inquiry = lt_couriers_inquire(pool->settings.couriers, inquiry) ? inquiry : NULL;
+    }
+    if (!claim->inquiry)
+        lt_inquiry_destroy(inquiry);
+    return claim->inquiry != NULL;
+}
+
+static bool pin(lt_pool *pool, lt_claim *claim, lt_parcel parcel, bool may_load) {
+    lt_shelved *item = lt_shelf_find(&pool->shelf, &parcel);
+    if (!LT_VEC_RESERVE(&claim->pinned, claim->pinned.count + 1))
+        return false;
+    if (item)
+        lt_shelf_pin(&pool->shelf, item);
+    else if (!may_load || !(item = lt_shelf_add(&pool->shelf, &parcel, LT_LOADING)))
+        return false;
+    else if (!lt_pool_order_errand(pool, item, true, claim->deadline - lt_now()))
+        item->filling = LT_LOST;
+    claim->pinned.items[claim->pinned.count++] = item;
+    return true;
+}
+
+/* The parcels that it takes to go from `from` to `reach`: the rows in order, and then the state. */
+static bool pin_all(lt_pool *pool, lt_claim *claim, lt_keyed_tokens sequence, int32_t from, int32_t reach,
+                    bool may_load) {
+    for (int32_t start = from / LT_CHUNK * LT_CHUNK; start < reach; start += LT_CHUNK)
+        if (!pin(pool, claim, lt_parcel_at(sequence, LT_MIN(start + LT_CHUNK, reach), false), may_load))
+            return false;
+    return !lt_cache_has_states(pool->cache) ||
+           pin(pool, claim, lt_parcel_at(sequence, reach, true), may_load);
+}
+
+void lt_claim_unpin(lt_pool *pool, lt_claim *claim) {
+    while (claim->pinned.count)
+        lt_shelf_unpin(&pool->shelf, claim->pinned.items[--claim->pinned.count]);
+}
+
+/* It takes all its frames at once, or two claims could each hold half of what both need. */
+static bool has_room(const lt_pool *pool, const lt_claim *claim, lt_keyed_tokens sequence) {
+    const lt_shelf *shelf = &pool->shelf;
+    int64_t wanted = shelf->geometry.frames_per_state;
+    for (int32_t start = claim->from / LT_CHUNK * LT_CHUNK; start < claim->store_reach; start += LT_CHUNK) {
+        lt_parcel parcel = lt_parcel_at(sequence, LT_MIN(start + LT_CHUNK, claim->store_reach), false);
+        const lt_shelved *item = lt_shelf_find(shelf, &parcel);
+        wanted += !item || !item->pins;
+    }
+    return shelf->pinned_count + wanted <= shelf->geometry.count;
+}
+
+static bool is_waiting(const lt_claim *claim) {
+    for (size_t i = claim->pinned.count; i-- > 0;) {
+        lt_filling filling = claim->pinned.items[i]->filling;
+        if (filling == LT_LOADING || filling == LT_SAVING)
+            return true;
+    }
+    return claim->phase == LT_ASKING;
+}
+
+/* Whether the claim has time left, in which case the engine must look again when that runs out. */
+static bool keeps_waiting(lt_pool *pool, const lt_claim *claim) {
+    if (lt_now() >= claim->deadline)
+        return false;
+    pool->next_deadline = fmin(pool->next_deadline, claim->deadline);
+    return true;
+}
+
+bool lt_claim_may_be_ready(lt_pool *pool, const lt_claim *claim) {
+    return claim->phase == LT_SETTLED || !is_waiting(claim) || !keeps_waiting(pool, claim);
+}
+
+/* What has not arrived is saved again when it has been computed. */
+static void settle(lt_claim *claim) {
+    for (size_t i = 0; i < claim->pinned.count; i++)
+        if (claim->pinned.items[i]->filling != LT_FILLED)
+            claim->stored = LT_MIN(claim->stored, lt_chunk_start(claim->pinned.items[i]->parcel.end));
+    if (claim->inquiry)
+        claim->inquiry->asker = NULL;
+    claim->inquiry = NULL;
+    claim->phase = LT_SETTLED;
+}
+
+bool lt_claim_prepare(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
+    if (claim->phase == LT_SETTLED || !has_keys(pool, claim, wish))
+        return true;
+    if (claim->phase == LT_UNASKED) {
+        claim->from = wish->from;
+        claim->host_reach = search_shelf(pool, claim, wish);
+        claim->phase = pool->settings.couriers && ask(pool, claim, wish) ? LT_ASKING : LT_SETTLED;
+    }
+    if (claim->phase == LT_ANSWERED &&
+        claim->store_reach > LT_MAX(wish->from, search_shelf(pool, claim, wish))) {
+        if (claim->seconds_left > 0) /* the time spent behind other requests is not the store's */
+            claim->deadline = lt_now() + claim->seconds_left;
+        claim->seconds_left = 0;
+        if (has_room(pool, claim, keyed(claim, wish)) && lt_now() < claim->deadline) {
+            pin_all(pool, claim, keyed(claim, wish), claim->from, claim->store_reach, true);
+            claim->phase = LT_FETCHING;
+        } else if (keeps_waiting(pool, claim)) {
+            return false;
+        }
+    }
+    if (!lt_claim_may_be_ready(pool, claim))
+        return false;
+    settle(claim);
+    return true;
+}
+
+int32_t lt_claim_reach(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
+    int32_t reach = has_keys(pool, claim, wish) ? search_shelf(pool, claim, wish) : wish->from;
+    size_t loaded = claim->pinned.count;
+    bool pinned = reach > wish->from && pin_all(pool, claim, keyed(claim, wish), wish->from, reach, false);
+    for (size_t i = 0; i < claim->pinned.count; i++) {
+        if (i < loaded || !pinned)
+            lt_shelf_unpin(&pool->shelf, claim->pinned.items[i]);
+        else
+            claim->pinned.items[i - loaded] = claim->pinned.items[i];
+    }
+    claim->pinned.count = pinned ? claim->pinned.count - loaded : 0;
+    return pinned ? LT_MIN(reach, wish->limit) : wish->from;
+}
+
+bool lt_claim_restore(lt_pool *pool, lt_claim *claim, const lt_lease *lease, int32_t from, int32_t end) {
+    for (size_t i = 0; i < claim->pinned.count; i++) {
+        const lt_shelved *item = claim->pinned.items[i];
+        const int32_t *pages = item->parcel.is_state ? lt_slot_pages(&pool->cache->memory, lease->state.slot)
+                                                     : lease->pages.items;
+        if (!lt_pool_order_moves(pool, item, pages, LT_MAX(lt_chunk_start(item->parcel.end), from),
+                                 LT_MIN(item->parcel.end, end), true))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,210 @@
+"""Any mix of features gives the answers of a plain run on one rank, and keeps its cache hits."""
+
+import contextlib
+import functools
+import itertools
+import json
+import random
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from parity import AS_IDS, TOLERANCE, drafting
+from redis_server import RedisServer
+
+pytestmark = pytest.mark.device
+OPTIONS = {
+    "family": ["dense", "sparse", "hybrid", "gqa"],
+    "ranks": ["-tp 1", "-tp 2", "-tp 2 -dcp 2", "-pp 2"],
+    "interleave": [1, 16],
+    "page": [2, 16, 64],
+    "chunk": [23, 64, 512],
+    "memory": ["ample", "tight"],
+    "drafter": ["none", "mtp", "ngram", "draft_model"],
+    "pool": ["none", "host", "file", "redis"],
+    "cancellations": ["none", "some"],
+}
+MODELS = {"dense": "glm4_moe_lite", "sparse": "glm_moe_dsa", "hybrid": "kimi_linear", "gqa": "qwen2-odd"}
+MAX_LENGTH, CONVERSATIONS = 352, 3
+
+# In 16 and 8 bits, the mean error of the log-probabilities against one rank in the same formats. These are
+# the bounds of bf16 against fp32.
+NARROW_BOUNDS = {"dense": 0.15, "sparse": 0.7, "hybrid": 0.15, "gqa": 0.15}
+
+
+def draw_mix(rng):
+    while True:
+        mix = {name: rng.choice(choices) for name, choices in OPTIONS.items()}
+        if mix["page"] % mix["interleave"] == 0 and (mix["family"], mix["drafter"]) != ("gqa", "mtp"):
+            return mix
+
+
+def pairs_of(mix):
+    return set(itertools.combinations(mix.items(), 2))
+
+
+@functools.cache
+def every_pair():
+    """Few mixes that between them have every pair of choices that can go together."""
+    rng, chosen = random.Random(0), []
+    candidates = [(mix, pairs_of(mix)) for mix in (draw_mix(rng) for _ in range(2000))]
+    missing = set().union(*(pairs for _, pairs in candidates))
+    while missing:
+        mix, pairs = max(candidates, key=lambda candidate: len(candidate[1] & missing))
+        chosen.append(mix)
+        missing -= pairs
+    return chosen
+
+
+def pytest_generate_tests(metafunc):
+    if "mix" in metafunc.fixturenames:
+        mixes = every_pair()
+        if metafunc.config.getoption("--exhaustive") and metafunc.function is test_in_float32:
+            mixes = [draw_mix(random.Random(seed)) for seed in range(1000)]
+        metafunc.parametrize("mix", mixes, ids=lambda mix: ",".join(map(str, mix.values())).replace(" ", ""))
+
+
+def model_of(mix):
+    return f"{mix['family']}-mtp" if mix["drafter"] == "mtp" else MODELS[mix["family"]]
+
+
+def flags_of(mix, oracle, stack, tmp_path):
+    flags = [
+        *mix["ranks"].split(),
+        "--cp-kv-cache-interleave-size",
+        mix["interleave"],
+        "--block-size",
+        mix["page"],
+    ]
+    flags += ["--max-num-batched-tokens", mix["chunk"], "--max-model-len", MAX_LENGTH, "--threads", 1]
+    more = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(oracle / "qwen2-odd")}}
+    if mix["drafter"] != "none":
+        flags += drafting(mix["drafter"], **more.get(mix["drafter"], {}))
+    if mix["pool"] == "host":
+        flags += ["--kv-offloading-size", 0.25]
+    elif mix["pool"] != "none":
+        flags += [
+            "--kv-pool",
+            f"file://{tmp_path}" if mix["pool"] == "file" else stack.enter_context(RedisServer()).url,
+        ]
+    return flags
+
+
+def tight_memory(build_dir, model, flags, tmp_path):
+    """Room for one and a half requests."""
+    command = [
+        build_dir / "latens",
+        "plan",
+        model,
+        "--device-memory",
+        8,
+        *flags,
+        "--output-json",
+        tmp_path / "plan",
+    ]
+    subprocess.run([*map(str, command)], check=True, capture_output=True)
+    plan = json.loads((tmp_path / "plan").read_text())
+    return int(1.5 * MAX_LENGTH * plan["cache_bytes"] / plan["cache_tokens"] + 6 * plan["state_bytes"])
+
+
+class Conversation:
+    """Starts on either side of the pool's chunk of 256, goes on twice, and then resends its last prompt."""
+
+    def __init__(self, rng, salt):
+        self.rng, self.salt = rng, salt
+        self.prompt = self.tokens(rng.choice([1, 40, 250, 257]))
+        self.promised, self.replies = 0, []
+
+    def tokens(self, count):
+        return [self.rng.randrange(5, 60) for _ in range(count)]
+
+    def interrupt(self, server):
+        """A request that parts from this conversation, and leaves after a while."""
+        prompt = self.prompt[: self.promised // 2] + [61] + self.tokens(30)
+        with server.send("/v1/completions", prompt=prompt, max_tokens=99, cache_salt=self.salt, stream=True):
+            time.sleep(self.rng.choice([0, 0.005, 0.03]))
+
+    def take_turn(self, server, is_last_new):
+        fields = {"max_tokens": self.rng.randint(1, 9), "logprobs": 1, "ignore_eos": True} | AS_IDS
+        reply = server.complete(self.prompt, cache_salt=self.salt, **fields)
+        choice, promised = reply["choices"][0], self.promised
+        self.replies.append((self.prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]))
+        self.promised = len(self.prompt) + (0 if is_last_new else len(choice["token_ids"])) - 1
+        if not is_last_new:
+            self.prompt = self.prompt + choice["token_ids"] + self.tokens(self.rng.randint(1, 20))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], promised
+
+
+def play(server, mix):
+    rng = random.Random(str(mix))
+    conversations = [Conversation(random.Random(rng.random()), f"user {i}") for i in range(CONVERSATIONS)]
+    lost = int(mix["drafter"] == "mtp" and mix["family"] != "hybrid")
+    is_exact = mix["memory"] == "ample" or (mix["pool"] != "none" and mix["family"] != "hybrid")
+
+    def take_turn(conversation, turn):
+        if mix["cancellations"] == "some":
+            conversation.interrupt(server)
+        cached, promised = conversation.take_turn(server, turn >= 2)
+        promised = max(promised - lost, 0)
+        assert cached == promised if is_exact else cached <= promised
+
+    with ThreadPoolExecutor(CONVERSATIONS) as threads:
+        for turn in range(4):
+            list(threads.map(take_turn, conversations, itertools.repeat(turn)))
+            server.wait_for_metric("latens:kv_cache_pages_in_use", 0)
+            if mix["pool"] != "none":
+                server.settle_pool()
+                if rng.random() < 0.7:
+                    server.http.post("/reset_prefix_cache")
+    return [reply for conversation in conversations for reply in conversation.replies]
+
+
+@pytest.fixture(scope="module")
+def reference(serve, oracle):
+    """Plain servers on one rank, started when first wanted."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda name, *flags: stack.enter_context(
+                serve(oracle / name, "--no-enable-prefix-caching", *flags)
+            )
+        )
+
+
+def compare(mix, formats, serve, reference, oracle, build_dir, tmp_path):
+    """For each reply: the errors of its log-probabilities, and how much the reference prefers others."""
+    model = oracle / model_of(mix)
+    with contextlib.ExitStack() as stack:
+        flags = [*flags_of(mix, oracle, stack, tmp_path), *formats]
+        if mix["memory"] == "tight":
+            flags += ["--kv-cache-memory-bytes", tight_memory(build_dir, model, flags, tmp_path)]
+        with serve(model, *flags) as server:
+            replies = play(server, mix)
+    prompts = [prompt + tokens for prompt, tokens, _ in replies]
+    choices = reference(model.name, *formats).complete(
+        prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS
+    )["choices"]
+    for (_, tokens, logprobs), choice in zip(replies, choices, strict=True):
+        expected, tops = (
+            choice["logprobs"][key][-len(tokens) :] for key in ("token_logprobs", "top_logprobs")
+        )
+        errors = [abs(a - b) for a, b in zip(logprobs, expected, strict=True)]
+        yield errors, [max(top.values()) - own for top, own in zip(tops, expected, strict=True)]
+
+
+def test_in_float32(mix, serve, reference, oracle, build_dir, tmp_path):
+    for errors, gaps in compare(mix, ["--dtype", "float32"], serve, reference, oracle, build_dir, tmp_path):
+        if max(gaps):
+            print(f"a near-tie: the reference prefers another token by {max(gaps):.1e}")
+        assert max(errors + gaps) < TOLERANCE
+
+
+def test_in_bfloat16_and_fp8(mix, serve, reference, oracle, build_dir, tmp_path, device):
+    if device != "cuda":
+        pytest.skip("it is for the GPU's fastest kernels and its graphs")
+    formats = ["--dtype", "bfloat16", "--kv-cache-dtype", ["auto", "fp8"][every_pair().index(mix) % 2]]
+    results = list(compare(mix, formats, serve, reference, oracle, build_dir, tmp_path))
+    errors, gaps = ([x for result in results for x in result[i]] for i in range(2))
+    print(f"mean error {statistics.mean(errors):.3f}; near-ties by {[round(gap, 3) for gap in gaps if gap]}")
+    assert max(statistics.mean(errors), statistics.mean(gaps)) < NARROW_BOUNDS[mix["family"]]
