@@ -17,7 +17,7 @@ static const int PERCENTILES[] = {10, 25, 50, 75, 90, 99};
 typedef struct settings {
     const char *model, *output_json;
     int64_t input_len, output_len, batch_size, depth, iterations, warmups;
-    bool shared_prefix;
+    bool shared_prefix, restore;
 } settings;
 
 /* Sums over the timed iterations. Decoding is timed only once every prompt of the batch is done, so that no
@@ -48,7 +48,7 @@ typedef struct bench {
 
     latens_plan plan;
     char device_name[96], dtype[16], backend[32];
-    double bandwidth; /* bytes a second */
+    double bandwidth, upload_rate; /* bytes a second */
 } bench;
 
 static latens_status parse(cli_call *call, settings *s, latens_error *error) {
@@ -63,6 +63,7 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
          .max = 1e8},
         {"shared-prefix", NULL, "The requests share those tokens, so a large batch is quick to fill.",
          .on = &s->shared_prefix},
+        {"restore", NULL, "Every batch has to restore those tokens from the pool.", .on = &s->restore},
         {"num-iters", "N", "Batches to time.", .integer = &s->iterations, .min = 1, .max = 1e6},
         {"num-iters-warmup", "N", "Batches to run before those.", .integer = &s->warmups, .max = 1e6},
         {"output-json", "FILE", "Also write the results to this file.", .text = &s->output_json},
@@ -71,6 +72,9 @@ static latens_status parse(cli_call *call, settings *s, latens_error *error) {
     if (s->depth && !call->options->enable_prefix_caching)
         return LT_FAIL(error, LATENS_INVALID,
                        "--depth needs the prefix cache; drop --no-enable-prefix-caching");
+    if (s->restore && (!s->depth || !lt_has_pool(call->options)))
+        return LT_FAIL(error, LATENS_INVALID,
+                       "--restore needs a --depth, and --kv-offloading-size or --kv-pool");
     if (s->shared_prefix && !s->depth)
         return LT_FAIL(error, LATENS_INVALID, "--shared-prefix needs a --depth to share");
     return LATENS_OK;
@@ -170,6 +174,14 @@ static latens_status collect_batch(bench *b, int64_t requests, int64_t cached, d
     return status;
 }
 
+static void start_cold(latens_engine *engine) {
+    latens_stats stats = {.size = sizeof stats};
+    for (latens_engine_stats(engine, &stats); stats.pool_saves_ended < stats.pool_saves_begun;
+         latens_engine_stats(engine, &stats))
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    latens_engine_reset_prefix_cache(engine);
+}
+
 static latens_status run_rounds(bench *b, latens_error *error) {
     const settings *s = &b->settings;
     int64_t rounds = s->warmups + s->iterations;
@@ -184,8 +196,8 @@ static latens_status run_rounds(bench *b, latens_error *error) {
         bool timed = round >= s->warmups;
         lt_progress(cli_terminal_observer(), timed ? "timing" : "warming up", (uint64_t)round,
                     (uint64_t)rounds);
-        if (!s->depth)
-            latens_engine_reset_prefix_cache(b->engine);
+        if (!s->depth || s->restore)
+            start_cold(b->engine);
         draw_prompts(b, round);
         double start = lt_now();
         int64_t cached = LT_MAX(s->depth - (b->plan.num_speculative_tokens > 0), 0); /* MTP may repeat one */
@@ -216,11 +228,13 @@ static latens_status run_engine(cli_call *call, bench *b, latens_error *error) {
     return b->prompts && b->marks && b->latencies ? run_rounds(b, error) : LT_FAIL_MEMORY(error);
 }
 
-/* After the engine is gone, since it takes nearly all of the device's memory. */
+/* Before there is an engine: a GPU reads more slowly for a while after it has freed that much memory. */
 static latens_status measure_bandwidth(bench *b, const latens_options *options, latens_error *error) {
     lt_device *device;
     LT_TRY(lt_device_open(options, &device, error));
     latens_status status = lt_measure_read_bandwidth(device, &b->bandwidth, error);
+    if (status == LATENS_OK && b->settings.restore)
+        status = lt_measure_upload_rate(device, &b->upload_rate, error);
     device->ops->destroy(device);
     return status;
 }
@@ -232,7 +246,7 @@ typedef struct results {
     double latency, percentiles[LT_COUNT(PERCENTILES)];
     double tokens_per_second, first_token_seconds, prefill_tokens_per_second;
     double decode_tokens_per_second, step_seconds, step_experts, step_bytes, bandwidth_share;
-    double acceptance_length;
+    double acceptance_length, restore_rate;
 } results;
 
 static int compare_doubles(const void *a, const void *b) {
@@ -266,11 +280,15 @@ static void summarise_speeds(const bench *b, results *r) {
     r->tokens_per_second = (double)(s->batch_size * s->output_len) / r->latency;
     r->first_token_seconds = t->first_token_seconds / requests;
     r->prefill_tokens_per_second = requests * (double)s->input_len / t->prefill_seconds;
+    if (s->restore)
+        r->restore_rate = (s->shared_prefix ? (double)s->iterations : requests) *
+                          (double)(s->depth * b->plan.token_bytes + b->plan.state_bytes) / t->prefill_seconds;
     if (t->decode_seconds <= 0)
         return;
     double sequences = t->decode_requests / (double)s->iterations; /* in a step */
-    double sequence_bytes =
-        t->rows_read / t->decode_tokens * (double)b->plan.token_bytes + (double)b->plan.state_bytes;
+    double rows = t->rows_read / t->decode_tokens, unread = LT_MAX(rows - b->plan.attended_tokens, 0);
+    double sequence_bytes = rows * (double)b->plan.token_bytes - unread * (double)b->plan.attended_bytes +
+                            (double)b->plan.state_bytes;
     double turns = LT_MAX(t->routed_tokens - t->accepted, 1); /* of a sequence in a step */
     r->acceptance_length = 1 + t->accepted / LT_MAX(t->drafts, 1);
     r->step_seconds = t->decode_seconds / t->decode_tokens * (1 + t->accepted / turns);
@@ -292,6 +310,9 @@ static void print_results(const bench *b, const results *r) {
     printf("\nEnd to end   %10.1f tokens/s\n", r->tokens_per_second);
     printf("Prefill      %10.1f tokens/s, first token after %.2f ms\n", r->prefill_tokens_per_second,
            1e3 * r->first_token_seconds);
+    if (s->restore)
+        printf("Restore      %10.1f GB/s up to the first token: %.0f%% of the %.1f GB/s of one large copy\n",
+               r->restore_rate / 1e9, 100 * r->restore_rate / b->upload_rate, b->upload_rate / 1e9);
     if (r->step_seconds <= 0)
         return;
     printf("Decode       %10.1f tokens/s, %.3f ms a step\n", r->decode_tokens_per_second,
@@ -328,6 +349,8 @@ static latens_status save_results(const bench *b, const results *r, latens_error
                   {"decode_step_bytes", r->step_bytes},
                   {"decode_bandwidth_share", r->bandwidth_share},
                   {"mean_acceptance_length", r->acceptance_length},
+                  {"restore_rate", r->restore_rate},
+                  {"upload_rate", b->upload_rate},
                   {"read_bandwidth", b->bandwidth}};
     for (size_t i = 0; i < LT_COUNT(fields); i++)
         lt_buffer_printf(&json, ",\n  \"%s\": %.9g", fields[i].key, fields[i].value);
@@ -341,12 +364,11 @@ latens_status cli_bench_latency(cli_call *call, latens_error *error) {
     bench b = {0};
     LT_TRY(parse(call, &b.settings, error));
     LT_TRY(cli_start_ranks(call, b.settings.model, false, error));
+    LT_TRY(measure_bandwidth(&b, call->options, error));
     LT_TRY(latens_engine_create(b.settings.model, call->options, &b.engine, error));
     latens_status status = run_engine(call, &b, error);
     latens_engine_destroy(b.engine);
     LT_TRY(status);
-    LT_TRY(measure_bandwidth(&b, call->options, error));
-
     results r = {0};
     LT_TRY(summarise_latencies(&b, &r, error));
     summarise_speeds(&b, &r);

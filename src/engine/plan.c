@@ -180,6 +180,18 @@ static latens_status count_pages(lt_blueprint *blueprint, const latens_options *
     return LATENS_OK;
 }
 
+static uint64_t attended_bytes(const lt_blueprint *blueprint) {
+    const lt_registry *registry = lt_blueprint_registry(blueprint);
+    const lt_model *model = blueprint->model;
+    int64_t bytes = 0;
+    for (size_t i = 0; model->spec.indexer.k && i < registry->entries.count; i++) {
+        const lt_cache_entry *entry = &registry->entries.items[i];
+        if (entry->stage == 0 && entry->name == registry->entries.items[model->attention_entry].name)
+            bytes += lt_row_bytes(entry->format, entry->dtype, entry->elements);
+    }
+    return (uint64_t)bytes;
+}
+
 static void summarize(lt_blueprint *blueprint) {
     const lt_model *model = blueprint->model;
     const lt_geometry *geometry = &blueprint->geometry;
@@ -200,6 +212,8 @@ static void summarize(lt_blueprint *blueprint) {
         .max_num_seqs = limits->seats,
         .max_num_batched_tokens = limits->tokens,
         .num_speculative_tokens = limits->drafts,
+        .attended_tokens = model->spec.indexer.k,
+        .attended_bytes = attended_bytes(blueprint),
     };
 }
 

@@ -8,7 +8,7 @@ enum { PASSES = 10 };
 typedef struct stopwatch {
     lt_device *device;
     lt_event *start, *end;
-    char *buffer;
+    char *buffer, *staging;
     size_t bytes;
     double times[LT_MAX_REPLAYS]; /* sorted */
 } stopwatch;
@@ -82,6 +82,28 @@ latens_status lt_measure_cold(lt_device *device, void (*queue)(void *work), void
     if (status == LATENS_OK)
         status = time_replays(&watch, queue, work, true, replays, error);
     *seconds = (watch.times[(replays - 1) / 2] + watch.times[replays / 2]) / 2;
+    stopwatch_close(&watch);
+    return status;
+}
+
+static void upload_buffer(void *argument) {
+    const stopwatch *watch = argument;
+    watch->device->ops->upload(watch->device, watch->buffer, watch->staging, watch->bytes);
+}
+
+latens_status lt_measure_upload_rate(lt_device *device, double *rate, latens_error *error) {
+    stopwatch watch;
+    latens_status status = stopwatch_open(&watch, device, 256 * LT_MIB, error);
+    watch.staging = device->ops->allocate_staging(device, watch.bytes);
+    if (!watch.staging)
+        status = LT_FAIL_MEMORY(error);
+    if (status == LATENS_OK) {
+        memset(watch.staging, 1, watch.bytes);
+        status = time_replays(&watch, upload_buffer, &watch, false, PASSES, error);
+    }
+    if (status == LATENS_OK)
+        *rate = (double)watch.bytes / watch.times[0];
+    device->ops->release_staging(device, watch.staging, watch.bytes);
     stopwatch_close(&watch);
     return status;
 }
