@@ -114,13 +114,14 @@ LT_DEVICE sources prepare_fetch(const paged_call &call, const continued_unit &un
         space.outputs[threadIdx.x] = (uint4 *)output_row(call, unit.first_row + own.first_row + threadIdx.x);
         space.largest_lse[threadIdx.x] = ordered_bits(__float_as_int(LT_NO_SCORE));
     }
-    int part = threadIdx.x % LT_WARP * (THREADS / LT_WARP) + threadIdx.x / LT_WARP,
-        row = threadIdx.x / unit.parts;
+    int part = threadIdx.x % LT_WARP * (THREADS / LT_WARP) + threadIdx.x / LT_WARP;
+    int row = threadIdx.x / unit.parts;
     const float *lse = &part_of(call, unit, threadIdx.x - row * unit.parts).lse[own.first_row + row];
     return {part, (const uint4 *)part_of(call, unit, part).output + own.first, row,
             row < own.rows ? lse : nullptr};
 }
 
+/* The LSE's read is begun first and used last, so that it overlaps the copies. */
 LT_DEVICE void fetch(const sources &from, int parts, const fraction &own, merge_space &space,
                      lt_barrier *copied, int parity) {
     float lse = from.lse ? __ldcg(from.lse) : 0;
@@ -131,7 +132,8 @@ LT_DEVICE void fetch(const sources &from, int parts, const fraction &own, merge_
         lt_load_bytes(lt_shared_address(&space.vectors[from.part * own.pitch()]), from.vectors, bytes,
                       copied);
     if (from.lse) {
-        space.lse[threadIdx.x] = lse *= LT_LOG2_E;
+        lse *= LT_LOG2_E;
+        space.lse[threadIdx.x] = lse;
         atomicMax(&space.largest_lse[from.row], ordered_bits(__float_as_int(lse)));
     }
     __syncthreads();
@@ -172,7 +174,8 @@ struct vector_sum {
     }
 };
 
-/* The block that has a row's first vector writes its LSE. */
+/* The block that has a row's first vector writes its LSE. Spare lanes repeat the last vector, because a whole
+ * warp must shuffle. */
 LT_DEVICE void merge_fraction(const paged_call &call, const continued_unit &unit, const fraction &own,
                               const merge_space &space) {
     int lanes = 1 << own.lane_shift, lane = threadIdx.x & (lanes - 1);
