@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from latens import _structs
-from latens._native import ArgumentError, call, create, exception, library, refuse
+from latens._native import ArgumentError, call, create, library, refuse
 
 DTYPES = {torch.float32: 1, torch.bfloat16: 2}  # latens_dtype
 FP8, FP8_DS_MLA = 3, 4  # latens_row_format, which starts as DTYPES does
@@ -124,18 +124,15 @@ class Device:
         self._run(library.latens_attend, args, library.latens_attend_check, None)
 
     def _run(self, operation: Any, args: Any, check: Any, *unwanted: None) -> None:
-        """A graph that is being captured gets a workspace of its own, from its own pool."""
-        stream, capturing = 0, False
-        if self.index is not None:
-            args.stream = stream = torch._C._cuda_getCurrentRawStream(self.index)
-            capturing = torch._C._cuda_isCurrentStreamCapturing()
-        kept, error = self.kept, _structs.Error()
+        """Tries the kept workspace first, and only after a failure asks why. A graph that is being captured,
+        which the default stream never is, gets a workspace from its own pool."""
+        args.stream = stream = 0 if self.index is None else torch._C._cuda_getCurrentRawStream(self.index)
+        capturing = stream and torch._C._cuda_isCurrentStreamCapturing()
+        kept = self.kept
         if kept and kept[0] == stream and not capturing:
             _, _, args.workspace, args.workspace_bytes = kept
-            if not operation(self.handle, byref(args), byref(error)):
+            if not operation(self.handle, byref(args), None):
                 return
-            if error.param != b"workspace":
-                raise exception(error)
         size = c_size_t()
         call(check, self.handle, byref(args), byref(size), *unwanted)
         workspace = torch.empty(size.value, dtype=torch.uint8, device=self.device)
