@@ -81,9 +81,17 @@ static __global__ void read_through(const uint4 *data, size_t count, uint32_t *c
         uint4 words = first + i * THREADS < count ? data[first + i * THREADS] : uint4{};
         bits ^= words.x ^ words.y ^ words.z ^ words.w;
     }
+    /* An atomic for each warp, all on one word, would limit the rate. */
+    __shared__ uint32_t warp_bits[THREADS / LT_WARP];
     bits = __reduce_xor_sync(LT_ALL_LANES, bits);
     if (threadIdx.x % LT_WARP == 0)
-        atomicXor(checksum, bits);
+        warp_bits[threadIdx.x / LT_WARP] = bits;
+    __syncthreads();
+    if (threadIdx.x != 0)
+        return;
+    for (int warp = 1; warp < THREADS / LT_WARP; warp++)
+        bits ^= warp_bits[warp];
+    atomicXor(checksum, bits);
 }
 
 void lt_cuda_read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum) {
