@@ -113,6 +113,9 @@ void check_dense(void) {
                      RIG_SMALL);
         check_linear((linear_shape){n, 192, {509}, stored, .fp32_output = true}, RIG_SMALL);
     }
+    /* Few rows, and more columns than the deepest ring holds. */
+    for (int n = 2; n <= 32; n += 10)
+        check_linear((linear_shape){n, 2600, {40}, LT_BF16, .norm = true}, RIG_SMALL);
     static const int real_counts[] = {1, 8, 64, 512};
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         int n = real_counts[i];

@@ -164,9 +164,11 @@ void check_experts(void) {
         check_layer((layer_shape){n, 128, 704, 0, 0, 0, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, i % 2 ? 0 : 64, 64, 2, 3, LT_BF16, .foreign = 3}, RIG_SMALL);
     }
-    /* More rows than a GPU has blocks for, few columns, and many choices. */
+    /* Few columns, and more choices than a GPU sums at once. */
     for (int n = 1; n <= 8; n += 3)
         check_layer((layer_shape){n, 2240, n == 4 ? 0 : 192, 64, 40, 16, LT_BF16, false}, RIG_LARGE);
+    /* Enough pairs for a GPU to sort them in several blocks. */
+    check_layer((layer_shape){1100, 64, 0, 32, 21, 5, LT_BF16, .foreign = 2}, RIG_SMALL);
     static const int real_counts[] = {1, 8, 64, 512};
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, LT_BF16, false}, RIG_LARGE);

@@ -6,13 +6,12 @@
  *     combine    output += their weighted sum, in a fixed order
  *
  * A dense layer adds its second product straight to the output. */
-#include "kernels/cuda/octets.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/product.cuh"
 
 /* So few tokens seldom share an expert, and sorting would cost more than reading one twice. */
 enum { UNSORTED_TOKENS = 2 };
-enum { SORT_THREADS = LT_MAX_EXPERTS, COMBINE_THREADS = 128 };
+enum { SORT_THREADS = LT_MAX_EXPERTS, COMBINE_THREADS = 256 };
 
 /* The sum of `value` over the threads before this one. `total` gets the sum over all SORT_THREADS. */
 LT_DEVICE int2 sum_before(int2 value, int2 &total) {
@@ -52,8 +51,9 @@ template <typename Visit> LT_DEVICE void for_each_pair(const lt_routing &routing
     }
 }
 
-/* A counting sort in one block, where thread e stands for expert e. The order among an expert's pairs varies
- * from call to call, and no result depends on it. */
+/* A counting sort, where thread e stands for expert e. Every block counts all pairs, and then places those of
+ * its share of the experts; the blocks are a power of two. The order among an expert's pairs varies from call
+ * to call, and no result depends on it. */
 static __global__ void __launch_bounds__(SORT_THREADS)
     sort_pairs(lt_routing routing, int run_length, int32_t *order, lt_expert_run *runs,
                uint64_t *experts_read) {
@@ -66,22 +66,26 @@ static __global__ void __launch_bounds__(SORT_THREADS)
     for_each_pair(routing, [&](int, int chosen) { atomicAdd(&places[chosen], 1); });
     __syncthreads();
 
+    auto owns = [](int e) { return (e & (gridDim.x - 1)) == blockIdx.x; };
     int count = places[expert];
     int2 total, first = sum_before({count, (count + run_length - 1) / run_length}, total);
     places[expert] = first.x;
-    for (int done = 0, run = first.y; done < count; done += run_length)
+    for (int done = 0, run = first.y; done < count && owns(expert); done += run_length)
         runs[run++] = {expert, first.x + done, min(run_length, count - done)};
-    for (int run = total.y + threadIdx.x; run < routing.run_count; run += SORT_THREADS)
+    for (int run = total.y + threadIdx.x; run < routing.run_count && blockIdx.x == 0; run += SORT_THREADS)
         runs[run] = {};
     int distinct = __syncthreads_count(count);
-    if (experts_read && threadIdx.x == 0)
+    if (experts_read && blockIdx.x == 0 && threadIdx.x == 0)
         atomicAdd((unsigned long long *)experts_read, distinct);
-    for_each_pair(routing, [&](int pair, int chosen) { order[atomicAdd(&places[chosen], 1)] = pair; });
+    for_each_pair(routing, [&](int pair, int chosen) {
+        if (owns(chosen))
+            order[atomicAdd(&places[chosen], 1)] = pair;
+    });
 }
 
 struct combine_args {
     int tokens, hidden, chosen;
-    lt_rows shared, routed; /* [tokens][hidden] or NULL, and [pairs][hidden], of one type */
+    lt_rows shared, routed; /* [tokens][hidden] or NULL, and [pairs][hidden], of one type and padded */
     const float *shares;
     uint64_t *experts_read; /* NULL if the sort has counted them */
     lt_rows output;
@@ -102,11 +106,20 @@ LT_DEVICE void count_experts(const combine_args &args) {
         atomicAdd((unsigned long long *)args.experts_read, distinct);
 }
 
-/* x is the token and y a run of its columns. An extra x counts the experts. */
-static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args) {
+LT_DEVICE float2 widen(float2 two) {
+    return two;
+}
+
+LT_DEVICE float2 widen(uint32_t two) {
+    return lt_unpack_bf16(two);
+}
+
+/* x is the token and y a run of its columns. An extra x counts the experts. With few tokens the time is that
+ * of one warp's instructions, so a thread has only two columns, which it loads as one `Two`. */
+template <typename Two> static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args) {
     constexpr int IN_FLIGHT = 8;
     lt_let_next_start();
-    int token = blockIdx.x, column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * LT_OCTET;
+    int token = blockIdx.x, column = 2 * (blockIdx.y * COMBINE_THREADS + threadIdx.x);
     if (token == args.tokens) {
         count_experts(args);
         return;
@@ -115,33 +128,32 @@ static __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args a
     int lane = threadIdx.x % LT_WARP, first_pair = token * args.chosen;
     bool computed = lane < args.chosen && lt_expert_of(args.routing, first_pair + lane) >= 0;
     float own_share = computed ? __ldcg(args.shares + first_pair + lane) : 0;
-    unsigned computed_choices = __ballot_sync(LT_ALL_LANES, computed);
+    unsigned wanted = __ballot_sync(LT_ALL_LANES, computed);
+    wanted = column < args.hidden ? wanted : 0;
+    const Two *routed = (const Two *)lt_rows_at(args.routed, first_pair, column).data;
+    const Two *shared = (const Two *)lt_rows_at(args.shared, token, column).data;
+    float *output = (float *)lt_rows_at(args.output, token, column).data;
+    int64_t stride = args.routed.stride / 2;
     lt_wait_for_inputs();
 
-    float sums[LT_OCTET] = {};
-    auto add = [&](const lt_octet &octet, lt_dtype dtype, float share) {
-        float values[LT_OCTET];
-        lt_unpack_octet(octet, dtype, values);
-#pragma unroll
-        for (int i = 0; i < LT_OCTET; i++)
-            sums[i] += share * values[i];
-    };
-    lt_octet before = lt_fetch_octet(lt_row(args.output, token), LT_F32, column, args.hidden);
-    lt_octet shared = lt_fetch_octet(lt_row(args.shared, token), args.shared.dtype, column,
-                                     args.shared.data ? args.hidden : 0);
+    Two of_shared = args.shared.data && column < args.hidden ? *shared : Two{};
+    float2 sum = {};
+#pragma unroll 1
     for (int first = 0; first < args.chosen; first += IN_FLIGHT) {
-        lt_octet octets[IN_FLIGHT];
+        Two results[IN_FLIGHT];
 #pragma unroll
         for (int j = 0; j < IN_FLIGHT; j++)
-            octets[j] = lt_fetch_octet(lt_row(args.routed, first_pair + first + j), args.routed.dtype, column,
-                                       computed_choices >> (first + j) & 1 ? args.hidden : 0);
+            results[j] = wanted >> (first + j) & 1 ? routed[(first + j) * stride] : Two{};
 #pragma unroll
-        for (int j = 0; j < IN_FLIGHT; j++)
-            add(octets[j], args.routed.dtype, __shfl_sync(LT_ALL_LANES, own_share, first + j));
+        for (int j = 0; j < IN_FLIGHT; j++) {
+            float share = __shfl_sync(LT_ALL_LANES, own_share, first + j);
+            sum = {sum.x + share * widen(results[j]).x, sum.y + share * widen(results[j]).y};
+        }
     }
-    add(shared, args.shared.dtype, 1);
-    add(before, LT_F32, 1);
-    lt_store_octet(lt_row(args.output, token), LT_F32, column, args.hidden, sums);
+    if (column < args.hidden)
+        atomicAdd(output, sum.x + widen(of_shared).x); /* the only writer */
+    if (column + 1 < args.hidden)
+        atomicAdd(output + 1, sum.y + widen(of_shared).y);
 }
 
 static lt_rows take_rows(lt_exec &exec, int rows, int width, lt_dtype dtype) {
@@ -192,7 +204,10 @@ static void run_dense(lt_exec exec, const lt_feed_forward_args &args) {
     lt_multiply(exec.device, inner, products.inner);
     if (!inner.wants_rounded && down.wants_rounded)
         lt_round_input(exec.device, products.down, exec.scratch);
-    lt_multiply(exec.device, down, products.down);
+    if (down.wants_rounded)
+        lt_multiply(exec.device, down, products.down);
+    else
+        lt_multiply_plain(exec.device, products.down);
 }
 
 static void sort_by_expert(lt_exec &exec, const lt_feed_forward_args &args, int run_length,
@@ -203,7 +218,9 @@ static void sort_by_expert(lt_exec &exec, const lt_feed_forward_args &args, int 
     routing.run_count = partial_runs + full_runs;
     int32_t *order = (int32_t *)lt_scratch_take(&exec, routing.pairs * sizeof *order);
     lt_expert_run *runs = (lt_expert_run *)lt_scratch_take(&exec, routing.run_count * sizeof *runs);
-    lt_launch(exec.device, sort_pairs, {1, SORT_THREADS}, routing, run_length, order, runs,
+    unsigned blocks =
+        routing.pairs > 4 * SORT_THREADS ? 16 : 1; /* scattered stores are slow from one multiprocessor */
+    lt_launch(exec.device, sort_pairs, {blocks, SORT_THREADS}, routing, run_length, order, runs,
               args.experts_read);
     routing.order = order;
     routing.runs = runs;
@@ -248,8 +265,9 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args) {
     products.down.routing = sum.routing = routing;
     lt_multiply(exec.device, kernel, products.inner);
     lt_multiply(exec.device, kernel, products.down);
-    dim3 blocks(args.tokens + (sum.experts_read ? 1 : 0), lt_blocks_for(hidden, COMBINE_THREADS * LT_OCTET));
-    lt_launch(exec.device, combine, {blocks, COMBINE_THREADS}, sum);
+    dim3 blocks(args.tokens + (sum.experts_read ? 1 : 0), lt_blocks_for(hidden, 2 * COMBINE_THREADS));
+    lt_launch(exec.device, kept == LT_F32 ? combine<float2> : combine<uint32_t>, {blocks, COMBINE_THREADS},
+              sum);
 }
 
 void lt_cuda_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {

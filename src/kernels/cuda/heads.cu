@@ -116,6 +116,17 @@ void lt_cuda_transform(lt_exec exec, const lt_transform_args *args) {
     lt_launch(exec.device, transform, head_grid(args->tokens, args->transform.heads), *args);
 }
 
+/* Storing a head takes several loads that each wait for the last. Asking for their lines at once makes that
+ * one trip to memory. */
+LT_DEVICE void prefetch_head(const lt_head_transform &transform, int token, lt_rows head) {
+    size_t byte = threadIdx.x % LT_WARP * 64;
+    if (byte < transform.head_dim * lt_dtype_bytes(head.dtype))
+        asm volatile("prefetch.global.L1 [%0];" ::"l"((char *)head.data + byte));
+    if (byte < transform.rope_dim * sizeof(float))
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(
+            (char *)(transform.rotations + (int64_t)token * transform.rope_dim) + byte));
+}
+
 /* The warp after the last head's copies the rest of the row. */
 static __global__ void cache_update(lt_cache_update_args args) {
     lt_let_next_start();
@@ -123,9 +134,11 @@ static __global__ void cache_update(lt_cache_update_args args) {
     lt_wait_for_inputs();
     const lt_paged_rows &cache = args.cache;
     int token = blockIdx.x, slot = args.slots[token], first = own_head() * args.transform.head_dim;
+    lt_rows from = lt_rows_at(args.input, token, 0);
+    if (own_head() < args.transform.heads)
+        prefetch_head(args.transform, token, lt_rows_at(from, 0, first));
     if (slot < 0)
         return;
-    lt_rows from = lt_rows_at(args.input, token, 0);
     lt_rows to = {lt_paged_row(&cache, slot / cache.page_size, slot % cache.page_size), cache.dtype, 0};
     if (own_head() < args.transform.heads)
         transform_head(args.transform, normalizer, token, lt_rows_at(from, 0, first),

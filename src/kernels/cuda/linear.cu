@@ -20,6 +20,13 @@ static void offer_to_library(lt_device *device, lt_product &product) {
     product.part_count = kept;
 }
 
+void lt_multiply_plain(lt_device *device, lt_product product) {
+    if (product.tokens > OWN_TOKENS && product.parts[0].weight.dtype == LT_BF16 &&
+        lt_suits_tensor_cores(product))
+        offer_to_library(device, product);
+    lt_multiply(device, lt_choose_product_kernel(device, product), product);
+}
+
 /* Moves the product's norm into a launch of its own. */
 static void normalize_first(lt_exec exec, const lt_linear_args &args, lt_product &product) {
     int columns = product.parts[0].weight.columns;
@@ -47,10 +54,7 @@ void lt_cuda_linear(lt_exec exec, const lt_linear_args *args) {
     }
     if (args->norm.weight && !(args->dtype == LT_BF16 && lt_fuses_norm(product)))
         normalize_first(exec, *args, product);
-    if (args->tokens > OWN_TOKENS && product.parts[0].weight.dtype == LT_BF16 &&
-        lt_suits_tensor_cores(product))
-        offer_to_library(exec.device, product);
-    lt_multiply(exec.device, lt_choose_product_kernel(exec.device, product), product);
+    lt_multiply_plain(exec.device, product);
 }
 
 void lt_cuda_expand_values(lt_exec exec, const lt_expand_values_args *args) {

@@ -56,6 +56,15 @@ static lt_product_kernel choose_for_experts(const lt_device *device, const lt_pr
     return lt_mma_product_kernel(mean <= 48 ? LT_MMA_64_TOKENS : LT_MMA_128_TOKENS);
 }
 
+/* Where a multiprocessor gets only a tile or two, each must keep more bytes in flight. */
+static lt_product_kernel choose_for_few_tokens(const lt_device *device, const lt_product &product) {
+    bool wide = product.tokens > 8;
+    lt_product_kernel kernel = lt_mma_product_kernel(wide ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS);
+    if (lt_count_tiles(product, kernel) > 2 * (unsigned)device->processors)
+        return kernel;
+    return lt_mma_product_kernel(wide ? LT_MMA_16_TOKENS_DEEP : LT_MMA_8_TOKENS_DEEP);
+}
+
 lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_product &product) {
     if (!lt_suits_tensor_cores(product))
         return lt_scalar_product_kernel();
@@ -70,7 +79,7 @@ lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_pro
         return lt_mma_product_kernel(LT_MMA_128_TOKENS);
     if (product.tokens > 16 && fills_device(device, product, lt_mma_product_kernel(LT_MMA_64_TOKENS)))
         return lt_mma_product_kernel(LT_MMA_64_TOKENS);
-    return lt_mma_product_kernel(product.tokens > 8 ? LT_MMA_16_TOKENS : LT_MMA_8_TOKENS);
+    return choose_for_few_tokens(device, product);
 }
 
 void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product) {

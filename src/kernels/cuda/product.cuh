@@ -85,6 +85,9 @@ bool lt_fuses_norm(const lt_product &product);
 
 void lt_multiply(lt_device *device, lt_product_kernel kernel, lt_product product);
 
+/* For parts with neither `up` nor groups, which cuBLASLt may take. The rest go to the fastest kernel. */
+void lt_multiply_plain(lt_device *device, lt_product product);
+
 /* Activations in e4m3 with their scales, which sm90/rounding.cuh describes. They take the room of bf16 rows
  * that are padded to a multiple of 64 columns. */
 static inline lt_rows lt_rounded_rows(void *room, int width) {
@@ -100,7 +103,14 @@ lt_product_kernel lt_choose_e4m3_kernel(const lt_device *device, const lt_produc
 
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
-enum lt_mma_tile { LT_MMA_8_TOKENS, LT_MMA_16_TOKENS, LT_MMA_64_TOKENS, LT_MMA_128_TOKENS };
+enum lt_mma_tile {
+    LT_MMA_8_TOKENS,
+    LT_MMA_8_TOKENS_DEEP,
+    LT_MMA_16_TOKENS,
+    LT_MMA_16_TOKENS_DEEP,
+    LT_MMA_64_TOKENS,
+    LT_MMA_128_TOKENS
+};
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
 lt_product_kernel lt_wgmma_product_kernel();
 enum { LT_WGMMA_ROWS = 256 };
