@@ -71,6 +71,14 @@ def test_serving_times_both_ways(build_dir, tmp_path, toy_checkpoint):
     assert abs(offline * (1 + results["http_cost"]) / http - 1) < 1e-6
 
 
+def test_latency_runs_the_chosen_workloads(build_dir, tmp_path, toy_checkpoint):
+    flags = ["--workloads", "batch-8", "--load-format=dummy", *toy_model.FLAGS]
+    text, results = measure("latency.py", build_dir, tmp_path, toy_checkpoint, *flags)
+    ((name, result),) = results["workloads"].items()
+    assert name == "batch-8" and f"{result['decode_tokens_per_second']:.1f}" in text
+    assert abs(result["tokens_per_second"] * result["avg_latency"] / (8 * 128) - 1) < 1e-6
+
+
 def test_a_refused_request_is_not_timed(build_dir, toy_checkpoint):
     flags = ["--num-iters", 1, "--input-len", 600, *toy_model.FLAGS, "--max-model-len", 512]
     result = run("startup.py", build_dir / "latens", "--model", toy_checkpoint, *flags)
