@@ -148,6 +148,10 @@ typedef struct latens_request {
     /* How many alternatives come with each token's log-probability; -1 asks for no log-probabilities. A
      * request for those of its prompt computes all of it, whatever is cached. */
     int32_t logprobs, prompt_logprobs;
+
+    /* Or NULL. The end token then comes only when the reply is whole, so `ignore_eos` and `min_tokens` are
+     * refused. `max_tokens` and stops can still cut it short. */
+    const latens_constraint *constraint;
 } latens_request;
 
 /* Sets the first `size` bytes to the defaults, which follow the checkpoint's generation_config.json. */

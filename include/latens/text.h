@@ -1,5 +1,5 @@
-/* Text in and out of a model: its tokenizer, its chat format, and a parser of its replies. See status.h for
- * the conventions. */
+/* Text in and out of a model: its tokenizer, its chat format, a parser of its replies, and constraints on
+ * them. See status.h for the conventions. */
 #ifndef LATENS_TEXT_H
 #define LATENS_TEXT_H
 
@@ -132,6 +132,29 @@ typedef struct latens_part {
 
 /* The parts so far in turn, then NULL. All but the last are complete. Valid until the next push. */
 const latens_part *latens_parser_part(const latens_parser *parser, size_t index);
+
+/* Constraint: a form that the engine makes a reply keep. Immutable once made, so requests may share one. */
+
+typedef struct latens_constraint latens_constraint;
+
+typedef struct latens_demands {
+    size_t size;
+    const char *schema;   /* a JSON Schema that the content satisfies, or NULL */
+    bool requires_call;   /* the reply is calls of the prompt's tools, and no content */
+    const char *function; /* the reply is one call of this function; or NULL */
+    bool single_call;     /* no second call follows */
+} latens_demands;
+
+/* For the replies that latens_parser_create would read with `prompt` and `format`, which are both NULL for a
+ * plain completion. Reasoning stays free. Calls that are demanded, and calls of tools marked "strict",
+ * satisfy their tool's schema. *constraint is NULL if that leaves nothing to enforce. LATENS_UNSUPPORTED
+ * names a keyword that is not implemented. */
+latens_status latens_constraint_create(const latens_demands *demands, const latens_prompt *prompt,
+                                       const latens_reply_format *format, latens_constraint **constraint,
+                                       latens_error *error);
+
+/* Requests that were submitted with it keep it alive. */
+void latens_constraint_destroy(latens_constraint *constraint);
 
 #ifdef __cplusplus
 }

@@ -27,6 +27,13 @@ size_t lt_utf8_valid_prefix(const char *text, size_t length) {
     return at;
 }
 
+size_t lt_utf8_count(const char *text, size_t length) {
+    size_t count = 0;
+    for (size_t i = 0; i < length; i++)
+        count += (text[i] & 0xc0) != 0x80;
+    return count;
+}
+
 void lt_utf8_append_repaired(lt_buffer *buffer, const char *text, size_t length) {
     for (;;) {
         size_t valid = lt_utf8_valid_prefix(text, length), faulty;

@@ -15,6 +15,9 @@ lt_utf8_kind lt_utf8_next(const char *text, size_t length, size_t *bytes);
 /* The length of the longest prefix that is valid. */
 size_t lt_utf8_valid_prefix(const char *text, size_t length);
 
+/* The code points of valid text. */
+size_t lt_utf8_count(const char *text, size_t length);
+
 /* Appends `text` with U+FFFD in place of each faulty sequence. */
 void lt_utf8_append_repaired(lt_buffer *buffer, const char *text, size_t length);
 

@@ -146,6 +146,7 @@ latens_status latens_engine_create(const char *model, const latens_options *opti
     **engine = (latens_engine){.observer = options->observer,
                                .seed = options->seed,
                                .output_fd = -1,
+                               .index_lock = PTHREAD_MUTEX_INITIALIZER,
                                .lock = PTHREAD_MUTEX_INITIALIZER,
                                .has_work = PTHREAD_COND_INITIALIZER,
                                .has_outputs = PTHREAD_COND_INITIALIZER,
@@ -174,6 +175,7 @@ void latens_engine_destroy(latens_engine *engine) {
     if (engine->rank.pool.couriers)
         lt_couriers_set_alarm(engine->rank.pool.couriers, NULL, NULL);
     lt_rank_free(&engine->rank, engine->failure.status != LATENS_OK);
+    lt_token_index_destroy(engine->rules.token_index);
     if (engine->tokenizer)
         latens_tokenizer_destroy(engine->tokenizer);
 
@@ -222,11 +224,25 @@ latens_status latens_request_check(const latens_engine *engine, const latens_req
     return complete_request(engine, request, &whole, error);
 }
 
+/* It takes tens of milliseconds, which engines that constrain nothing should not add to their start. */
+static latens_status index_tokens(latens_engine *engine, latens_error *error) {
+    lt_job_rules *rules = &engine->rules;
+    latens_status status = LATENS_OK;
+    pthread_mutex_lock(&engine->index_lock);
+    if (!rules->token_index)
+        status = lt_token_index_create(rules->tokenizer, rules->vocab, rules->generation.eos_tokens,
+                                       (size_t)rules->generation.eos_count, &rules->token_index, error);
+    pthread_mutex_unlock(&engine->index_lock);
+    return status;
+}
+
 latens_status latens_engine_submit(latens_engine *engine, const latens_request *request, uint64_t *id,
                                    latens_error *error) {
     latens_request whole;
     lt_job *job;
     LT_TRY(complete_request(engine, request, &whole, error));
+    if (whole.constraint)
+        LT_TRY(index_tokens(engine, error));
     uint64_t number = atomic_fetch_add(&engine->next_id, 1);
     LT_TRY(lt_job_create(&engine->rules, &whole, lt_mix64(lt_mix64(engine->seed) + number), &job, error));
     job->id = number;

@@ -24,6 +24,7 @@ struct latens_engine {
     int output_fd;
 
     _Atomic uint64_t next_id;
+    pthread_mutex_t index_lock; /* guards the making of rules.token_index */
 
     /* The loop's. */
     pthread_t thread;

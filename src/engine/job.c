@@ -76,6 +76,8 @@ latens_status lt_job_create(const lt_job_rules *rules, const latens_request *req
         status = latens_detokenizer_create(rules->tokenizer,
                                            request->skip_special_tokens ? LATENS_SKIP_SPECIAL_TOKENS : 0,
                                            &made->detokenizer, error);
+    if (status == LATENS_OK && request->constraint)
+        status = lt_matcher_create(request->constraint, rules->token_index, &made->spec.matcher, error);
     if (status == LATENS_OK)
         *job = made;
     else
@@ -86,6 +88,7 @@ latens_status lt_job_create(const lt_job_rules *rules, const latens_request *req
 void lt_job_destroy(lt_job *job) {
     if (job->detokenizer)
         latens_detokenizer_destroy(job->detokenizer);
+    lt_matcher_destroy(job->spec.matcher);
     lt_arena_free(&job->arena);
     lt_arena_free(&job->prompt_arena);
     lt_buffer_free(&job->text);
@@ -228,6 +231,9 @@ lt_output *lt_job_advance(lt_job *job, const lt_request_update *update) {
                      "the model produced NaN or infinity for this request; check the checkpoint");
         return lt_job_abandon(job, &error);
     }
+    if (update->token && job->spec.matcher &&
+        lt_matcher_take(job->spec.matcher, update->token->token, &error) != LATENS_OK)
+        return lt_job_abandon(job, &error);
     for (int i = 0; i < update->score_count; i++)
         job->scores.items[job->scores.count++] = update->scores[i];
     if (!update->token && !update->at_length)

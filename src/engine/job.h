@@ -11,6 +11,7 @@ typedef struct lt_job_rules {
     int32_t vocab, max_length;
     const latens_tokenizer *tokenizer; /* or NULL */
     lt_generation_config generation;
+    lt_token_index *token_index; /* made for the first constrained request */
 } lt_job_rules;
 
 void lt_request_defaults(const lt_job_rules *rules, latens_request *request);

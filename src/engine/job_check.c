@@ -78,6 +78,17 @@ static latens_status check_stops(const lt_job_rules *rules, const latens_request
     return LATENS_OK;
 }
 
+static latens_status check_constraint(const lt_job_rules *rules, const latens_request *request,
+                                      latens_error *error) {
+    if (!rules->tokenizer || !rules->generation.eos_count)
+        return REFUSE("response_format", "needs a tokenizer and an end token, and this checkpoint lacks one");
+    if (request->ignore_eos)
+        return REFUSE("ignore_eos", "cannot be used with a constrained reply, which ends when it is whole");
+    if (request->min_tokens)
+        return REFUSE("min_tokens", "cannot be used with a constrained reply, which ends when it is whole");
+    return LATENS_OK;
+}
+
 static latens_status check_range(const char *field, float value, float low, float high, const char *range,
                                  latens_error *error) {
     if (value >= low && value <= high)
@@ -116,5 +127,7 @@ latens_status lt_request_check(const lt_job_rules *rules, const latens_request *
                                latens_error *error) {
     LT_TRY(check_lengths(rules, request, error));
     LT_TRY(check_stops(rules, request, error));
+    if (request->constraint)
+        LT_TRY(check_constraint(rules, request, error));
     return check_sampling(rules, request, error);
 }

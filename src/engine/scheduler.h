@@ -12,6 +12,7 @@
 #include "cache/registry.h"
 #include "engine/step.h"
 #include "pool/pool.h"
+#include "text/grammar/matcher.h"
 
 typedef struct lt_scheduler lt_scheduler;
 typedef struct lt_request lt_request;
@@ -53,6 +54,8 @@ typedef struct lt_request_spec {
     int32_t max_tokens; /* at least 0; with the prompt, at most limits.max_length */
     const lt_sampling *sampling;
     int32_t logprobs, prompt_logprobs;
+    lt_matcher *matcher; /* or NULL. It is borrowed, and its owner gives it each token before the next step is
+                            made. */
 } lt_request_spec;
 
 /* Queues a copy. Every request, however it ends, is given back by one call of lt_scheduler_finish. */

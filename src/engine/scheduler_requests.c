@@ -138,6 +138,7 @@ static lt_request *copy_request(const lt_request_spec *spec) {
                             .logprobs = spec->logprobs,
                             .prompt_logprobs = spec->prompt_logprobs,
                             .user = spec->user,
+                            .matcher = spec->matcher,
                             .stable_count = spec->stable_count,
                             .salt = {salt, spec->salt_length},
                             .sampling = memcpy(request + 1, spec->sampling, sampling_bytes)};

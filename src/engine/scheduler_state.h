@@ -4,6 +4,7 @@
  *     scheduler_steps.c     writing a request's part of a step, and reading its results
  *     scheduler_drafts.c    the same for its guesses
  *     scheduler_pool.c      its dealings with the pool
+ *     scheduler_masks.c     the masks of a constrained request
  *     scheduler_requests.c  the life of the scheduler and of its requests */
 #ifndef LT_ENGINE_SCHEDULER_STATE_H
 #define LT_ENGINE_SCHEDULER_STATE_H
@@ -35,6 +36,7 @@ struct lt_request {
     int32_t scored;       /* prompt scores given so far; all of them if none is wanted */
     int32_t logprobs, prompt_logprobs;
     void *user;
+    lt_matcher *matcher;
 
     /* While it runs. */
     int32_t seat;
@@ -150,6 +152,14 @@ int32_t lt_request_reserve_for_drafter(lt_scheduler *scheduler, lt_request *requ
 /* Appends the guesses and the plan to the part that has just been written. */
 latens_status lt_request_emit_guesses(const lt_scheduler *scheduler, lt_request *request, lt_part *part,
                                       lt_step *step, latens_error *error);
+
+/* Gives the draws of that part their masks. */
+latens_status lt_request_emit_masks(const lt_request *request, const lt_part *part, lt_step *step,
+                                    latens_error *error);
+
+/* Whether a step in flight is drawing a token that the next step's masks depend on. Going on without the
+ * request would split the batch in two, unless the engine is a pipeline. */
+bool lt_scheduler_awaits_token(const lt_scheduler *scheduler);
 
 /* Counts the guesses that stand, and keeps the drafter's next. `results` are the whole step's. */
 void lt_request_read_guesses(lt_scheduler *scheduler, const lt_flight *flight, const lt_part *part,

@@ -119,6 +119,7 @@ latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_s
         LT_TRY(emit_saves(scheduler, request, offset, step, error));
     LT_TRY(emit_draws(request, offset, &part, step, error));
     LT_TRY(lt_request_emit_guesses(scheduler, request, &part, step, error));
+    LT_TRY(lt_request_emit_masks(request, &part, step, error));
 
     size_t lane = lt_lane_of(scheduler, scheduler->stats.steps);
     lt_flight *flight = &scheduler->flights[lane];

@@ -34,7 +34,7 @@ typedef struct api_choice {
     lt_buffer text; /* unless there is a parser */
     LT_VEC(int32_t) tokens;
     LT_VEC(latens_logprobs) logprobs;
-    LT_VEC(size_t) text_offsets;            /* where each token starts in the reply, in characters */
+    LT_VEC(size_t) text_offsets;            /* where each token starts in the reply, in code points */
     const latens_logprobs *prompt_logprobs; /* [prompt->count - 1] */
     bool begun;                             /* a chunk has been written */
 
@@ -70,6 +70,7 @@ typedef struct api_request {
 
     latens_prompt *rendered; /* of a conversation; otherwise NULL */
     latens_reply_format reply_format;
+    latens_constraint *constraint; /* or NULL */
     bool single_call, hides_reasoning;
     const char *settings; /* /v1/responses: JSON fields that the reply repeats, each after a comma */
     size_t event_count;   /* /v1/responses: streamed so far */
@@ -120,9 +121,6 @@ bool api_choice_take(api_choice *choice, const latens_output *output);
 /* Drops what a chunk, which may be empty, has carried. */
 void api_choice_written(api_choice *choice, const lt_buffer *chunk);
 
-/* The unit of text_offsets: code points, as Python indexes a string. */
-size_t api_count_characters(const char *text, size_t length);
-
 /* A prompt counts once, however many choices it has. */
 typedef struct api_usage {
     size_t prompt, cached, generated;
@@ -158,6 +156,13 @@ latens_status api_read_text(api_request *request, const json_object *string, boo
 
 /* Sets the prompt's text from its tokens, special ones included. */
 latens_status api_decode_prompt(api_request *request, api_prompt *prompt, latens_error *error);
+
+/* api_format.c */
+
+/* Adds the body's `response_format` to the demands, and constrains the reply to them and to its strict tools.
+ */
+latens_status api_constrain(api_request *request, const json_object *body, latens_demands demands,
+                            latens_error *error);
 
 /* api_write.c */
 

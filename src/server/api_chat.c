@@ -19,8 +19,9 @@ static latens_status set_field(json_object *object, const char *key, json_object
     return LT_FAIL_MEMORY(error);
 }
 
-latens_status api_rename_field(json_object *body, const char *from, const char *to, latens_error *error) {
-    json_object *value = lt_json_get(body, from);
+latens_status api_adopt_field(json_object *body, const json_object *holder, const char *from, const char *to,
+                              latens_error *error) {
+    json_object *value = lt_json_get(holder, from);
     return value ? set_field(body, to, json_object_get(value), error) : LATENS_OK;
 }
 
@@ -106,12 +107,16 @@ latens_status api_render(api_request *request, json_object *body, const api_turn
 /* Tools. */
 
 latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, latens_error *error) {
-    turns->forbids_calls = lt_json_is(choice, "none");
-    if (!choice || turns->forbids_calls || lt_json_is(choice, "auto"))
+    const json_object *type = lt_json_get(choice, "type"), *function = lt_json_get(choice, "function");
+    const json_object *word = type ? type : choice, *name = lt_json_get(function ? function : choice, "name");
+    turns->forbids_calls = lt_json_is(word, "none");
+    turns->demands.requires_call = lt_json_is(word, "required") || lt_json_is(word, "any");
+    if (!choice || turns->forbids_calls || turns->demands.requires_call || lt_json_is(word, "auto"))
         return LATENS_OK;
-    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tool_choice",
-                         "'tool_choice' supports only 'auto' and 'none': a call cannot be forced, because "
-                         "constrained decoding is not implemented");
+    if (name && (lt_json_is(word, "function") || lt_json_is(word, "tool")))
+        return lt_json_as_string(name, "tool_choice", &turns->demands.function, NULL, error);
+    return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
+                         "'tool_choice' must be auto, none or required, or name one function");
 }
 
 static latens_status choose_parsers(api_request *request, const api_turns *turns, latens_error *error) {
@@ -120,7 +125,7 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
     *format = config->reply_format;
     if (!turns->tools || turns->forbids_calls)
         format->tool_call_parser = "none";
-    else if (!config->auto_tool_choice)
+    else if (!config->auto_tool_choice && !turns->demands.requires_call && !turns->demands.function)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tools",
                              "'tools' cannot be called: the server runs with --no-enable-auto-tool-choice");
     else if (strcmp(format->tool_call_parser, "none") == 0)
@@ -148,7 +153,8 @@ latens_status api_read_chat(api_request *request, json_object *body, const api_t
         return LT_FAIL_MEMORY(error);
     request->prompt_count = 1;
     LT_TRY(api_render(request, body, turns, request->prompts, error));
-    return choose_parsers(request, turns, error);
+    LT_TRY(choose_parsers(request, turns, error));
+    return api_constrain(request, body, turns->demands, error);
 }
 
 /* The reply. */

@@ -9,25 +9,28 @@ typedef struct api_turns {
     const char *messages, *tools; /* JSON, as in latens_conversation */
     bool continues;               /* the last message is the start of the reply */
     bool forbids_calls;
+    latens_demands demands; /* those of `tool_choice` */
 } api_turns;
 
 /* From the fields `messages` and `tools`. The texts belong to `body`. */
 latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error);
 
-/* `choice` is "auto", "none" or NULL; any other is refused. */
+/* In the form of any of the three protocols, or NULL. */
 latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, latens_error *error);
 
 /* Applies the template, with the fields of `body` that steer it. The request keeps the tokens. */
 latens_status api_render(api_request *request, json_object *body, const api_turns *turns, api_prompt *prompt,
                          latens_error *error);
 
-/* Reads the sampling fields, renders, and chooses the parsers. `length_field` wins over `max_tokens`. */
+/* Reads the sampling fields, renders, chooses the parsers and constrains the reply. `length_field` wins over
+ * `max_tokens`. */
 latens_status api_read_chat(api_request *request, json_object *body, const api_turns *turns,
                             const char *length_field, latens_error *error);
 
 /* These put a protocol's own fields into `body` under the names that api_read_chat knows. `effort` may be
  * NULL; api_read_effort takes it from `holder`, and "none" turns thinking off. */
-latens_status api_rename_field(json_object *body, const char *from, const char *to, latens_error *error);
+latens_status api_adopt_field(json_object *body, const json_object *holder, const char *from, const char *to,
+                              latens_error *error);
 latens_status api_set_thinking(json_object *body, bool thinks, const char *effort, latens_error *error);
 latens_status api_read_effort(json_object *body, const json_object *holder, const char *key,
                               latens_error *error);

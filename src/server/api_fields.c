@@ -226,19 +226,10 @@ static latens_status read_choice_count(api_request *request, const json_object *
 
 latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error) {
     static const api_refusal refusals[] = {
-        {"response_format", "[{\"type\": \"text\"}]"},
-        {"structured_outputs", "[{}]"},
-        {"structural_tag", "[]"},
-        {"guided_json", "[]"},
-        {"guided_regex", "[]"},
-        {"guided_choice", "[]"},
-        {"guided_grammar", "[]"},
-        {"use_beam_search", "[false]"},
-        {"allowed_token_ids", "[]"},
-        {"bad_words", "[[]]"},
-        {"logits_processors", "[[]]"},
-        {"prompt_logprobs", "[]"},
-        {"truncate_prompt_tokens", "[]"},
+        {"structured_outputs", "[{}]"}, {"structural_tag", "[]"},    {"guided_json", "[]"},
+        {"guided_regex", "[]"},         {"guided_choice", "[]"},     {"guided_grammar", "[]"},
+        {"use_beam_search", "[false]"}, {"allowed_token_ids", "[]"}, {"bad_words", "[[]]"},
+        {"logits_processors", "[[]]"},  {"prompt_logprobs", "[]"},   {"truncate_prompt_tokens", "[]"},
     };
     latens_request_init(request->config->engine, &request->sampling, sizeof request->sampling);
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));

@@ -1,6 +1,7 @@
 /* From a body to the engine's requests, and from its outputs to choices. */
 #include "server/api.h"
 
+#include "base/utf8.h"
 #include "base/util.h"
 
 #include <stdlib.h>
@@ -59,19 +60,12 @@ static void use_callers_name(const api_alias *aliases, const json_object *body, 
             lt_error_set(error, error->status, alias->own, "%s: %s", alias->own, error->message);
 }
 
-size_t api_count_characters(const char *text, size_t length) {
-    size_t count = 0;
-    for (size_t i = 0; i < length; i++)
-        count += (text[i] & 0xc0) != 0x80;
-    return count;
-}
-
 static latens_status start_offsets(api_choice *choice, latens_error *error) {
     const api_request *request = choice->request;
     if (!request->wants_text_offsets || !request->tokenizer)
         return LATENS_OK;
     if (request->echo)
-        choice->characters = api_count_characters(choice->prompt->text, choice->prompt->text_length);
+        choice->characters = lt_utf8_count(choice->prompt->text, choice->prompt->text_length);
     unsigned flags = request->sampling.skip_special_tokens ? LATENS_SKIP_SPECIAL_TOKENS : 0;
     return latens_detokenizer_create(request->tokenizer, flags, &choice->detokenizer, error);
 }
@@ -132,6 +126,7 @@ void api_request_free(api_request *request) {
         latens_detokenizer_destroy(choice->detokenizer);
         latens_parser_destroy(choice->parser);
     }
+    latens_constraint_destroy(request->constraint);
     latens_prompt_destroy(request->rendered);
     lt_arena_free(&request->arena);
 }
@@ -140,7 +135,7 @@ static bool take_offset(api_choice *choice, int32_t token) {
     size_t offset = choice->characters, length;
     if (choice->detokenizer) {
         const char *text = latens_detokenizer_push(choice->detokenizer, token, &length);
-        choice->characters += api_count_characters(text, length);
+        choice->characters += lt_utf8_count(text, length);
     }
     return LT_VEC_PUSH(&choice->text_offsets, offset);
 }

@@ -56,6 +56,7 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     if (request->echo)
         sampling->prompt_logprobs = sampling->logprobs;
     request->wants_text_offsets = sampling->logprobs >= 0;
+    LT_TRY(api_constrain(request, body, (latens_demands){0}, error));
     return read_prompts(request, body, error);
 }
 
@@ -139,7 +140,7 @@ static void write_echo_offsets(const api_choice *choice, lt_buffer *out) {
         if (!detokenizer || (i == 0 && begins_with_added_token(tokenizer, choice->prompt)))
             continue;
         const char *text = latens_detokenizer_push(detokenizer, choice->prompt->tokens[i], &length);
-        offset += api_count_characters(text, length);
+        offset += lt_utf8_count(text, length);
     }
     latens_detokenizer_destroy(detokenizer);
 }

@@ -90,12 +90,10 @@ static latens_status read_turns(transcript *t, const json_object *body, api_turn
 }
 
 static latens_status read_thinking(json_object *body, latens_error *error) {
-    static const api_refusal refusals[] = {{"format", "[]"}};
     json_object *thinking = NULL, *output = NULL;
     const char *effort = NULL;
     LT_TRY(lt_json_get_object(body, "thinking", &thinking, error));
     LT_TRY(lt_json_get_object(body, "output_config", &output, error));
-    LT_TRY(api_refuse_fields(output, refusals, LT_COUNT(refusals), error));
     LT_TRY(lt_json_get_string(output, "effort", &effort, NULL, error));
     return thinking || effort ? api_set_thinking(body, !api_has_type(thinking, "disabled"), effort, error)
                               : LATENS_OK;
@@ -103,14 +101,15 @@ static latens_status read_thinking(json_object *body, latens_error *error) {
 
 static latens_status read_generation(api_request *request, json_object *body, api_turns *turns,
                                      latens_error *error) {
-    static const api_refusal refusals[] = {
-        {"n", "[1]"}, {"output_format", "[]"}, {"mcp_servers", "[[]]"}, {"container", "[]"}};
+    static const api_refusal refusals[] = {{"n", "[1]"}, {"mcp_servers", "[[]]"}, {"container", "[]"}};
     json_object *choice = NULL;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(lt_json_get_object(body, "tool_choice", &choice, error));
-    LT_TRY(api_read_tool_choice(lt_json_get(choice, "type"), turns, error));
+    LT_TRY(api_read_tool_choice(choice, turns, error));
     LT_TRY(lt_json_get_bool(choice, "disable_parallel_tool_use", &request->single_call, error));
-    LT_TRY(api_rename_field(body, "stop_sequences", "stop", error));
+    LT_TRY(api_adopt_field(body, body, "stop_sequences", "stop", error));
+    LT_TRY(api_adopt_field(body, body, "output_format", "response_format", error));
+    LT_TRY(api_adopt_field(body, lt_json_get(body, "output_config"), "format", "response_format", error));
     return api_read_chat(request, body, turns, "max_tokens", error);
 }
 
@@ -287,7 +286,11 @@ static void write_end(api_request *request, int http_status, const latens_error 
     api_end_event(out);
 }
 
-static const api_alias ALIASES[] = {{"prompt", "messages"}, {"stop", "stop_sequences"}, {0}};
+static const api_alias ALIASES[] = {{"prompt", "messages"},
+                                    {"stop", "stop_sequences"},
+                                    {"response_format", "output_config"},
+                                    {"response_format", "output_format"},
+                                    {0}};
 
 const api_route api_messages = {
     read_body, "msg_", write_reply, write_chunk, write_end, .write_error = write_error, .aliases = ALIASES};

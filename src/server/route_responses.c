@@ -75,21 +75,26 @@ static latens_status read_options(json_object *body, latens_error *error) {
     static const api_refusal refusals[] = {{"n", "[1]"},           {"previous_response_id", "[]"},
                                            {"conversation", "[]"}, {"background", "[false]"},
                                            {"prompt", "[]"},       {"top_logprobs", "[0]"}};
-    static const api_refusal text_refusals[] = {{"format", "[{\"type\": \"text\"}]"}};
     json_object *text = NULL, *reasoning = NULL;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(lt_json_get_object(body, "text", &text, error));
-    LT_TRY(api_refuse_fields(text, text_refusals, LT_COUNT(text_refusals), error));
+    LT_TRY(api_adopt_field(body, text, "format", "response_format", error));
     LT_TRY(lt_json_get_object(body, "reasoning", &reasoning, error));
     return api_read_effort(body, reasoning, "effort", error);
 }
 
 /* A response repeats these fields of its request. */
 static latens_status keep_settings(api_request *request, const json_object *body, latens_error *error) {
-    static const char *const defaults[][2] = {
-        {"instructions", "null"},        {"tools", "[]"},         {"tool_choice", "\"auto\""},
-        {"parallel_tool_calls", "true"}, {"temperature", "null"}, {"top_p", "null"},
-        {"max_output_tokens", "null"},   {"reasoning", "null"},   {"metadata", "{}"}};
+    static const char *const defaults[][2] = {{"instructions", "null"},
+                                              {"tools", "[]"},
+                                              {"tool_choice", "\"auto\""},
+                                              {"parallel_tool_calls", "true"},
+                                              {"temperature", "null"},
+                                              {"top_p", "null"},
+                                              {"max_output_tokens", "null"},
+                                              {"reasoning", "null"},
+                                              {"metadata", "{}"},
+                                              {"text", "{\"format\":{\"type\":\"text\"}}"}};
     lt_buffer settings = {0};
     for (size_t i = 0; i < LT_COUNT(defaults); i++) {
         const char *value;
@@ -308,7 +313,10 @@ static void write_end(api_request *request, int http_status, const latens_error 
     api_end_event(out);
 }
 
-static const api_alias ALIASES[] = {
-    {"prompt", "input"}, {"messages", "input"}, {"max_tokens", "max_output_tokens"}, {0}};
+static const api_alias ALIASES[] = {{"prompt", "input"},
+                                    {"messages", "input"},
+                                    {"max_tokens", "max_output_tokens"},
+                                    {"response_format", "text"},
+                                    {0}};
 
 const api_route api_responses = {read_body, "resp_", write_reply, write_chunk, write_end, .aliases = ALIASES};

@@ -109,6 +109,7 @@ latens_status transcript_add_tool(transcript *t, const json_object *tool, const 
         LT_TRY(copy_string(tool, "description", ",\"description\":", &t->tools, error));
     LT_TRY(lt_json_get_object(tool, schema_key, &schema, error));
     write_field("parameters", schema, &t->tools);
+    write_field("strict", lt_json_get(tool, "strict"), &t->tools);
     lt_buffer_puts(&t->tools, "}}");
     return LATENS_OK;
 }

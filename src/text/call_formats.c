@@ -252,18 +252,30 @@ static bool read_qwen_xml(lt_slice body, const json_object *tools, lt_call *call
     "<｜DSML｜" section ">", "</｜DSML｜" section ">", "<｜DSML｜invoke name=\"", "</｜DSML｜invoke>", \
         "<｜DSML｜parameter", "</｜DSML｜parameter>"
 #define TOOL_CALL_TAGS NULL, NULL, "<tool_call>", "</tool_call>"
+#define DSML_BODY .read = read_dsml, .spelling = {"", "\">~", ""}, .tags = &DSML_TAGS
+
+static const lt_argument_tags DSML_TAGS = {"<｜DSML｜parameter name=\"", "\" string=\"true\">",
+                                           "\" string=\"false\">", "</｜DSML｜parameter>"};
+static const lt_argument_tags GLM_TAGS = {"<arg_key>", "</arg_key>~<arg_value>", "</arg_key>~<arg_value>",
+                                          "</arg_value>"};
+static const lt_argument_tags QWEN_TAGS = {"<parameter=", ">\n", ">\n", "\n</parameter>"};
 
 static const lt_call_format FORMATS[] = {
-    {"deepseek_v3", NULL, "deepseek_v3", DEEPSEEK_MARKERS, JSON_QUOTES, .read = read_deepseek_v3},
-    {"deepseek_v31", NULL, "deepseek_v3", DEEPSEEK_MARKERS, JSON_QUOTES, .read = read_deepseek_v31},
-    {"deepseek_v32", NULL, "deepseek_v3", DSML_MARKERS("function_calls"), .read = read_dsml},
-    {"deepseek_v4", NULL, "deepseek_v4", DSML_MARKERS("tool_calls"), .read = read_dsml},
+    {"deepseek_v3", NULL, "deepseek_v3", DEEPSEEK_MARKERS, JSON_QUOTES, .read = read_deepseek_v3,
+     .spelling = {"function<｜tool▁sep｜>", "\n```json\n", "\n```"}},
+    {"deepseek_v31", NULL, "deepseek_v3", DEEPSEEK_MARKERS, JSON_QUOTES, .read = read_deepseek_v31,
+     .spelling = {"", "<｜tool▁sep｜>", ""}},
+    {"deepseek_v32", NULL, "deepseek_v3", DSML_MARKERS("function_calls"), DSML_BODY},
+    {"deepseek_v4", NULL, "deepseek_v4", DSML_MARKERS("tool_calls"), DSML_BODY},
     {"kimi_k2", NULL, "kimi_k2", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>",
-     "<|tool_call_begin|>", "<|tool_call_end|>", JSON_QUOTES, .read = read_kimi},
-    {"glm47", "glm45", "glm45", TOOL_CALL_TAGS, "<arg_value>", "</arg_value>", .read = read_glm},
-    {"hermes", NULL, "qwen3", TOOL_CALL_TAGS, JSON_QUOTES, .close_is_optional = true, .read = read_hermes},
+     "<|tool_call_begin|>", "<|tool_call_end|>", JSON_QUOTES, .read = read_kimi,
+     .spelling = {"functions.", ":#<|tool_call_argument_begin|>", ""}},
+    {"glm47", "glm45", "glm45", TOOL_CALL_TAGS, "<arg_value>", "</arg_value>", .read = read_glm,
+     .spelling = {"", "~", ""}, .tags = &GLM_TAGS},
+    {"hermes", NULL, "qwen3", TOOL_CALL_TAGS, JSON_QUOTES, .close_is_optional = true, .read = read_hermes,
+     .spelling = {"~{\"name\": \"", "\", \"arguments\": ", "}~"}},
     {"qwen3_coder", "qwen3_xml", "qwen3", TOOL_CALL_TAGS, "<parameter=", "</parameter>",
-     .read = read_qwen_xml},
+     .read = read_qwen_xml, .spelling = {"~<function=", ">~", "</function>~"}, .tags = &QWEN_TAGS},
 };
 
 const lt_call_format *lt_call_format_at(size_t index) {

@@ -18,6 +18,15 @@ typedef struct lt_call {
     lt_buffer arguments; /* a JSON object */
 } lt_call;
 
+/* These two say how to write a body, for a grammar that forces a call. The texts are lt_markup's. */
+typedef struct lt_call_spelling {
+    const char *before_name, *after_name, *after_arguments;
+} lt_call_spelling;
+
+typedef struct lt_argument_tags {
+    const char *key_open, *before_string, *before_json, *value_close;
+} lt_argument_tags;
+
 typedef struct lt_call_format {
     const char *name, *alias;                 /* vLLM's; the alias may be NULL */
     const char *reasoning_parser;             /* the name that the same models use for that */
@@ -28,6 +37,8 @@ typedef struct lt_call_format {
     bool backslash_escapes;
     bool close_is_optional; /* the body shows by itself whether it is whole */
     bool (*read)(lt_slice body, const json_object *tools, lt_call *call);
+    lt_call_spelling spelling;
+    const lt_argument_tags *tags; /* NULL where the arguments are JSON */
 } lt_call_format;
 
 /* Every format in turn, then NULL. */

@@ -258,9 +258,7 @@ static bool read_call(latens_parser *p) {
 /* The interface. */
 
 static void begin(latens_parser *p, const lt_prompt *prompt, lt_reasoning_rule rule) {
-    bool open = prompt->reasoning == LT_REASONING_OPEN ||
-                (rule == LT_IMPLICIT_REASONING && prompt->reasoning == LT_REASONING_UNDECIDED);
-    p->after_start = open ? REASONING : CONTENT;
+    p->after_start = lt_starts_in_reasoning(prompt, rule) ? REASONING : CONTENT;
     p->state = rule == LT_NO_REASONING ? CONTENT : START;
     p->skip = rule == LT_NO_REASONING ? 0 : prompt->line_breaks_due;
 }

@@ -1,4 +1,4 @@
-/* What parser.c needs from parser_names.c. */
+/* The rules by which a reply is read, as parser_names.c finds them. */
 #ifndef LT_TEXT_PARSER_H
 #define LT_TEXT_PARSER_H
 
@@ -14,6 +14,11 @@ typedef struct lt_parser_rules {
     const lt_call_format *calls; /* or NULL */
     lt_reasoning_rule reasoning;
 } lt_parser_rules;
+
+static inline bool lt_starts_in_reasoning(const lt_prompt *prompt, lt_reasoning_rule rule) {
+    return prompt->reasoning == LT_REASONING_OPEN ||
+           (rule == LT_IMPLICIT_REASONING && prompt->reasoning == LT_REASONING_UNDECIDED);
+}
 
 /* Looks the names up. NULL counts as "none". */
 latens_status lt_parser_rules_of(const latens_reply_format *format, lt_parser_rules *rules,

@@ -19,8 +19,7 @@ lt_type_set lt_type_of(const json_object *value) {
     return types[json_object_get_type(value)];
 }
 
-static lt_type_set of_name(walk *w, const json_object *name) {
-    (void)w;
+lt_type_set lt_type_named(const json_object *name) {
     static const struct {
         const char *name;
         lt_type_set types;
@@ -31,7 +30,12 @@ static lt_type_set of_name(walk *w, const json_object *name) {
     for (size_t i = 0; i < LT_COUNT(names); i++)
         if (lt_json_is(name, names[i].name))
             return names[i].types;
-    return LT_TYPE_ANY;
+    return 0;
+}
+
+static lt_type_set of_name(walk *w, const json_object *name) {
+    (void)w;
+    return lt_type_named(name) ? lt_type_named(name) : LT_TYPE_ANY;
 }
 
 static lt_type_set of_value(walk *w, const json_object *value) {
@@ -39,27 +43,26 @@ static lt_type_set of_value(walk *w, const json_object *value) {
     return lt_type_of(value);
 }
 
-static size_t count_items(const json_object *array) {
+size_t lt_item_count(const json_object *array) {
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
 /* What a keyword allows that holds one alternative or an array of them. */
 static lt_type_set any_of(walk *w, const json_object *keyword,
                           lt_type_set (*types_of)(walk *, const json_object *)) {
-    if (!count_items(keyword))
+    if (!lt_item_count(keyword))
         return keyword ? types_of(w, keyword) : LT_TYPE_ANY;
     lt_type_set types = 0;
-    for (size_t i = 0; i < count_items(keyword); i++)
+    for (size_t i = 0; i < lt_item_count(keyword); i++)
         types |= types_of(w, json_object_array_get_idx(keyword, i));
     return types;
 }
 
-/* NULL unless the schema has a reference into its own document, such as "#/$defs/Unit". */
-static const json_object *follow_reference(const walk *w, const json_object *schema) {
+json_object *lt_follow_reference(json_object *root, const json_object *schema) {
     const char *reference = "";
     json_object *target = NULL;
     lt_json_get_string(schema, "$ref", &reference, NULL, NULL);
-    return *reference == '#' && json_pointer_get(w->root, reference + 1, &target) == 0 ? target : NULL;
+    return *reference == '#' && json_pointer_get(root, reference + 1, &target) == 0 ? target : NULL;
 }
 
 static lt_type_set of_schema(walk *w, const json_object *schema) {
@@ -69,21 +72,26 @@ static lt_type_set of_schema(walk *w, const json_object *schema) {
     types &= any_of(w, lt_json_get(schema, "enum"), of_value);
     types &= any_of(w, lt_json_get(schema, "anyOf"), of_schema);
     types &= any_of(w, lt_json_get(schema, "oneOf"), of_schema);
-    types &= of_schema(w, follow_reference(w, schema));
+    types &= of_schema(w, lt_follow_reference(w->root, schema));
     const json_object *constant = lt_json_get(schema, "const"), *all = lt_json_get(schema, "allOf");
-    for (size_t i = 0; i < count_items(all); i++)
+    for (size_t i = 0; i < lt_item_count(all); i++)
         types &= of_schema(w, json_object_array_get_idx(all, i));
     return constant ? lt_type_of(constant) : types;
 }
 
+lt_type_set lt_schema_types(json_object *root, const json_object *schema) {
+    return of_schema(&(walk){root}, schema);
+}
+
 lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument) {
-    for (size_t i = 0; i < count_items(tools); i++) {
+    for (size_t i = 0; i < lt_item_count(tools); i++) {
         const json_object *definition = lt_json_get(json_object_array_get_idx(tools, i), "function");
         if (!lt_json_is(lt_json_get(definition, "name"), function))
             continue;
-        walk w = {.root = lt_json_get(definition, "parameters")};
-        const json_object *schema = lt_json_get(lt_json_get(w.root, "properties"), argument);
-        return of_schema(&w, schema ? schema : lt_json_get(w.root, "additionalProperties"));
+        json_object *root = lt_json_get(definition, "parameters"), *target = lt_follow_reference(root, root);
+        const json_object *object = target ? target : root,
+                          *schema = lt_json_get(lt_json_get(object, "properties"), argument);
+        return lt_schema_types(root, schema ? schema : lt_json_get(object, "additionalProperties"));
     }
     return LT_TYPE_ANY;
 }

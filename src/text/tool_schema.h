@@ -1,4 +1,4 @@
-/* The JSON types that a tool's schema allows for an argument. */
+/* The JSON types that a schema allows, such as a tool's for an argument. */
 #ifndef LT_TEXT_TOOL_SCHEMA_H
 #define LT_TEXT_TOOL_SCHEMA_H
 
@@ -18,6 +18,18 @@ enum {
 };
 
 lt_type_set lt_type_of(const json_object *value);
+
+/* Of a name such as "integer". 0 if it names none. */
+lt_type_set lt_type_named(const json_object *name);
+
+/* 0 for anything but an array. */
+size_t lt_item_count(const json_object *array);
+
+/* NULL unless the schema has a reference into its own document, such as "#/$defs/Unit". */
+json_object *lt_follow_reference(json_object *root, const json_object *schema);
+
+/* At least those that a part of the document `root` allows. */
+lt_type_set lt_schema_types(json_object *root, const json_object *schema);
 
 /* `tools` is an array of definitions, or NULL. What they do not describe may have any type. */
 lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument);

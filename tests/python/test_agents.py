@@ -28,7 +28,7 @@ CALLING, ANSWERING = (
 )
 NAMES = [tool["function"]["name"] for tool in TOOLS]
 CLAUDE_TOOLS = [{"name": name, "description": "Looks it up.", "input_schema": SCHEMA} for name in NAMES]
-FLAT_TOOLS = [{"type": "function", **tool["function"], "strict": True} for tool in TOOLS]
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 MODEL = {"model": "toy"}
 
 
@@ -372,7 +372,7 @@ IMAGE = {"type": "image", "source": {}}
 TOO_MANY = toy_model.MAX_LENGTH
 BAD_FIELDS = {
     "/v1/chat/completions": [
-        ("tool_choice", {"type": "function", "function": {"name": "weather"}}, ""),
+        ("tool_choice", {"type": "function", "function": {"name": "absent"}}, ""),
         ("tools", [{"type": "custom"}], "[0].type"),
         ("parallel_tool_calls", 1, ""),
     ],
@@ -397,7 +397,7 @@ BAD_FIELDS = {
         ("system", [{"type": "text", "text": 1}], "[0].text"),
         ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "[0].type"),
         ("tools", [{}], "[0].name"),
-        ("tool_choice", {"type": "any"}, ""),
+        ("tool_choice", {"type": "tool"}, ""),
         ("stop_sequences", [1], ""),
         ("max_tokens", TOO_MANY, ""),
         ("n", 2, ""),
@@ -411,7 +411,7 @@ BAD_FIELDS = {
         ("input", [{"type": "function_call", "call_id": "a"}], "[0].name"),
         ("instructions", 1, ""),
         ("tools", [{"type": "web_search"}], "[0].type"),
-        ("tool_choice", "required", ""),
+        ("tool_choice", {"type": "web_search"}, ""),
         ("previous_response_id", "resp_1", ""),
         ("background", True, ""),
         ("max_output_tokens", TOO_MANY, ""),
@@ -430,12 +430,12 @@ def test_a_bad_field_is_named(server, path):
         assert error["param"] == field + inside and field + inside in error["message"], error
 
 
-def test_schemas_for_the_output_are_refused(claude, server):
-    schema = {"type": "json_schema", "name": "a", "schema": {}}
+def test_unsupported_schemas_are_refused(claude, server):
+    schema = {"type": "json_schema", "name": "a", "schema": {"not": {}}}
     assert (
         server.http.post("/v1/responses", json={"input": "a", "text": {"format": schema}}).status_code == 400
     )
-    with pytest.raises(anthropic.BadRequestError, match="'format' is not supported") as caught:
+    with pytest.raises(anthropic.BadRequestError, match="output_config: .*'not' is not supported") as caught:
         claude.messages.create(**MODEL, max_tokens=1, messages=QUESTION, output_config={"format": schema})
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
         "error",

@@ -359,7 +359,7 @@ BAD_SAMPLING = [
     ("stream_options", True),
     ("ignore_eos", 1),
     ("cache_salt", ""),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "yaml"}),
     ("guided_regex", "a+"),
     ("use_beam_search", True),
 ]

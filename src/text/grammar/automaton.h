@@ -1,0 +1,59 @@
+/* The deterministic automaton of a grammar, of which only the states that are asked for are ever made.
+ *
+ * A *frame* is a node, a count of repeats, and the frame to return to. A *state* is the set of frames that
+ * wait for a byte or for the end. Both are numbered as they appear, and equal ones share a number. */
+#ifndef LT_TEXT_GRAMMAR_AUTOMATON_H
+#define LT_TEXT_GRAMMAR_AUTOMATON_H
+
+#include "text/grammar/grammar.h"
+
+typedef uint16_t lt_state_id;
+
+enum { LT_NO_STATE = 0, LT_STATE_UNKNOWN = UINT16_MAX };
+
+typedef LT_VEC(int32_t) lt_id_list;
+
+/* Numbers lists of integers. */
+typedef struct lt_numbering {
+    lt_id_list values, ends; /* list n ends at values[ends[n]] */
+    int32_t *slots;          /* a hash table of numbers plus one */
+    size_t slot_count;
+} lt_numbering;
+
+typedef struct lt_transitions {
+    lt_state_id by_byte[256];
+} lt_transitions;
+
+typedef struct lt_automaton {
+    const lt_grammar *grammar;
+    lt_numbering frames, states;
+    LT_VEC(lt_transitions) transitions; /* by state */
+    lt_id_list visits;                  /* by frame: the last `search` that reached it */
+    lt_id_list pending, members;        /* of the state being made */
+    int32_t search;
+    int64_t work; /* since lt_automaton_tidy */
+    /* LATENS_INVALID if the states or the work exceed their limits. From then on no new state is made. */
+    latens_status status;
+} lt_automaton;
+
+/* Returns the first state. */
+lt_state_id lt_automaton_init(lt_automaton *automaton, const lt_grammar *grammar);
+void lt_automaton_free(lt_automaton *automaton);
+
+lt_state_id lt_automaton_learn(lt_automaton *automaton, lt_state_id state, uint8_t byte);
+
+static inline lt_state_id lt_automaton_next(lt_automaton *automaton, lt_state_id state, uint8_t byte) {
+    lt_state_id next = automaton->transitions.items[state].by_byte[byte];
+    return next == LT_STATE_UNKNOWN ? lt_automaton_learn(automaton, state, byte) : next;
+}
+
+bool lt_automaton_may_end(const lt_automaton *automaton, lt_state_id state);
+
+/* Splits a state: any plain text of up to *room characters may follow, and whatever the result allows. */
+lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state, int32_t *room);
+
+/* Renews the allowance of work. If much memory is in use it forgets all states but this one, renumbers that,
+ * and returns true. */
+bool lt_automaton_tidy(lt_automaton *automaton, lt_state_id *state);
+
+#endif

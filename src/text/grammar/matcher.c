@@ -1,0 +1,152 @@
+#include "text/grammar/matcher.h"
+
+#include "text/grammar/automaton.h"
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+enum {
+    KEPT_MASKS = 16,
+    COSTLY_NODES = 2048 /* a mask that took fewer nodes of the tries is not worth keeping */
+};
+
+typedef struct kept_mask {
+    lt_state_id state;
+    uint32_t *mask;
+} kept_mask;
+
+struct lt_matcher {
+    latens_constraint *constraint;
+    const lt_token_index *index;
+    lt_automaton automaton;
+    lt_state_id state;
+    kept_mask kept[KEPT_MASKS]; /* the most recently used first */
+};
+
+latens_status lt_matcher_create(const latens_constraint *constraint, const lt_token_index *index,
+                                lt_matcher **matcher, latens_error *error) {
+    lt_matcher *made = malloc(sizeof *made);
+    if (!made)
+        return LT_FAIL_MEMORY(error);
+    *made = (lt_matcher){(latens_constraint *)constraint, index};
+    atomic_fetch_add(&made->constraint->holders, 1);
+    made->state = lt_automaton_init(&made->automaton, &constraint->grammar);
+    *matcher = made;
+    return LATENS_OK;
+}
+
+void lt_matcher_destroy(lt_matcher *matcher) {
+    if (!matcher)
+        return;
+    for (int i = 0; i < KEPT_MASKS; i++)
+        free(matcher->kept[i].mask);
+    lt_automaton_free(&matcher->automaton);
+    latens_constraint_destroy(matcher->constraint);
+    free(matcher);
+}
+
+size_t lt_matcher_mask_words(const lt_matcher *matcher) {
+    return matcher->index->words;
+}
+
+/* Returns how many nodes it looked at. */
+static size_t allow_from_trie(lt_automaton *automaton, const lt_trie *trie, lt_state_id state,
+                              uint32_t *mask) {
+    lt_state_id path[LT_MAX_TOKEN_BYTES + 1];
+    size_t visited = 0;
+    path[0] = state;
+    for (size_t i = 0; state != LT_NO_STATE && i < trie->count; visited++) {
+        const lt_trie_node *node = &trie->items[i];
+        lt_state_id next = path[node->depth + 1] =
+            lt_automaton_next(automaton, path[node->depth], node->byte);
+        if (next == LT_NO_STATE) {
+            i = (size_t)node->end;
+            continue;
+        }
+        if (node->token >= 0)
+            lt_set_bit(mask, node->token);
+        i++;
+    }
+    return visited;
+}
+
+static size_t compute_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
+    const lt_token_index *index = matcher->index;
+    lt_automaton *automaton = &matcher->automaton;
+    int32_t room;
+    lt_state_id rest = lt_automaton_without_free(automaton, state, &room);
+    memcpy(mask, index->plain_up_to + (size_t)LT_MIN(room, LT_MAX_PLAIN_CHARACTERS) * index->words,
+           index->words * sizeof *mask);
+    for (size_t i = 0, words = lt_automaton_may_end(automaton, state) ? index->words : 0; i < words; i++)
+        mask[i] |= index->ends[i];
+    size_t visited = allow_from_trie(automaton, &index->others, state, mask);
+    return visited +
+           (room < LT_MAX_PLAIN_CHARACTERS ? allow_from_trie(automaton, &index->plain, rest, mask) : 0);
+}
+
+static void write_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
+    size_t bytes = matcher->index->words * sizeof *mask, at = 0;
+    while (at < KEPT_MASKS - 1 && matcher->kept[at].state != state)
+        at++;
+    kept_mask kept = matcher->kept[at];
+    if (kept.state == state) {
+        memcpy(mask, kept.mask, bytes);
+    } else {
+        if (compute_mask(matcher, state, mask) < COSTLY_NODES)
+            return;
+        kept = (kept_mask){state, kept.mask ? kept.mask : malloc(bytes)};
+        if (!kept.mask)
+            return;
+        memcpy(kept.mask, mask, bytes);
+    }
+    memmove(matcher->kept + 1, matcher->kept, at * sizeof kept);
+    matcher->kept[0] = kept;
+}
+
+static lt_state_id state_after(lt_matcher *matcher, lt_state_id state, int32_t token) {
+    const latens_tokenizer *tokenizer = matcher->index->tokenizer;
+    if (lt_has_bit(matcher->index->ends, token))
+        return lt_automaton_may_end(&matcher->automaton, state) ? state : LT_NO_STATE;
+    size_t length;
+    const char *piece = latens_tokenizer_piece(tokenizer, token, &length);
+    if (!length || memchr(piece, LT_SPECIAL_BYTE, length))
+        return LT_NO_STATE;
+    if (lt_tokenizer_is_special(tokenizer, token))
+        state = lt_automaton_next(&matcher->automaton, state, LT_SPECIAL_BYTE);
+    for (size_t i = 0; i < length; i++)
+        state = lt_automaton_next(&matcher->automaton, state, (uint8_t)piece[i]);
+    return state;
+}
+
+static bool can_go_on(const lt_matcher *matcher, lt_state_id state) {
+    return state != LT_NO_STATE && matcher->automaton.status == LATENS_OK;
+}
+
+int lt_matcher_masks(lt_matcher *matcher, const int32_t *guesses, int guess_count, uint32_t *masks) {
+    int count = 0;
+    for (lt_state_id state = matcher->state; can_go_on(matcher, state); count++) {
+        write_mask(matcher, state, masks + (size_t)count * matcher->index->words);
+        if (matcher->automaton.status)
+            break;
+        state = count < guess_count ? state_after(matcher, state, guesses[count]) : LT_NO_STATE;
+    }
+    return count;
+}
+
+latens_status lt_matcher_take(lt_matcher *matcher, int32_t token, latens_error *error) {
+    if (can_go_on(matcher, matcher->state))
+        matcher->state = state_after(matcher, matcher->state, token);
+    if (lt_automaton_tidy(&matcher->automaton, &matcher->state))
+        for (int i = 0; i < KEPT_MASKS; i++)
+            matcher->kept[i].state = LT_NO_STATE;
+    if (matcher->automaton.status == LATENS_NO_MEMORY)
+        return LT_FAIL_MEMORY(error);
+    if (matcher->automaton.status)
+        return LT_FAIL(
+            error, LATENS_INVALID,
+            "the schema can be read in too many ways at once; make its alternatives differ earlier");
+    if (matcher->state == LT_NO_STATE)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "the model has no token with which to go on as the schema demands");
+    return LATENS_OK;
+}

@@ -1,0 +1,81 @@
+/* constraint_driver FOLDER: reads lines of {"schema": ..., "text": ...} and follows each text's tokens
+ * through the schema's masks. For each it prints {"allowed": whether the text and then the end are,
+ * "seconds": [of each mask]}, or {"error": ...}. */
+#include "base/json.h"
+#include "text/grammar/matcher.h"
+#include "text/tokenizer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static latens_status follow(lt_matcher *matcher, const int32_t *tokens, size_t count, int32_t end,
+                            latens_error *error) {
+    uint32_t *mask = calloc(lt_matcher_mask_words(matcher), sizeof *mask);
+    bool allowed = mask != NULL;
+    latens_status status = LATENS_OK;
+    printf("\"seconds\": [");
+    for (size_t i = 0; i <= count && allowed && status == LATENS_OK; i++) {
+        int32_t token = i < count ? tokens[i] : end;
+        double start = lt_now();
+        allowed = !lt_matcher_masks(matcher, NULL, 0, mask) || lt_has_bit(mask, token);
+        if (allowed)
+            status = lt_matcher_take(matcher, token, error);
+        printf("%s%.3g", i ? ", " : "", lt_now() - start);
+    }
+    printf("], \"allowed\": %s, ", allowed ? "true" : "false");
+    free(mask);
+    return status;
+}
+
+static latens_status run(const lt_token_index *index, json_object *line, latens_error *error) {
+    const char *text = json_object_get_string(lt_json_get(line, "text"));
+    latens_demands demands = {sizeof demands, json_object_to_json_string(lt_json_get(line, "schema"))};
+    latens_constraint *constraint = NULL;
+    lt_matcher *matcher = NULL;
+    int32_t *tokens = NULL;
+    size_t count;
+    latens_status status = latens_constraint_create(&demands, NULL, NULL, &constraint, error);
+    if (status == LATENS_OK)
+        status = lt_matcher_create(constraint, index, &matcher, error);
+    latens_constraint_destroy(constraint);
+    if (status == LATENS_OK)
+        status = latens_tokenizer_encode(index->tokenizer, text, strlen(text), 0, &tokens, &count, error);
+    if (status == LATENS_OK)
+        status = follow(matcher, tokens, count, lt_tokenizer_eos(index->tokenizer), error);
+    free(tokens);
+    lt_matcher_destroy(matcher);
+    return status;
+}
+
+static void answer_lines(const lt_token_index *index) {
+    char *text = NULL;
+    size_t capacity = 0;
+    for (ssize_t length; (length = getline(&text, &capacity, stdin)) > 0;) {
+        json_object *line = NULL;
+        latens_error error = {0};
+        lt_buffer message = {0};
+        printf("{");
+        if (lt_json_parse(text, (size_t)length, &line, &error) == LATENS_OK)
+            run(index, line, &error);
+        lt_json_append_string(&message, error.message, strlen(error.message));
+        printf("\"error\": %s}\n", message.data);
+        lt_buffer_free(&message);
+        json_object_put(line);
+    }
+    free(text);
+}
+
+int main(int argc, char **argv) {
+    latens_tokenizer *tokenizer;
+    lt_token_index *index;
+    if (argc != 2 || latens_tokenizer_load(argv[1], &tokenizer, NULL) != LATENS_OK)
+        return 2;
+    int32_t end = lt_tokenizer_eos(tokenizer);
+    if (end < 0 || lt_token_index_create(tokenizer, latens_tokenizer_size(tokenizer), &end, 1, &index,
+                                         NULL) != LATENS_OK)
+        return 2;
+    answer_lines(index);
+    lt_token_index_destroy(index);
+    latens_tokenizer_destroy(tokenizer);
+    return 0;
+}
