@@ -127,6 +127,13 @@ def test_objects_and_arrays(follow):
         check_agreement(follow, schema | {"minItems": least, "maxItems": most}, texts)
 
 
+def test_large_enums(follow):
+    names = [f"city {n}" for n in range(0, 20000, 2)]
+    check_agreement(
+        follow, {"items": {"enum": names}}, [json.dumps([names[n], f"city {n}"]) for n in (1, 2, 20, 21)]
+    )
+
+
 def test_a_long_reply_outlives_the_states_that_it_made(follow):
     texts = [json.dumps([["fox " * 2500 + end], 1]) for end in ("", "!")]
     check_agreement(follow, {"prefixItems": [{"items": {"maxLength": 10000}}, INTEGER]}, texts)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_WORK = 1 << 19, /* frames looked at for one token: tens of milliseconds */
+    MAX_WORK = 1 << 17, /* frames looked at for one token: tens of milliseconds */
     TIDY_STATES = 4096,
     TIDY_VALUES = 1 << 20
 };
@@ -229,6 +229,25 @@ static int32_t room_of(const lt_automaton *a, frame f) {
     frame repeat = frame_at(a, f.parent);
     int32_t most = node_of(a, repeat)->high;
     return most == LT_UNBOUNDED ? most : most - repeat.count + 1;
+}
+
+lt_state_id lt_automaton_alike(lt_automaton *automaton, lt_state_id state, int32_t bytes) {
+    size_t count;
+    const int32_t *members = list_at(&automaton->states, state, &count);
+    bool changed = false;
+    begin_state(automaton);
+    for (size_t i = 0; i < count; i++) {
+        int32_t id = members[i];
+        frame f = frame_at(automaton, id);
+        if (node_of(automaton, f)->freedom == LT_FREE_CHARACTER && room_of(automaton, f) > bytes) {
+            frame repeat = frame_at(automaton, f.parent);
+            repeat.count = LT_MIN(repeat.count, node_of(automaton, repeat)->low + 1);
+            id = frame_id(automaton, (frame){f.node, 0, frame_id(automaton, repeat)});
+        }
+        changed |= id != members[i];
+        require(automaton, LT_VEC_PUSH(&automaton->members, id), LATENS_NO_MEMORY);
+    }
+    return changed ? end_state(automaton) : state;
 }
 
 lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state, int32_t *room) {

@@ -49,6 +49,10 @@ static inline lt_state_id lt_automaton_next(lt_automaton *automaton, lt_state_id
 
 bool lt_automaton_may_end(const lt_automaton *automaton, lt_state_id state);
 
+/* A state that allows the same texts of up to `bytes`. Inside a string that is far from its limits, it is the
+ * same one at every length. */
+lt_state_id lt_automaton_alike(lt_automaton *automaton, lt_state_id state, int32_t bytes);
+
 /* Splits a state: any plain text of up to *room characters may follow, and whatever the result allows. */
 lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state, int32_t *room);
 

@@ -30,6 +30,9 @@ typedef struct lt_lengths {
 
 lt_node_id lt_any_characters(lt_grammar *grammar, lt_lengths lengths, lt_spelling spelling, lt_node_id next);
 
+/* One of these texts as it is. It sorts them, so that those with a common start share its nodes. */
+lt_node_id lt_one_text(lt_grammar *grammar, const char **texts, size_t count, lt_node_id next);
+
 /* Any key but these, which it sorts. */
 lt_node_id lt_other_key(lt_grammar *grammar, const char **keys, size_t count, lt_spelling spelling,
                         lt_node_id next);

@@ -86,6 +86,9 @@ static size_t compute_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mas
 
 static void write_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
     size_t bytes = matcher->index->words * sizeof *mask, at = 0;
+    state = lt_automaton_alike(&matcher->automaton, state, matcher->index->longest);
+    if (state == LT_NO_STATE)
+        return;
     while (at < KEPT_MASKS - 1 && matcher->kept[at].state != state)
         at++;
     kept_mask kept = matcher->kept[at];

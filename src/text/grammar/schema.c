@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_RULES = 8192, MAX_EXPANSIONS = 1 << 14, MAX_INDENT = 40 };
+enum { MAX_RULES = 8192, MAX_WORK = 1 << 17, MAX_INDENT = 40 };
 
 typedef enum rule_kind {
     ANY_VALUE,
@@ -26,7 +26,7 @@ typedef struct compiler {
     json_object *root;
     const lt_argument_tags *tags;
     LT_VEC(rule) rules;
-    int expansions;
+    int work; /* terms and listed values looked at */
     lt_node_id space;
 } compiler;
 
@@ -37,6 +37,14 @@ static bool failed(const compiler *c) {
 /* Where a check puts its error: nowhere, if there is one already. */
 static latens_error *failure_of(const compiler *c) {
     return failed(c) ? NULL : &c->grammar->failure;
+}
+
+static bool spend(compiler *c, int work) {
+    c->work += work;
+    if (c->work > MAX_WORK)
+        (void)LT_GRAMMAR_FAIL(c->grammar, LATENS_INVALID,
+                              "the schema has too many alternatives and listed values");
+    return !failed(c);
 }
 
 static void add_term(compiler *c, lt_terms *terms, json_object *schema) {
@@ -283,30 +291,41 @@ static lt_node_id string(const compiler *c, const lt_limits *limits, bool bare) 
     return bare ? text : lt_word(grammar, "\"", text);
 }
 
-static lt_node_id literal(const compiler *c, json_object *value, rule_kind kind) {
-    lt_grammar *grammar = c->grammar;
+/* The text belongs to the value. */
+static const char *spelling_of(const compiler *c, json_object *value, rule_kind kind) {
+    const char *text = NULL;
     if (kind == BARE_STRING)
-        return lt_text(grammar, json_object_get_string(value), (size_t)json_object_get_string_len(value),
-                       lt_markup(grammar, c->tags->value_close, LT_RETURN));
-    if (kind == TAGGED_OBJECT)
-        return LT_GRAMMAR_FAIL(grammar, LATENS_UNSUPPORTED,
-                               "'enum' and 'const' cannot list a call's arguments as a whole");
-    const char *text =
-        json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
-    return text ? lt_word(grammar, text, LT_RETURN) : LT_GRAMMAR_FAIL_MEMORY(grammar);
+        lt_json_as_string(value, "enum", &text, NULL, failure_of(c));
+    else if (kind == TAGGED_OBJECT)
+        (void)LT_GRAMMAR_FAIL(c->grammar, LATENS_UNSUPPORTED,
+                              "'enum' and 'const' cannot list a call's arguments as a whole");
+    else
+        text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text;
 }
 
 static lt_node_id listed_values(compiler *c, const lt_terms *terms, const lt_limits *limits, rule_kind kind) {
     const json_object *source = NULL;
-    for (int i = 0; i < terms->count && !lt_listed_count(source); i++)
-        source = terms->items[i];
-    lt_node_id any = LT_DEAD;
-    for (size_t i = 0; i < lt_listed_count(source) && !failed(c); i++) {
+    size_t others = 0; /* listed values that each is compared with */
+    for (int i = 0; i < terms->count; i++) {
+        if (lt_listed_count(source))
+            others += lt_listed_count(terms->items[i]);
+        else
+            source = terms->items[i];
+    }
+    LT_VEC(const char *) texts = {0};
+    for (size_t i = 0; i < lt_listed_count(source) && spend(c, 1 + (int)(others / 64)); i++) {
         bool allowed;
         json_object *value = lt_listed_value(source, i);
-        if (lt_check_listed(terms, limits, value, &allowed, failure_of(c)) == LATENS_OK && allowed)
-            any = lt_either(c->grammar, any, literal(c, value, kind));
+        if (lt_check_listed(terms, limits, value, &allowed, failure_of(c)) != LATENS_OK || !allowed)
+            continue;
+        const char *text = spelling_of(c, value, kind);
+        if (!text || !LT_VEC_PUSH(&texts, text))
+            (void)LT_GRAMMAR_FAIL_MEMORY(c->grammar);
     }
+    lt_node_id close = lt_markup(c->grammar, kind == BARE_STRING ? c->tags->value_close : "", LT_RETURN);
+    lt_node_id any = lt_one_text(c->grammar, texts.items, texts.count, close);
+    free(texts.items);
     return any;
 }
 
@@ -357,9 +376,8 @@ static void add_implied_terms(compiler *c, lt_terms *terms, const json_object *s
 
 /* Each term is expanded in two stages: its references and its `anyOf`, then its `oneOf`. */
 static lt_node_id expand(compiler *c, lt_terms terms, int stage, rule_kind kind) {
-    if (failed(c) || ++c->expansions > MAX_EXPANSIONS)
-        return LT_GRAMMAR_FAIL(c->grammar, LATENS_INVALID,
-                               "the schema has too many combinations of alternatives");
+    if (!spend(c, 1 + terms.count))
+        return LT_DEAD;
     const json_object *alternatives = NULL;
     for (; !alternatives && stage < 2 * terms.count; stage++) {
         const json_object *schema = terms.items[stage / 2];
@@ -375,7 +393,7 @@ static lt_node_id expand(compiler *c, lt_terms terms, int stage, rule_kind kind)
     if (!alternatives)
         return value(c, &terms, kind);
     lt_node_id any = LT_DEAD;
-    for (size_t i = 0; i < lt_item_count(alternatives); i++) {
+    for (size_t i = 0; i < lt_item_count(alternatives) && !failed(c); i++) {
         lt_terms chosen = terms;
         add_term(c, &chosen, json_object_array_get_idx(alternatives, i));
         any = lt_either(c->grammar, any, expand(c, chosen, stage, kind));

@@ -111,6 +111,34 @@ lt_node_id lt_any_characters(lt_grammar *grammar, lt_lengths lengths, lt_spellin
     return lt_repeat(grammar, *rule, lengths.least, lengths.most, next);
 }
 
+static int by_text(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+/* The texts are sorted, and have their first `known` bytes in common. */
+static lt_node_id branch(lt_grammar *grammar, const char **texts, size_t count, size_t known,
+                         lt_node_id next) {
+    size_t common = known;
+    while (texts[0][common] && texts[0][common] == texts[count - 1][common])
+        common++;
+    lt_node_id any = LT_DEAD;
+    for (size_t first = 0, end = 0; first < count && !grammar->failure.status; first = end) {
+        while (end < count && texts[end][common] == texts[first][common])
+            end++;
+        any = lt_either(grammar, any,
+                        texts[first][common] ? branch(grammar, texts + first, end - first, common, next)
+                                             : next);
+    }
+    return lt_text(grammar, texts[0] + known, common - known, any);
+}
+
+lt_node_id lt_one_text(lt_grammar *grammar, const char **texts, size_t count, lt_node_id next) {
+    if (!count)
+        return LT_DEAD;
+    qsort(texts, count, sizeof *texts, by_text);
+    return branch(grammar, texts, count, 0, next);
+}
+
 /* Other keys. One follows the known keys for a while, then ends where none does or takes another character.
  */
 
@@ -151,10 +179,6 @@ static lt_node_id part_from_keys(const key_search *s, const char **keys, size_t 
     }
     return lt_either(grammar, any,
                      key_character(s, (lt_code_range){unused, LT_LAST_CODE_POINT}, s->free_rest));
-}
-
-static int by_text(const void *left, const void *right) {
-    return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
 lt_node_id lt_other_key(lt_grammar *grammar, const char **keys, size_t count, lt_spelling spelling,

@@ -94,6 +94,7 @@ static bool arrange(lt_token_index *index, spelled *list, size_t count) {
     trie_writer plain = {&index->plain}, others = {&index->others};
     qsort(list, count, sizeof *list, by_bytes);
     for (size_t i = 0; i < count; i++) {
+        index->longest = LT_MAX(index->longest, list[i].length);
         size_t characters = plain_characters(&list[i]);
         if (!add_token(characters ? &plain : &others, &list[i]))
             return false;

@@ -23,7 +23,8 @@ typedef LT_VEC(lt_trie_node) lt_trie; /* in preorder, without the root */
 
 typedef struct lt_token_index {
     const latens_tokenizer *tokenizer;
-    size_t words; /* in a mask */
+    size_t words;    /* in a mask */
+    int32_t longest; /* bytes of a token */
     lt_trie plain, others;
     uint32_t *plain_up_to; /* [LT_MAX_PLAIN_CHARACTERS + 1][words], by characters */
     uint32_t *ends;        /* [words]: the tokens that end a reply, which are in neither trie */
