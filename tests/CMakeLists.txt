@@ -33,6 +33,18 @@ foreach(source ${drivers})
   set_target_properties(${name} PROPERTIES BUILD_RPATH $ORIGIN/..)
 endforeach()
 
+# The fuzz targets, for a short seeded pass and for libFuzzer. The request's needs the server's routes.
+file(GLOB routes CONFIGURE_DEPENDS ../src/server/api_*.c ../src/server/route_*.c)
+add_library(fuzz_targets STATIC
+  fuzz/targets.c unit/scratch_folder.c ${routes} ../src/server/openai.c ../src/server/transcript.c)
+target_link_libraries(fuzz_targets PUBLIC latens ${CMOCKA_LIBRARY})
+target_compile_definitions(fuzz_targets PUBLIC FUZZ_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/fuzz")
+add_executable(test_fuzz fuzz/test_fuzz.c)
+target_link_libraries(test_fuzz PRIVATE fuzz_targets)
+add_test(NAME test_fuzz COMMAND test_fuzz)
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.c)
+target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
+
 # On the GPU the definitions take most of the time, so the cases are shared out.
 foreach(shard RANGE 7)
   add_test(NAME test_kernels_cuda_${shard} COMMAND test_kernels --device cuda --shard ${shard}/8)
