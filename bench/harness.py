@@ -1,6 +1,7 @@
 """What the benchmark scripts share: their command line, and running the program or its server."""
 
 import argparse
+import http.client
 import json
 import os
 import random
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 Json = dict[str, Any]
+ANY_VOCABULARY = range(10, 250)  # token ids that every model has
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -68,7 +70,7 @@ def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
 def completion_request(input_len: int, output_len: int) -> bytes:
     """Samples as `latens bench latency` does, from a prompt that shares no prefix with another."""
     body = {
-        "prompt": [random.randrange(10, 250) for _ in range(input_len)],  # ids of any vocabulary
+        "prompt": random.choices(ANY_VOCABULARY, k=input_len),
         "cache_salt": str(random.getrandbits(64)),
         "max_tokens": output_len,
         "ignore_eos": True,
@@ -79,8 +81,12 @@ def completion_request(input_len: int, output_len: int) -> bytes:
         "repetition_penalty": 1,
         "stream": True,
     }
+    return encode_request("/v1/completions", body)
+
+
+def encode_request(path: str, body: Json) -> bytes:
     content = json.dumps(body)
-    head = "POST /v1/completions HTTP/1.1\r\nHost: bench\r\nConnection: close\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: bench\r\nConnection: close\r\n"
     return f"{head}Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
 
 
@@ -111,6 +117,19 @@ class Server:
     def __exit__(self, *_: object) -> None:
         os.kill(self.process.pid, signal.SIGTERM)
         self.peak_bytes = wait_for_peak_bytes(self.process)
+
+    def request(self, path: str, body: Json | bytes | None = None) -> http.client.HTTPResponse:
+        """A POST, or a GET without a body. Closing the reply closes its connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, content, {"Connection": "close"})
+        return connection.getresponse()
+
+    def metrics(self) -> dict[str, float]:
+        """By name. Of samples that differ only in their labels, the last."""
+        with self.request("/metrics") as reply:
+            samples = re.findall(r"^([\w:]+)\{.*\} (\S+)$", reply.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in samples}
 
     def time_streams(self, streams: int, input_len: int, output_len: int) -> float:
         """Seconds from the first request to the end of the last reply. Nothing is parsed meanwhile."""

@@ -28,6 +28,34 @@ def measure(script, build_dir, folder, *arguments):
     return result.stdout, json.loads(path.read_text())
 
 
+NGRAM = ["--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 2})]
+
+
+def test_a_short_soak(build_dir, toy_checkpoint, tmp_path):
+    flags = [*toy_model.FLAGS, *NGRAM, "--max-model-len", 1024, "--kv-cache-memory-bytes", "1M"]
+    path = tmp_path / "results.json"
+    run("soak.py", build_dir / "latens", toy_checkpoint, "--seconds", 1, "--output-json", path, *flags)
+    results = json.loads(path.read_text())  # a second says nothing about memory
+    assert (results["wrong"], results["pages_in_use"], results["exit_status"]) == (0, 0, 0)
+    assert results["answers"] and results["disconnects"] and results["refusals"]
+
+
+def test_live_replay_counts_hits(build_dir, toy_checkpoint, tmp_path):
+    trace, path = tmp_path / "trace.json", tmp_path / "results.json"
+    requests = [{"hash_ids": ids, "out": 9} for ids in ([1, 2], [1, 2, 3], [1, 4], [1, 4])]
+    trace.write_text(json.dumps({"block_size": 64, "requests": requests}))
+    arguments = ["--trace", trace, trace, "--shrink", 2, "--output-json", path, *toy_model.FLAGS, *NGRAM]
+    result = run("live_replay.py", build_dir / "latens", toy_checkpoint, *arguments)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(path.read_text())
+    assert results["hit_rate"] == results["ideal_hit_rate"] == (64 + 32 + 63) / (9 * 32)
+
+
+def test_mask_times(build_dir, toy_checkpoint):
+    result = run("masks.py", build_dir / "tests" / "constraint_driver", toy_checkpoint)
+    assert result.returncode == 0 and "json_object" in result.stdout, result.stderr
+
+
 def test_recorded_peers_are_marked_in_the_table_and_the_plot(build_dir, tmp_path):
     shapes, plot = tmp_path / "shapes.tsv", tmp_path / "plot.svg"
     rows = [

@@ -1,7 +1,9 @@
 """A real instruction model, fetched from the Hub as a user would."""
 
+import inspect
 import json
 import subprocess
+import textwrap
 
 import pytest
 
@@ -42,6 +44,26 @@ def test_greedy_output_equals_transformers(serve):
             assert reply["choices"][0]["message"]["content"] == tokenizer.decode(
                 expected, skip_special_tokens=True
             )
+
+
+@pytest.mark.device
+def test_log_likelihood_equals_transformers(serve):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
+    text = inspect.getsource(textwrap)[:2400]
+    with serve(NAME, "--max-num-batched-tokens", 256) as server:
+        (choice,) = server.complete(text, max_tokens=0, echo=True, logprobs=0, return_token_ids=True)[
+            "choices"
+        ]
+    tokens = torch.tensor(choice["prompt_token_ids"])
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)(tokens[None]).logits[0]
+    expected = -torch.nn.functional.cross_entropy(logits[:-1], tokens[1:], reduction="none")
+    errors = (torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - expected).abs()
+    print(f"{len(errors)} tokens: mean error {errors.mean():.2g}, largest {errors.max():.2g} nats")
+    assert len(errors) > 512 and errors.max() < 0.002
 
 
 def test_run_streams_an_answer(build_dir):
