@@ -16,6 +16,8 @@
 constexpr unsigned FIELD = 1 << 10, PART_WRITTEN = 1, BLOCK_LEFT = FIELD, BLOCK_GAVE_UP = FIELD * FIELD;
 constexpr int PATIENCE = 1000; /* polls, of about half a microsecond each */
 
+enum duty { NO_FRACTION, OWN_FRACTION, ALL_FRACTIONS };
+
 LT_DEVICE void announce_part(unsigned *counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "n"(PART_WRITTEN) : "memory");
 }
@@ -26,17 +28,28 @@ LT_DEVICE unsigned poll(const unsigned *counter) {
     return count;
 }
 
-/* Returns how many fractions to merge: none, its own, or all. A block that gives up looks once more, so the
- * last block sees the mark of every one that really left. */
-LT_DEVICE int wait_for_parts(unsigned *counter, const continued_unit &unit) {
+/* A block that gives up looks once more, so the last block sees the mark of every one that really left. */
+LT_DEVICE duty wait_for_parts(unsigned *counter, const continued_unit &unit) {
     bool last = unit.own_part == unit.parts - 1;
     for (int polls = 0; last || polls <= PATIENCE; polls += !last) {
         if (!last && polls == PATIENCE)
             atomicAdd(counter, BLOCK_GAVE_UP);
         if (unsigned count = poll(counter); count % FIELD == unit.parts)
-            return last && count >= BLOCK_GAVE_UP ? unit.parts - 1 : 1;
+            return last && count >= BLOCK_GAVE_UP ? ALL_FRACTIONS : OWN_FRACTION;
     }
-    return 0;
+    return NO_FRACTION;
+}
+
+/* The whole block waits while `polling`, the first lane of one warp, does. Returns how many fractions to
+ * merge. The duty travels in the barrier, as a count of lanes. */
+LT_DEVICE int await_fractions(unsigned *counter, const continued_unit &unit, bool polling) {
+    int own = NO_FRACTION;
+    if (polling) {
+        own = wait_for_parts(counter, unit);
+        asm volatile("fence.proxy.async.global;" ::: "memory");
+    }
+    own = __syncthreads_count(threadIdx.x % LT_WARP < lt_uniform(own));
+    return own == ALL_FRACTIONS ? unit.parts - 1 : own == OWN_FRACTION;
 }
 
 /* Merging a fraction. A vector is 8 columns of a row: 16 bytes. */
@@ -67,7 +80,6 @@ struct merge_space {
     float lse[THREADS];                                          /* [rows][parts], in powers of two */
     int largest_lse[BLOCK_ROWS];                                 /* of each row, as ordered_bits */
     uint4 *outputs[BLOCK_ROWS];
-    int fractions; /* how many this block merges */
 };
 
 /* Between a float's bits and an integer of the same order, either way. */
@@ -226,13 +238,9 @@ LT_DEVICE void merge_splits(const paged_call &call, const split_units &splits, m
     fraction own = splits.own;
     sources from = prepare_fetch(call, unit, own, space);
     bool polling = leads_warp(1);
-    if (polling) {
-        space.fractions = wait_for_parts(counter, unit);
-        asm volatile("fence.proxy.async.global;" ::: "memory");
-    }
-    __syncthreads();
+    int fractions = await_fractions(counter, unit, polling);
     unsigned count = polling ? atomicAdd(counter, BLOCK_LEFT) : 0;
-    for (int done = 0; done < space.fractions; done++) {
+    for (int done = 0; done < fractions; done++) {
         if (done)
             take_over_fraction(call, unit, done, space, &own, &from);
         fetch(from, unit.parts, own, space, copied, done % 2);

@@ -45,22 +45,11 @@ LT_DEVICE void start_scores(paged_shared &shared, int stage, const query_registe
     lt_wgmma_commit();
 }
 
-LT_DEVICE void store_weights(paged_shared &shared, int stage, const float (&weights)[TILE_KEYS / 2],
-                             const float (&factors)[2]) {
+/* Where the weights of row lt_addressed_row() go: in place of a key's rotated columns. */
+LT_DEVICE uint32_t weights_line(const paged_shared &shared, int stage) {
     int row = lt_addressed_row();
-    uint32_t to = lt_swizzle(stage_address(shared, stage) + ROPE_OFFSET + row / LT_ATOM_ROWS * BAND_BYTES +
-                             row % LT_ATOM_ROWS * LT_LINE_BYTES + lt_addressed_byte());
-#pragma unroll
-    for (int step = 0; step < TILE_KEYS / 16; step++) {
-        uint32_t packed[4];
-        lt_pack_weights(packed, weights, step);
-        lt_store_matrices(to ^ 32 * step, packed);
-    }
-    if (threadIdx.x % 4 == 0) {
-        shared.factors[stage][lt_own_row()] = factors[0];
-        shared.factors[stage][lt_own_row() + 8] = factors[1];
-    }
-    lt_fence_async();
+    return stage_address(shared, stage) + ROPE_OFFSET + row / LT_ATOM_ROWS * BAND_BYTES +
+           row % LT_ATOM_ROWS * LT_LINE_BYTES;
 }
 
 /* Dividing the last tile's weights and factors by the total leaves the summers with the finished output. */
@@ -124,7 +113,7 @@ LT_DEVICE void score_piece(const paged_call &call, paged_shared &shared, stage_r
         if (tiles == 1)
             normalise(softmax, scores, factors, lse);
         lt_named_sync(SCORER_BARRIER, LT_WARPGROUP); /* no warp still reads the rotated columns */
-        store_weights(shared, ring.index, scores, factors);
+        lt_store_weights(weights_line(shared, ring.index), scores, shared.factors[ring.index], factors);
         held = ring.index;
         ring.advance();
     }
