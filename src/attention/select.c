@@ -57,7 +57,7 @@ void lt_select(lt_exec exec, const lt_attention_step *step, const lt_indexer *in
     int32_t *positions = lt_take_rows(&exec, batch->tokens, selection->k, LT_F32).data;
     lt_rows scores = {lt_scratch_take(&exec, bytes), LT_F32,
                       score_stride(limits->shard, longest_context(step, indexer, keys.page_size))};
-    int tile = (int)LT_MIN(bytes / sizeof(float) / (size_t)scores.stride,
+    int tile = (int)LT_MIN(bytes / sizeof(float) / (size_t)LT_MAX(scores.stride, 1),
                            (size_t)elected_at_once(limits, selection->k));
 
     step->kernels->transform(

@@ -46,7 +46,8 @@ struct latens_engine {
     latens_error failure;
 };
 
-/* The loop's thread. It runs until `stopping`, or until a failure, which ends every job with that error. */
-void *lt_engine_loop(void *engine);
+/* The loop's thread, whose argument is the engine. It runs until `stopping`, or until a failure, which ends
+ * every job with that error. */
+void *lt_engine_loop(void *argument);
 
 #endif

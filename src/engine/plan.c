@@ -263,11 +263,13 @@ lt_drafter_traits lt_blueprint_drafter(const lt_blueprint *blueprint, const late
     const lt_draft_options *draft = &options->draft;
     if (draft->method == LT_DRAFT_NGRAM)
         return (lt_drafter_traits){draft->lookup_min, draft->lookup_max};
+    const lt_model *drafter = blueprint->drafter;
+    if (!drafter)
+        return (lt_drafter_traits){0};
+    if (drafter->settings.role == LT_MTP_LAYER)
+        return (lt_drafter_traits){.repeats_token = drafter->hidden_entry < 0};
     size_t first = blueprint->model->registry.entries.count;
-    return (lt_drafter_traits){.has_states = draft->method == LT_DRAFT_MODEL &&
-                                             lt_registry_has_states(&blueprint->drafter->registry, first),
-                               .repeats_token =
-                                   draft->method == LT_DRAFT_MTP && blueprint->drafter->hidden_entry < 0};
+    return (lt_drafter_traits){.has_states = lt_registry_has_states(&drafter->registry, first)};
 }
 
 static latens_status plan_model(lt_blueprint *blueprint, const latens_options *options, latens_error *error) {

@@ -24,9 +24,8 @@ static lt_weight load_mtp_table(const lt_builder *builder, bool own, const char 
     return own ? lt_load_matrix(builder->loader, vocab_table(builder->model), "%s", name) : targets;
 }
 
-static void add_mtp_ends(const lt_builder *builder) {
+static void add_mtp_ends(const lt_builder *builder, const lt_model *target) {
     lt_model *model = builder->model;
-    const lt_model *target = model->settings.drafts_for;
     bool has_embedding = model->settings.layout.stages == 1 || builder->spec->tied_embeddings;
     model->embedding = load_mtp_table(builder, model->own_embedding, MTP_EMBEDDING,
                                       has_embedding ? target->embedding : model->embedding);
@@ -42,8 +41,9 @@ static void add_layer(const lt_builder *builder) {
         [LT_MIXER_GQA] = lt_add_gqa, [LT_MIXER_MLA] = lt_add_mla, [LT_MIXER_KDA] = lt_add_kda};
     lt_loader *loader = builder->loader;
     snprintf(loader->prefix, sizeof loader->prefix, "model.layers.%d.", builder->layer);
-    if (builder->model->settings.role == LT_MTP_LAYER)
-        add_mtp_ends(builder);
+    const lt_model_settings *settings = &builder->model->settings;
+    if (settings->drafts_for && settings->role == LT_MTP_LAYER)
+        add_mtp_ends(builder, settings->drafts_for);
     lt_add_stream_mixer(builder, "hc_attn_layer.hc_pre.hc", true);
     add_mixer[builder->spec->mixers[builder->layer]](builder);
     lt_add_stream_mixer(builder, "hc_mlp_layer.hc_pre.hc", true);

@@ -216,8 +216,8 @@ bool lt_couriers_inquire(lt_couriers *couriers, lt_inquiry *inquiry) {
 void lt_inquiry_destroy(lt_inquiry *inquiry) {
     if (!inquiry)
         return;
-    free(inquiry->tokens.items);
-    free(inquiry->chain.items);
+    free(inquiry->tokens);
+    free(inquiry->chain);
     free(inquiry);
 }
 

@@ -29,8 +29,8 @@ latens_status lt_couriers_dispatch(lt_couriers *couriers, const lt_pool_orders *
 
 /* What does the store have of a sequence? */
 typedef struct lt_inquiry {
-    LT_VEC(int32_t) tokens;
-    LT_VEC(lt_key) chain;
+    int32_t *tokens; /* its own copies */
+    lt_key *chain;
     int32_t from, limit; /* as in lt_search */
     double deadline;
     void *asker; /* the caller's */

@@ -197,7 +197,7 @@ static latens_status probe(void *tier, const lt_parcel *parcels, int count, bool
 /* What the device has already only gets a glance, since every turn of a conversation waits for this. */
 latens_status lt_answer_inquiry(lt_errand_runner *runner, lt_inquiry *inquiry, latens_error *error) {
     store_tier tier = {runner, inquiry->deadline};
-    lt_search known = {{inquiry->tokens.items, inquiry->chain.items}, 0, inquiry->from, false, glance, &tier};
+    lt_search known = {{inquiry->tokens, inquiry->chain}, 0, inquiry->from, false, glance, &tier};
     lt_search rest = {known.sequence, inquiry->from,
                       inquiry->limit, runner->frames->geometry.frames_per_state > 0,
                       probe,          &tier};

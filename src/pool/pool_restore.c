@@ -48,9 +48,11 @@ static bool ask(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
     int32_t limit = pool->settings.loads ? search_limit(pool, wish) : wish->from;
     claim->deadline = lt_now() + pool->settings.timeout;
     *inquiry = (lt_inquiry){.from = wish->from, .limit = limit, .deadline = claim->deadline, .asker = claim};
-    if (LT_VEC_RESERVE(&inquiry->tokens, limit + 1) && LT_VEC_RESERVE(&inquiry->chain, claim->chain.count)) {
-        memcpy(inquiry->tokens.items, wish->tokens, (size_t)limit * sizeof *wish->tokens);
-        memcpy(inquiry->chain.items, claim->chain.items, claim->chain.count * sizeof(lt_key));
+    inquiry->tokens = malloc(((size_t)limit + 1) * sizeof *inquiry->tokens);
+    inquiry->chain = malloc(claim->chain.count * sizeof *inquiry->chain);
+    if (inquiry->tokens && inquiry->chain) {
+        memcpy(inquiry->tokens, wish->tokens, (size_t)limit * sizeof *wish->tokens);
+        memcpy(inquiry->chain, claim->chain.items, claim->chain.count * sizeof(lt_key));
         claim->inquiry = lt_couriers_inquire(pool->settings.couriers, inquiry) ? inquiry : NULL;
     }
     if (!claim->inquiry)

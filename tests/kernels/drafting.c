@@ -40,7 +40,7 @@ static lt_rows make_logits(rig *r, int rows, int vocab) {
     lt_rows logits = rig_input(r, rows, vocab, LT_F32, 1);
     for (int row = 0; row < rows; row++)
         for (int token = 0; token < 2; token++)
-            ((float *)rig_host(r, lt_row(logits, row)))[token * (vocab - 1)] += 2 + logf((float)vocab);
+            ((float *)rig_host(r, lt_row(logits, row)))[token ? vocab - 1 : 0] += 2 + logf((float)vocab);
     return logits;
 }
 

@@ -50,10 +50,9 @@ static lt_flash_result final_result(const lt_flash *flash, const lt_flash_block 
                              flash->lse ? flash->lse + t * flash->heads + head : NULL};
 }
 
-static lt_flash_result task_result(const lt_flash *flash, const task *t, int lane) {
-    lt_flash_result result = final_result(flash, &t->block, lane);
-    if (t->partial)
-        result.lse = t->partial + lane;
+/* Of a task that is one of several parts. */
+static lt_flash_result part_result(const lt_flash *flash, const task *t, int lane) {
+    lt_flash_result result = {final_result(flash, &t->block, lane).output, t->partial + lane};
     if (!t->parts)
         result.output = t->partial + t->block.lanes + (int64_t)lane * flash->value_dim;
     return result;
@@ -65,7 +64,7 @@ static void attend_task(const void *shared, int index, int thread) {
     const task *t = &p->tasks[p->count - 1 - index];
     lt_flash_result results[FLASH_MAX_LANES];
     for (int lane = 0; lane < t->block.lanes; lane++)
-        results[lane] = task_result(p->flash, t, lane);
+        results[lane] = t->partial ? part_result(p->flash, t, lane) : final_result(p->flash, &t->block, lane);
     lt_flash_attend(p->flash, &t->block, results, lt_workspace(p->workspaces, thread));
 }
 
@@ -74,11 +73,11 @@ static void merge_parts(const void *shared, int index, int thread) {
     const plan *p = shared;
     const task *first = &p->tasks[index];
     for (int lane = 0; first->parts > 1 && lane < first->block.lanes; lane++) {
-        lt_flash_result so_far = task_result(p->flash, first, lane),
+        lt_flash_result so_far = part_result(p->flash, first, lane),
                         final = final_result(p->flash, &first->block, lane);
         for (int part = 1; part < first->parts; part++)
             merge_row(part + 1 < first->parts ? so_far : final, so_far,
-                      task_result(p->flash, first + part, lane), p->flash->value_dim);
+                      part_result(p->flash, first + part, lane), p->flash->value_dim);
     }
 }
 
