@@ -29,6 +29,9 @@ static const char *const MPI_SETTINGS[][2] = {
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
     {"OMPI_MCA_mpi_yield_when_idle", "1"},
     {"OMPI_MCA_plm_rsh_agent", "false"},
+    {"OMPI_MCA_orte_execute_quiet", "1"},
+    {"PRTE_MCA_plm_ssh_agent", "false"},
+    {"PRTE_MCA_prte_execute_quiet", "1"},
     {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
 };
@@ -41,7 +44,7 @@ static latens_status make_command(cli_call *call, int ranks, char ***command, la
         return LT_FAIL(error, LATENS_IO, "cannot find this program's file: %s", strerror(errno));
     snprintf(count, sizeof count, "%d", ranks);
     snprintf(host, sizeof host, "localhost:%d", ranks);
-    const char *front[] = {"mpirun", "--quiet", "--host", host, "--bind-to", "none", "-n", count, self};
+    const char *front[] = {"mpirun", "--host", host, "--bind-to", "none", "-n", count, self};
     int words = 1 + (strchr(call->name, ' ') != NULL); /* the command's name comes before its arguments */
     char **next = *command =
         lt_arena_alloc(&call->arena, LT_COUNT(front) + (size_t)(words + call->argc) + 1, sizeof *next);
@@ -89,7 +92,7 @@ static latens_status supervise(char **command, bool drains, int *exit_status, la
     *exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     if (*exit_status == CANNOT_EXECUTE)
         return LT_FAIL(error, LATENS_NOT_FOUND, "several ranks need mpirun; install openmpi-bin");
-    if (*exit_status > 128)
+    if (*exit_status > 128 && *exit_status < 128 + SIGRTMIN)
         return LT_FAIL(error, LATENS_IO, "a rank died of signal %d (%s), so all have stopped",
                        *exit_status - 128, strsignal(*exit_status - 128));
     return LATENS_OK;
