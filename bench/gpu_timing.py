@@ -1,11 +1,13 @@
 """Times a peer's torch code as `latens bench` times kernels: one CUDA graph, from a cold L2."""
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
 
 FLUSH_BYTES = 512 << 20
+REST_SECONDS = 0.1  # lets a clock that the power limit has lowered recover
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -18,6 +20,7 @@ def replay_microseconds(work: Callable[[], object], replays: int) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
+    time.sleep(REST_SECONDS)
     graph.replay()  # the first launch also uploads it
     flush = torch.ones(FLUSH_BYTES // 4, device="cuda")
     start, end = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)

@@ -1,8 +1,9 @@
 #include "kernels/measure.h"
 
 #include <stdlib.h>
+#include <time.h>
 
-enum { PASSES = 10 };
+enum { PASSES = 10, REST_NANOSECONDS = 100000000 };
 
 /* Events, and a buffer of random bf16 values that is followed by a checksum. */
 typedef struct stopwatch {
@@ -78,6 +79,8 @@ static latens_status time_replays(stopwatch *watch, void (*queue)(void *), void 
 latens_status lt_measure_cold(lt_device *device, void (*queue)(void *work), void *work, int replays,
                               double *seconds, latens_error *error) {
     stopwatch watch;
+    if (device->kind == LT_DEVICE_CUDA)
+        nanosleep(&(struct timespec){.tv_nsec = REST_NANOSECONDS}, NULL);
     latens_status status = stopwatch_open(&watch, device, 512 * LT_MIB, error);
     if (status == LATENS_OK)
         status = time_replays(&watch, queue, work, true, replays, error);

@@ -7,7 +7,8 @@
 enum { LT_MAX_REPLAYS = 1000 };
 
 /* The median time of what `queue` queues, replayed as a graph where the device has them, each time after its
- * caches were flushed. */
+ * caches were flushed. A GPU rests first, because a clock lowered by its power limit would carry over from
+ * the measurement before. */
 latens_status lt_measure_cold(lt_device *device, void (*queue)(void *work), void *work, int replays,
                               double *seconds, latens_error *error);
 
