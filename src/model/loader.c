@@ -228,7 +228,10 @@ static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const s
     bool in_place = loader->weights && loader->target.kind == LT_DEVICE_CPU &&
                     weight.dtype == matrix->dtype && lt_stored_is_contiguous(matrix);
     loader->bytes += in_place ? lt_weight_bytes(weight) : 0;
-    weight.data = in_place ? lt_stored_row(matrix, 0) : copy_matrix(loader, from, weight.dtype).data;
+    if (!in_place)
+        weight.data = copy_matrix(loader, from, weight.dtype).data;
+    else if (loader->device) /* a pass that only checks yields no data, here as on a GPU */
+        weight.data = lt_stored_row(matrix, 0);
     return weight;
 }
 

@@ -86,7 +86,9 @@ static void add_part(lt_model *model, lt_loader *loader, int layer, void (*add)(
     checker.tensors = checker.scales = (lt_region){0};
     int block_count = model->block_count;
     uint64_t sparse_bytes = model->sparse_bytes;
+    lt_weight embedding = model->embedding; /* a tied head asks for it again */
     add(&(lt_builder){model, &model->spec, &checker, layer});
+    model->embedding = embedding;
     model->block_count = block_count;
     model->sparse_bytes = sparse_bytes;
     loader->failure = checker.failure;
