@@ -4,8 +4,9 @@
  *     latens serve -tp 2  ->  mpirun  ->  latens serve -tp 2    rank 0: schedules and serves
  *                                     ->  latens serve -tp 2    rank 1: follows
  *
- * mpirun answers SIGINT and SIGTERM by killing its ranks, but hands SIGUSR1 to them. So SIGUSR1 stands for
- * Ctrl-C, and a SIGTERM that reaches a rank means that the job is over. */
+ * mpirun answers SIGINT and SIGTERM by killing its ranks. So SIGUSR1 to rank 0 stands for Ctrl-C, and a
+ * SIGTERM that reaches a rank means that the job is over. Not every mpirun passes SIGUSR1 on (Ubuntu 24.04's
+ * was seen to drop it), so rank 0 makes its process known with a SIGURG, and is signalled directly. */
 #include "cli/cli.h"
 
 #include "comm/world.h"
@@ -36,6 +37,8 @@ static const char *const MPI_SETTINGS[][2] = {
     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
 };
 
+static const char SUPERVISOR_VARIABLE[] = "LATENS_SUPERVISOR_PID";
+
 enum { CANNOT_EXECUTE = 127 };
 
 static latens_status make_command(cli_call *call, int ranks, char ***command, latens_error *error) {
@@ -62,6 +65,9 @@ static latens_status make_command(cli_call *call, int ranks, char ***command, la
 static _Noreturn void become_mpirun(char **command, sigset_t mask, pid_t parent) {
     for (size_t i = 0; i < LT_COUNT(MPI_SETTINGS); i++)
         setenv(MPI_SETTINGS[i][0], MPI_SETTINGS[i][1], false);
+    char supervisor[16];
+    snprintf(supervisor, sizeof supervisor, "%d", (int)parent);
+    setenv(SUPERVISOR_VARIABLE, supervisor, true);
     sigaddset(&mask, SIGINT);
     sigprocmask(SIG_SETMASK, &mask, NULL);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
@@ -76,18 +82,24 @@ static latens_status supervise(char **command, bool drains, int *exit_status, la
     sigaddset(&watched, SIGINT);
     sigaddset(&watched, SIGTERM);
     sigaddset(&watched, SIGCHLD);
+    sigaddset(&watched, SIGURG);
     signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &watched, &before);
-    pid_t parent = getpid(), child = fork();
+    pid_t parent = getpid(), first_rank = 0, child = fork();
     if (child == 0)
         become_mpirun(command, before, parent);
     if (child < 0)
         return LT_FAIL(error, LATENS_IO, "cannot start mpirun: %s", strerror(errno));
     int status = 0;
     while (waitpid(child, &status, WNOHANG) == 0) {
-        int number = sigwaitinfo(&watched, NULL);
-        if (number == SIGINT || number == SIGTERM)
-            kill(child, number == SIGINT || drains ? SIGUSR1 : SIGTERM);
+        siginfo_t sender;
+        int number = sigwaitinfo(&watched, &sender);
+        if (number == SIGURG && !first_rank)
+            first_rank = sender.si_pid;
+        else if (first_rank && (number == SIGINT || (number == SIGTERM && drains)))
+            kill(first_rank, SIGUSR1);
+        else if (number == SIGINT || number == SIGTERM)
+            kill(child, SIGTERM);
     }
     *exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     if (*exit_status == CANNOT_EXECUTE)
@@ -112,6 +124,13 @@ static void interrupt(int number) {
     kill(getpid(), SIGINT);
 }
 
+static void greet_supervisor(void) {
+    const char *text = getenv(SUPERVISOR_VARIABLE);
+    pid_t supervisor = text ? (pid_t)strtol(text, NULL, 10) : 0;
+    if (supervisor > 0)
+        kill(supervisor, SIGURG);
+}
+
 latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, latens_error *error) {
     int rank = latens_launched_rank(), exit_status = EXIT_SUCCESS;
     if (latens_options_ranks(call->options) == 1 && rank >= 0)
@@ -122,8 +141,10 @@ latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, la
         return LATENS_OK;
     if (rank >= 0)
         signal(SIGUSR1, rank == 0 ? interrupt : SIG_IGN);
-    if (rank == 0)
+    if (rank == 0) {
+        greet_supervisor();
         return LATENS_OK;
+    }
     LT_TRY(rank > 0 ? latens_engine_follow(model, call->options, error)
                     : launch(call, model, drains, &exit_status, error));
     exit(exit_status);

@@ -129,7 +129,8 @@ def test_run_prints_the_same_answer(build_dir, oracle):
 @pytest.fixture
 def job(build_dir, oracle):
     flags = ["-tp", 2, "-pp", 2, "--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "64M"]
-    server = Server(build_dir, oracle / "qwen2", *flags)
+    deaf = {"OMPI_MCA_ess_base_forward_signals": "none"}  # some builds of mpirun pass no signal on
+    server = Server(build_dir, oracle / "qwen2", *flags, env=deaf)
     mpirun, ranks = job_of(server)
     yield server, mpirun, ranks
     server.close()
