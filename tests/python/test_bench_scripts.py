@@ -160,3 +160,9 @@ def test_loglikelihood_weighs_documents_by_their_tokens(serve_toy, tmp_path):
     assert results["tokens"] == len(scores)
     assert abs(results["nats_per_token"] - sum(scores) / len(scores)) < 1e-4
     assert refused.returncode == 1 and "answered 400" in refused.stderr and not refused.stdout
+
+
+def test_copying_compares_the_texts(build_dir, toy_checkpoint, tmp_path):
+    arguments = [toy_checkpoint, "--output-len", 8, *toy_model.FLAGS, "--max-model-len", 2048]
+    _, results = measure("copying.py", build_dir, tmp_path, *arguments)
+    assert results["same_text"] and results["plain"] > 0 and results["ngram"] > 0
