@@ -149,3 +149,11 @@ def test_a_hybrid_model_comes_near_the_ideal_on_any_ranks(bench, data_dir, kimi_
     assert one["hit_rate"] >= target * one["ideal_hit_rate"]
     assert one["missed_no_state_tokens"] > 0
     assert one == eight
+
+
+def test_drafting_costs_a_hybrid_model_at_most_a_token_a_request(bench, data_dir, kimi_linear):
+    flags = ["--model", kimi_linear, "--trace", *sorted((data_dir / "traces").glob("agent/*.json"))]
+    drafting = ["--hf-overrides", '{"num_nextn_predict_layers": 1}']
+    drafting += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
+    plain, drafted = bench("replay", *flags), bench("replay", *flags, *drafting)
+    assert 0 <= plain["hit_tokens"] - drafted["hit_tokens"] <= plain["requests"]
