@@ -26,6 +26,7 @@ typedef struct lane {
 struct lt_runner {
     lt_device *device;
     const lt_model *model, *drafter; /* the second only on the stage where it runs */
+    bool has_drafter;                /* on any stage */
     lt_step_limits limits;
     workspace_layout layout;
     char *workspace;
@@ -217,6 +218,7 @@ latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_mod
         .device = device,
         .model = model,
         .drafter = running_here(drafter),
+        .has_drafter = drafter != NULL,
         .limits = *limits,
         .layout = lay_out_workspace(model, running_here(drafter), geometry, limits),
         .forward = {.kernels = kernels,
@@ -370,11 +372,12 @@ static void run_model(const lt_runner *runner, const lt_step *step, const lt_inp
 }
 
 /* A step of decodes that all bring as many guesses has a graph for its exact size, captured when that size
- * first comes up. Padding a batch instead would send the padding through experts that no real token needs. */
+ * first comes up. Padding a batch instead would send the padding through experts that no real token needs.
+ * All ranks must decide alike, since NCCL needs both ends of a transfer captured together. */
 static lt_graph **graph_of(const lt_runner *runner, const lt_step *step) {
     size_t sequences = step->sequences.count;
     int guesses = step->sequences.items[0].guesses;
-    if (!runner->graphs || runner->forward.restored || (runner->drafter && step->plans.count < sequences))
+    if (!runner->graphs || runner->forward.restored || (runner->has_drafter && step->plans.count < sequences))
         return NULL;
     for (size_t s = 0; s < sequences; s++)
         if (step->sequences.items[s].guesses != guesses || step->sequences.items[s].count != 1 + guesses)
