@@ -50,14 +50,17 @@ static bool ask(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
     *inquiry = (lt_inquiry){.from = wish->from, .limit = limit, .deadline = claim->deadline, .asker = claim};
     inquiry->tokens = malloc(((size_t)limit + 1) * sizeof *inquiry->tokens);
     inquiry->chain = malloc(claim->chain.count * sizeof *inquiry->chain);
-    if (inquiry->tokens && inquiry->chain) {
+    bool asked = inquiry->tokens && inquiry->chain;
+    if (asked) {
         memcpy(inquiry->tokens, wish->tokens, (size_t)limit * sizeof *wish->tokens);
         memcpy(inquiry->chain, claim->chain.items, claim->chain.count * sizeof(lt_key));
-        claim->inquiry = lt_couriers_inquire(pool->settings.couriers, inquiry) ? inquiry : NULL;
+        asked = lt_couriers_inquire(pool->settings.couriers, inquiry);
     }
-    if (!claim->inquiry)
+    if (asked)
+        claim->inquiry = inquiry;
+    else
         lt_inquiry_destroy(inquiry);
-    return claim->inquiry != NULL;
+    return asked;
 }
 
 static bool pin(lt_pool *pool, lt_claim *claim, lt_parcel parcel, bool may_load) {

@@ -15,7 +15,7 @@
 static const float values[6] = {1, -2, 3, 0.5f, 5, 6};
 static const char header[] =
     "{" ENTRY("b", "F32", "[2,2]", 0, 16) ",\"__metadata__\":{\"format\":\"pt\"}," ENTRY(
-        "a", "BF16", "[2]", 16, 20) "," ENTRY("none", "F16", "[0,4]", 16, 16) "," ENTRY("q", "F8_E4M3", "[4]",
+        "a", "BF16", "[2]", 16, 20) "," ENTRY("none", "F16", "[0,4]", 16, 16) "," ENTRY("q", "F8_E5M2", "[4]",
                                                                                         20, 24) "}";
 
 /* The payload is the first bytes of `values`, and starts `misalignment` bytes past a multiple of 8. */
@@ -69,7 +69,7 @@ static void lookups_name_file_and_tensor(void **state) {
     assert_int_equal(lt_weights_require(weights, "b", 2, (int64_t[]){2, 3}, &tensor, &error), LATENS_INVALID);
     assert_true(lt_weights_has(weights, "q"));
     assert_int_equal(lt_weights_find(weights, "q", &tensor, &error), LATENS_UNSUPPORTED);
-    assert_message_has(&error, "model.safetensors: tensor q is stored as F8_E4M3");
+    assert_message_has(&error, "model.safetensors: tensor q is stored as F8_E5M2");
     assert_int_equal(lt_weights_find(weights, "c", &tensor, &error), LATENS_NOT_FOUND);
     assert_message_has(&error, "model.safetensors has no tensor c");
     lt_weights_close(weights);
