@@ -10,7 +10,7 @@ PROMPT ?= Explain in two sentences what a cache is.
 
 VENV := .venv
 SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
-PYTEST = $(VENV)/bin/pytest -q --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+PYTEST = $(VENV)/bin/pytest -q tests/python --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
 .PHONY: all deps run install package wheel test test-gpu lint format clean test-programs
