@@ -13,7 +13,7 @@ SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu'
 PYTEST = $(VENV)/bin/pytest -q tests/python --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
-.PHONY: all deps run install package wheel test test-gpu lint format clean test-programs
+.PHONY: all deps run install package wheel test test-gpu lint tidy mypy format clean test-programs
 MAKEFLAGS += --no-print-directory
 
 all: deps
@@ -70,9 +70,14 @@ test-gpu: test-programs $(VENV)/installed
 lint: test-programs $(VENV)/installed
 	@scripts/install-packages lint
 	@clang-format-14 --dry-run --Werror $(SOURCES)
-	scripts/tidy $(BUILD) $(JOBS)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
+	@$(MAKE) --jobs 2 --output-sync tidy mypy
+
+tidy:
+	scripts/tidy $(BUILD) $(JOBS)
+
+mypy:
 	$(VENV)/bin/mypy
 
 format: $(VENV)/installed

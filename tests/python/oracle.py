@@ -331,7 +331,9 @@ def write(folder, name):
 
 
 if __name__ == "__main__":
+    specs = MODELS | PREDICTING
+    slowest_first = sorted(
+        sys.argv[2:] or specs, key=lambda name: -specs[name]["config"]["num_attention_heads"]
+    )
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(
-            write, [(Path(sys.argv[1]), name) for name in sys.argv[2:] or MODELS | PREDICTING], chunksize=1
-        )
+        pool.starmap(write, [(Path(sys.argv[1]), name) for name in slowest_first], chunksize=1)
