@@ -57,6 +57,9 @@ typedef struct lt_linear_args {
     int count;
     lt_projection projections[LT_MAX_PROJECTIONS];
     bool accumulate; /* only into fp32 outputs */
+    /* Lets the CPU round the activations that meet integer or MXFP4 weights to 16-bit integers, with a scale
+     * for each token. */
+    bool may_round;
 } lt_linear_args;
 
 /* Rotary positions. output[t] is cos then sin of positions[t] * frequencies[i], each times `scale`. The
@@ -170,6 +173,7 @@ typedef struct lt_feed_forward_args {
     float expert_limit; /* unless 0, routed experts cap gate * x at this, and up * x at plus and minus this */
     int first_expert;   /* the id of experts[0]; ids that are not among `experts` add and cost nothing */
     int router_experts; /* how many ids there are, if more than expert_count. It only guides tuning. */
+    bool may_round;     /* as in lt_linear_args, for the input and for what `down` multiplies */
 } lt_feed_forward_args;
 
 /* Kimi Delta Attention. For each token and head, with S a [head_dim keys][head_dim values] state:

@@ -76,7 +76,8 @@ static void compute_logits(const lt_model *model, const lt_forward *forward, lt_
                                                      .dtype = hidden.dtype,
                                                      .input = hidden,
                                                      .count = 1,
-                                                     .projections = {{model->head, NULL, own}}});
+                                                     .projections = {{model->head, NULL, own}},
+                                                     .may_round = forward->may_round});
     if (!group)
         return;
     int64_t size = sizeof(float), pitch = own.stride * size, run = vocab_part(model) * size;
@@ -162,6 +163,7 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     forward.input = lasting[widths[BLOCK_INPUT] ? BLOCK_INPUT : RESIDUAL];
     forward.streams = lasting[STREAMS];
     forward.write_gains = lasting[WRITE_GAINS].data;
+    forward.may_round = model->settings.dtype != LT_F32;
     forward.attention.rotations = lasting[ROTATIONS].data;
     forward.attention.selection =
         (lt_selection){widths[SLOTS], lasting[SLOTS].data, lasting[SLOT_COUNTS].data};

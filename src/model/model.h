@@ -108,6 +108,7 @@ typedef struct lt_forward {
      * With several, they hold one block's input and output. */
     lt_rows input, residual, streams;
     float *write_gains;
+    bool may_round; /* as in lt_linear_args: set there too, unless the model runs in true fp32 */
 } lt_forward;
 
 /* Queues this rank's part of the step. All ranks of the last stage sample, and draw the same tokens. */

@@ -75,8 +75,10 @@ void lt_block_projects(const lt_builder *builder, lt_block *block, int columns) 
 }
 
 static lt_linear_args linear_args(const lt_forward *forward, lt_rows input) {
-    return (lt_linear_args){
-        .tokens = forward->tokens, .dtype = forward->attention.limits.target.dtype, .input = input};
+    return (lt_linear_args){.tokens = forward->tokens,
+                            .dtype = forward->attention.limits.target.dtype,
+                            .input = input,
+                            .may_round = forward->may_round};
 }
 
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,

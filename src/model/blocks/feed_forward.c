@@ -21,8 +21,11 @@ static size_t choices_bytes(int tokens, int chosen) {
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const feed_forward_block *b = (const feed_forward_block *)block;
     int tokens = forward->tokens;
-    lt_feed_forward_args args = {
-        .tokens = tokens, .input = x[HIDDEN], .shared = b->shared, .output = forward->residual};
+    lt_feed_forward_args args = {.tokens = tokens,
+                                 .input = x[HIDDEN],
+                                 .shared = b->shared,
+                                 .output = forward->residual,
+                                 .may_round = forward->may_round};
     if (b->experts) {
         int32_t *ids = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
         float *shares = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
