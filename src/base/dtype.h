@@ -6,17 +6,37 @@
 
 #include <string.h>
 
-/* LT_E4M3 is the 8-bit float with no infinity, whose largest value is 448. */
-typedef enum lt_dtype { LT_F32, LT_BF16, LT_F16, LT_E4M3 } lt_dtype;
+typedef enum lt_dtype {
+    LT_F32,
+    LT_BF16,
+    LT_F16,
+    LT_E4M3, /* the 8-bit float with no infinity, whose largest value is 448 */
+    LT_E8M0, /* a power of two, 2^(byte - 127): the scale of MXFP4 */
+    /* The elements of grouped weights. With four bits, element 2b is the low half of byte b. */
+    LT_INT8, /* -127 to 127, never -128 */
+    LT_INT4, /* -8 to 7, stored plus 8 */
+    LT_E2M1  /* MXFP4: a sign bit, then 0, 0.5, 1, 1.5, 2, 3, 4 or 6 */
+} lt_dtype;
 
 #define LT_E4M3_MAX 448.0f
 
+LT_INLINE bool lt_dtype_is_grouped(lt_dtype dtype) {
+    return dtype >= LT_INT8;
+}
+
+/* The size of an element, or of the byte that holds two. */
 LT_INLINE size_t lt_dtype_bytes(lt_dtype dtype) {
-    return dtype == LT_F32 ? 4 : dtype == LT_E4M3 ? 1 : 2;
+    return dtype == LT_F32 ? 4 : dtype >= LT_E4M3 ? 1 : 2;
+}
+
+/* The size of `count` elements, which is even if they have four bits. */
+LT_INLINE int64_t lt_array_bytes(lt_dtype dtype, int64_t count) {
+    return dtype >= LT_INT4 ? count / 2 : count * (int64_t)lt_dtype_bytes(dtype);
 }
 
 static inline const char *lt_dtype_name(lt_dtype dtype) {
-    static const char *const names[] = {"float32", "bfloat16", "float16", "float8_e4m3fn"};
+    static const char *const names[] = {"float32",        "bfloat16", "float16", "float8_e4m3fn",
+                                        "float8_e8m0fnu", "int8",     "int4",    "mxfp4"};
     return names[dtype];
 }
 
@@ -70,10 +90,32 @@ LT_INLINE uint8_t lt_to_e4m3(float value) {
     return (uint8_t)(sign | (bits - (120u << 23) + 0x7ffffu + (bits >> 20 & 1)) >> 20);
 }
 
+/* Byte 0, which stands for the subnormal 2^-127, reads as zero, and 255, which is NaN, as infinity. */
+LT_INLINE float lt_from_e8m0(uint8_t bits) {
+    return lt_float_from_bits((uint32_t)bits << 23);
+}
+
+LT_INLINE float lt_from_e2m1(unsigned bits) {
+    float magnitude = 0.5f * (float)(0xc8643210u >> (bits & 7) * 4 & 15); /* a table of the doubled values */
+    return bits & 8 ? -magnitude : magnitude;
+}
+
+/* Element `index` of an array of a grouped type, without its scale. */
+LT_INLINE float lt_load_code(const void *data, lt_dtype dtype, int64_t index) {
+    if (dtype == LT_INT8)
+        return ((const int8_t *)data)[index];
+    unsigned bits = ((const uint8_t *)data)[index / 2] >> index % 2 * 4 & 15u;
+    return dtype == LT_INT4 ? (float)bits - 8 : lt_from_e2m1(bits);
+}
+
 /* Element `index` of an array, of any alignment. */
-static inline float lt_load(const void *data, lt_dtype dtype, int64_t index) {
+LT_INLINE float lt_load(const void *data, lt_dtype dtype, int64_t index) {
+    if (lt_dtype_is_grouped(dtype))
+        return lt_load_code(data, dtype, index);
     if (dtype == LT_E4M3)
         return lt_from_e4m3(((const uint8_t *)data)[index]);
+    if (dtype == LT_E8M0)
+        return lt_from_e8m0(((const uint8_t *)data)[index]);
     if (dtype == LT_F32) {
         float value;
         memcpy(&value, (const char *)data + index * 4, sizeof value);
@@ -84,7 +126,7 @@ static inline float lt_load(const void *data, lt_dtype dtype, int64_t index) {
     return dtype == LT_BF16 ? lt_from_bf16(bits) : lt_from_f16(bits);
 }
 
-/* LT_F16 is a type of stored weights only, and is never written. */
+/* For LT_F32, LT_BF16 and LT_E4M3. The other types are those of stored weights. */
 static inline void lt_store(void *data, lt_dtype dtype, int64_t index, float value) {
     if (dtype == LT_F32)
         ((float *)data)[index] = value;

@@ -17,7 +17,7 @@ LT_BEGIN_C
 typedef struct lt_embed_args {
     int tokens;
     const int32_t *ids, *latest;
-    lt_weight table;
+    lt_weight table; /* in any type but LT_E4M3, LT_INT4 and LT_E2M1 */
     lt_rows output;  /* fp32 */
     int first_token; /* that of the table's first row; a token outside the table gives zeros */
 } lt_embed_args;
@@ -48,7 +48,7 @@ enum { LT_MAX_PROJECTIONS = 6 };
 /* output (+)= weight * norm(input) + bias, for several weights that share an input. With a norm the input
  * may be fp32 whatever `dtype` is; the normalised value is rounded to `dtype`. Either all weights are LT_E4M3
  * or none is. Hopper may round bf16 activations that meet such weights to e4m3, with a scale for every
- * LT_BLOCK. */
+ * LT_BLOCK. If one weight is grouped, all have its type and its kind of groups. */
 typedef struct lt_linear_args {
     int tokens;
     lt_dtype dtype; /* the activation type */
@@ -102,7 +102,7 @@ typedef struct lt_cache_update_args {
 } lt_cache_update_args;
 
 /* MLA's up-projection from the latent. For each head `weight` has nope_dim key rows, then value_dim value
- * rows, all `latent` wide. It is never LT_E4M3. */
+ * rows, all `latent` wide. It has 16 bits or more. */
 typedef struct lt_up_projection {
     lt_weight weight;
     int heads, nope_dim, value_dim;
@@ -137,7 +137,7 @@ enum { LT_MAX_EXPERTS = 1024, LT_MAX_CHOSEN_EXPERTS = 32 };
  * `chosen_groups` groups, and a group ranks by the sum of its best `group_votes`. Ties go to the lower index.
  * Their shares are the unbiased scores, renormalised if asked, times `scale`. */
 typedef struct lt_router {
-    lt_weight weight;  /* [experts][hidden], in any type but LT_E4M3 */
+    lt_weight weight;  /* [experts][hidden], of 16 bits or more */
     const float *bias; /* or NULL */
     bool sigmoid, renormalize;
     int chosen, groups, chosen_groups, group_votes;
@@ -163,7 +163,9 @@ typedef struct lt_feed_forward_args {
     lt_rows input;
     lt_mlp shared;
     /* On the host, all of one shape and type. On a GPU all gates lie back to back in order, as do all ups
-     * and all downs, and likewise their scales. If they are LT_E4M3, the shared ones are too. */
+     * and all downs, and likewise their scales. If they are LT_E4M3 or grouped, the shared ones have that
+     * type too, and that type of scales. The size of groups is the same for a gate and its up, and from
+     * expert to expert. */
     const lt_mlp *experts;
     int expert_count, chosen;
     const int32_t *ids;
@@ -224,7 +226,7 @@ enum { LT_MAX_STREAMS = 8 };
  * sigmoid(m[s] * gains[0] + bias[s]) + floor, and writes to it with
  * magnitude * sigmoid(m[count + s] * gains[1] + bias[count + s]) + floor. The head's mixer only reads. */
 typedef struct lt_stream_mixer {
-    lt_weight weight; /* [2 * count, or count][count * width], in any type but LT_E4M3 */
+    lt_weight weight; /* [2 * count, or count][count * width], of 16 bits or more */
     const float *bias, *gains;
     float norm_epsilon, floor, magnitude;
 } lt_stream_mixer;
@@ -257,6 +259,17 @@ LT_INLINE float lt_random_element(uint64_t seed, uint64_t index) {
     return ((float)bits - 32767.5f) * (1.7320508f / 32768);
 }
 
+/* Byte i of a random array of codes: uniform from -127 to 127, but for a second -127. */
+LT_INLINE int8_t lt_random_code(uint64_t seed, uint64_t index) {
+    int8_t code = (int8_t)(lt_mix64(seed + index / 8) >> (index % 8 * 8));
+    return code == -128 ? (int8_t)-127 : code;
+}
+
+/* The RMS of such bytes, read as elements of a grouped type. */
+LT_INLINE float lt_code_rms(lt_dtype dtype) {
+    return dtype == LT_INT8 ? 73.9f : dtype == LT_INT4 ? 4.6f : 2.9f;
+}
+
 typedef struct lt_kernels {
     const char *name;
     void (*embed)(lt_exec exec, const lt_embed_args *args);
@@ -285,10 +298,11 @@ typedef struct lt_kernels {
     void (*nominate)(lt_exec exec, const lt_nominate_args *args);
     void (*elect)(lt_exec exec, const lt_elect_args *args);
     void (*change_table)(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
-    /* Makes `from`, of any other type, an LT_E4M3 weight: each element becomes e4m3(element / its block's
+    /* Makes `from`, of 16 bits or more, an LT_E4M3 weight: each element becomes e4m3(element / its block's
      * scale). */
     void (*quantize)(lt_exec exec, lt_weight from, uint8_t *data, float *scales);
-    /* data[i] = mean + deviation * lt_random_element(seed, i), as fp32 or bf16. */
+    /* data[i] = mean + deviation * lt_random_element(seed, i), as fp32 or bf16. As LT_INT8 it is
+     * lt_random_code(seed, i), and `count` is a multiple of 8. */
     void (*fill_random)(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation);
     /* Reads `bytes`, a multiple of 4,096, as fast as the device can: the limit that benchmarks quote. The

@@ -14,6 +14,16 @@ typedef struct lt_rows {
     int64_t stride;
 } lt_rows;
 
+/* The scales of an LT_INT8, LT_INT4 or LT_E2M1 weight. Each row is cut into groups of `size` columns, and an
+ * element's value is its code times its group's scale, which may be negative or zero. */
+typedef struct lt_groups {
+    const void *scales; /* [rows][columns / size], aligned as the weight's data is */
+    lt_dtype dtype;     /* LT_BF16 or LT_F16; LT_E8M0 with LT_E2M1 */
+    int size;           /* 32, 64 or 128, and a divisor of the columns; 32 with LT_E2M1 */
+} lt_groups;
+
+enum { LT_MIN_GROUP = 32, LT_MAX_GROUP = 128 };
+
 /* A dense row-major matrix as checkpoints store it, [outputs][inputs]. The CPU reads it in the mapped file,
  * so there it is aligned to its element size only. `data` is NULL for a matrix that is absent. */
 typedef struct lt_weight {
@@ -23,6 +33,7 @@ typedef struct lt_weight {
     /* With LT_E4M3, what each block of LT_BLOCK by LT_BLOCK elements is multiplied by, row-major. Blocks at
      * the edges may be partial. */
     const float *scales;
+    lt_groups groups; /* with a grouped type */
 } lt_weight;
 
 enum { LT_BLOCK = 128 };
@@ -92,12 +103,29 @@ LT_INLINE lt_rows lt_rows_at(lt_rows rows, int64_t row, int64_t column) {
     return rows;
 }
 
+/* Without its scales. */
 LT_INLINE size_t lt_weight_bytes(lt_weight weight) {
-    return (size_t)weight.rows * (size_t)weight.columns * lt_dtype_bytes(weight.dtype);
+    return (size_t)lt_array_bytes(weight.dtype, (int64_t)weight.rows * weight.columns);
 }
 
+/* Of an LT_E4M3 or a grouped weight. */
 LT_INLINE size_t lt_scale_count(lt_weight weight) {
+    if (lt_dtype_is_grouped(weight.dtype))
+        return (size_t)weight.rows * (size_t)(weight.columns / weight.groups.size);
     return (size_t)(lt_ceil_div(weight.rows, LT_BLOCK) * lt_ceil_div(weight.columns, LT_BLOCK));
+}
+
+/* Of any weight. */
+LT_INLINE size_t lt_scale_bytes(lt_weight weight) {
+    if (lt_dtype_is_grouped(weight.dtype))
+        return lt_scale_count(weight) * lt_dtype_bytes(weight.groups.dtype);
+    return weight.dtype == LT_E4M3 ? lt_scale_count(weight) * sizeof(float) : 0;
+}
+
+/* The scale of a grouped weight's element. */
+LT_INLINE float lt_group_scale(lt_weight weight, int64_t row, int64_t column) {
+    return lt_load(weight.groups.scales, weight.groups.dtype,
+                   (row * weight.columns + column) / weight.groups.size);
 }
 
 /* The scale of an LT_E4M3 weight's element. */

@@ -65,7 +65,7 @@ int rig_tokens(rig *r, int tokens) {
 }
 
 lt_dtype rig_weight_dtype(const rig *r, lt_dtype wanted) {
-    return r->dtype == LT_BF16 && wanted != LT_E4M3 ? LT_BF16 : wanted;
+    return r->dtype == LT_BF16 && wanted < LT_E4M3 ? LT_BF16 : wanted;
 }
 
 lt_dtype rig_cache_dtype(const rig *r, lt_dtype wanted) {
@@ -177,6 +177,41 @@ lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype) 
     char *data = (char *)rig_memory(r, shift + elements * lt_dtype_bytes(dtype)) + shift;
     rig_randomize(r, rig_host(r, data), dtype, elements, 0, 1 / sqrtf((float)columns));
     return (lt_weight){data, dtype, rows, columns};
+}
+
+lt_groups rig_groups(lt_dtype dtype, int columns, size_t index) {
+    lt_groups groups = {NULL, index % 5 == 3 ? LT_F16 : LT_BF16, LT_MAX_GROUP >> index % 3};
+    if (dtype == LT_E2M1)
+        return (lt_groups){NULL, LT_E8M0, LT_MIN_GROUP};
+    while (columns % groups.size && groups.size > LT_MIN_GROUP)
+        groups.size /= 2;
+    return groups;
+}
+
+/* Scales have either sign and differ from group to group, so one that is misplaced stands out. */
+static void randomize_scales(rig *r, void *scales, lt_dtype dtype, size_t count, float deviation) {
+    if (dtype != LT_E8M0)
+        rig_randomize(r, scales, dtype, count, 0, deviation);
+    for (size_t i = 0; dtype == LT_E8M0 && i < count; i++)
+        ((uint8_t *)scales)[i] = (uint8_t)(ilogbf(deviation) + 126 + (int)rig_random(r, 3));
+}
+
+lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype, lt_groups groups) {
+    if (!lt_dtype_is_grouped(dtype))
+        return rig_weights(r, count, rows, columns, dtype);
+    lt_weight weight = {NULL, dtype, rows, columns, .groups = groups};
+    size_t bytes = (size_t)count * lt_weight_bytes(weight), shift = r->target.kind == LT_DEVICE_CPU;
+    weight.data = (char *)rig_memory(r, shift + bytes) + shift;
+    int8_t *codes = rig_host(r, weight.data);
+    uint64_t seed = lt_mix64(r->run->seed++);
+    for (size_t i = 0; i < bytes; i++)
+        codes[i] = lt_random_code(seed, i);
+    shift *= lt_dtype_bytes(groups.dtype);
+    weight.groups.scales = (char *)rig_memory(r, shift + (size_t)count * lt_scale_bytes(weight)) + shift;
+    randomize_scales(r, rig_host(r, weight.groups.scales), groups.dtype,
+                     (size_t)count * lt_scale_count(weight),
+                     1 / (lt_code_rms(dtype) * sqrtf((float)columns)));
+    return weight;
 }
 
 static lt_rows add_rows(rig *r, int rows, int stride, lt_dtype dtype, float tolerance) {

@@ -5,6 +5,7 @@ typedef struct linear_shape {
     int tokens, columns, rows[LT_MAX_PROJECTIONS];
     lt_dtype weights;
     bool norm, bias, accumulate, fp32_output, nan;
+    lt_groups groups;
 } linear_shape;
 
 static void linear_case(rig *r, const void *parameters) {
@@ -13,7 +14,6 @@ static void linear_case(rig *r, const void *parameters) {
     /* The residual stream is fp32. A query latent, the other input that gets a norm, is not. */
     lt_dtype input_dtype = shape->norm && shape->rows[1] ? LT_F32 : r->dtype;
     bool may_round = rig_may_round(r, shape->weights, shape->tokens, shape->columns);
-    float tolerance = may_round && shape->norm ? RIG_E4M3_TOLERANCE : rig_tolerance(r);
     lt_linear_args args = {.tokens = tokens, .dtype = r->dtype, .accumulate = shape->accumulate};
     args.input = may_round && !shape->norm
                      ? rig_e4m3_input(r, tokens, shape->columns)
@@ -26,13 +26,15 @@ static void linear_case(rig *r, const void *parameters) {
     for (; args.count < LT_MAX_PROJECTIONS && shape->rows[args.count]; args.count++) {
         int rows = shape->rows[args.count];
         lt_projection *projection = &args.projections[args.count];
-        projection->weight = rig_weights(r, 1, rows, shape->columns, rig_weight_dtype(r, shape->weights));
+        projection->weight = rig_grouped_weights(r, 1, rows, shape->columns,
+                                                 rig_weight_dtype(r, shape->weights), shape->groups);
         projection->bias = shape->bias ? rig_vector(r, (size_t)rows, 0, 1) : NULL;
         projection->output = shape->accumulate
                                  ? rig_input(r, tokens, rows, LT_F32, 1)
                                  : rig_output(r, tokens, rows, shape->fp32_output ? LT_F32 : r->dtype, 0);
-        rig_allow(r, projection->output.data, projection->output.dtype, tolerance);
-        bytes += (double)lt_weight_bytes(projection->weight);
+        rig_allow(r, projection->output.data, projection->output.dtype,
+                  may_round && shape->norm ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
+        bytes += (double)(lt_weight_bytes(projection->weight) + lt_scale_bytes(projection->weight));
         products += (double)tokens * rows * shape->columns;
     }
     rig_scratch(r, lt_linear_scratch(r->target, tokens, shape->columns));
@@ -70,7 +72,8 @@ static void embed_case(rig *r, const void *parameters) {
     static const int32_t ids[] = {13, ~1, 10, 59, ~0, 9, 60}, latest[] = {17, 8};
     lt_embed_args args = {.tokens = LT_COUNT(ids), .ids = rig_copy(r, ids, sizeof ids), .first_token = 10};
     args.latest = rig_copy(r, latest, sizeof latest);
-    args.table = rig_weights(r, 1, 50, shape->columns, rig_weight_dtype(r, shape->weights));
+    args.table =
+        rig_grouped_weights(r, 1, 50, shape->columns, rig_weight_dtype(r, shape->weights), shape->groups);
     args.output = rig_output(r, args.tokens, shape->columns, LT_F32, 0);
     rig_scratch(r, lt_base_scratch(r->target));
     while (rig_repeat(r))
@@ -191,4 +194,40 @@ void check_fp8_dense(void) {
     for (size_t i = 0; i < LT_COUNT(sources); i++)
         rig_check(quantize_case, &sources[i], RIG_SMALL, "quantize %d x %d %s to float8_e4m3fn",
                   sources[i].rows, sources[i].columns, lt_dtype_name(sources[i].dtype));
+}
+
+static void random_codes_case(rig *r, const void *parameters) {
+    (void)parameters;
+    enum { CODES = 8 * 30011 };
+    void *codes = rig_memory(r, CODES);
+    while (rig_repeat(r))
+        r->kernels->fill_random(r->exec, codes, LT_INT8, CODES, 7, 0, 0);
+}
+
+static void check_grouped_linear(linear_shape s, size_t kind, rig_size size) {
+    s.groups = rig_groups(s.weights, s.columns, kind);
+    check_linear(s, size);
+}
+
+void check_grouped_dense(void) {
+    static const int counts[] = {0, 1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 300}, real_counts[] = {1, 8, 64, 512};
+    for (lt_dtype type = LT_INT8; type <= LT_E2M1; type++) {
+        for (size_t i = 0; i < LT_COUNT(counts); i++) {
+            int n = counts[i];
+            check_grouped_linear((linear_shape){n, 384, {200, 72}, type, .norm = true, .nan = true}, i,
+                                 RIG_SMALL);
+            check_grouped_linear((linear_shape){n, 1152, {77}, type, .accumulate = true}, i + 1, RIG_SMALL);
+            check_grouped_linear((linear_shape){n, 96, {131, 1, 16}, type, .bias = true}, i + 2, RIG_SMALL);
+        }
+        size_t usual = type == LT_INT8 ? 0 : 2; /* the groups that --quantization makes */
+        for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+            int n = real_counts[i];
+            check_grouped_linear((linear_shape){n, 2048, {3072, 576}, type, .norm = true}, usual, RIG_LARGE);
+            check_grouped_linear((linear_shape){n, 2048, {2048}, type, .accumulate = true}, usual, RIG_LARGE);
+        }
+    }
+    check_grouped_linear((linear_shape){1, 2048, {102400}, LT_INT8, .fp32_output = true}, 0, RIG_LARGE);
+    linear_shape table = {.columns = 576, .weights = LT_INT8, .groups = rig_groups(LT_INT8, 576, 0)};
+    rig_check(embed_case, &table, RIG_SMALL, "embed int8");
+    rig_check(random_codes_case, NULL, RIG_SMALL, "fill_random int8");
 }

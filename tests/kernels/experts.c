@@ -53,19 +53,25 @@ typedef struct layer_shape {
     lt_dtype stored;
     bool crowded; /* every token takes the same experts */
     float limit;
-    int foreign; /* experts of other ranks, before these and again after */
+    int foreign;   /* experts of other ranks, before these and again after */
+    size_t groups; /* which of rig_groups */
 } layer_shape;
 
 static void step_to_next(lt_weight *weight) {
     weight->data = (const char *)weight->data + lt_weight_bytes(*weight);
     if (weight->scales)
         weight->scales += lt_scale_count(*weight);
+    if (weight->groups.scales)
+        weight->groups.scales = (const char *)weight->groups.scales + lt_scale_bytes(*weight);
 }
 
-static void make_mlps(rig *r, int count, int hidden, int width, lt_dtype dtype, lt_mlp *mlps) {
-    lt_weight gate = rig_weights(r, count, width, hidden, dtype);
-    lt_weight up = rig_weights(r, count, width, hidden, dtype);
-    lt_weight down = rig_weights(r, count, hidden, width, dtype);
+static void make_mlps(rig *r, int count, const layer_shape *shape, int width, lt_mlp *mlps) {
+    lt_dtype dtype = rig_weight_dtype(r, shape->stored);
+    int hidden = shape->hidden;
+    lt_groups in = rig_groups(dtype, hidden, shape->groups), out = rig_groups(dtype, width, shape->groups);
+    lt_weight gate = rig_grouped_weights(r, count, width, hidden, dtype, in);
+    lt_weight up = rig_grouped_weights(r, count, width, hidden, dtype, in);
+    lt_weight down = rig_grouped_weights(r, count, hidden, width, dtype, out);
     for (int i = 0; i < count; i++) {
         mlps[i] = (lt_mlp){gate, up, down};
         step_to_next(&gate);
@@ -101,12 +107,11 @@ static void feed_forward_case(rig *r, const void *parameters) {
                            : rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
     rig_set(r, args.input, 1, 0, NAN);
     args.output = rig_input(r, args.tokens, shape->hidden, LT_F32, 0.3f);
-    rig_allow(r, args.output.data, LT_F32, may_round ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
     if (shape->shared_width)
-        make_mlps(r, 1, shape->hidden, shape->shared_width, dtype, &args.shared);
+        make_mlps(r, 1, shape, shape->shared_width, &args.shared);
     uint64_t read = 0;
     if (shape->experts) {
-        make_mlps(r, shape->experts, shape->hidden, shape->expert_width, dtype, experts);
+        make_mlps(r, shape->experts, shape, shape->expert_width, experts);
         args.experts = experts;
         args.expert_count = shape->experts;
         args.first_expert = shape->foreign;
@@ -114,14 +119,16 @@ static void feed_forward_case(rig *r, const void *parameters) {
         args.experts_read = rig_copy(r, &read, sizeof read);
         choose_experts(r, shape, &args);
     }
+    lt_weight gate = shape->experts ? experts->gate : args.shared.gate;
+    rig_allow(r, args.output.data, LT_F32, may_round ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
+    double element_bytes = (double)(lt_weight_bytes(gate) + lt_scale_bytes(gate)) / gate.rows / gate.columns;
     rig_scratch(r, lt_feed_forward_scratch(r->target, args.tokens, shape->hidden, shape->shared_width,
                                            shape->expert_width, shape->experts, shape->chosen));
     while (rig_repeat(r)) {
         r->kernels->feed_forward(r->exec, &args);
         read = shape->experts ? *(uint64_t *)rig_host(r, args.experts_read) : 0;
         double column = 3.0 * shape->hidden;
-        rig_work(r,
-                 column * (shape->shared_width + (double)read * shape->expert_width) * lt_dtype_bytes(dtype),
+        rig_work(r, column * (shape->shared_width + (double)read * shape->expert_width) * element_bytes,
                  2 * column * args.tokens * (shape->shared_width + shape->chosen * shape->expert_width));
     }
 }
@@ -196,5 +203,25 @@ void check_fp8_experts(void) {
     for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
         check_layer((layer_shape){real_counts[i], 2048, 1408, 1408, 4, 2, LT_E4M3, false}, RIG_LARGE);
         check_layer((layer_shape){real_counts[i], 1024, 10944, 0, 0, 0, LT_E4M3, false}, RIG_LARGE);
+    }
+}
+
+void check_grouped_experts(void) {
+    static const int counts[] = {0, 1, 2, 4, 5, 8, 9, 17, 65, 300}, real_counts[] = {1, 8, 64, 512};
+    for (lt_dtype type = LT_INT8; type <= LT_E2M1; type++) {
+        for (size_t i = 0; i < LT_COUNT(counts); i++) {
+            int n = counts[i];
+            check_layer((layer_shape){n, 256, 128, 64, 6, 3, type, .limit = i % 2 ? 0.5f : 0, .groups = i},
+                        RIG_SMALL);
+            check_layer((layer_shape){n, 96, 0, 160, 2, 3, type, .foreign = 3, .groups = i + 1}, RIG_SMALL);
+            check_layer((layer_shape){n, 64, 576, 0, 0, 0, type, .groups = i + 2}, RIG_SMALL);
+        }
+        size_t usual = type == LT_INT8 ? 0 : 2; /* the groups that --quantization makes */
+        for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
+            check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, type, .groups = usual},
+                        RIG_LARGE);
+            check_layer((layer_shape){real_counts[i], 2048, 10944, 0, 0, 0, type, .groups = usual},
+                        RIG_LARGE);
+        }
     }
 }

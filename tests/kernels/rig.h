@@ -78,6 +78,10 @@ void *rig_table(rig *r, int rows, int width, lt_dtype dtype, float tolerance); /
 lt_norm rig_norm(rig *r, int width);
 /* `count` matrices back to back, of which the first is returned. Products keep their input's size. */
 lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype);
+/* The same in any type. A grouped one gets the size and type of `groups`. */
+lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype, lt_groups groups);
+/* The `index`th of a few kinds of groups that suit this type and width. */
+lt_groups rig_groups(lt_dtype dtype, int columns, size_t index);
 /* `count` pieces that lie `pitch` bytes apart, with nothing stored in between. */
 void *rig_pages(rig *r, int count, size_t bytes, size_t pitch);
 void rig_scratch(rig *r, size_t bytes);
@@ -100,12 +104,14 @@ bool rig_repeat(rig *r);
 /* The cases, by file. */
 void check_dense(void);
 void check_fp8_dense(void);
+void check_grouped_dense(void);
 void check_heads(void);
 void check_sparse_rows(void);
 void check_indexer(void);
 void check_streams(void);
 void check_experts(void);
 void check_fp8_experts(void);
+void check_grouped_experts(void);
 void check_kda(void);
 void check_ranks(void);
 void check_drafting(void);

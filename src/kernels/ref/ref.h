@@ -15,6 +15,8 @@ static inline void lt_ref_set(lt_rows rows, int64_t row, int64_t column, double 
 
 static inline float lt_ref_weight(lt_weight weight, int64_t row, int64_t column) {
     float value = lt_load(weight.data, weight.dtype, row * weight.columns + column);
+    if (lt_dtype_is_grouped(weight.dtype))
+        return value * lt_group_scale(weight, row, column);
     return weight.dtype == LT_E4M3 ? value * lt_weight_scale(weight, row, column) : value;
 }
 

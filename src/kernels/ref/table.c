@@ -34,7 +34,10 @@ static void fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, 
                         float deviation) {
     (void)exec;
     for (size_t i = 0; i < count; i++)
-        lt_store(data, dtype, (int64_t)i, mean + deviation * lt_random_element(seed, i));
+        if (dtype == LT_INT8)
+            ((int8_t *)data)[i] = lt_random_code(seed, i);
+        else
+            lt_store(data, dtype, (int64_t)i, mean + deviation * lt_random_element(seed, i));
 }
 
 static void read_through(lt_exec exec, const void *data, size_t bytes, uint32_t *checksum) {
