@@ -5,8 +5,8 @@
  *     sample    g0   g1   x    y         each row on its own
  *     verify    g0   g1   x    rejected
  *
- * The drafter then goes on from x, one pass for each new guess. How far verification came is known only on
- * the device, so the inputs of those passes are made there. */
+ * The drafter then goes on from x, in one pass or in one for each new guess. How far verification came is
+ * known only on the device, so the inputs of those passes are made there. */
 #ifndef LT_KERNELS_DRAFTING_H
 #define LT_KERNELS_DRAFTING_H
 
@@ -103,12 +103,20 @@ typedef struct lt_draft_plan {
     int32_t scratch_slots[2]; /* for a drafter with states */
 } lt_draft_plan;
 
-/* The inputs of one pass, in which each planned sequence has one token. */
+/* What a planned sequence brings to one pass: its newest token, and then `masks` times `mask_token`. */
+typedef struct lt_draft_block {
+    int masks;
+    int32_t mask_token;
+    bool causal; /* otherwise each of those tokens sees them all */
+} lt_draft_block;
+
 typedef struct lt_draft_inputs {
-    int32_t *ids, *positions, *slots, *lengths, *seats, *resume_slots, *save_slots;
-    int32_t *hidden_rows; /* of the step's tokens in pass 0, and of the previous pass's after that */
+    int32_t *ids, *positions, *slots; /* [sequences][1 + masks] */
     lt_visible *visible;
-    lt_draw *draws;
+    int32_t *query_starts;                                /* [sequences + 1] */
+    int32_t *lengths, *seats, *resume_slots, *save_slots; /* [sequences] */
+    int32_t *hidden_rows; /* of the step's tokens in pass 0, and of the previous pass's after that */
+    lt_draw *draws;       /* of the token after the newest */
 } lt_draft_inputs;
 
 typedef struct lt_prepare_draft_args {
@@ -124,8 +132,31 @@ typedef struct lt_prepare_draft_args {
 
     const latens_logprobs *guesses; /* [sequences]: the previous pass's */
     int first_visible;              /* the position at which the drafter's rows begin */
+    lt_draft_block block;
     lt_draft_inputs inputs;
 } lt_prepare_draft_args;
+
+/* Sequence s's block, which starts with `token` at position `start`. */
+LT_INLINE void lt_prepare_block(const lt_prepare_draft_args *args, int s, int seat, int start,
+                                int32_t token) {
+    const lt_draft_inputs *to = &args->inputs;
+    const int32_t *pages = args->page_tables + (int64_t)seat * args->table_stride;
+    int count = 1 + args->block.masks, end = LT_MIN(start + count, args->plans[s].limit);
+    for (int t = s * count, position = start; position < start + count; t++, position++) {
+        int row = position < end ? lt_shard_row(args->shard, position) : -1;
+        to->ids[t] = position == start ? token : args->block.mask_token;
+        to->positions[t] = position;
+        to->slots[t] = row < 0 ? -1 : pages[row / args->page_size] * args->page_size + row % args->page_size;
+        to->visible[t].first = lt_shard_length(args->shard, args->first_visible);
+        to->visible[t].end =
+            lt_shard_length(args->shard, args->block.causal ? LT_MIN(position + 1, end) : end);
+    }
+    if (s == 0)
+        to->query_starts[0] = 0;
+    to->query_starts[s + 1] = (s + 1) * count;
+    to->lengths[s] = lt_shard_length(args->shard, end);
+    to->seats[s] = seat;
+}
 
 /* The definition, for sequence s. */
 LT_INLINE void lt_prepare_draft(const lt_prepare_draft_args *args, int s) {
@@ -136,15 +167,8 @@ LT_INLINE void lt_prepare_draft(const lt_prepare_draft_args *args, int s) {
         last--;
     lt_draw draw = args->draws[last];
     int position = draw.position + pass, token = pass ? args->guesses[s].token : args->results[last].token;
-    int row = position < plan->limit ? lt_shard_row(args->shard, position) : -1;
-    const int32_t *pages = args->page_tables + (int64_t)draw.seat * args->table_stride;
 
-    to->ids[s] = LT_MAX(token, 0);
-    to->positions[s] = position;
-    to->slots[s] = row < 0 ? -1 : pages[row / args->page_size] * args->page_size + row % args->page_size;
-    to->lengths[s] = to->visible[s].end = lt_shard_length(args->shard, LT_MIN(position + 1, plan->limit));
-    to->visible[s].first = lt_shard_length(args->shard, args->first_visible);
-    to->seats[s] = draw.seat;
+    lt_prepare_block(args, s, draw.seat, position, LT_MAX(token, 0));
     to->resume_slots[s] =
         pass ? plan->scratch_slots[(pass + 1) % 2] : args->save_slots[args->draw_tokens[last]];
     to->save_slots[s] = plan->scratch_slots[pass % 2];

@@ -18,7 +18,7 @@ typedef struct lt_embed_args {
     int tokens;
     const int32_t *ids, *latest;
     lt_weight table; /* in any type but LT_E4M3, LT_INT4 and LT_E2M1 */
-    lt_rows output;  /* fp32 */
+    lt_rows output;  /* the activation type, or fp32 */
     int first_token; /* that of the table's first row; a token outside the table gives zeros */
 } lt_embed_args;
 
@@ -28,7 +28,7 @@ LT_INLINE int lt_embed_row(const lt_embed_args *args, int t) {
     return row >= 0 && row < args->table.rows ? row : -1;
 }
 
-/* output[t] = norm(input[select ? select[t] : t]). */
+/* output[t] = norm(input[select ? select[t] : t]). Without a norm it only converts. */
 typedef struct lt_rms_norm_args {
     int tokens, width;
     lt_rows input;

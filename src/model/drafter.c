@@ -1,6 +1,6 @@
 #include "model/drafter.h"
 
-enum { INTEGER_INPUTS = 8 };
+enum { INTEGER_INPUTS = 9 };
 
 static int hidden_width(const lt_model *drafter) {
     return drafter->settings.role == LT_MTP_LAYER ? drafter->spec.hidden : 0;
@@ -8,11 +8,11 @@ static int hidden_width(const lt_model *drafter) {
 
 static lt_draft_inputs take_inputs(lt_exec *exec, int sequences) {
     lt_draft_inputs inputs;
-    int32_t **integers[INTEGER_INPUTS] = {&inputs.ids,        &inputs.positions,  &inputs.slots,
-                                          &inputs.lengths,    &inputs.seats,      &inputs.resume_slots,
-                                          &inputs.save_slots, &inputs.hidden_rows};
+    int32_t **integers[INTEGER_INPUTS] = {&inputs.ids,        &inputs.positions,   &inputs.slots,
+                                          &inputs.lengths,    &inputs.seats,       &inputs.resume_slots,
+                                          &inputs.save_slots, &inputs.hidden_rows, &inputs.query_starts};
     for (int i = 0; i < INTEGER_INPUTS; i++)
-        *integers[i] = lt_scratch_take(exec, (size_t)sequences * sizeof(int32_t));
+        *integers[i] = lt_scratch_take(exec, (size_t)(sequences + 1) * sizeof(int32_t));
     inputs.visible = lt_scratch_take(exec, (size_t)sequences * sizeof *inputs.visible);
     inputs.draws = lt_scratch_take(exec, (size_t)sequences * sizeof *inputs.draws);
     return inputs;
@@ -48,7 +48,8 @@ static lt_forward pass_of(lt_forward forward, const lt_draft_step *step, const l
     forward.previous_rows = inputs->hidden_rows;
     forward.attention.slots = inputs->slots;
     batch->max_queries = 1;
-    batch->query_starts = forward.draw_tokens = step->counting;
+    forward.draw_tokens = step->counting;
+    batch->query_starts = inputs->query_starts;
     batch->lengths = inputs->lengths;
     batch->visible = inputs->visible;
     batch->seats = inputs->seats;

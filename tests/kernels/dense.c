@@ -60,8 +60,10 @@ static void rms_norm_case(rig *r, const void *parameters) {
     some.tokens = LT_COUNT(select);
     some.select = rig_copy(r, select, sizeof select);
     some.output = rig_output(r, some.tokens, width, r->dtype, 2e-5f);
+    lt_rms_norm_args converted = {9, width, all.input, .output = rig_output(r, 9, width, r->dtype, 0)};
     rig_scratch(r, lt_base_scratch(r->target));
     while (rig_repeat(r)) {
+        r->kernels->rms_norm(r->exec, &converted);
         r->kernels->rms_norm(r->exec, &all);
         r->kernels->rms_norm(r->exec, &some);
     }
@@ -75,9 +77,13 @@ static void embed_case(rig *r, const void *parameters) {
     args.table =
         rig_grouped_weights(r, 1, 50, shape->columns, rig_weight_dtype(r, shape->weights), shape->groups);
     args.output = rig_output(r, args.tokens, shape->columns, LT_F32, 0);
+    lt_embed_args narrow = args;
+    narrow.output = rig_output(r, args.tokens, shape->columns, r->dtype, 0);
     rig_scratch(r, lt_base_scratch(r->target));
-    while (rig_repeat(r))
+    while (rig_repeat(r)) {
         r->kernels->embed(r->exec, &args);
+        r->kernels->embed(r->exec, &narrow);
+    }
 }
 
 static void utilities_case(rig *r, const void *parameters) {

@@ -103,7 +103,13 @@ static void shift_case(rig *r, const void *parameters) {
         r->kernels->shift_hidden(r->exec, &args);
 }
 
+typedef struct prepare_shape {
+    int pass;
+    lt_draft_block block;
+} prepare_shape;
+
 static void prepare_case(rig *r, const void *parameters) {
+    const prepare_shape *shape = parameters;
     static const lt_draft_plan plans[] = {{2, 100, {7, 8}}, {3, 17, {9, 10}}};
     static const lt_draw draws[] = {
         {1, 30, -1, 5, 2}, {1, 31, -1, 5, 2, 1}, {1, 32, -1, 5, 2, 2}, {0, 16, -1, -1}};
@@ -111,7 +117,7 @@ static void prepare_case(rig *r, const void *parameters) {
     static const int32_t numbers[] = {3, 1, 2, 0, 7, 5, 6, 4};
     const int32_t *table = rig_copy(r, numbers, sizeof numbers);
     lt_prepare_draft_args args = {2,
-                                  *(const int *)parameters,
+                                  shape->pass,
                                   rig_copy(r, plans, sizeof plans),
                                   rig_copy(r, draws, sizeof draws),
                                   table,
@@ -122,18 +128,12 @@ static void prepare_case(rig *r, const void *parameters) {
                                   8,
                                   {1, 2, 1},
                                   rig_copy(r, guesses, sizeof guesses),
-                                  1};
-    int32_t *out = rig_memory(r, 64 * sizeof *out);
-    args.inputs = (lt_draft_inputs){out,
-                                    out + 2,
-                                    out + 4,
-                                    out + 6,
-                                    out + 8,
-                                    out + 10,
-                                    out + 12,
-                                    out + 14,
-                                    (lt_visible *)(out + 16),
-                                    (lt_draw *)(out + 20)};
+                                  1,
+                                  shape->block};
+    int32_t *out = rig_memory(r, 80 * sizeof *out);
+    args.inputs = (lt_draft_inputs){
+        out,      out + 8,  out + 16, (lt_visible *)(out + 24), out + 40, out + 44, out + 46,
+        out + 48, out + 50, out + 52, (lt_draw *)(out + 54)};
     while (rig_repeat(r))
         r->kernels->prepare_draft(r->exec, &args);
 }
@@ -144,9 +144,10 @@ void check_drafting(void) {
     for (const verify_shape *p = shapes; p < shapes + LT_COUNT(shapes); p++)
         rig_check(verify_case, p, RIG_SMALL, "verify %s guesses of %d%s", p->at_random ? "random" : "greedy",
                   p->vocab, p->by_block ? " by block" : "");
-    static const int widths[] = {7, 600}, passes[] = {0, 1};
-    for (int i = 0; i < 2; i++) {
+    static const int widths[] = {7, 600};
+    for (int i = 0; i < 2; i++)
         rig_check(shift_case, &widths[i], RIG_SMALL, "shift_hidden %d", widths[i]);
-        rig_check(prepare_case, &passes[i], RIG_SMALL, "prepare_draft pass %d", passes[i]);
-    }
+    static const prepare_shape passes[] = {{0}, {1}, {0, {3, 9}}, {0, {2, 9, true}}};
+    for (const prepare_shape *p = passes; p < passes + LT_COUNT(passes); p++)
+        rig_check(prepare_case, p, RIG_SMALL, "prepare_draft pass %d with %d masks", p->pass, p->block.masks);
 }

@@ -37,8 +37,11 @@ void lt_cpu_embed(lt_exec exec, const lt_embed_args *args) {
 
 static void normalize_token(const void *shared, int t) {
     const lt_rms_norm_args *args = shared;
-    lt_normalize(lt_row(args->output, t), lt_row(args->input, args->select ? args->select[t] : t),
-                 args->width, args->norm);
+    const float *row = lt_row(args->input, args->select ? args->select[t] : t);
+    if (args->norm.weight)
+        lt_normalize(lt_row(args->output, t), row, args->width, args->norm);
+    else
+        memcpy(lt_row(args->output, t), row, (size_t)args->width * sizeof *row);
 }
 
 void lt_cpu_rms_norm(lt_exec exec, const lt_rms_norm_args *args) {

@@ -25,7 +25,12 @@ static __global__ void __launch_bounds__(THREADS) rms_norm(lt_rms_norm_args args
     lt_normalizer<THREADS, 1> normalizer(args.norm, args.width);
     lt_wait_for_inputs();
     int token = blockIdx.x, source = args.select ? args.select[token] : token;
-    normalizer.run(lt_rows_at(args.input, source, 0), [&](int column, const float(&values)[LT_OCTET]) {
+    lt_rows row = lt_rows_at(args.input, source, 0);
+    if (!args.norm.weight) {
+        lt_copy_elements(lt_rows_at(args.output, token, 0), row, 0, args.width, threadIdx.x, THREADS);
+        return;
+    }
+    normalizer.run(row, [&](int column, const float(&values)[LT_OCTET]) {
         lt_store_octet(lt_row(args.output, token), args.output.dtype, column, args.width, values);
     });
 }

@@ -29,9 +29,10 @@ void lt_ref_rms_norm(lt_exec exec, const lt_rms_norm_args *args) {
     (void)exec;
     for (int t = 0; t < args->tokens; t++) {
         int row = args->select ? args->select[t] : t;
-        double scale = lt_ref_inverse_rms(args->input, row, args->width, args->norm.epsilon);
+        const float *gain = args->norm.weight;
+        double scale = gain ? lt_ref_inverse_rms(args->input, row, args->width, args->norm.epsilon) : 1;
         for (int i = 0; i < args->width; i++)
-            lt_ref_set(args->output, t, i, lt_ref_get(args->input, row, i) * scale * args->norm.weight[i]);
+            lt_ref_set(args->output, t, i, lt_ref_get(args->input, row, i) * scale * (gain ? gain[i] : 1));
     }
 }
 
