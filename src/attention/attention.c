@@ -14,8 +14,9 @@ void lt_cache_update(lt_exec exec, const lt_attention_step *step, lt_head_transf
 void lt_attend_in_pages(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                         lt_attention_batch batch, lt_paged_rows cache, lt_rows queries, lt_rows output) {
     lt_head_batch own = {batch.tokens, layer->shape, queries, output}, all = lt_pool_heads(&exec, step, &own);
-    step->backend->attend_paged(exec, &(lt_attend_paged_args){all.shape, layer->scale, batch, cache,
-                                                              all.queries, all.output, all.lse});
+    step->backend->attend_paged(
+        exec, &(lt_attend_paged_args){all.shape, layer->scale, batch, cache, all.queries, all.output, all.lse,
+                                      lt_step_options(step, layer, step->limits.shard)});
     lt_return_heads(exec, step, &all, &own);
 }
 

@@ -8,7 +8,7 @@
 #include "comm/group.h"
 #include "kernels/scratch.h"
 
-/* The transforms get their rotations from the step. */
+/* The transforms get their rotations from the step, and the options their positions and shard. */
 typedef struct lt_attention_layer {
     lt_attention_shape shape; /* for MLA, that of the absorbed form */
     float scale;
@@ -16,6 +16,9 @@ typedef struct lt_attention_layer {
     lt_up_projection up; /* MLA only; otherwise zero */
     bool sparse;         /* MLA over the step's selection, not over all that a query sees */
     const float *sinks;  /* [heads] logits that join the softmax's denominator; NULL unless sparse */
+    /* Unless sparse. The slopes are those of all peers' heads, in the order of their ranks. With a window, no
+     * page is looked up whose positions all lie before lt_window_start of its sequence's first query. */
+    lt_attention_options options;
 } lt_attention_layer;
 
 /* The slots that each query of a sparse layer attends to. Layers lie alike in pages, so several can share
@@ -41,6 +44,7 @@ typedef struct lt_attention_step {
     lt_group *peers;           /* the ranks with the other shards, or NULL */
     lt_attention_batch batch;  /* its lengths and bounds count the shard's rows */
     const lt_visible *visible; /* [tokens], in positions */
+    const int32_t *positions;  /* [tokens] */
     const int32_t *slots;      /* [tokens] */
     const float *rotations;    /* [tokens][rope_dim] */
     lt_selection selection;

@@ -18,7 +18,13 @@ latens_status lt_attention_choose(const lt_device *device, const char *name, con
                                 .cache_dtype = cache.dtype,
                                 .page_size = cache.page_size,
                                 .cache_format = cache.format,
-                                .sparse = layer->sparse};
+                                .sparse = layer->sparse,
+                                .window = layer->options.window > 0,
+                                .soft_cap = layer->options.soft_cap > 0,
+                                .alibi = layer->options.slopes != NULL};
+    if (needs.sparse && (needs.window || needs.soft_cap || needs.alibi))
+        return LT_FAIL(error, LATENS_UNSUPPORTED,
+                       "sparse attention takes no sliding window, soft cap or ALiBi");
     const char *reason = "this build has no CUDA support";
     for (size_t i = 0; i < LT_COUNT(fastest_first); i++) {
         *backend = fastest_first[i];

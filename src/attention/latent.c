@@ -13,9 +13,21 @@ typedef struct call {
     lt_rows queries, output;
 } call;
 
-/* Multiply-adds that the expanded form saves on a sequence, for each head. Often negative. */
+/* What the queries of sequence s need of its context. It starts at a whole round, which lies within a page.
+ */
+static lt_segment whole_segment(const call *c, int s, int key_start) {
+    const lt_attention_step *step = c->step;
+    int start = step->host_query_starts[s], queries = step->host_query_starts[s + 1] - start;
+    int first = lt_window_start(c->layer->options.window, step->host_lengths[s] - queries);
+    first -= first % lt_shard_round(step->limits.shard);
+    return (lt_segment){step->host_seats[s], start, queries, key_start, step->host_lengths[s] - first, first};
+}
+
+/* Multiply-adds that the expanded form saves on `length` rows, for each head. Often negative. */
 static double saving_if_expanded(const lt_attention_layer *layer, int queries, int length) {
     double pairs = queries * (length - (queries - 1) / 2.0);
+    if (layer->options.window)
+        pairs = LT_MIN(pairs, (double)queries * layer->options.window);
     double map = (double)layer->shape.value_dim * (layer->up.nope_dim + layer->up.value_dim);
     double absorbed = pairs * (layer->shape.key_dim + layer->shape.value_dim) + queries * map;
     double expanded = pairs * (layer->query_transform.head_dim + layer->up.value_dim) + length * map;
@@ -40,7 +52,7 @@ static int count_absorbed(const call *c) {
         int queries = step->host_query_starts[s + 1] - step->host_query_starts[s];
         if (lt_is_decode(step, queries))
             break;
-        saving += saving_if_expanded(c->layer, queries, step->host_lengths[s]);
+        saving += saving_if_expanded(c->layer, queries, whole_segment(c, s, 0).key_count);
         if (saving > best_saving) {
             best_saving = saving;
             best = s;
@@ -103,6 +115,10 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
         lt_take_rows(&exec, last->key_start + padded(step, last->key_count), c->cache.width, dtype);
     lt_rows keys_values = lt_take_rows(&exec, count, expanded_width(layer), dtype);
 
+    lt_attention_options options = lt_step_options(step, layer, (lt_shard){.ranks = 1, .interleave = 1});
+    if (options.slopes) /* here a rank attends with its own heads only */
+        options.slopes += (int64_t)step->limits.shard.rank * layer->up.heads;
+
     lt_gather_context(exec, step, slice, c->cache, rows);
     step->kernels->linear(exec, &(lt_linear_args){.tokens = count,
                                                   .dtype = dtype,
@@ -122,18 +138,13 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
                                              .rope_keys = lt_rows_at(rows, 0, latent),
                                              .output = output,
                                              .lse = lse,
+                                             .options = options,
                                          });
-}
-
-static lt_segment whole_segment(const lt_attention_step *step, int s, int key_start) {
-    const int32_t *starts = step->host_query_starts;
-    return (lt_segment){step->host_seats[s],   starts[s], starts[s + 1] - starts[s], key_start,
-                        step->host_lengths[s], 0};
 }
 
 /* A context longer than a slice. Part 0 is the running result, and part 1 the newest slice's. */
 static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capacity) {
-    lt_slice slice = {1, {whole_segment(c->step, sequence, 0)}};
+    lt_slice slice = {1, {whole_segment(c, sequence, 0)}};
     lt_segment *segment = &slice.segments[0];
     int heads = c->layer->up.heads, length = segment->key_count, first = segment->query_start;
     int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)),
@@ -150,11 +161,11 @@ static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capa
     merge.part_lse = merge.lse = lse[0] + (int64_t)first * heads;
     merge.part_bytes = (char *)parts[1].data - (char *)parts[0].data;
 
-    for (; segment->position < length; segment->position += size) {
-        int part = segment->position > 0;
-        segment->key_count = LT_MIN(size, length - segment->position);
+    for (int done = 0; done < length; done += size, segment->position += size) {
+        int part = done > 0;
+        segment->key_count = LT_MIN(size, length - done);
         attend_slice(exec, c, &slice, parts[part], lse[part]);
-        merge.output = segment->position + size < length ? merge.part : lt_rows_at(c->output, first, 0);
+        merge.output = done + size < length ? merge.part : lt_rows_at(c->output, first, 0);
         if (part)
             c->step->backend->merge(exec, &merge);
     }
@@ -170,11 +181,13 @@ static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
     int capacity = slice_capacity(&step->limits, c->layer);
     for (int s = first_sequence; s < sequences;) {
         lt_slice slice = {0};
-        for (int rows = 0, room = capacity;
-             s < sequences && slice.count < LT_MAX_SEGMENTS && step->host_lengths[s] <= room; s++) {
-            slice.segments[slice.count++] = whole_segment(step, s, rows);
-            rows += step->host_lengths[s];
-            room -= padded(step, step->host_lengths[s]);
+        for (int rows = 0, room = capacity; s < sequences && slice.count < LT_MAX_SEGMENTS; s++) {
+            lt_segment segment = whole_segment(c, s, rows);
+            if (segment.key_count > room)
+                break;
+            slice.segments[slice.count++] = segment;
+            rows += segment.key_count;
+            room -= padded(step, segment.key_count);
         }
         if (slice.count)
             attend_slice(exec, c, &slice, c->output, NULL);

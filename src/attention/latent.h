@@ -24,4 +24,13 @@ static inline lt_head_transform lt_step_transform(const lt_attention_step *step,
     return transform;
 }
 
+/* The layer's options for the step's tokens, over rows that are those of `shard`. */
+static inline lt_attention_options lt_step_options(const lt_attention_step *step,
+                                                   const lt_attention_layer *layer, lt_shard shard) {
+    lt_attention_options options = layer->options;
+    options.positions = step->positions;
+    options.shard = shard;
+    return options;
+}
+
 #endif

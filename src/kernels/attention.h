@@ -3,11 +3,13 @@
  * A partial result is an output and the natural log of its softmax denominator, the LSE. A query that sees
  * nothing gives (0, -inf). Rows at or past a sequence's length, and pages outside its table's first
  * ceil(length / page_size) entries, may hold NaN and never reach an output; table entries past those may
- * hold anything. A NaN in one sequence reaches no other. */
+ * hold anything. The same goes for rows behind the window of a sequence's first query, and for the entries of
+ * pages that lie wholly there. A NaN in one sequence reaches no other. */
 #ifndef LT_KERNELS_ATTENTION_H
 #define LT_KERNELS_ATTENTION_H
 
 #include "kernels/rows.h"
+#include "kernels/shard.h"
 
 LT_BEGIN_C
 
@@ -24,6 +26,40 @@ typedef struct lt_attention_shape {
 typedef struct lt_visible {
     int32_t first, end;
 } lt_visible;
+
+/* Variants of dense attention, in any combination. Zero is plain attention. For a query at position p and a
+ * key at position k, in this order:
+ *
+ *     score = scale * query . key
+ *     score = soft_cap * tanh(score / soft_cap)
+ *     score = score - slopes[head] * |p - k|         ALiBi
+ *     the key is not seen if p - k >= window
+ *
+ * Work is in proportion to the window, not to the context. */
+typedef struct lt_attention_options {
+    int window;
+    float soft_cap;
+    const float *slopes; /* [heads] */
+    /* Only a window and slopes need these two. Row r of a sequence is at lt_shard_position(shard, r). */
+    const int32_t *positions; /* [tokens], never negative; in all else like a batch's `visible` */
+    lt_shard shard;
+} lt_attention_options;
+
+/* The first position in the window of a query at `position`. */
+LT_INLINE int lt_window_start(int window, int position) {
+    return window && position >= window ? position - window + 1 : 0;
+}
+
+/* The rows of `visible` that are within a token's window. If there are none, `first` may pass `end`. */
+LT_INLINE lt_visible lt_rows_seen(const lt_attention_options *options, const lt_visible *visible, int token) {
+    lt_visible seen = visible[token];
+    if (options->window) {
+        int behind =
+            lt_shard_length(options->shard, lt_window_start(options->window, options->positions[token]));
+        seen.first = LT_MAX(seen.first, behind);
+    }
+    return seen;
+}
 
 /* Sequences and their queries. Lengths are on the device only, so a graph stays valid when they change.
  * A GPU reads these arrays while earlier kernels still run, so a transfer or the end of a graph must come
@@ -48,6 +84,7 @@ typedef struct lt_attend_paged_args {
     lt_rows queries; /* [tokens][heads][key_dim] */
     lt_rows output;  /* [tokens][heads][value_dim], in the queries' type */
     float *lse;      /* [tokens][heads], or NULL */
+    lt_attention_options options;
 } lt_attend_paged_args;
 
 /* Attention over a list of slots for each query, for one KV head. The work is in proportion to the counts. */
@@ -92,13 +129,14 @@ typedef struct lt_gather_args {
 typedef struct lt_attend_expanded_args {
     int heads, nope_dim, rope_dim, value_dim;
     float scale;
-    const lt_slice *slice;     /* host */
-    const lt_visible *visible; /* [tokens] */
-    lt_rows queries;           /* [tokens][heads][nope_dim + rope_dim] */
-    lt_rows keys_values;       /* [slice rows][heads][nope_dim + value_dim] */
-    lt_rows rope_keys;         /* [slice rows][rope_dim], shared by the heads */
-    lt_rows output;            /* [tokens][heads][value_dim], in the queries' type or fp32 */
-    float *lse;                /* [tokens][heads], or NULL */
+    const lt_slice *slice;        /* host */
+    const lt_visible *visible;    /* [tokens] */
+    lt_rows queries;              /* [tokens][heads][nope_dim + rope_dim] */
+    lt_rows keys_values;          /* [slice rows][heads][nope_dim + value_dim] */
+    lt_rows rope_keys;            /* [slice rows][rope_dim], shared by the heads */
+    lt_rows output;               /* [tokens][heads][value_dim], in the queries' type or fp32 */
+    float *lse;                   /* [tokens][heads], or NULL */
+    lt_attention_options options; /* a slice holds the rows of all ranks, so the shard has one rank */
 } lt_attend_expanded_args;
 
 /* The one merge: (output, lse) = the sum of partial results, each weighted by exp(its LSE - lse). A part of
@@ -131,6 +169,7 @@ typedef struct lt_attention_needs {
     int page_size;
     lt_row_format cache_format;
     bool sparse;
+    bool window, soft_cap, alibi; /* of lt_attention_options; never with `sparse` */
 } lt_attention_needs;
 
 typedef struct lt_attention_backend {

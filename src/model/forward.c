@@ -164,6 +164,7 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     forward.streams = lasting[STREAMS];
     forward.write_gains = lasting[WRITE_GAINS].data;
     forward.may_round = model->settings.dtype != LT_F32;
+    forward.attention.positions = forward.positions;
     forward.attention.rotations = lasting[ROTATIONS].data;
     forward.attention.selection =
         (lt_selection){widths[SLOTS], lasting[SLOTS].data, lasting[SLOT_COUNTS].data};

@@ -11,6 +11,7 @@ typedef struct paged_shape {
     lt_row_format format;
     bool fp32_cache, far_pages, no_lse, nan;
     rig_size size;
+    variant variant;
 } paged_shape;
 
 /* The pairs of a query and a key that it sees. */
@@ -28,13 +29,17 @@ static void paged_case(rig *r, const void *parameters) {
     /* Scores with a deviation of 2, so that a few keys matter most. */
     lt_attend_paged_args args = {.shape = shape, .scale = 2 / sqrtf((float)shape.key_dim)};
     args.cache = describe_cache(r, shape, p->format, p->fp32_cache ? LT_F32 : LT_BF16, p->page_size);
-    lt_attention_needs needs = needs_of(r, shape, &args.cache);
-    if (!rig_accepts(r, &needs))
+    if (!accepts_variant(r, needs_of(r, shape, &args.cache), p->variant))
         return;
-    sequence sequences[MAX_SEQUENCES];
+    sequence sequences[MAX_SEQUENCES], own[MAX_SEQUENCES];
     int count = list_sequences(p->listed, p->crowd, sequences);
-    make_cache(r, sequences, count, p->far_pages, &args.cache, &args.batch);
-    make_batch(r, sequences, count, p->window, &args.batch);
+    for (int s = 0; s < count; s++)
+        own[s] = (sequence){sequences[s].queries, lt_shard_length(shard_of(p->variant), sequences[s].length)};
+    make_cache(r, own, count, p->far_pages, &args.cache, &args.batch);
+    make_batch(r, own, count, p->window, &args.batch);
+    args.options = make_options(r, p->variant, shape.heads, sequences, count, args.batch.visible);
+    if (args.options.window)
+        forget_behind_window(r, &args);
     if (p->nan) { /* in the first row of the second sequence */
         const int32_t *table =
             rig_host(r, args.batch.page_tables + (int64_t)(count - 2) * args.batch.table_stride);
@@ -45,9 +50,9 @@ static void paged_case(rig *r, const void *parameters) {
     args.output = rig_output(r, tokens, shape.heads * shape.value_dim, r->dtype, rig_tolerance(r));
     args.lse = p->no_lse || p->nan ? NULL : make_lse(r, tokens, shape.heads);
     rig_scratch(r, lt_attention_scratch(r->target));
-    double rows = 0, pairs = count_pairs(sequences, count, p->window);
+    double rows = 0, pairs = count_pairs(own, count, p->window + p->variant.window);
     for (int s = 0; s < count; s++)
-        rows += sequences[s].length;
+        rows += LT_MIN(own[s].length, p->variant.window ? p->variant.window + own[s].queries : INT32_MAX);
     rig_work(r, rows * (double)lt_row_bytes(p->format, args.cache.dtype, args.cache.width),
              2 * pairs * shape.heads * (shape.key_dim + shape.value_dim));
     while (rig_repeat(r))
@@ -64,6 +69,7 @@ typedef struct expanded_shape {
     int window;
     bool partial; /* fp32 output and an LSE, ready for a merge */
     rig_size size;
+    variant variant;
 } expanded_shape;
 
 /* The slice's queries follow three others, which must stay untouched. Returns the number of tokens. */
@@ -89,7 +95,7 @@ static void expanded_case(rig *r, const void *parameters) {
     const expanded_shape *p = parameters;
     lt_attention_needs needs = {
         mla(p->heads, 512, p->rope_dim), p->nope_dim, p->value_dim, r->dtype, r->dtype, 64};
-    if (!rig_accepts(r, &needs))
+    if (!accepts_variant(r, needs, p->variant))
         return;
     lt_slice slice = {0};
     sequence sequences[LISTED];
@@ -99,6 +105,7 @@ static void expanded_case(rig *r, const void *parameters) {
     args.scale = 2 / sqrtf((float)(p->nope_dim + p->rope_dim));
     args.slice = &slice;
     args.visible = make_visible(r, sequences, slice.count + 1, tokens, p->window);
+    args.options = make_options(r, p->variant, p->heads, sequences, slice.count + 1, args.visible);
     args.queries = rig_input(r, tokens, p->heads * (p->nope_dim + p->rope_dim), r->dtype, 1);
     args.keys_values = rig_input(r, rows, p->heads * (p->nope_dim + p->value_dim), r->dtype, 1);
     args.rope_keys = rig_input(r, rows, p->rope_dim, r->dtype, 1);
@@ -172,7 +179,8 @@ static void merge_case(rig *r, const void *parameters) {
 
 static void check_paged(paged_shape p) {
     sequence sequences[MAX_SEQUENCES];
-    double pairs = count_pairs(sequences, list_sequences(p.listed, p.crowd, sequences), p.window);
+    double pairs =
+        count_pairs(sequences, list_sequences(p.listed, p.crowd, sequences), p.window + p.variant.window);
     p.size = rig_size_for(p.size, pairs * p.shape.heads * (p.shape.key_dim + p.shape.value_dim));
     rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %s, %d heads of %d, pages of %d", p.name,
                         format_name(p.format), p.shape.heads, p.shape.key_dim, p.page_size);
@@ -264,8 +272,49 @@ void check_fp8_attention(void) {
     check_fp8_shape(mla(128, 512, 64), LT_ROWS_FP8_DS_MLA);
 }
 
+static void check_paged_variants(lt_attention_shape shape, lt_row_format format, int page_size) {
+    const sequence end = {0, -1};
+    const variant all = {.window = 70, .soft_cap = 1.5f, .alibi = true};
+    const paged_shape cases[] = {
+        {"option: window", .listed = {{1, 700}, {1, 70}, {1, 71}, {0, 90}, {12, 133}, end},
+         .variant.window = 70},
+        {"option: window of one", .listed = {{1, 64}, {1, 0}, {5, 3}, {3, 130}, end}, .variant.window = 1},
+        {"option: window, split", .listed = {{1, 1500}, {2, 60}, end}, .variant.window = 600},
+        {"option: soft cap", .listed = {{1, 300}, {1, 0}, {7, 40}, end}, .variant.soft_cap = 1.5f},
+        {"option: wide soft cap", .listed = {{2, 100}, end}, .variant.soft_cap = 1e4f},
+        {"option: ALiBi", .listed = {{1, 600}, {1, 0}, {7, 40}, end}, .variant.alibi = true},
+        {"option: all", .listed = {{1, 200}, {3, 2}, {20, 100}, end}, .variant = all},
+        {"option: all, not causal", .listed = {{3, 200}, {9, 9}, end},
+         .variant = {70, 30, true, .non_causal = true}},
+        {"option: all, one rank of three", .listed = {{1, 900}, {1, 1}, {9, 150}, end},
+         .variant = {400, 30, true, .shard = {1, 3, 1}}},
+        {"option: all, a rank often empty", .listed = {{1, 16}, {1, 500}, {30, 125}, end},
+         .variant = {9, 30, true, .shard = {3, 4, 16}}},
+        {"option: all, a crowd", .listed = {{1, 9000}, end}, .crowd = 150, .variant = all, .size = RIG_LARGE},
+        {"option: all, append", .listed = {{1, 9}, {160, 420}, end}, .variant = all, .size = RIG_LARGE}};
+    for (size_t i = 0; i < LT_COUNT(cases); i++) {
+        paged_shape p = cases[i];
+        p.shape = shape;
+        p.format = format;
+        p.page_size = page_size;
+        p.size = shape.heads > 16 ? RIG_LARGE : p.size;
+        check_paged(p);
+    }
+}
+
+static void check_variants(void) {
+    check_paged_variants(mla(4, 512, 64), LT_ROWS_PLAIN, 16);
+    check_paged_variants(mla(40, 512, 64), LT_ROWS_PLAIN, 256);
+    check_paged_variants(mla(3, 512, 64), LT_ROWS_FP8_DS_MLA, 64);
+    check_paged_variants(mla(96, 512, 64), LT_ROWS_FP8, 64);
+    check_paged_variants(gqa(9, 3, 64), LT_ROWS_PLAIN, 32);
+    check_paged_variants(gqa(4, 2, 128), LT_ROWS_FP8, 16);
+    check_paged_variants(gqa(6, 2, 38), LT_ROWS_PLAIN, 1);
+}
+
 void check_attention(void) {
     check_paged_shapes();
+    check_variants();
     static const expanded_shape expanded[] = {
         {"one token", 2, 128, 64, 128, .segments = {{{1, 1}, 0, 1}}},
         {"whole prompt", 3, 128, 64, 128, .segments = {{{300, 300}, 0, 300}}},
@@ -278,6 +327,17 @@ void check_attention(void) {
         {"two prompts", 5, 64, 32, 64, .segments = {{{100, 100}, 0, 100}, {{70, 270}, 0, 270}},
          .partial = true},
         {"two prompts", 3, 36, 10, 27, .segments = {{{50, 50}, 0, 50}, {{33, 99}, 7, 92}}},
+        {"option: window", 2, 128, 64, 128, .segments = {{{150, 500}, 200, 300}, {{9, 9}, 0, 9}},
+         .variant.window = 100},
+        {"option: window past the slice", 1, 128, 64, 128, .segments = {{{140, 600}, 0, 400}},
+         .partial = true, .variant.window = 130},
+        {"option: soft cap", 2, 128, 64, 128, .segments = {{{70, 170}, 0, 170}}, .variant.soft_cap = 1.5f},
+        {"option: ALiBi", 3, 192, 64, 256, .segments = {{{40, 300}, 100, 200}}, .partial = true,
+         .variant.alibi = true},
+        {"option: all", 3, 36, 10, 27, .segments = {{{50, 50}, 0, 50}, {{33, 99}, 7, 92}},
+         .variant = {40, 1.5f, true}},
+        {"option: all, not causal", 2, 64, 32, 64, .segments = {{{90, 200}, 0, 200}},
+         .variant = {40, 30, true, true}},
         {"long prompt", 4, 128, 64, 128, .segments = {{{1100, 1100}, 0, 1100}}, .size = RIG_LARGE},
         {"many heads", 128, 128, 64, 128, .segments = {{{140, 140}, 0, 140}}, .size = RIG_LARGE},
         /* Arrays this large have a mapping of their own, so a read from before them faults. */

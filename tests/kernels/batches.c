@@ -61,3 +61,60 @@ void make_batch(rig *r, const sequence *sequences, int count, int window, lt_att
     batch->seats = rig_copy(r, seats, (size_t)count * sizeof *seats);
     batch->visible = make_visible(r, sequences, count, batch->tokens, window);
 }
+
+bool accepts_variant(rig *r, lt_attention_needs needs, variant v) {
+    needs.window = v.window > 0;
+    needs.soft_cap = v.soft_cap > 0;
+    needs.alibi = v.alibi;
+    return rig_accepts(r, &needs);
+}
+
+/* The slopes of the ALiBi paper, from 1/2 down to 1/256. */
+static const float *make_slopes(rig *r, int heads) {
+    const float *device = rig_vector(r, (size_t)heads, 0, 1);
+    float *slopes = rig_host(r, device);
+    for (int h = 0; h < heads; h++)
+        slopes[h] = exp2f(-1 - 7 * (float)h / (float)LT_MAX(heads - 1, 1));
+    return device;
+}
+
+lt_attention_options make_options(rig *r, variant v, int heads, const sequence *sequences, int count,
+                                  const lt_visible *visible) {
+    lt_attention_options options = {v.window, v.soft_cap, v.alibi ? make_slopes(r, heads) : NULL};
+    if (!v.window && !v.alibi && !v.non_causal)
+        return options;
+    size_t tokens = 0;
+    for (int s = 0; s < count; s++)
+        tokens += (size_t)sequences[s].queries;
+    options.positions = rig_memory(r, tokens * sizeof *options.positions);
+    options.shard = shard_of(v);
+    int32_t *position = rig_host(r, options.positions);
+    lt_visible *seen = rig_host(r, visible);
+    for (const sequence *s = sequences; s < sequences + count; s++)
+        for (int end = s->length - s->queries + 1; end <= s->length; end++) {
+            *position++ = LT_MAX(end - 1, 0);
+            seen++->end = lt_shard_length(options.shard, v.non_causal ? s->length : LT_MAX(end, 0));
+        }
+    return options;
+}
+
+void forget_behind_window(rig *r, const lt_attend_paged_args *args) {
+    const lt_attention_batch *batch = &args->batch;
+    const lt_paged_rows *cache = &args->cache;
+    const int32_t *starts = rig_host(r, batch->query_starts), *seats = rig_host(r, batch->seats);
+    const int32_t *positions = rig_host(r, args->options.positions);
+    size_t row_bytes = (size_t)lt_row_bytes(cache->format, cache->dtype, cache->width);
+    for (int s = 0; s < batch->sequences; s++) {
+        if (starts[s] == starts[s + 1])
+            continue;
+        int32_t *table = rig_host(r, batch->page_tables + (int64_t)seats[s] * batch->table_stride);
+        int behind =
+            lt_shard_length(args->options.shard,
+                            positions[starts[s]] - LT_MIN(args->options.window - 1, positions[starts[s]]));
+        for (int row = 0; row < behind; row++)
+            memset(rig_host(r, lt_paged_row(cache, table[row / cache->page_size], row % cache->page_size)),
+                   0xff, row_bytes);
+        for (int page = 0; page < behind / cache->page_size; page++)
+            table[page] = page % 2 ? -1 : INT32_MAX / cache->page_size;
+    }
+}

@@ -264,6 +264,8 @@ const char *lt_cpu_refusal(const lt_device *device, const lt_attention_needs *ne
     int rope_dim = shape.key_dim - shape.value_dim;
     if (device->kind != LT_DEVICE_CPU)
         return "it runs on the CPU only";
+    if (needs->window || needs->soft_cap || needs->alibi)
+        return "it has no sliding window, soft cap or ALiBi";
     if (needs->dtype != LT_F32)
         return "it takes float32 activations only";
     if (shape.key_dim + shape.value_dim > FLASH_MAX_DIMS ||

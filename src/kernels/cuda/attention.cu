@@ -170,7 +170,9 @@ void lt_cuda_merge(lt_exec exec, const lt_merge_args *args) {
               *args);
 }
 
-const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attention_needs *) {
+const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attention_needs *needs) {
+    if (needs->window || needs->soft_cap || needs->alibi)
+        return "it has no sliding window, soft cap or ALiBi";
     return device->kind == LT_DEVICE_CUDA ? NULL : "it needs a CUDA device";
 }
 

@@ -53,25 +53,39 @@ static lt_rows read_slot(const lt_paged_rows *cache, int slot, int first, int co
     return (lt_rows){values, LT_F32, 0};
 }
 
-/* Lets head h, whose query is `query`, attend to one more slot. */
-static void add_slot(softmax *s, lt_attention_shape shape, float scale, const lt_paged_rows *cache, int slot,
-                     lt_rows query, int h) {
+/* Returns the product of head h's query with a slot's key, and fills `value`, which has room for a key. */
+static double read_head(lt_attention_shape shape, const lt_paged_rows *cache, int slot, lt_rows query, int h,
+                        float *value) {
     int group = h / (shape.heads / shape.kv_heads);
-    float values[MAX_KEY_DIM];
-    double score = scale * dot(query, read_slot(cache, slot, group * shape.key_dim, shape.key_dim, values),
-                               shape.key_dim);
+    double product =
+        dot(query, read_slot(cache, slot, group * shape.key_dim, shape.key_dim, value), shape.key_dim);
     if (shape.value_offset) /* otherwise the value is the front of the key */
-        read_slot(cache, slot, shape.value_offset + group * shape.value_dim, shape.value_dim, values);
-    softmax_add(s, score, (lt_rows){values, LT_F32, 0});
+        read_slot(cache, slot, shape.value_offset + group * shape.value_dim, shape.value_dim, value);
+    return product;
+}
+
+/* What the options make of the score of token t's head h for a row. */
+static double adjust(const lt_attention_options *options, double score, int t, int64_t h, int row) {
+    if (options->soft_cap)
+        score = options->soft_cap * tanh(score / options->soft_cap);
+    if (options->slopes)
+        score -=
+            options->slopes[h] * fabs((double)options->positions[t] - lt_shard_position(options->shard, row));
+    return score;
 }
 
 static void attend_paged_head(const lt_attend_paged_args *args, const int32_t *page_table, int t, int h) {
     lt_rows query = lt_rows_at(args->queries, t, (int64_t)h * args->shape.key_dim);
     softmax s;
     softmax_begin(&s, args->shape.value_dim);
-    for (int position = args->batch.visible[t].first; position < args->batch.visible[t].end; position++)
-        add_slot(&s, args->shape, args->scale, &args->cache, slot_of(&args->cache, page_table, position),
-                 query, h);
+    lt_visible seen = lt_rows_seen(&args->options, args->batch.visible, t);
+    for (int row = seen.first; row < seen.end; row++) {
+        float value[MAX_KEY_DIM];
+        double product =
+            read_head(args->shape, &args->cache, slot_of(&args->cache, page_table, row), query, h, value);
+        softmax_add(&s, adjust(&args->options, args->scale * product, t, h, row),
+                    (lt_rows){value, LT_F32, 0});
+    }
     softmax_end(&s, args->output, args->lse, args->shape.heads, t, h);
 }
 
@@ -83,9 +97,12 @@ static void attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
             lt_rows query = lt_rows_at(args->queries, t, (int64_t)h * args->shape.key_dim);
             softmax s;
             softmax_begin(&s, args->shape.value_dim);
+            float value[MAX_KEY_DIM];
             for (int i = 0; i < args->counts[t]; i++)
                 if (slots[i] >= 0)
-                    add_slot(&s, args->shape, args->scale, &args->cache, slots[i], query, h);
+                    softmax_add(&s,
+                                args->scale * read_head(args->shape, &args->cache, slots[i], query, h, value),
+                                (lt_rows){value, LT_F32, 0});
             softmax_end(&s, args->output, args->lse, args->shape.heads, t, h);
         }
 }
@@ -119,15 +136,17 @@ static void attend_expanded_head(const lt_attend_expanded_args *args, lt_segment
     lt_rows query = lt_rows_at(args->queries, t, h * (args->nope_dim + args->rope_dim));
     softmax s;
     softmax_begin(&s, args->value_dim);
+    lt_visible seen = lt_rows_seen(&args->options, args->visible, t);
     for (int key = 0; key < segment.key_count; key++) {
         int position = segment.position + key, row = segment.key_start + key;
-        if (position < args->visible[t].first || position >= args->visible[t].end)
+        if (position < seen.first || position >= seen.end)
             continue;
         lt_rows head = lt_rows_at(args->keys_values, row, h * (args->nope_dim + args->value_dim));
         double score =
             dot(query, head, args->nope_dim) +
             dot(lt_rows_at(query, 0, args->nope_dim), lt_rows_at(args->rope_keys, row, 0), args->rope_dim);
-        softmax_add(&s, args->scale * score, lt_rows_at(head, 0, args->nope_dim));
+        softmax_add(&s, adjust(&args->options, args->scale * score, t, h, position),
+                    lt_rows_at(head, 0, args->nope_dim));
     }
     softmax_end(&s, args->output, args->lse, args->heads, t, h);
 }

@@ -11,6 +11,8 @@ static const char *refusal(const lt_device *device, const lt_attention_needs *ne
         return "it needs bfloat16 activations and a bfloat16 or FP8 cache";
     if (shape.kv_heads != 1 || shape.value_offset != 0 || shape.value_dim != 512 || shape.key_dim != 576)
         return "it needs latent attention with a latent of 512 and 64 rotated columns";
+    if (needs->window || needs->soft_cap || needs->alibi)
+        return "it has no sliding window, soft cap or ALiBi";
     return needs->page_size < 16 && !needs->sparse ? "it needs pages of 16 tokens or more" : NULL;
 }
 
