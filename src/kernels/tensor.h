@@ -16,11 +16,11 @@ typedef struct lt_rows {
 
 /* The scales of an LT_INT8, LT_INT4 or LT_E2M1 weight. Each row is cut into groups of `size` columns, and an
  * element's value is its code times its group's scale, which may be negative or zero. */
-typedef struct lt_groups {
+typedef struct lt_scale_groups {
     const void *scales; /* [rows][columns / size], aligned as the weight's data is */
     lt_dtype dtype;     /* LT_BF16 or LT_F16; LT_E8M0 with LT_E2M1 */
     int size;           /* 32, 64 or 128, and a divisor of the columns; 32 with LT_E2M1 */
-} lt_groups;
+} lt_scale_groups;
 
 enum { LT_MIN_GROUP = 32, LT_MAX_GROUP = 128 };
 
@@ -33,7 +33,7 @@ typedef struct lt_weight {
     /* With LT_E4M3, what each block of LT_BLOCK by LT_BLOCK elements is multiplied by, row-major. Blocks at
      * the edges may be partial. */
     const float *scales;
-    lt_groups groups; /* with a grouped type */
+    lt_scale_groups groups; /* with a grouped type */
 } lt_weight;
 
 enum { LT_BLOCK = 128 };

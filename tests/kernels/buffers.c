@@ -179,10 +179,10 @@ lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype) 
     return (lt_weight){data, dtype, rows, columns};
 }
 
-lt_groups rig_groups(lt_dtype dtype, int columns, size_t index) {
-    lt_groups groups = {NULL, index % 5 == 3 ? LT_F16 : LT_BF16, LT_MAX_GROUP >> index % 3};
+lt_scale_groups rig_groups(lt_dtype dtype, int columns, size_t index) {
+    lt_scale_groups groups = {NULL, index % 5 == 3 ? LT_F16 : LT_BF16, LT_MAX_GROUP >> index % 3};
     if (dtype == LT_E2M1)
-        return (lt_groups){NULL, LT_E8M0, LT_MIN_GROUP};
+        return (lt_scale_groups){NULL, LT_E8M0, LT_MIN_GROUP};
     while (columns % groups.size && groups.size > LT_MIN_GROUP)
         groups.size /= 2;
     return groups;
@@ -196,7 +196,8 @@ static void randomize_scales(rig *r, void *scales, lt_dtype dtype, size_t count,
         ((uint8_t *)scales)[i] = (uint8_t)(ilogbf(deviation) + 126 + (int)rig_random(r, 3));
 }
 
-lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype, lt_groups groups) {
+lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype,
+                              lt_scale_groups groups) {
     if (!lt_dtype_is_grouped(dtype))
         return rig_weights(r, count, rows, columns, dtype);
     lt_weight weight = {NULL, dtype, rows, columns, .groups = groups};

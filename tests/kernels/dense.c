@@ -5,7 +5,7 @@ typedef struct linear_shape {
     int tokens, columns, rows[LT_MAX_PROJECTIONS];
     lt_dtype weights;
     bool norm, bias, accumulate, fp32_output, nan;
-    lt_groups groups;
+    lt_scale_groups groups;
 } linear_shape;
 
 static void linear_case(rig *r, const void *parameters) {

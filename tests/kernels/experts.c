@@ -68,7 +68,8 @@ static void step_to_next(lt_weight *weight) {
 static void make_mlps(rig *r, int count, const layer_shape *shape, int width, lt_mlp *mlps) {
     lt_dtype dtype = rig_weight_dtype(r, shape->stored);
     int hidden = shape->hidden;
-    lt_groups in = rig_groups(dtype, hidden, shape->groups), out = rig_groups(dtype, width, shape->groups);
+    lt_scale_groups in = rig_groups(dtype, hidden, shape->groups),
+                    out = rig_groups(dtype, width, shape->groups);
     lt_weight gate = rig_grouped_weights(r, count, width, hidden, dtype, in);
     lt_weight up = rig_grouped_weights(r, count, width, hidden, dtype, in);
     lt_weight down = rig_grouped_weights(r, count, hidden, width, dtype, out);

@@ -79,9 +79,10 @@ lt_norm rig_norm(rig *r, int width);
 /* `count` matrices back to back, of which the first is returned. Products keep their input's size. */
 lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype);
 /* The same in any type. A grouped one gets the size and type of `groups`. */
-lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype, lt_groups groups);
+lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype,
+                              lt_scale_groups groups);
 /* The `index`th of a few kinds of groups that suit this type and width. */
-lt_groups rig_groups(lt_dtype dtype, int columns, size_t index);
+lt_scale_groups rig_groups(lt_dtype dtype, int columns, size_t index);
 /* `count` pieces that lie `pitch` bytes apart, with nothing stored in between. */
 void *rig_pages(rig *r, int count, size_t bytes, size_t pitch);
 void rig_scratch(rig *r, size_t bytes);
