@@ -131,6 +131,12 @@ typedef struct lt_mlp {
     lt_weight gate, up, down;
 } lt_mlp;
 
+/* SiTU takes the place of silu(g) . u with bound(g) . sigmoid(g) . bound(u), where bound(x) = b tanh(x / b).
+ */
+typedef struct lt_situ {
+    float gate_bound, up_bound; /* both 0 for SiLU */
+} lt_situ;
+
 enum { LT_MAX_EXPERTS = 1024, LT_MAX_CHOSEN_EXPERTS = 32 };
 
 /* Scores are a softmax or a sigmoid of weight * x. Experts are chosen by score + bias within the best
@@ -175,6 +181,7 @@ typedef struct lt_feed_forward_args {
     float expert_limit; /* unless 0, routed experts cap gate * x at this, and up * x at plus and minus this */
     int first_expert;   /* the id of experts[0]; ids that are not among `experts` add and cost nothing */
     int router_experts; /* how many ids there are, if more than expert_count. It only guides tuning. */
+    lt_situ situ;       /* of both parts. It excludes expert_limit. */
     bool may_round;     /* as in lt_linear_args, for the input and for what `down` multiplies */
 } lt_feed_forward_args;
 
@@ -186,6 +193,8 @@ typedef struct lt_feed_forward_args {
  *     S = S + sigmoid(beta) k (v - S^T k)^T
  *     output = norm(S^T q) . sigmoid(gate)
  *
+ * With a decay_floor, the decay is exp(decay_floor * sigmoid(exp(a_log) * (decay + decay_bias))) instead.
+ *
  * The layer's state is fp32: every head's S, then the last taps - 1 input rows, oldest first. */
 typedef struct lt_kda_args {
     int tokens, sequences;
@@ -196,6 +205,7 @@ typedef struct lt_kda_args {
     const float *convolution;    /* [q, k, v][heads][head_dim][taps]; the last tap is the current token's */
     const float *a_log;          /* [heads] */
     const float *decay_bias;     /* [heads][head_dim] */
+    float decay_floor;           /* negative, or 0 for none */
     lt_norm norm;                /* over one head */
     const int32_t *query_starts; /* [sequences + 1]; every sequence has a token */
     const int32_t *resume_slots; /* [sequences]: the state to start from, or -1 for zeros */
@@ -242,6 +252,35 @@ typedef struct lt_mix_streams_args {
     float *write_gains; /* [tokens][count] */
     lt_stream_mixer mixer;
 } lt_mix_streams_args;
+
+enum { LT_MAX_SPANS = 31 };
+
+/* Attention over depth. Layers come in *spans*, and each span sums its blocks' outputs apart. With x the
+ * sums of the closed spans and that of the open one:
+ *
+ *     block_input = the sum of softmax(query . norm(x)) x
+ *
+ * All rows are fp32. */
+typedef struct lt_mix_spans_args {
+    int tokens, width;
+    int closed;   /* spans; at most LT_MAX_SPANS */
+    lt_rows sums; /* [span][tokens][width], of the closed spans */
+    lt_rows open_sum, block_input;
+    const float *query; /* [width] */
+    lt_norm norm;
+    bool closes; /* afterwards the open sum becomes that of span `closed`, and starts again from zero */
+} lt_mix_spans_args;
+
+/* Token t's sum of a span, of which the last is the open one. */
+LT_INLINE float *lt_span_sum(const lt_mix_spans_args *args, int span, int t) {
+    return (float *)(span < args->closed ? lt_row(args->sums, (int64_t)span * args->tokens + t)
+                                         : lt_row(args->open_sum, t));
+}
+
+/* Where `closes` moves token t's open sum. */
+LT_INLINE float *lt_closed_sum(const lt_mix_spans_args *args, int t) {
+    return (float *)lt_row(args->sums, (int64_t)args->closed * args->tokens + t);
+}
 
 /* The scale that `quantize` gives a block whose largest magnitude is `largest`. */
 LT_INLINE float lt_block_scale(float largest) {
@@ -290,6 +329,7 @@ typedef struct lt_kernels {
     void (*mix_streams)(lt_exec exec, const lt_mix_streams_args *args);
     void (*sample)(lt_exec exec, const lt_sample_args *args);
     /* The entries from here on use no scratch. */
+    void (*mix_spans)(lt_exec exec, const lt_mix_spans_args *args);
     void (*verify)(lt_exec exec, const lt_verify_args *args);
     void (*shift_hidden)(lt_exec exec, const lt_shift_hidden_args *args);
     void (*prepare_draft)(lt_exec exec, const lt_prepare_draft_args *args);

@@ -53,7 +53,8 @@ typedef struct layer_shape {
     lt_dtype stored;
     bool crowded; /* every token takes the same experts */
     float limit;
-    int foreign;   /* experts of other ranks, before these and again after */
+    int foreign; /* experts of other ranks, before these and again after */
+    lt_situ situ;
     size_t groups; /* which of rig_groups */
 } layer_shape;
 
@@ -103,6 +104,7 @@ static void feed_forward_case(rig *r, const void *parameters) {
     lt_dtype dtype = rig_weight_dtype(r, shape->stored);
     lt_mlp experts[LT_MAX_EXPERTS];
     lt_feed_forward_args args = {.tokens = rig_tokens(r, shape->tokens), .expert_limit = shape->limit};
+    args.situ = shape->situ;
     bool may_round = rig_may_round(r, dtype, shape->tokens, shape->hidden);
     args.input = may_round ? rig_e4m3_input(r, args.tokens, shape->hidden)
                            : rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
@@ -136,10 +138,10 @@ static void feed_forward_case(rig *r, const void *parameters) {
 
 static void check_layer(layer_shape s, rig_size size) {
     size = rig_size_for(size, 3.0 * s.tokens * s.hidden * (s.shared_width + s.chosen * s.expert_width));
-    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s",
+    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s%s",
               s.tokens, s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width,
               lt_dtype_name(s.stored), s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "",
-              s.foreign ? " foreign" : "");
+              s.foreign ? " foreign" : "", s.situ.gate_bound > 0 ? " situ" : "");
 }
 
 void check_experts(void) {
@@ -171,6 +173,7 @@ void check_experts(void) {
         check_layer((layer_shape){n, 51, 35, 21, 300, 8, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 704, 0, 0, 0, stored, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, i % 2 ? 0 : 64, 64, 2, 3, LT_BF16, .foreign = 3}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, 64, 64, 4, 2, stored, .situ = {0.7f, 2}}, RIG_SMALL);
     }
     /* Few columns, and more choices than a GPU sums at once. */
     for (int n = 1; n <= 8; n += 3)
@@ -194,6 +197,7 @@ void check_fp8_experts(void) {
         check_layer((layer_shape){n, 131, 35, 133, 5, 2, LT_E4M3, false, limit}, RIG_SMALL);
         check_layer((layer_shape){n, 144, 576, 0, 0, 0, LT_E4M3, false}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 128, 128, 2, 3, LT_E4M3, .foreign = 3}, RIG_SMALL);
+        check_layer((layer_shape){n, 128, 128, 128, 2, 1, LT_E4M3, .situ = {0.7f, 2}}, RIG_SMALL);
         check_layer((layer_shape){n, 128, 64, 96, 8, 2, LT_BF16, false, 0.5f}, RIG_SMALL);
     }
     /* FP8 tensor cores take both products, the first alone, and the second alone. */

@@ -14,6 +14,7 @@ typedef struct kda_shape {
     int payload_grains; /* of a page */
     int decodes;        /* further sequences of one token */
     rig_size size;
+    float decay_floor;
 } kda_shape;
 
 /* The states of `slots` slots, scattered over pages. */
@@ -79,6 +80,7 @@ static void kda_case(rig *r, const void *parameters) {
     args.convolution = rig_vector(r, (size_t)3 * width * shape->taps, 0, 0.5f);
     args.a_log = rig_vector(r, (size_t)shape->heads, 0.5f, 0.7f);
     args.decay_bias = rig_vector(r, (size_t)width, shape->decay_bias, 1.5f);
+    args.decay_floor = shape->decay_floor;
     args.norm = rig_norm(r, shape->head_dim);
     args.output = rig_output(r, args.tokens, width, r->dtype, tolerance);
     rig_scratch(r, lt_kda_scratch(r->target, args.tokens, args.sequences, shape->heads, shape->head_dim));
@@ -102,6 +104,9 @@ void check_kda(void) {
         {"chunks behind a crowd", 1, 128, 4, {35, 9}, {0}, -4.5f, 36, 40, RIG_SMALL},
         {"heads of 64", 3, 64, 3, {17, 130, 1}, {80}, -3, 3, 0, RIG_SMALL},
         {"heads of 32", 5, 32, 4, {90, 33}, {1}, -3, 2, 1, RIG_SMALL},
+        {"bounded decay", 2, 128, 4, {70, 3}, {20}, -1, 36, 2, RIG_SMALL, -5},
+        {"decay at its bound", 2, 128, 4, {40}, {0}, 60, 36, 1, RIG_SMALL, -5},
+        {"no decay under a bound", 2, 128, 4, {40}, {0}, -60, 36, 1, RIG_SMALL, -5},
         {"real decodes", 32, 128, 4, {0}, {0}, -4.5f, 252, 16, RIG_LARGE},
         {"real prompt", 32, 128, 4, {300}, {298}, -4.5f, 252, 0, RIG_LARGE},
     };

@@ -1,4 +1,4 @@
-/* HY V4's residual streams and its gate on attention. */
+/* HY V4's residual streams and its gate on attention, and Kimi K3's attention over depth. */
 #include "rig.h"
 
 typedef struct gate_shape {
@@ -59,7 +59,45 @@ static void mix_case(rig *r, const void *parameters) {
         r->kernels->mix_streams(r->exec, &args);
 }
 
+typedef struct spans_shape {
+    int tokens, closed, width;
+    bool closes;
+    rig_size size;
+} spans_shape;
+
+static void spans_case(rig *r, const void *parameters) {
+    const spans_shape *p = parameters;
+    lt_mix_spans_args args = {
+        .tokens = p->tokens, .width = p->width, .closed = p->closed, .closes = p->closes};
+    args.sums = changed_rows(r, (p->closed + 1) * p->tokens, p->width);
+    args.open_sum = changed_rows(r, p->tokens, p->width);
+    rig_set(r, args.open_sum, 1, 0, NAN);
+    args.block_input = rig_output(r, p->tokens, p->width, LT_F32, 2e-5f);
+    args.query = rig_vector(r, (size_t)p->width, 0, 2 / sqrtf((float)p->width));
+    args.norm = rig_norm(r, p->width);
+    double elements = (double)(p->closed + 2) * p->tokens * p->width;
+    rig_work(r, sizeof(float) * elements, 6 * elements);
+    while (rig_repeat(r))
+        r->kernels->mix_spans(r->exec, &args);
+}
+
+static void check_spans(void) {
+    static const spans_shape shapes[] = {
+        {1, 8, 7168},
+        {3, 0, 256, true},
+        {40, 2, 101, true},
+        {5, 3, 8300, true},
+        {2, LT_MAX_SPANS, 72},
+        {0, 1, 64},
+        {1, 4, 7168, false, RIG_LARGE},
+        {1024, 4, 7168, false, RIG_LARGE},
+    };
+    for (const spans_shape *p = shapes; p < shapes + LT_COUNT(shapes); p++)
+        rig_check(spans_case, p, p->size, "mix_spans %d x %d x %d", p->tokens, p->closed, p->width);
+}
+
 void check_streams(void) {
+    check_spans();
     static const gate_shape gates[] = {
         {1, 64, 256, true, true}, {70, 5, 27, true, true}, {9, 16, 128, true, false},
         {3, 4, 64, false, true},  {0, 4, 64, false, true},

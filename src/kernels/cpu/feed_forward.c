@@ -20,6 +20,7 @@ typedef struct piece {
 
 typedef struct wave {
     char *workspaces;
+    lt_situ situ;
     lt_exec all, left; /* the scratch for pieces, and what they have not taken */
     int count, row_block;
     piece pieces[MAX_PIECES];
@@ -35,7 +36,13 @@ static void pack(const void *shared, int task, int thread) {
     lt_pack(&part, p->mlp->gate.columns, p->inputs + first, NULL);
 }
 
-static vec activation(vec gate, vec up, vec limit) {
+static vec bounded(vec x, float bound) {
+    return bound * vec_tanh(x * (1 / bound));
+}
+
+static vec activation(vec gate, vec up, vec limit, lt_situ situ) {
+    if (situ.gate_bound > 0)
+        return bounded(gate, situ.gate_bound) * vec_sigmoid(gate) * bounded(up, situ.up_bound);
     up = vec_select(up > limit, limit, vec_max(-limit, up));
     return vec_silu(vec_select(gate > limit, limit, gate)) * up;
 }
@@ -58,7 +65,8 @@ static void activate(const void *shared, int task, int thread) {
         const float *gate = lt_panel_element(&gates, t, 0), *up = lt_panel_element(&ups, t, 0);
         float *inner = lt_panel_element(&p->inner, t, first);
         for (int i = 0; i < rows * lanes; i += LANES)
-            vec_store(inner + i, activation(vec_load(gate + i), vec_load(up + i), vec_splat(p->limit)));
+            vec_store(inner + i,
+                      activation(vec_load(gate + i), vec_load(up + i), vec_splat(p->limit), w->situ));
     }
 }
 
@@ -163,7 +171,7 @@ void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     /* The shared MLP's rows, then the experts'. */
     size_t list_bytes = (size_t)args->tokens * (size_t)(1 + args->chosen) * sizeof(lt_scaled_row);
     lt_scaled_row *inputs = lt_scratch_take(&exec, list_bytes), *outputs = lt_scratch_take(&exec, list_bytes);
-    wave w = {.workspaces = lt_take_workspaces(&exec)};
+    wave w = {.workspaces = lt_take_workspaces(&exec), .situ = args->situ};
     w.all = w.left = exec;
     if (args->shared.gate.data) {
         lt_list_rows(args->input, args->tokens, inputs);

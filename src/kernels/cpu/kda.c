@@ -108,9 +108,10 @@ static void prepare_token(head *h, int t, token *x) {
     x->beta = lt_sigmoid(((const float *)lt_row(h->args->beta, t))[h->index]);
     const float *raw = lt_rows_at(h->args->decay, t, first_channel(h, Q)).data;
     const float *bias = h->args->decay_bias + first_channel(h, Q);
-    float rate = -expf(h->args->a_log[h->index]);
+    float rate = expf(h->args->a_log[h->index]), floor = h->args->decay_floor;
     for (int i = 0; i < h->dim; i += LANES) {
-        vec decay = vec_exp(rate * vec_softplus(vec_load(raw + i) + vec_load(bias + i)));
+        vec biased = vec_load(raw + i) + vec_load(bias + i);
+        vec decay = vec_exp(floor < 0 ? floor * vec_sigmoid(rate * biased) : -rate * vec_softplus(biased));
         vec_store(x->decay + i, decay);
         vec_store(x->decayed_key + i, decay * vec_load(x->qkv[K] + i));
     }

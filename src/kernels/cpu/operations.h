@@ -44,6 +44,7 @@ void lt_cpu_index_scores(lt_exec exec, const lt_index_scores_args *args) PER_VAR
 void lt_cpu_top_k(lt_exec exec, const lt_top_k_args *args) PER_VARIANT(lt_cpu_top_k);
 void lt_cpu_gate_heads(lt_exec exec, const lt_gate_heads_args *args) PER_VARIANT(lt_cpu_gate_heads);
 void lt_cpu_mix_streams(lt_exec exec, const lt_mix_streams_args *args) PER_VARIANT(lt_cpu_mix_streams);
+void lt_cpu_mix_spans(lt_exec exec, const lt_mix_spans_args *args) PER_VARIANT(lt_cpu_mix_spans);
 void lt_cpu_quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) PER_VARIANT(lt_cpu_quantize);
 void lt_cpu_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation) PER_VARIANT(lt_cpu_fill_random);

@@ -26,6 +26,7 @@ const lt_cpu_variant lt_cpu_table = {
             .compact = lt_ref_compact,
             .gate_heads = lt_cpu_gate_heads,
             .mix_streams = lt_cpu_mix_streams,
+            .mix_spans = lt_cpu_mix_spans,
             .quantize = lt_cpu_quantize,
             .verify = lt_ref_verify,
             .shift_hidden = lt_ref_shift_hidden,

@@ -130,6 +130,14 @@ static inline vec vec_silu(vec x) {
     return x * vec_sigmoid(x);
 }
 
+/* (1 - e^-2x) / (1 + e^-2x) for x >= 0. Near zero that cancels, and the series takes over. */
+static inline vec vec_tanh(vec x) {
+    static const float series[] = {62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+    vec small = vec_exp_minus_abs(2 * x), size = (1 - small) / (1 + small);
+    return vec_select(vec_abs(x) < vec_splat(0.3f), x * vec_polynomial(x * x, series, LT_COUNT(series)),
+                      vec_select(x < vec_splat(0), -size, size));
+}
+
 /* ln(1 + e^x) = max(x, 0) + ln(1 + y) for y = e^-|x|, and ln(1 + y) = 2 atanh(y / (2 + y)). */
 static inline vec vec_softplus(vec x) {
     static const float series[] = {2 / 15.f, 2 / 13.f, 2 / 11.f, 2 / 9.f, 2 / 7.f, 2 / 5.f, 2 / 3.f, 2};

@@ -176,6 +176,7 @@ static void add_mlps(lt_exec &exec, mlp_products &products, const lt_feed_forwar
     first.up = mlp.up.data;
     first.up_scales = mlp.up.scales;
     first.limit = experts && args.expert_limit > 0 ? args.expert_limit : INFINITY;
+    first.situ = args.situ;
     if (!experts)
         return;
     first.groups = second.groups = experts;

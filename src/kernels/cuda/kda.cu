@@ -36,8 +36,10 @@ LT_DEVICE float convolve(const lt_kda_args &args, const lt_kda_sequence &sequenc
 }
 
 LT_DEVICE float decay_factor(const lt_kda_args &args, int t, int head, int column) {
-    float x = lt_read(args.decay, t, column) + args.decay_bias[column];
-    return expf(-expf(args.a_log[head]) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
+    float x = lt_read(args.decay, t, column) + args.decay_bias[column], rate = expf(args.a_log[head]);
+    if (args.decay_floor < 0)
+        return expf(args.decay_floor * lt_sigmoid(rate * x));
+    return expf(-rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
 }
 
 /* Called by whole warps. */

@@ -108,6 +108,11 @@ LT_DEVICE float decay_factor(float rate, float x) {
     return lt_fast_exp2(-rate * (fmaxf(bits, 0) + rest));
 }
 
+/* exp(floor * sigmoid(rate * x)) */
+LT_DEVICE float bounded_decay_factor(float floor, float rate, float x) {
+    return lt_fast_exp2(__fdividef(floor * (float)M_LOG2E, 1 + lt_fast_exp2(-rate * (float)M_LOG2E * x)));
+}
+
 /* Normalises q and k, and leaves their products in shared.dots[2]. */
 LT_DEVICE void normalize(channel_pair &q, channel_pair &k, prepare_shared &shared) {
 #pragma unroll
@@ -255,13 +260,19 @@ LT_DEVICE void compute_inputs(const lt_kda_args &args, const window &w, channel_
     convolve(args, channel(LT_KDA_VALUE), inputs[LT_KDA_VALUE], v);
     convolve(args, channel(LT_KDA_KEY), inputs[LT_KDA_KEY], k);
     convolve(args, channel(LT_KDA_QUERY), inputs[LT_KDA_QUERY], q);
+    auto set_decays = [&](auto factor) {
 #pragma unroll
-    for (int t = 0; t < WINDOW; t++) {
-        float2 gate = lt_unpack_bf16(gates[t]);
-        decay[t] = {decay_factor(rate, gate.x + bias.x), decay_factor(rate, gate.y + bias.y)};
-        if (t < w.count)
-            store_pair(records[t].value, v[t]);
-    }
+        for (int t = 0; t < WINDOW; t++) {
+            float2 gate = lt_unpack_bf16(gates[t]);
+            decay[t] = {factor(gate.x + bias.x), factor(gate.y + bias.y)};
+            if (t < w.count)
+                store_pair(records[t].value, v[t]);
+        }
+    };
+    if (args.decay_floor < 0)
+        set_decays([&](float x) { return bounded_decay_factor(args.decay_floor, rate, x); });
+    else
+        set_decays([&](float x) { return decay_factor(rate, x); });
 }
 
 static __global__ void __launch_bounds__(THREADS, 6)

@@ -22,6 +22,7 @@ void lt_cuda_top_k(lt_exec exec, const lt_top_k_args *args);
 void lt_cuda_compact(lt_exec exec, const lt_compact_args *args);
 void lt_cuda_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
 void lt_cuda_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
+void lt_cuda_mix_spans(lt_exec exec, const lt_mix_spans_args *args);
 void lt_cuda_sample(lt_exec exec, const lt_sample_args *args);
 void lt_cuda_verify(lt_exec exec, const lt_verify_args *args);
 void lt_cuda_shift_hidden(lt_exec exec, const lt_shift_hidden_args *args);

@@ -27,6 +27,7 @@ struct lt_product_part {
 
     const float *up_scales; /* as weight.scales, where each group's follow the last group's */
     float limit;            /* with `up`: as lt_feed_forward_args.expert_limit, but infinite for none */
+    lt_situ situ;           /* with `up` */
 
     int row_tiles, token_tiles; /* set by lt_multiply */
 };
@@ -217,6 +218,24 @@ LT_DEVICE float lt_swiglu(float gate, float up, float limit) {
     return __fdividef(gate, 1 + __expf(-gate)) * up;
 }
 
+LT_DEVICE float lt_situ_glu(float gate, float up, lt_situ situ) {
+    auto bounded = [](float x, float bound) { return bound * tanhf(__fdividef(x, bound)); };
+    return __fdividef(bounded(gate, situ.gate_bound), 1 + __expf(-gate)) * bounded(up, situ.up_bound);
+}
+
+/* For a part with `up`. The first COUNT sums are the gates, and become the results; the ups follow them. */
+template <int COUNT> LT_DEVICE void lt_activate(const lt_product_part &part, float *sums) {
+    if (part.situ.gate_bound > 0) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sums[i] = lt_situ_glu(sums[i], sums[COUNT + i], part.situ);
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sums[i] = lt_swiglu(sums[i], sums[COUNT + i], part.limit);
+    }
+}
+
 /* The whole block writes a tile out. sum(i, row) is the sum for token i, whose output row is targets[i]. */
 template <int ROWS, typename Sum>
 LT_DEVICE void lt_write_tile(const lt_product &product, const lt_tile &tile, const int *targets, Sum sum) {
@@ -228,8 +247,12 @@ LT_DEVICE void lt_write_tile(const lt_product &product, const lt_tile &tile, con
     lt_rows output = lt_rows_at(part.output, 0, tile.group * part.output_step + row);
     float bias = part.bias ? part.bias[row] : 0;
     for (int i = threadIdx.x >> shift; i < tile.count; i += blockDim.x >> shift) {
-        float value =
-            part.up ? lt_swiglu(sum(i, own), sum(i, own + ROWS / 2), part.limit) : sum(i, own) + bias;
+        float value = sum(i, own) + bias;
+        if (part.up) {
+            float pair[] = {value, sum(i, own + ROWS / 2)};
+            lt_activate<1>(part, pair);
+            value = pair[0];
+        }
         /* An element has one writer. The atomic only spares it the trip to read the old value. */
         if (product.accumulate)
             atomicAdd((float *)output.data + targets[i] * output.stride, value);

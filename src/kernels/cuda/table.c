@@ -19,6 +19,7 @@ const lt_kernels *lt_cuda_kernels(void) {
         .compact = lt_cuda_compact,
         .gate_heads = lt_cuda_gate_heads,
         .mix_streams = lt_cuda_mix_streams,
+        .mix_spans = lt_cuda_mix_spans,
         .sample = lt_cuda_sample,
         .verify = lt_cuda_verify,
         .shift_hidden = lt_cuda_shift_hidden,

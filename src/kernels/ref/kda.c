@@ -51,6 +51,13 @@ static double squares(const double *x, int count) {
     return sum;
 }
 
+static double log_decay(const head *h, int t, int column) {
+    const lt_kda_args *args = h->args;
+    double x = (double)lt_ref_get(args->decay, t, column) + args->decay_bias[column];
+    double rate = exp((double)args->a_log[h->index]), softplus = fmax(x, 0) + log1p(exp(-fabs(x)));
+    return args->decay_floor < 0 ? args->decay_floor * lt_ref_sigmoid(rate * x) : -rate * softplus;
+}
+
 static void advance(head *h, int t) {
     const lt_kda_args *args = h->args;
     int dim = args->head_dim, column = h->index * dim;
@@ -62,9 +69,7 @@ static void advance(head *h, int t) {
     double beta = lt_ref_sigmoid(lt_ref_get(args->beta, t, h->index));
 
     for (int key = 0; key < dim; key++) {
-        double x = (double)lt_ref_get(args->decay, t, column + key) + args->decay_bias[column + key];
-        double softplus = fmax(x, 0) + log1p(exp(-fabs(x)));
-        double decay = exp(-exp((double)args->a_log[h->index]) * softplus);
+        double decay = exp(log_decay(h, t, column + key));
         for (int value = 0; value < dim; value++)
             h->state[key][value] = (float)(h->state[key][value] * decay);
     }

@@ -61,6 +61,17 @@ void lt_ref_linear(lt_exec exec, const lt_linear_args *args) {
             project(args, &args->projections[p], t);
 }
 
+static double activation(double gate, double up, float limit, lt_situ situ) {
+    if (situ.gate_bound > 0)
+        return situ.gate_bound * tanh(gate / situ.gate_bound) * lt_ref_sigmoid(gate) * situ.up_bound *
+               tanh(up / situ.up_bound);
+    if (limit > 0) { /* written so that NaN stays NaN */
+        gate = gate > limit ? limit : gate;
+        up = fabs(up) > limit ? copysign(limit, up) : up;
+    }
+    return gate * lt_ref_sigmoid(gate) * up;
+}
+
 static void add_mlp(const lt_feed_forward_args *args, const lt_mlp *mlp, int t, float share, float limit) {
     int hidden = mlp->gate.columns, width = mlp->gate.rows;
     float inner[PIECE];
@@ -69,11 +80,7 @@ static void add_mlp(const lt_feed_forward_args *args, const lt_mlp *mlp, int t, 
         for (int i = 0; i < count; i++) {
             double gate = lt_ref_dot(mlp->gate, first + i, 0, args->input, t, hidden);
             double up = lt_ref_dot(mlp->up, first + i, 0, args->input, t, hidden);
-            if (limit > 0) { /* written so that NaN stays NaN */
-                gate = gate > limit ? limit : gate;
-                up = fabs(up) > limit ? copysign(limit, up) : up;
-            }
-            inner[i] = lt_ref_round(gate * lt_ref_sigmoid(gate) * up, args->input.dtype);
+            inner[i] = lt_ref_round(activation(gate, up, limit, args->situ), args->input.dtype);
         }
         for (int row = 0; row < hidden; row++) {
             double down = lt_ref_dot(mlp->down, row, first, (lt_rows){inner, LT_F32, 0}, 0, count);

@@ -56,6 +56,7 @@ void lt_ref_top_k(lt_exec exec, const lt_top_k_args *args);
 void lt_ref_compact(lt_exec exec, const lt_compact_args *args);
 void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
 void lt_ref_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
+void lt_ref_mix_spans(lt_exec exec, const lt_mix_spans_args *args);
 void lt_ref_sample(lt_exec exec, const lt_sample_args *args);
 void lt_ref_verify(lt_exec exec, const lt_verify_args *args);
 void lt_ref_shift_hidden(lt_exec exec, const lt_shift_hidden_args *args);

@@ -65,6 +65,7 @@ const lt_kernels *lt_reference_kernels(void) {
         .compact = lt_ref_compact,
         .gate_heads = lt_ref_gate_heads,
         .mix_streams = lt_ref_mix_streams,
+        .mix_spans = lt_ref_mix_spans,
         .sample = lt_ref_sample,
         .verify = lt_ref_verify,
         .shift_hidden = lt_ref_shift_hidden,

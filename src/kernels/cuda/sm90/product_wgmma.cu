@@ -320,15 +320,17 @@ template <typename S> LT_DEVICE void consume(const lt_product &product, shared_m
             sum_e4m3(sums, shared, ring, part.weight.columns, first_token);
         else
             sum_bf16(sums, shared, ring, part.weight.columns, first_token);
-        auto gated = [&](int i) { return lt_swiglu(sums[i], sums[i + S::SUMS / 2], part.limit); };
+        auto result = [&](int i) { return sums[i]; };
         if constexpr (S::BOXES == 2) {
-            if (S::FP8 && part.output.dtype == LT_E4M3)
-                return write_rounded(to, shared.outputs[warp], tile.first_row / LT_BLOCK, gated);
-            if (part.up)
-                return write_bf16<S::BOX_ROWS>(to, shared.outputs[warp], gated);
+            if (part.up) {
+                lt_activate<S::SUMS / 2>(part, sums);
+                if (S::FP8 && part.output.dtype == LT_E4M3)
+                    return write_rounded(to, shared.outputs[warp], tile.first_row / LT_BLOCK, result);
+                return write_bf16<S::BOX_ROWS>(to, shared.outputs[warp], result);
+            }
         }
         if (part.output.dtype == LT_BF16)
-            write_bf16<S::ROWS>(to, shared.outputs[warp], [&](int i) { return sums[i]; });
+            write_bf16<S::ROWS>(to, shared.outputs[warp], result);
         else
             write_fp32(to, sums, product.accumulate);
     });
