@@ -89,6 +89,16 @@ static void run_plan(plan *p) {
     p->left = p->all;
 }
 
+/* The pairs of a lane and one of `keys` that it sees, for some tokens of one sequence. */
+static int64_t work_of(const lt_flash *flash, lt_visible keys, int first_token, int end_token) {
+    int64_t pairs = 0;
+    for (int t = first_token; t < end_token; t++) {
+        lt_visible seen = lt_flash_keys_of_token(flash, keys, t);
+        pairs += LT_MAX(seen.end - seen.first, 0);
+    }
+    return pairs * flash->heads;
+}
+
 /* `work` is the sum of lanes times keys over all that will be added. */
 static plan begin_plan(lt_exec exec, const lt_flash *flash, int64_t work) {
     plan p = {.flash = flash, .workspaces = lt_take_workspaces(&exec)};
@@ -153,10 +163,11 @@ void lt_cpu_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     lt_flash flash =
         flash_over_cache(args->shape, args->cache, args->scale, args->queries, args->output, args->lse);
     flash.visible = batch->visible;
+    flash.options = args->options;
     int64_t work = 0;
     for (int s = 0; s < batch->sequences; s++)
-        work +=
-            (int64_t)(batch->query_starts[s + 1] - batch->query_starts[s]) * flash.heads * batch->lengths[s];
+        work += work_of(&flash, (lt_visible){0, batch->lengths[s]}, batch->query_starts[s],
+                        batch->query_starts[s + 1]);
     plan p = begin_plan(exec, &flash, work);
     for (int s = 0; s < batch->sequences; s++) {
         lt_flash_block context = {.keys = {0, batch->lengths[s]},
@@ -190,6 +201,10 @@ static lt_run run_of(lt_rows rows, int head_dim, int first, int count) {
     return (lt_run){paged, first, head_dim, count};
 }
 
+static lt_visible keys_of_segment(const lt_segment *segment) {
+    return (lt_visible){segment->position, segment->position + segment->key_count};
+}
+
 void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
     int key_dim = args->nope_dim + args->rope_dim, head_dim = args->nope_dim + args->value_dim;
     lt_flash flash = {.heads = args->heads,
@@ -203,17 +218,17 @@ void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
                       .run_count = 3,
                       .value_column = key_dim,
                       .visible = args->visible,
+                      .options = args->options,
                       .queries = args->queries,
                       .output = args->output,
                       .lse = args->lse};
     const lt_segment *segments = args->slice->segments, *end = segments + args->slice->count;
     int64_t work = 0;
     for (const lt_segment *s = segments; s < end; s++)
-        work += (int64_t)s->query_count * args->heads * s->key_count;
+        work += work_of(&flash, keys_of_segment(s), s->query_start, s->query_start + s->query_count);
     plan p = begin_plan(exec, &flash, work);
     for (const lt_segment *s = segments; s < end; s++) {
-        lt_flash_block context = {.keys = {s->position, s->position + s->key_count},
-                                  .slot_offset = s->key_start - s->position};
+        lt_flash_block context = {.keys = keys_of_segment(s), .slot_offset = s->key_start - s->position};
         add_queries(&p, context, s->query_start, s->query_count);
     }
     run_plan(&p);
@@ -264,8 +279,6 @@ const char *lt_cpu_refusal(const lt_device *device, const lt_attention_needs *ne
     int rope_dim = shape.key_dim - shape.value_dim;
     if (device->kind != LT_DEVICE_CPU)
         return "it runs on the CPU only";
-    if (needs->window || needs->soft_cap || needs->alibi)
-        return "it has no sliding window, soft cap or ALiBi";
     if (needs->dtype != LT_F32)
         return "it takes float32 activations only";
     if (shape.key_dim + shape.value_dim > FLASH_MAX_DIMS ||

@@ -30,6 +30,8 @@ typedef struct running {
     /* Each lane's largest score, its sum of exp(score - top), and the positions that it sees. */
     float tops[FLASH_MAX_LANES], sums[FLASH_MAX_LANES];
     int32_t firsts[FLASH_MAX_LANES], ends[FLASH_MAX_LANES];
+    float slopes[FLASH_MAX_LANES]; /* ALiBi's, and the positions that it measures from */
+    int32_t positions[FLASH_MAX_LANES];
     lt_visible seen[FLASH_MAX_LANES / PANEL_LANES]; /* by any lane of a panel */
     lt_prefetch_queue queue;
 } running;
@@ -39,18 +41,11 @@ int lt_flash_lanes(const lt_flash *flash) {
     return LT_MIN(LT_MAX(panels, 1) * PANEL_LANES, FLASH_MAX_LANES);
 }
 
-static lt_visible keys_of_token(const lt_flash *flash, const lt_flash_block *block, int t) {
-    if (!flash->visible)
-        return block->keys;
-    return (lt_visible){LT_MAX(flash->visible[t].first, block->keys.first),
-                        LT_MIN(flash->visible[t].end, block->keys.end)};
-}
-
 lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int first, int count) {
     lt_visible seen = {INT32_MAX, 0};
     for (int t = lt_lane_token(flash, block, first); t <= lt_lane_token(flash, block, first + count - 1);
          t++) {
-        lt_visible own = keys_of_token(flash, block, t);
+        lt_visible own = lt_flash_keys_of_token(flash, block->keys, t);
         if (own.first < own.end)
             seen = (lt_visible){LT_MIN(seen.first, own.first), LT_MAX(seen.end, own.end)};
     }
@@ -78,11 +73,15 @@ static void begin_lanes(running *r) {
         int like = LT_MIN(lane, block->lanes - 1), t = lt_lane_token(flash, block, like);
         lt_rows query = lt_rows_at(flash->queries, t, lt_lane_head(flash, block, like) * flash->key_dim);
         queries[lane] = (lt_scaled_row){query.data, flash->scale};
-        lt_visible own = keys_of_token(flash, block, t);
+        lt_visible own = lt_flash_keys_of_token(flash, block->keys, t);
         r->firsts[lane] = own.first;
         r->ends[lane] = own.end;
         r->tops[lane] = -FLT_MAX; /* finite, so that -infinity less it is not NaN */
         r->sums[lane] = 0;
+        if (flash->options.slopes) {
+            r->slopes[lane] = flash->options.slopes[lt_lane_head(flash, block, like)];
+            r->positions[lane] = flash->options.positions[t];
+        }
     }
     lt_pack(&r->queries, flash->key_dim, queries, NULL);
     for (int lane = 0; lane < block->lanes; lane += PANEL_LANES)
@@ -146,7 +145,23 @@ static void score_rows(running *r, const key_batch *batch) {
     }
 }
 
-/* The next three work on one vector of lanes, from `lane`. */
+/* The next five work on one vector of lanes, from `lane`. */
+static void cap_scores(running *r, int lane, int count) {
+    float cap = r->flash->options.soft_cap, *score = lt_panel_element(&r->scores, lane, 0);
+    for (int row = 0; row < count; row++, score += PANEL_LANES)
+        vec_store(score, cap * vec_tanh(vec_load(score) / cap));
+}
+
+static void subtract_distances(running *r, int lane, int position, int count) {
+    vec slopes = vec_load(r->slopes + lane);
+    ivec positions = (ivec)vec_load(r->positions + lane);
+    float *score = lt_panel_element(&r->scores, lane, 0);
+    for (int at = position; at < position + count; at++, score += PANEL_LANES) {
+        ivec distances = positions - lt_shard_position(r->flash->options.shard, at);
+        vec_store(score, vec_load(score) - slopes * vec_abs(__builtin_convertvector(distances, vec)));
+    }
+}
+
 static void hide_unseen(running *r, int lane, int position, int count) {
     ivec firsts = (ivec)vec_load(r->firsts + lane), ends = (ivec)vec_load(r->ends + lane);
     if (!vec_any((firsts > position) | (ends < position + count)))
@@ -190,6 +205,10 @@ static void add_values(running *r, int position, int count) {
         if (needed <= 0)
             continue;
         for (int part = lane; part < LT_MIN(lane + PANEL_LANES, lanes); part += LANES) {
+            if (r->flash->options.soft_cap != 0)
+                cap_scores(r, part, needed);
+            if (r->flash->options.slopes)
+                subtract_distances(r, part, position, needed);
             hide_unseen(r, part, position, needed);
             weigh_scores(r, part, needed);
         }

@@ -25,6 +25,7 @@ typedef struct lt_flash {
     lt_run runs[3];
     int run_count, value_column;
     const lt_visible *visible; /* NULL when every lane sees all of its block's keys */
+    lt_attention_options options;
     lt_rows queries, output;
     float *lse; /* or NULL */
 } lt_flash;
@@ -49,6 +50,14 @@ static inline int lt_lane_token(const lt_flash *flash, const lt_flash_block *blo
 
 static inline int64_t lt_lane_head(const lt_flash *flash, const lt_flash_block *block, int lane) {
     return (int64_t)block->kv_head * flash->group + (block->first_lane + lane) % flash->group;
+}
+
+/* Those of `keys` that token t sees. If there are none, `first` may pass `end`. */
+static inline lt_visible lt_flash_keys_of_token(const lt_flash *flash, lt_visible keys, int t) {
+    if (!flash->visible)
+        return keys;
+    lt_visible seen = lt_rows_seen(&flash->options, flash->visible, t);
+    return (lt_visible){LT_MAX(seen.first, keys.first), LT_MIN(seen.end, keys.end)};
 }
 
 /* The most lanes, in whole panels, whose queries and outputs stay in cache. */
