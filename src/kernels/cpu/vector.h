@@ -126,15 +126,6 @@ static inline vec vec_sigmoid(vec x) {
     return vec_select(x < vec_splat(0), small, vec_splat(1)) / (1 + small);
 }
 
-/* The quotient would cancel near zero, where the series is used instead. */
-static inline vec vec_tanh(vec x) {
-    static const float series[] = {
-        21844 / 6081075.f, -1382 / 155925.f, 62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
-    vec small = vec_exp_minus_abs(2 * x), far = (1 - small) / (1 + small);
-    return vec_select(vec_abs(x) < vec_splat(0.4f), x * vec_polynomial(x * x, series, LT_COUNT(series)),
-                      vec_select(x < vec_splat(0), -far, far));
-}
-
 static inline vec vec_silu(vec x) {
     return x * vec_sigmoid(x);
 }
