@@ -6,6 +6,7 @@ typedef struct linear_shape {
     lt_dtype weights;
     bool norm, bias, accumulate, fp32_output, nan;
     lt_scale_groups groups;
+    bool rounded; /* lt_linear_args.may_round */
 } linear_shape;
 
 static void linear_case(rig *r, const void *parameters) {
@@ -14,7 +15,9 @@ static void linear_case(rig *r, const void *parameters) {
     /* The residual stream is fp32. A query latent, the other input that gets a norm, is not. */
     lt_dtype input_dtype = shape->norm && shape->rows[1] ? LT_F32 : r->dtype;
     bool may_round = rig_may_round(r, shape->weights, shape->tokens, shape->columns);
-    lt_linear_args args = {.tokens = tokens, .dtype = r->dtype, .accumulate = shape->accumulate};
+    lt_linear_args args = {
+        .tokens = tokens, .dtype = r->dtype, .accumulate = shape->accumulate, .may_round = shape->rounded};
+    float tolerance = shape->rounded ? rig_rounded_tolerance(r, 3) : rig_tolerance(r);
     args.input = may_round && !shape->norm
                      ? rig_e4m3_input(r, tokens, shape->columns)
                      : rig_input(r, tokens, shape->columns, input_dtype, shape->norm ? 3 : 1);
@@ -33,7 +36,7 @@ static void linear_case(rig *r, const void *parameters) {
                                  ? rig_input(r, tokens, rows, LT_F32, 1)
                                  : rig_output(r, tokens, rows, shape->fp32_output ? LT_F32 : r->dtype, 0);
         rig_allow(r, projection->output.data, projection->output.dtype,
-                  may_round && shape->norm ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
+                  may_round && shape->norm ? RIG_E4M3_TOLERANCE : tolerance);
         bytes += (double)(lt_weight_bytes(projection->weight) + lt_scale_bytes(projection->weight));
         products += (double)tokens * rows * shape->columns;
     }
@@ -45,9 +48,9 @@ static void linear_case(rig *r, const void *parameters) {
 
 static void check_linear(linear_shape s, rig_size size) {
     size = rig_size_for(size, (double)s.tokens * s.columns * (s.rows[0] + s.rows[1]));
-    rig_check(linear_case, &s, size, "linear %d x %d -> %d+%d %s%s%s%s%s", s.tokens, s.columns, s.rows[0],
+    rig_check(linear_case, &s, size, "linear %d x %d -> %d+%d %s%s%s%s%s%s", s.tokens, s.columns, s.rows[0],
               s.rows[1], lt_dtype_name(s.weights), s.norm ? " norm" : "", s.bias ? " bias" : "",
-              s.accumulate ? " accumulate" : "", s.nan ? " nan" : "");
+              s.accumulate ? " accumulate" : "", s.nan ? " nan" : "", s.rounded ? " rounded" : "");
 }
 
 static void rms_norm_case(rig *r, const void *parameters) {
@@ -212,7 +215,34 @@ static void random_codes_case(rig *r, const void *parameters) {
 
 static void check_grouped_linear(linear_shape s, size_t kind, rig_size size) {
     s.groups = rig_groups(s.weights, s.columns, kind);
+    s.rounded = true;
     check_linear(s, size);
+    s.rounded = false;
+    if (size == RIG_SMALL && kind % 4 == 1)
+        check_linear(s, size);
+}
+
+/* Tokens that differ in size as far as fp32 goes, side by side. The last has equal elements and meets a row
+ * of equal codes: the largest sum that integers must hold. */
+static void extreme_tokens_case(rig *r, const void *parameters) {
+    static const float sizes[] = {0, 1e-28f, 1e30f};
+    const linear_shape *shape = parameters;
+    lt_linear_args args = {.tokens = shape->tokens, .dtype = r->dtype, .count = 1, .may_round = true};
+    args.input = rig_input(r, args.tokens, shape->columns, r->dtype, 1);
+    for (int t = 0; t < args.tokens; t++)
+        for (int i = 0; i < shape->columns; i++) {
+            float x = lt_load(rig_host(r, lt_row(args.input, t)), r->dtype, i);
+            rig_set(r, args.input, t, i, t == args.tokens - 1 ? -1 : x * sizes[(args.tokens - t) % 3]);
+        }
+    lt_weight weight =
+        rig_grouped_weights(r, 1, shape->rows[0], shape->columns, shape->weights, shape->groups);
+    memset(rig_host(r, weight.data), 0x7f, (size_t)lt_array_bytes(weight.dtype, weight.columns));
+    args.projections[0].weight = weight;
+    args.projections[0].output =
+        rig_output(r, args.tokens, weight.rows, r->dtype, rig_rounded_tolerance(r, 2));
+    rig_scratch(r, lt_linear_scratch(r->target, args.tokens, shape->columns));
+    while (rig_repeat(r))
+        r->kernels->linear(r->exec, &args);
 }
 
 void check_grouped_dense(void) {
@@ -224,6 +254,13 @@ void check_grouped_dense(void) {
                                  RIG_SMALL);
             check_grouped_linear((linear_shape){n, 1152, {77}, type, .accumulate = true}, i + 1, RIG_SMALL);
             check_grouped_linear((linear_shape){n, 96, {131, 1, 16}, type, .bias = true}, i + 2, RIG_SMALL);
+        }
+        for (int n = 3; n < 20; n += 10) {
+            /* More groups than the CPU takes at a time. */
+            check_grouped_linear((linear_shape){n, 4256, {13}, type, .norm = true}, 2, RIG_SMALL);
+            linear_shape extreme = {n, 256, {40}, type, .groups = rig_groups(type, 256, 0)};
+            rig_check(extreme_tokens_case, &extreme, RIG_SMALL, "linear %d extreme tokens %s rounded", n,
+                      lt_dtype_name(type));
         }
         size_t usual = type == LT_INT8 ? 0 : 2; /* the groups that --quantization makes */
         for (size_t i = 0; i < LT_COUNT(real_counts); i++) {

@@ -56,6 +56,7 @@ typedef struct layer_shape {
     int foreign; /* experts of other ranks, before these and again after */
     lt_situ situ;
     size_t groups; /* which of rig_groups */
+    bool rounded;  /* lt_feed_forward_args.may_round */
 } layer_shape;
 
 static void step_to_next(lt_weight *weight) {
@@ -105,6 +106,7 @@ static void feed_forward_case(rig *r, const void *parameters) {
     lt_mlp experts[LT_MAX_EXPERTS];
     lt_feed_forward_args args = {.tokens = rig_tokens(r, shape->tokens), .expert_limit = shape->limit};
     args.situ = shape->situ;
+    args.may_round = shape->rounded;
     bool may_round = rig_may_round(r, dtype, shape->tokens, shape->hidden);
     args.input = may_round ? rig_e4m3_input(r, args.tokens, shape->hidden)
                            : rig_input(r, args.tokens, shape->hidden, r->dtype, 1);
@@ -123,7 +125,9 @@ static void feed_forward_case(rig *r, const void *parameters) {
         choose_experts(r, shape, &args);
     }
     lt_weight gate = shape->experts ? experts->gate : args.shared.gate;
-    rig_allow(r, args.output.data, LT_F32, may_round ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
+    /* What `down` multiplies is a product of two sums, and has long tails. */
+    float tolerance = shape->rounded ? rig_rounded_tolerance(r, 12) : rig_tolerance(r);
+    rig_allow(r, args.output.data, LT_F32, may_round ? RIG_E4M3_TOLERANCE : tolerance);
     double element_bytes = (double)(lt_weight_bytes(gate) + lt_scale_bytes(gate)) / gate.rows / gate.columns;
     rig_scratch(r, lt_feed_forward_scratch(r->target, args.tokens, shape->hidden, shape->shared_width,
                                            shape->expert_width, shape->experts, shape->chosen));
@@ -138,10 +142,10 @@ static void feed_forward_case(rig *r, const void *parameters) {
 
 static void check_layer(layer_shape s, rig_size size) {
     size = rig_size_for(size, 3.0 * s.tokens * s.hidden * (s.shared_width + s.chosen * s.expert_width));
-    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s%s",
+    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s%s%s",
               s.tokens, s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width,
               lt_dtype_name(s.stored), s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "",
-              s.foreign ? " foreign" : "", s.situ.gate_bound > 0 ? " situ" : "");
+              s.foreign ? " foreign" : "", s.situ.gate_bound > 0 ? " situ" : "", s.rounded ? " rounded" : "");
 }
 
 void check_experts(void) {
@@ -211,22 +215,31 @@ void check_fp8_experts(void) {
     }
 }
 
+static void check_grouped_layer(layer_shape s, rig_size size) {
+    if (size == RIG_SMALL && s.groups % 4 == 1)
+        check_layer(s, size);
+    s.rounded = true;
+    check_layer(s, size);
+}
+
 void check_grouped_experts(void) {
     static const int counts[] = {0, 1, 2, 4, 5, 8, 9, 17, 65, 300}, real_counts[] = {1, 8, 64, 512};
     for (lt_dtype type = LT_INT8; type <= LT_E2M1; type++) {
         for (size_t i = 0; i < LT_COUNT(counts); i++) {
             int n = counts[i];
-            check_layer((layer_shape){n, 256, 128, 64, 6, 3, type, .limit = i % 2 ? 0.5f : 0, .groups = i},
-                        RIG_SMALL);
-            check_layer((layer_shape){n, 96, 0, 160, 2, 3, type, .foreign = 3, .groups = i + 1}, RIG_SMALL);
-            check_layer((layer_shape){n, 64, 576, 0, 0, 0, type, .groups = i + 2}, RIG_SMALL);
+            check_grouped_layer(
+                (layer_shape){n, 256, 128, 64, 6, 3, type, .limit = i % 2 ? 0.5f : 0, .groups = i},
+                RIG_SMALL);
+            check_grouped_layer((layer_shape){n, 96, 0, 160, 2, 3, type, .foreign = 3, .groups = i + 1},
+                                RIG_SMALL);
+            check_grouped_layer((layer_shape){n, 64, 576, 0, 0, 0, type, .groups = i + 2}, RIG_SMALL);
         }
         size_t usual = type == LT_INT8 ? 0 : 2; /* the groups that --quantization makes */
         for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
-            check_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, type, .groups = usual},
-                        RIG_LARGE);
-            check_layer((layer_shape){real_counts[i], 2048, 10944, 0, 0, 0, type, .groups = usual},
-                        RIG_LARGE);
+            check_grouped_layer((layer_shape){real_counts[i], 2048, 2816, 1408, 8, 3, type, .groups = usual},
+                                RIG_LARGE);
+            check_grouped_layer((layer_shape){real_counts[i], 2048, 10944, 0, 0, 0, type, .groups = usual},
+                                RIG_LARGE);
         }
     }
 }

@@ -65,6 +65,12 @@ bool rig_may_round(const rig *r, lt_dtype weights, int tokens, int columns);
  * signs. This allows six standard deviations of one rounding, on top of rig_tolerance. */
 #define RIG_E4M3_TOLERANCE 0.18f
 
+/* The tolerance of a product that is told `may_round`, if its inputs are at most `peak` times their RMS. One
+ * rounding on the CPU is off by 1 / 32,512 / sqrt(12) of the largest, RMS. This allows six times that. */
+static inline float rig_rounded_tolerance(const rig *r, float peak) {
+    return rig_tolerance(r) + (r->target.kind == LT_DEVICE_CPU ? 5.4e-5f * peak : 0);
+}
+
 /* These return device addresses. rig_host gives the host's copy of one, to fill or to read. */
 void *rig_memory(rig *r, size_t bytes);
 void *rig_copy(rig *r, const void *values, size_t bytes);

@@ -1,9 +1,10 @@
 /* Dense and expert MLPs. Tokens are sorted by expert, so an expert's weights are read once for all of its
  * tokens. A *piece* is one MLP with a block of tokens, and a *wave* is as many pieces as keep their
- * intermediate results in cache. A wave takes three jobs:
+ * intermediate results in cache. A wave takes these jobs:
  *
  *     pack       each piece's tokens
  *     activate   silu(gate * x) . (up * x), by piece and block of rows
+ *     round      those results, if `down` is to meet integers
  *     add down   by block of output columns, through the pieces in order
  *
  * So no two tasks add to the same output, and the order of the sum does not depend on the threads. */
@@ -22,18 +23,35 @@ typedef struct wave {
     char *workspaces;
     lt_situ situ;
     lt_exec all, left; /* the scratch for pieces, and what they have not taken */
+    bool may_round;
     int count, row_block;
     piece pieces[MAX_PIECES];
 } wave;
 
+/* The piece of a wave's panel `task`, and the panel's first token in that piece. */
+static const piece *find_panel(const wave *w, int task, int *first) {
+    const piece *p = w->pieces;
+    for (*first = task * PANEL_LANES; *first >= p->input.tokens; p++)
+        *first -= (int)lt_round_up(p->input.tokens, PANEL_LANES);
+    return p;
+}
+
 static void pack(const void *shared, int task, int thread) {
     (void)thread;
-    const piece *p = ((const wave *)shared)->pieces;
-    int first = task * PANEL_LANES;
-    for (; first >= p->input.tokens; p++)
-        first -= (int)lt_round_up(p->input.tokens, PANEL_LANES);
+    int first;
+    const piece *p = find_panel(shared, task, &first);
     lt_panels part = lt_panels_part(&p->input, first, PANEL_LANES);
     lt_pack(&part, p->mlp->gate.columns, p->inputs + first, NULL);
+    if (part.rounded)
+        lt_round_panels(&part, &p->mlp->gate);
+}
+
+static void round_inner(const void *shared, int task, int thread) {
+    (void)thread;
+    int first;
+    const piece *p = find_panel(shared, task, &first);
+    lt_panels part = lt_panels_part(&p->inner, first, PANEL_LANES);
+    lt_round_panels(&part, &p->mlp->down);
 }
 
 static vec bounded(vec x, float bound) {
@@ -97,6 +115,8 @@ static void run_wave(wave *w) {
     for (int i = 0; i < w->count; i++)
         row_blocks += lt_ceil_div(w->pieces[i].mlp->gate.rows, w->row_block);
     lt_cpu_run(device, (int)row_blocks, activate, w);
+    if (w->pieces[0].inner.rounded)
+        lt_cpu_run(device, (int)panels, round_inner, w);
 
     int hidden = w->pieces[0].mlp->down.rows;
     w->row_block = lt_rows_per_task(device, hidden);
@@ -116,14 +136,14 @@ static void add_mlp(wave *w, const lt_mlp *mlp, float limit, const lt_scaled_row
     if (!count)
         return;
     for (int first = 0, block = lt_token_block(count, LT_CPU_TOKEN_BLOCK); first < count; first += block) {
-        int tokens = LT_MIN(block, count - first), lanes = lt_lanes_for(tokens);
+        int tokens = LT_MIN(block, count - first);
         piece *p = &w->pieces[w->count++];
         *p = (piece){.mlp = mlp,
                      .limit = limit > 0 ? limit : INFINITY,
                      .inputs = inputs + first,
                      .outputs = outputs + first};
-        p->input = lt_take_panels(&w->left, tokens, lanes, mlp->gate.columns);
-        p->inner = lt_take_panels(&w->left, tokens, lanes, mlp->gate.rows);
+        p->input = lt_take_input(&w->left, tokens, &mlp->gate, w->may_round);
+        p->inner = lt_take_input(&w->left, tokens, &mlp->down, w->may_round);
         if (wave_is_full(w))
             run_wave(w);
     }
@@ -171,7 +191,7 @@ void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     /* The shared MLP's rows, then the experts'. */
     size_t list_bytes = (size_t)args->tokens * (size_t)(1 + args->chosen) * sizeof(lt_scaled_row);
     lt_scaled_row *inputs = lt_scratch_take(&exec, list_bytes), *outputs = lt_scratch_take(&exec, list_bytes);
-    wave w = {.workspaces = lt_take_workspaces(&exec), .situ = args->situ};
+    wave w = {.workspaces = lt_take_workspaces(&exec), .situ = args->situ, .may_round = args->may_round};
     w.all = w.left = exec;
     if (args->shared.gate.data) {
         lt_list_rows(args->input, args->tokens, inputs);

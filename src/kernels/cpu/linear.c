@@ -20,6 +20,8 @@ static void pack_input(const void *shared, int task, int thread) {
     for (int t = 0; args->norm.weight && t < part.tokens; t++)
         rows[t].scale = lt_inverse_rms(rows[t].data, columns, args->norm.epsilon);
     lt_pack(&part, columns, rows, args->norm.weight);
+    if (part.rounded)
+        lt_round_panels(&part, &args->projections[0].weight);
 }
 
 static int row_blocks(const linear_job *job, const lt_projection *projection) {
@@ -52,8 +54,7 @@ void lt_cpu_linear(lt_exec exec, const lt_linear_args *args) {
     if (!args->tokens || !args->count)
         return;
     linear_job job = {.args = args, .workspaces = lt_take_workspaces(&exec)};
-    job.input =
-        lt_take_panels(&exec, args->tokens, lt_lanes_for(args->tokens), args->projections[0].weight.columns);
+    job.input = lt_take_input(&exec, args->tokens, &args->projections[0].weight, args->may_round);
     lt_cpu_run(exec.device, (int)lt_ceil_div(args->tokens, PANEL_LANES), pack_input, &job);
 
     job.token_block = lt_token_block(args->tokens, LT_CPU_TOKEN_BLOCK);

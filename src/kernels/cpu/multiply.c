@@ -1,15 +1,12 @@
 #include "kernels/cpu/multiply.h"
 
 #include "kernels/cpu/arrays.h"
-#include "kernels/cpu/tile.h"
 
 #include <stdalign.h>
 
 enum {
     /* The tile of dot products: 12 sums, 3 inputs and a weight fill 16 registers. */
-    DOT_ROWS = 4,
     DOT_TOKENS = 3,
-    DOT_AHEAD_BYTES = 512,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
     DEPTH_BLOCK = 512,
@@ -18,34 +15,16 @@ enum {
     TRANSPOSED_NARROW_DEPTH = 4,
 };
 
-static const void *weight_at(const lt_weight *weight, int64_t row, int64_t column) {
-    return (const char *)weight->data +
-           (row * weight->columns + column) * (int64_t)lt_dtype_bytes(weight->dtype);
-}
-
-void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count) {
-    if (weight->dtype != LT_E4M3) {
-        lt_widen(to, weight_at(weight, row, column), weight->dtype, count);
-        return;
-    }
-    for (int run; count > 0; to += run, column += run, count -= run) {
-        run = LT_MIN(count, LT_BLOCK - column % LT_BLOCK);
-        lt_widen_e4m3(to, weight_at(weight, row, column), run, lt_weight_scale(*weight, row, column));
-    }
-}
-
-/* One row from each of DOT_ROWS equal parts of a weight. Going from strip to strip then reads that many long
- * streams, which memory serves a third faster than it does neighbouring rows. The last row may repeat. */
 typedef struct strip {
-    int indices[DOT_ROWS];
-    const char *rows[DOT_ROWS];
-    const float *scales[DOT_ROWS]; /* of an LT_E4M3 row's blocks */
+    int indices[STRIP_ROWS];
+    const char *rows[STRIP_ROWS];
+    const float *scales[STRIP_ROWS]; /* of an LT_E4M3 row's blocks */
     int columns;
     int64_t ahead,
         ahead_step; /* bytes into each row to prefetch, and how far that moves for each line read */
 } strip;
 
-typedef vec dot_totals[DOT_ROWS][DOT_TOKENS];
+typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
 
 SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, const lt_panels *input,
                           int tokens, int64_t column, const vec *scales) {
@@ -54,7 +33,7 @@ SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtyp
     for (int t = 0; t < tokens; t++)
         x[t] = vec_load(input->data + t * input->pitch + column);
     UNROLLED
-    for (int row = 0; row < DOT_ROWS; row++) {
+    for (int row = 0; row < STRIP_ROWS; row++) {
         vec w = vec_load_as(weights->rows[row], dtype, column);
         if (dtype == LT_E4M3)
             w *= scales[row];
@@ -69,9 +48,9 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int t
     dot_totals totals = {0};
     int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
     for (; column + line <= weights->columns; column += line, weights->ahead += weights->ahead_step) {
-        vec scales[DOT_ROWS];
+        vec scales[STRIP_ROWS];
         UNROLLED
-        for (int row = 0; row < DOT_ROWS; row++) {
+        for (int row = 0; row < STRIP_ROWS; row++) {
             __builtin_prefetch(weights->rows[row] + weights->ahead);
             scales[row] =
                 vec_splat(dtype == LT_E4M3 ? weights->scales[row][column / LT_BLOCK] * E4M3_SHRINK : 1);
@@ -83,17 +62,17 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int t
     UNROLLED
     for (int t = 0; t < tokens; t++) {
         UNROLLED
-        for (int row = 0; row < DOT_ROWS; row++)
+        for (int row = 0; row < STRIP_ROWS; row++)
             sums.data[t * sums.pitch + weights->indices[row]] = vec_sum(totals[row][t]);
     }
 }
 
-SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype, int first, int spacing) {
+SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype, int index) {
     UNROLLED
-    for (int i = 0; i < DOT_ROWS; i++) {
-        weights->indices[i] = LT_MIN(first + i * spacing, part.rows - 1);
+    for (int i = 0; i < STRIP_ROWS; i++) {
+        weights->indices[i] = lt_strip_row(part, index, i);
         int row = part.first + weights->indices[i];
-        weights->rows[i] = weight_at(part.whole, row, 0);
+        weights->rows[i] = lt_weight_at(part.whole, row, 0);
         if (dtype == LT_E4M3)
             weights->scales[i] =
                 part.whole->scales + row / LT_BLOCK * lt_ceil_div(weights->columns, LT_BLOCK);
@@ -103,11 +82,11 @@ SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype
 /* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
 SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_panels *input,
                                  const lt_panels *sums) {
-    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS), strips = (int)lt_ceil_div(part.rows, DOT_ROWS);
+    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
     strip weights = {.columns = part.whole->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
-    for (int first = 0; first < strips; first++) {
-        choose_rows(&weights, part, dtype, first, strips);
-        weights.ahead = passes > 1 ? weights.columns * (int64_t)lt_dtype_bytes(dtype) : DOT_AHEAD_BYTES;
+    for (int index = 0; index < lt_strip_count(part); index++) {
+        choose_rows(&weights, part, dtype, index);
+        weights.ahead = passes > 1 ? weights.columns * (int64_t)lt_dtype_bytes(dtype) : STRIP_AHEAD_BYTES;
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)
@@ -141,16 +120,6 @@ static void multiply_narrow(lt_weight_part part, const lt_panels *input, const l
     }
 }
 
-/* Queues a block of the part, as far as the part has it. */
-static void prefetch_block(lt_prefetch_queue *queue, lt_weight_part part, int first_row, int rows,
-                           int first_column, int columns) {
-    int64_t bytes =
-        LT_MIN(columns, part.whole->columns - first_column) * (int64_t)lt_dtype_bytes(part.whole->dtype);
-    lt_prefetch_clear(queue);
-    for (int row = first_row; bytes > 0 && row < LT_MIN(first_row + rows, part.rows); row++)
-        lt_prefetch_add(queue, weight_at(part.whole, part.first + row, first_column), bytes);
-}
-
 /* Each tile of weights is widened once, and then meets every panel. */
 static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     alignas(CACHE_LINE) float widened[TILE_ROWS][DEPTH_BLOCK];
@@ -162,10 +131,7 @@ static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_
             for (int row = 0; row < TILE_ROWS; row++)
                 lt_widen_weight(widened[row], part.whole, part.first + LT_MIN(first + row, part.rows - 1),
                                 column, tile.depth);
-            if (first + TILE_ROWS < part.rows)
-                prefetch_block(&queue, part, first + TILE_ROWS, TILE_ROWS, column, DEPTH_BLOCK);
-            else
-                prefetch_block(&queue, part, 0, TILE_ROWS, column + DEPTH_BLOCK, DEPTH_BLOCK);
+            lt_prefetch_next_tile(&queue, part, first, column, DEPTH_BLOCK);
             for (int t = 0; t < input->tokens; t += PANEL_LANES)
                 lt_multiply_panel(&tile, lt_panel_element(input, t, column), input->tokens - t,
                                   lt_panel_element(sums, t, first), column > 0, &queue);
@@ -174,7 +140,9 @@ static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_
 }
 
 void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums) {
-    if (input->lanes > 1)
+    if (input->rounded)
+        lt_multiply_rounded(weight, input, sums);
+    else if (input->lanes > 1)
         multiply_wide(weight, input, sums);
     else
         multiply_narrow(weight, input, sums);
@@ -205,7 +173,7 @@ void lt_multiply_transposed(lt_weight_part weight, int first_column, int columns
         for (int k = 0; k < transpose.depth; k++)
             lt_widen_weight(lt_panel_element(&widened, k, 0), weight.whole, weight.first + first + k,
                             first_column, columns);
-        prefetch_block(&queue, weight, first + depth, depth, first_column, columns);
+        lt_prefetch_block(&queue, weight, first + depth, depth, first_column, columns);
         for (int t = 0; t < input->tokens; t += input->lanes) {
             const float *x = lt_panel_element(input, t, first);
             if (input->lanes > 1)

@@ -3,7 +3,7 @@
 #ifndef LT_KERNELS_CPU_MULTIPLY_H
 #define LT_KERNELS_CPU_MULTIPLY_H
 
-#include "kernels/cpu/panels.h"
+#include "kernels/cpu/rounded.h"
 
 /* Tasks take a multiple of ROW_GRAIN rows of a weight, which is whole tiles and whole vectors. */
 enum { ROW_GRAIN = 24, ROW_BLOCK = 8 * ROW_GRAIN };
@@ -14,22 +14,20 @@ static inline int lt_rows_per_task(const lt_device *device, int64_t rows) {
     return (int)LT_MAX(ROW_GRAIN, LT_MIN(even, ROW_BLOCK));
 }
 
-/* Some consecutive rows of a weight. */
-typedef struct lt_weight_part {
-    const lt_weight *whole;
-    int first, rows;
-} lt_weight_part;
-
-/* Up to `count` rows from `first`. */
-static inline lt_weight_part lt_weight_rows(const lt_weight *weight, int first, int count) {
-    return (lt_weight_part){weight, first, LT_MIN(count, weight->rows - first)};
+/* Room for the input of a product with this weight, in the faster layout. Grouped weights meet fp32 only in
+ * wide panels: that is for exactness, and speed comes second. */
+static inline lt_panels lt_take_input(lt_exec *exec, int tokens, const lt_weight *weight, bool may_round) {
+    bool grouped = lt_dtype_is_grouped(weight->dtype);
+    int lanes = !grouped                                       ? lt_lanes_for(tokens)
+                : may_round && tokens <= ROUNDED_NARROW_TOKENS ? 1
+                                                               : PANEL_LANES;
+    lt_panels input = lt_take_panels(exec, tokens, lanes, weight->columns);
+    input.rounded = grouped && may_round;
+    return input;
 }
 
-/* `count` elements of a row from `column`, with their scales applied. */
-void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count)
-    PER_VARIANT(lt_widen_weight);
-
-/* sums[t][row] = the sum of weight[row][column] * input[t][column]. A narrow `input` needs no padding. */
+/* sums[t][row] = the sum of weight[row][column] * input[t][column]. A narrow `input` needs no padding. One
+ * that is marked as rounded has been through lt_round_panels. */
 void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums)
     PER_VARIANT(lt_multiply);
 

@@ -19,6 +19,7 @@ typedef struct lt_panels {
     float *data;
     int tokens, lanes;
     int64_t pitch;
+    bool rounded; /* products read them as integers: see rounded.h */
 } lt_panels;
 
 /* A token's row outside the panels, and a factor that applies as it is copied in or out. */
@@ -61,7 +62,7 @@ static inline float *lt_panel_element(const lt_panels *panels, int token, int64_
 /* Up to `count` tokens from `first`, which begins a panel. */
 static inline lt_panels lt_panels_part(const lt_panels *panels, int first, int count) {
     return (lt_panels){lt_panel_element(panels, first, 0), LT_MIN(count, panels->tokens - first),
-                       panels->lanes, panels->pitch};
+                       panels->lanes, panels->pitch, panels->rounded};
 }
 
 /* Lists the first `count` rows, each with the scale 1. */

@@ -9,6 +9,18 @@
  *     vec_load_bf16(from)   LANES elements, widened; likewise vec_load_f16
  *     vec_transpose(rows)   of a square of LANES vectors
  *
+ * An `ivec` is LANES 32-bit integers. Comparisons give one, with -1 in the lanes where they hold and 0 in the
+ * others. Its lanes can also hold two or four of `code_int`, the signed integer that the processor has a dot
+ * product for:
+ *
+ *     vec_dot_codes(sum, a, b)   sum + the dot product of the codes in each lane; those of `a` are not -128
+ *     vec_load_bytes(from)       signed bytes, one to a lane
+ *     vec_load_codes(from)       signed bytes, one to a code
+ *     vec_load_nibbles(to, from, values)
+ *                                values[n] for each nibble n of 16 bytes, as 32 codes. Taking the bytes as
+ *                                codes, the lowest nibble of each comes first, then the next of each, and so
+ * on
+ *
  * No load or store needs alignment. */
 #ifndef LT_KERNELS_CPU_VECTOR_H
 #define LT_KERNELS_CPU_VECTOR_H
@@ -27,8 +39,6 @@
 
 enum { CACHE_LINE = 64 };
 
-/* What comparisons give: -1 in the lanes where they hold, and 0 in the others. */
-typedef int32_t ivec __attribute__((vector_size(sizeof(vec))));
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
 
 static inline vec vec_load(const void *from) {

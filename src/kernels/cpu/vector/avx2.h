@@ -8,6 +8,8 @@
 
 enum { LANES = 8 };
 typedef float vec __attribute__((vector_size(32)));
+typedef int32_t ivec __attribute__((vector_size(32)));
+typedef int16_t code_int;
 
 static inline vec vec_splat(float x) {
     return _mm256_set1_ps(x);
@@ -72,6 +74,28 @@ static inline void vec_transpose(vec rows[LANES]) {
         rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
         rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
     }
+}
+
+static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
+    return (ivec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+
+static inline ivec vec_load_bytes(const void *from) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+static inline ivec vec_load_codes(const void *from) {
+    return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
+
+/* One half of the register looks up the bytes' low nibbles, and the other their high ones. */
+static inline void vec_load_nibbles(ivec to[2], const void *from, const void *values) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+    __m256i nibbles =
+        _mm256_srlv_epi32(twice, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) & _mm256_set1_epi8(15);
+    __m256i bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(values)), nibbles);
+    to[0] = (ivec)_mm256_maddubs_epi16(_mm256_set1_epi16(1), bytes);
+    to[1] = (ivec)_mm256_srai_epi16(bytes, 8);
 }
 
 #endif

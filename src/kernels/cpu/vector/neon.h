@@ -1,4 +1,4 @@
-/* The primitives of kernels/cpu/vector.h for 64-bit Arm. */
+/* The primitives of kernels/cpu/vector.h for 64-bit Arm, with or without the dot-product extension. */
 #ifndef LT_KERNELS_CPU_VECTOR_NEON_H
 #define LT_KERNELS_CPU_VECTOR_NEON_H
 
@@ -8,6 +8,8 @@
 
 enum { LANES = 4 };
 typedef float32x4_t vec;
+typedef int32_t ivec __attribute__((vector_size(16)));
+typedef int8_t code_int;
 
 static inline vec vec_splat(float x) {
     return vdupq_n_f32(x);
@@ -43,6 +45,32 @@ static inline void vec_transpose(vec rows[LANES]) {
     rows[1] = vzip2q_f32(even.val[0], odd.val[0]);
     rows[2] = vzip1q_f32(even.val[1], odd.val[1]);
     rows[3] = vzip2q_f32(even.val[1], odd.val[1]);
+}
+
+static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
+    int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+#ifdef __ARM_FEATURE_DOTPROD
+    return (ivec)vdotq_s32((int32x4_t)sum, x, y);
+#else
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+    return (ivec)vpadalq_s16((int32x4_t)sum, pairs);
+#endif
+}
+
+static inline ivec vec_load_bytes(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
+}
+
+static inline ivec vec_load_codes(const void *from) {
+    return (ivec)vld1q_s8(from);
+}
+
+static inline void vec_load_nibbles(ivec to[2], const void *from, const void *values) {
+    uint8x16_t bytes = vld1q_u8(from);
+    to[0] = (ivec)vqtbl1q_s8(vld1q_s8(values), vandq_u8(bytes, vdupq_n_u8(15)));
+    to[1] = (ivec)vqtbl1q_s8(vld1q_s8(values), vshrq_n_u8(bytes, 4));
 }
 
 #endif

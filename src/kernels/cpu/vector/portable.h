@@ -6,6 +6,9 @@
 
 enum { LANES = 4 };
 typedef float vec __attribute__((vector_size(16)));
+typedef int32_t ivec __attribute__((vector_size(16)));
+typedef int16_t code_int;
+typedef code_int code_lanes __attribute__((vector_size(16)));
 
 static inline vec vec_splat(float x) {
     return (vec){x, x, x, x};
@@ -47,6 +50,36 @@ static inline void vec_transpose(vec rows[LANES]) {
 #pragma GCC unroll 4
     for (int i = 0; i < LANES; i++)
         rows[i] = (vec){a[i], b[i], c[i], d[i]};
+}
+
+/* In floats, which every processor multiplies in vectors. They hold these sums exactly. */
+static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
+    typedef uint32_t bits __attribute__((vector_size(16)));
+    vec low = __builtin_convertvector((ivec)((bits)a << 16) >> 16, vec) *
+              __builtin_convertvector((ivec)((bits)b << 16) >> 16, vec);
+    vec high = __builtin_convertvector(a >> 16, vec) * __builtin_convertvector(b >> 16, vec);
+    return sum + __builtin_convertvector(low + high, ivec);
+}
+
+static inline ivec vec_load_bytes(const void *from) {
+    const int8_t *bytes = from;
+    return (ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+static inline ivec vec_load_codes(const void *from) {
+    int8_t bytes __attribute__((vector_size(8)));
+    memcpy(&bytes, from, sizeof bytes);
+    return (ivec) __builtin_convertvector(bytes, code_lanes);
+}
+
+static inline void vec_load_nibbles(ivec to[4], const void *from, const void *values) {
+    uint16_t packed[8];
+    code_int codes[4][8];
+    memcpy(packed, from, sizeof packed);
+    for (int nibble = 0; nibble < 4; nibble++)
+        for (int i = 0; i < 8; i++)
+            codes[nibble][i] = (code_int)((const int8_t *)values)[packed[i] >> 4 * nibble & 15];
+    memcpy(to, codes, sizeof codes);
 }
 
 #endif

@@ -1,0 +1,71 @@
+/* Reading weights where they lie, in every type. */
+#ifndef LT_KERNELS_CPU_WEIGHTS_H
+#define LT_KERNELS_CPU_WEIGHTS_H
+
+#include "kernels/cpu/tile.h"
+
+/* Some consecutive rows of a weight. */
+typedef struct lt_weight_part {
+    const lt_weight *whole;
+    int first, rows;
+} lt_weight_part;
+
+/* Up to `count` rows from `first`. */
+static inline lt_weight_part lt_weight_rows(const lt_weight *weight, int first, int count) {
+    return (lt_weight_part){weight, first, LT_MIN(count, weight->rows - first)};
+}
+
+static inline const char *lt_weight_at(const lt_weight *weight, int64_t row, int64_t column) {
+    return (const char *)weight->data + lt_array_bytes(weight->dtype, row * weight->columns + column);
+}
+
+/* The number of groups in `columns` of a grouped weight. */
+static inline int64_t lt_groups_in(const lt_weight *weight, int64_t columns) {
+    return columns >> __builtin_ctz((unsigned)weight->groups.size);
+}
+
+static inline const char *lt_group_scale_at(const lt_weight *weight, int64_t row, int64_t column) {
+    return (const char *)weight->groups.scales +
+           lt_array_bytes(weight->groups.dtype, lt_groups_in(weight, row * weight->columns + column));
+}
+
+/* Products with few tokens read a *strip* at a time: one row from each of STRIP_ROWS equal shares of a part.
+ * Going from strip to strip then reads that many long streams, which memory serves a third faster than it
+ * does neighbouring rows. Each stream is requested STRIP_AHEAD_BYTES before it is needed. */
+enum { STRIP_ROWS = 4, STRIP_AHEAD_BYTES = 512 };
+
+static inline int lt_strip_count(lt_weight_part part) {
+    return (int)lt_ceil_div(part.rows, STRIP_ROWS);
+}
+
+/* Row i of a strip, counted from the part's first. The last row may repeat. */
+static inline int lt_strip_row(lt_weight_part part, int strip, int i) {
+    return LT_MIN(strip + i * lt_strip_count(part), part.rows - 1);
+}
+
+/* What the 16 codes of a 4-bit type stand for, as integers. Those of LT_E2M1 are doubled. */
+const int8_t *lt_nibble_values(lt_dtype dtype) PER_VARIANT(lt_nibble_values);
+
+/* What the integers of `count` groups of a row are multiplied by, from the group of `column`. */
+void lt_widen_scales(float *to, const lt_weight *weight, int row, int column, int count)
+    PER_VARIANT(lt_widen_scales);
+
+/* `count` elements of a row from `column`, with their scales applied. Of a grouped weight, whole groups. */
+void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count)
+    PER_VARIANT(lt_widen_weight);
+
+/* Fills the queue with a block of the part, as far as the part has it. */
+void lt_prefetch_block(lt_prefetch_queue *queue, lt_weight_part part, int first_row, int rows,
+                       int first_column, int columns) PER_VARIANT(lt_prefetch_block);
+
+/* Products with many tokens read TILE_ROWS by `depth` at a time, down the part and then across. This queues
+ * the tile after the one at (row, column). */
+static inline void lt_prefetch_next_tile(lt_prefetch_queue *queue, lt_weight_part part, int row, int column,
+                                         int depth) {
+    if (row + TILE_ROWS < part.rows)
+        lt_prefetch_block(queue, part, row + TILE_ROWS, TILE_ROWS, column, depth);
+    else
+        lt_prefetch_block(queue, part, 0, TILE_ROWS, column + depth, depth);
+}
+
+#endif
