@@ -124,3 +124,13 @@ void lt_arena_free(lt_arena *arena) {
     }
     *arena = (lt_arena){0};
 }
+
+bool lt_is_one_of(const char *value, const char *words) {
+    while (words && *words) {
+        size_t length = strcspn(words, "|");
+        if (strlen(value) == length && strncmp(value, words, length) == 0)
+            return true;
+        words += length + (words[length] == '|');
+    }
+    return false;
+}

@@ -45,12 +45,14 @@ static latens_status read_sizes(const json_object *fields, const char *key, size
     return LATENS_OK;
 }
 
-static bool shape_fills_bytes(const lt_stored_tensor *tensor) {
-    size_t bytes = lt_dtype_bytes(tensor->dtype);
+static latens_status check_bytes(const lt_stored_tensor *tensor, size_t element_bytes, latens_error *error) {
+    size_t bytes = element_bytes;
+    bool overflows = false;
     for (int i = 0; i < tensor->rank; i++)
-        if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes))
-            return false;
-    return bytes == tensor->bytes;
+        overflows |= __builtin_mul_overflow(bytes, tensor->shape[i], &bytes);
+    if (overflows || bytes != tensor->bytes)
+        return LT_FAIL(error, LATENS_INVALID, "its %zu bytes do not match its shape and type", tensor->bytes);
+    return LATENS_OK;
 }
 
 static latens_status read_entry(parser *file, const json_object *fields, lt_tensor_entry *entry,
@@ -69,8 +71,30 @@ static latens_status read_entry(parser *file, const json_object *fields, lt_tens
                        (size_t)offsets[1] - file->payload_bytes);
     tensor->data = file->payload + offsets[0];
     tensor->bytes = (size_t)(offsets[1] - offsets[0]);
-    if (!entry->foreign_type && !shape_fills_bytes(tensor))
-        return LT_FAIL(error, LATENS_INVALID, "its %zu bytes do not match its shape and type", tensor->bytes);
+    return entry->foreign_type ? LATENS_OK : check_bytes(tensor, lt_dtype_bytes(tensor->dtype), error);
+}
+
+/* The compressed-tensors package stores its narrow types in integers, and tells them by the tensor's name.
+ * They get their real type here, and a shape that counts its elements. */
+static latens_status unpack_type(lt_tensor_entry *entry, const char *name, latens_error *error) {
+    static const struct {
+        const char *suffix, *carrier;
+        lt_dtype dtype;
+        int bytes, elements; /* of one integer */
+    } kinds[] = {{".weight_packed", "I32", LT_INT4, 4, 8},
+                 {".weight_packed", "U8", LT_E2M1, 1, 2},
+                 {".weight_scale", "U8", LT_E8M0, 1, 1}};
+    lt_stored_tensor *tensor = &entry->tensor;
+    const char *suffix = strrchr(name, '.');
+    for (size_t i = 0; i < LT_COUNT(kinds) && suffix && entry->foreign_type && tensor->rank && tensor->bytes;
+         i++) {
+        if (strcmp(suffix, kinds[i].suffix) != 0 || strcmp(entry->foreign_type, kinds[i].carrier) != 0)
+            continue;
+        LT_TRY(check_bytes(tensor, (size_t)kinds[i].bytes, error));
+        entry->foreign_type = NULL;
+        tensor->dtype = kinds[i].dtype;
+        tensor->shape[tensor->rank - 1] *= kinds[i].elements;
+    }
     return LATENS_OK;
 }
 
@@ -80,6 +104,8 @@ static latens_status add_entry(parser *file, const lt_buffer *name, const json_o
         return LT_FAIL(error, LATENS_INVALID, "a tensor's name contains NUL");
     lt_tensor_entry entry = {.tensor.path = file->path};
     latens_status status = read_entry(file, fields, &entry, error);
+    if (status == LATENS_OK)
+        status = unpack_type(&entry, name->data, error);
     if (status != LATENS_OK) {
         lt_error_prefix(error, "tensor %s", name->data);
         return status;

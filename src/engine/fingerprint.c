@@ -110,7 +110,7 @@ static latens_status key_of_model(const lt_model *model, const lt_checkpoint_fil
     if (!mix_json(key, files->config))
         return LT_FAIL_MEMORY(error);
     *key = then_text(*key, settings->dtype == LT_F32 ? "float32" : "bfloat16");
-    *key = then_text(*key, settings->quantize ? "fp8" : "none");
+    *key = then_text(*key, lt_quantization_name(settings->quantization));
     *key = then_text(*key, format_name(settings));
     return mix_weights(key, files->weights, settings->layout, options, world, error);
 }

@@ -26,16 +26,6 @@ struct option {
 
 #define FIELD(type, options, o) (*(type *)((char *)(options) + (o)->field))
 
-bool lt_is_one_of(const char *value, const char *words) {
-    while (words && *words) {
-        size_t length = strcspn(words, "|");
-        if (strlen(value) == length && strncmp(value, words, length) == 0)
-            return true;
-        words += length + (words[length] == '|');
-    }
-    return false;
-}
-
 static latens_status fail_value(const option *o, const char *value, const char *expected,
                                 latens_error *error) {
     return LT_FAIL_PARAM(error, LATENS_INVALID, o->info.name, "--%s takes %s, not '%s'", o->info.name,
@@ -146,9 +136,13 @@ static latens_status set_dtype(latens_options *options, const option *o, const c
 
 static latens_status set_quantization(latens_options *options, const option *o, const char *value,
                                       latens_error *error) {
-    if (!lt_is_one_of(value, "none|None|fp8"))
+    if (!lt_is_one_of(value, "none|None|fp8|int8|int4|compressed-tensors"))
         return fail_value(o, value, o->info.value_name, error);
-    options->quantize = strcmp(value, "fp8") == 0;
+    options->quantization =
+        LT_UNQUANTIZED; /* for vLLM's name of a format that the checkpoint declares, too */
+    for (lt_quantization q = LT_TO_FP8; q <= LT_TO_INT4; q++)
+        if (strcmp(value, lt_quantization_name(q)) == 0)
+            options->quantization = q;
     return LATENS_OK;
 }
 
@@ -266,8 +260,8 @@ static const option OPTIONS[] = {
     {{"dtype", NULL, "auto|bfloat16|float32", "auto", "Model",
       "Type of activations and caches. auto is bfloat16."},
      .set = set_dtype},
-    {{"quantization", "q", "none|fp8", "none", "Model",
-      "fp8 converts weights to 8 bits while loading. An FP8 checkpoint needs no flag."},
+    {{"quantization", "q", "none|fp8|int8|int4", "none", "Model",
+      "Converts weights to 8 or 4 bits while loading. A checkpoint in FP8, int4 or MXFP4 needs no flag."},
      .set = set_quantization},
     {{"load-format", NULL, "auto|dummy", "auto", "Model",
       "dummy makes random weights from the config alone."},

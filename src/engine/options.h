@@ -4,6 +4,7 @@
 
 #include "comm/layout.h"
 #include "latens/engine.h"
+#include "model/loader.h"
 #include "model/spec.h"
 
 typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
@@ -38,16 +39,13 @@ latens_status lt_pool_role_parse(const char *text, const latens_observer *observ
                                  latens_error *error);
 latens_status lt_pool_options_check(const latens_options *options, latens_error *error);
 
-/* `words` has bars between them. */
-bool lt_is_one_of(const char *value, const char *words);
-
 struct latens_options {
     latens_observer observer;
 
     lt_device_choice device;
-    int threads;        /* 0: automatic */
-    bool float32;       /* --dtype float32; otherwise bfloat16 */
-    bool quantize;      /* --quantization fp8 */
+    int threads;  /* 0: automatic */
+    bool float32; /* --dtype float32; otherwise bfloat16 */
+    lt_quantization quantization;
     bool dummy_weights; /* --load-format dummy */
     char *hf_overrides; /* a JSON object, or NULL */
     char *revision;     /* or NULL */

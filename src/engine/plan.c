@@ -4,6 +4,7 @@
 #include "engine/runner.h"
 #include "engine/scheduler.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A GPU's context, its code and the graphs take memory that we do not allocate ourselves. */
@@ -41,7 +42,7 @@ static lt_model_settings choose_settings(const latens_options *options, const lt
     return (lt_model_settings){.target = lt_target_of(device, dtype),
                                .dtype = dtype,
                                .cache_format = options->cache_format,
-                               .quantize = options->quantize,
+                               .quantization = options->quantization,
                                .max_tokens = tokens,
                                .max_sequences = LT_MIN(sequences, tokens),
                                .layout = layout,
@@ -91,8 +92,8 @@ static uint64_t step_bytes(const lt_blueprint *blueprint) {
         return bytes;
     bool shares_head = drafter->settings.role == LT_MTP_LAYER && !drafter->own_head &&
                        lt_layout_is_last_stage(blueprint->layout);
-    uint64_t pass =
-        drafter->weight_bytes - drafter->sparse_bytes + (shares_head ? lt_weight_bytes(model->head) : 0);
+    uint64_t pass = drafter->weight_bytes - drafter->sparse_bytes +
+                    (shares_head ? lt_weight_bytes(model->head) + lt_scale_bytes(model->head) : 0);
     return bytes + pass * (uint64_t)model->settings.drafting.tokens;
 }
 
@@ -107,6 +108,37 @@ static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, 
                             .slots = geometry->pages_per_state ? (int)(pages / geometry->pages_per_state) : 0,
                             .stages = blueprint->layout.stages,
                             .drafts = blueprint->model->settings.drafting.tokens};
+}
+
+/* The weights' size under another --quantization, from the config alone. */
+static uint64_t weight_bytes_as(const lt_blueprint *blueprint, lt_quantization quantization) {
+    lt_model_settings settings = blueprint->model->settings;
+    settings.quantization = quantization;
+    lt_model *model;
+    uint64_t bytes = weight_bytes(blueprint);
+    if (lt_model_describe(blueprint->files.config, NULL, settings, &(latens_observer){0}, &model, NULL) ==
+        LATENS_OK)
+        bytes = bytes - blueprint->model->weight_bytes + model->weight_bytes;
+    lt_model_destroy(model);
+    return bytes;
+}
+
+/* Names the mildest --quantization that makes the model fit, if one does. */
+static latens_status refuse_size(const lt_blueprint *blueprint, uint64_t workspace, uint64_t usable,
+                                 latens_error *error) {
+    char advice[96] = "";
+    for (lt_quantization q = LT_TO_INT8; q <= LT_TO_INT4 && !*advice; q++) {
+        uint64_t bytes = weight_bytes_as(blueprint, q);
+        if (q != blueprint->model->settings.quantization && bytes + workspace < usable)
+            snprintf(advice, sizeof advice, "use --quantization %s (%.2f GiB of weights), ",
+                     lt_quantization_name(q), gib(bytes));
+    }
+    bool gpu = blueprint->model->settings.target.kind == LT_DEVICE_CUDA;
+    return LT_FAIL(error, LATENS_NO_MEMORY,
+                   "the model does not fit: its weights take %.2f GiB and its workspace %.2f GiB, and %.2f "
+                   "GiB can be used; %sfree some memory, %slower --max-num-batched-tokens, or use more ranks",
+                   gib(weight_bytes(blueprint)), gib(workspace), gib(usable), advice,
+                   gpu ? "raise --gpu-memory-utilization, " : "");
 }
 
 /* The bytes for the cache, given what the weights and the workspace take. */
@@ -125,12 +157,7 @@ static latens_status budget_cache(const lt_blueprint *blueprint, const latens_op
         usable = LT_MIN(usable, free_bytes - LT_MIN(free_bytes, graph_bytes));
     }
     if (taken >= usable)
-        return LT_FAIL(
-            error, LATENS_NO_MEMORY,
-            "the model does not fit: its weights take %.2f GiB and its workspace %.2f GiB, and %.2f GiB "
-            "can be used; free some memory, %slower --max-num-batched-tokens, or use more ranks",
-            gib(weight_bytes(blueprint)), gib(taken - weight_bytes(blueprint)), gib(usable),
-            gpu ? "raise --gpu-memory-utilization, " : "");
+        return refuse_size(blueprint, taken - weight_bytes(blueprint), usable, error);
     if (asked > usable - taken)
         return LT_FAIL_PARAM(
             error, LATENS_NO_MEMORY, "kv-cache-memory-bytes",
@@ -251,7 +278,7 @@ static latens_status describe(lt_blueprint *b, const latens_options *options, la
     const lt_checkpoint_files *files = draft->model ? &b->draft_files : &b->files;
     settings.role = draft->model ? LT_OWN_DRAFTER : LT_MTP_LAYER;
     settings.drafts_for = b->model;
-    settings.quantize &= !draft->model;
+    settings.quantization = draft->model ? LT_UNQUANTIZED : settings.quantization;
     settings.cache_format = draft->has_cache_format ? draft->cache_format : settings.cache_format;
     return blame_drafter(
         options,

@@ -28,7 +28,7 @@ static uint64_t fingerprint(const lt_rank *rank) {
                                b->model->spec.hidden,
                                b->model->spec.layers,
                                settings->dtype,
-                               settings->quantize,
+                               settings->quantization,
                                settings->drafting.tokens,
                                settings->drafting.at_random,
                                settings->drafting.by_block,

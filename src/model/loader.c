@@ -1,11 +1,14 @@
 #include "model/loader.h"
 
-#include "model/stored_matrix.h"
+#include "model/grouped_matrix.h"
+#include "model/quantizer.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
+
+enum { GROUPED_BAND_ELEMENTS = 1 << 21 };
 
 typedef struct tensor_name {
     char text[192];
@@ -53,19 +56,26 @@ static void mark_used(lt_loader *loader, const char *name) {
     }
 }
 
-static tensor_name scales_of(const char *name) {
-    tensor_name scales;
-    snprintf(scales.text, sizeof scales.text, "%.180s_scale_inv", name);
-    return scales;
+/* What goes with NAME.weight is named by a suffix: in FP8 checkpoints, and in those of compressed-tensors. */
+static const char FP8_SCALES[] = "_scale_inv", PACKED[] = "_packed", PACKED_SCALES[] = "_scale",
+                  PACKED_SHAPE[] = "_shape";
+
+static tensor_name suffixed(const char *name, const char *suffix) {
+    tensor_name full;
+    snprintf(full.text, sizeof full.text, "%.180s%.11s", name, suffix);
+    return full;
 }
 
 void lt_loader_skip(lt_loader *loader, const char *name, ...) {
     va_list arguments;
     va_start(arguments, name);
-    tensor_name full = name_of(loader, name, arguments), scales = scales_of(full.text);
+    tensor_name full = name_of(loader, name, arguments);
     va_end(arguments);
-    mark_used(loader, full.text);
-    mark_used(loader, scales.text);
+    const char *const suffixes[] = {"", FP8_SCALES, PACKED, PACKED_SCALES, PACKED_SHAPE};
+    for (size_t i = 0; i < LT_COUNT(suffixes) && loader->used; i++) {
+        tensor_name part = suffixed(full.text, suffixes[i]);
+        mark_used(loader, part.text);
+    }
 }
 
 /* With `shape` NULL, any will do. */
@@ -101,10 +111,21 @@ typedef struct source {
     lt_stored_matrix matrix;
     uint64_t seed;
     float deviation;
+    bool has_odd_partner; /* as in lt_matrix_request */
 } source;
 
 static uint64_t dummy_seed(const lt_loader *loader, const char *name, int64_t part) {
     return XXH3_64bits_withSeed(name, strlen(name), loader->seed + lt_mix64((uint64_t)part));
+}
+
+/* Drops rows that have been copied from resident memory. Small tensors share their pages with others. */
+static void evict_rows(const lt_loader *loader, lt_stored_matrix matrix, int first, int rows) {
+    matrix.columns.first = 0;
+    lt_stored_tensor read = {.data = lt_stored_row(&matrix, first),
+                             .bytes =
+                                 (size_t)lt_array_bytes(matrix.dtype, (int64_t)rows * matrix.columns.total)};
+    if (read.bytes >= LT_MIB / 16)
+        lt_weights_evict(loader->weights, &read);
 }
 
 /* Writes `rows` rows from `first` on to the device, as `dtype`. */
@@ -120,11 +141,7 @@ static void write_rows(lt_loader *loader, const source *from, int first, int row
     part.rows.first += first;
     part.rows.count = rows;
     upload(loader, &part, to, dtype);
-    part.columns.first = 0;
-    lt_stored_tensor read = {.data = lt_stored_row(&part, 0),
-                             .bytes = (size_t)rows * (size_t)part.columns.total * lt_dtype_bytes(part.dtype)};
-    if (read.bytes >= LT_MIB / 4)
-        lt_weights_evict(loader->weights, &read);
+    evict_rows(loader, from->matrix, first, rows);
 }
 
 static lt_weight shape_of(const source *from) {
@@ -154,11 +171,52 @@ static lt_weight quantize(lt_loader *loader, const source *from) {
     return weight;
 }
 
+static bool find_packed(lt_loader *loader, const char *name, lt_stored_matrix *matrix) {
+    tensor_name packed = suffixed(name, PACKED), scales_name = suffixed(name, PACKED_SCALES),
+                shape = suffixed(name, PACKED_SHAPE);
+    int rows = matrix->rows.total, columns = matrix->columns.total;
+    lt_stored_tensor codes, scales;
+    mark_used(loader, shape.text); /* it repeats what the config says */
+    if (!find(loader, packed.text, 2, (const int64_t[]){rows, columns}, &codes) ||
+        !find(loader, scales_name.text, 2, (const int64_t[]){rows, LT_ANY_SIZE}, &scales))
+        return false;
+    int64_t count = scales.shape[1], group = count && columns % count == 0 ? columns / count : 0;
+    bool is_int4 = codes.dtype == LT_INT4 && scales.dtype <= LT_F16 && group && group % 2 == 0;
+    bool is_mxfp4 = codes.dtype == LT_E2M1 && scales.dtype == LT_E8M0 && group == LT_MIN_GROUP;
+    if (!is_int4 && !is_mxfp4) {
+        lt_error_set(&loader->failure, LATENS_UNSUPPORTED, "",
+                     "%s: tensor %s has %lld scales of %s for each row of %d elements of %s, which is "
+                     "neither int4 in equal groups nor MXFP4",
+                     scales.path, scales_name.text, (long long)count, lt_dtype_name(scales.dtype), columns,
+                     lt_dtype_name(codes.dtype));
+        return false;
+    }
+    *matrix = (lt_stored_matrix){codes.data,  codes.dtype,  matrix->rows, matrix->columns,
+                                 scales.data, scales.dtype, (int)group};
+    return true;
+}
+
+/* Without a checkpoint, the config tells which matrices it would have packed. */
+static void assume_packed(const lt_loader *loader, const char *name, lt_stored_matrix *matrix) {
+    const lt_packing *packing = lt_stored_format_packing(loader->format, name);
+    if (!packing)
+        return;
+    int group = packing->group ? packing->group : matrix->columns.total;
+    if (matrix->columns.total % group)
+        return;
+    matrix->dtype = packing->dtype;
+    matrix->scale_dtype = packing->dtype == LT_E2M1 ? LT_E8M0 : LT_BF16;
+    matrix->group = group;
+}
+
 static bool find_matrix(lt_loader *loader, lt_matrix_request request, const char *name,
                         lt_stored_matrix *matrix) {
     int rows = request.rows.total, columns = request.columns.total;
     const int64_t flat[] = {rows, columns}, stacked[] = {request.stack, request.stack_rows, columns};
     lt_stored_tensor tensor, scales;
+    tensor_name packed = suffixed(name, PACKED);
+    if (loader->format->rules.count && !request.stack && lt_weights_has(loader->weights, packed.text))
+        return find_packed(loader, name, matrix);
     if (!find(loader, name, request.stack ? 3 : 2, request.stack ? stacked : flat, &tensor))
         return false;
     matrix->dtype = tensor.dtype;
@@ -174,7 +232,7 @@ static bool find_matrix(lt_loader *loader, lt_matrix_request request, const char
             tensor.path, name);
         return false;
     }
-    tensor_name scales_name = scales_of(name);
+    tensor_name scales_name = suffixed(name, FP8_SCALES);
     const int64_t blocks[] = {lt_ceil_div(rows, LT_BLOCK), lt_ceil_div(columns, LT_BLOCK)};
     if (!find(loader, scales_name.text, 2, blocks, &scales))
         return false;
@@ -209,11 +267,87 @@ static lt_weight widen(lt_loader *loader, source from) {
     return weight;
 }
 
-static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const source *from) {
+/* Random codes under random scales, which is much quicker than quantising random values. */
+static void fill_grouped(const lt_loader *loader, const source *from, lt_weight weight, void *data,
+                         void *scales) {
+    const lt_kernels *kernels = lt_device_kernels(loader->device);
+    lt_exec exec = {.device = loader->device};
+    float scale = from->deviation / lt_code_rms(weight.dtype);
+    kernels->fill_random(exec, data, LT_INT8, lt_weight_bytes(weight), from->seed, 0, 0);
+    if (weight.groups.dtype == LT_E8M0)
+        loader->device->ops->fill(loader->device, scales, 127 + (int)lroundf(log2f(scale)),
+                                  lt_scale_bytes(weight));
+    else
+        kernels->fill_random(exec, scales, LT_BF16, lt_scale_count(weight), ~from->seed, 0, scale);
+}
+
+/* The host converts a band of rows at a time, and forgets their source. */
+static void convert_grouped(lt_loader *loader, const lt_grouped_matrix *matrix, lt_weight weight, char *data,
+                            char *scales) {
+    int rows = weight.rows;
+    weight.rows = LT_MIN(rows, (int)lt_ceil_div(GROUPED_BAND_ELEMENTS, weight.columns));
+    char *piece = malloc(lt_weight_bytes(weight) + lt_scale_bytes(weight));
+    if (!piece) {
+        (void)LT_FAIL_MEMORY(&loader->failure);
+        return;
+    }
+    for (int first = 0; first < rows; first += weight.rows) {
+        weight.rows = LT_MIN(weight.rows, rows - first);
+        lt_grouped_band band = {first, weight.rows, weight.dtype, piece, piece + lt_weight_bytes(weight)};
+        lt_grouped_convert(loader->host, matrix, band);
+        evict_rows(loader, matrix->stored, 0,
+                   first + weight.rows); /* a fault also maps the pages before it */
+        loader->device->ops->upload(loader->device, data, band.data, lt_weight_bytes(weight));
+        data += lt_weight_bytes(weight);
+        if (scales) {
+            loader->device->ops->upload(loader->device, scales, band.scales, lt_scale_bytes(weight));
+            scales += lt_scale_bytes(weight);
+        }
+    }
+    free(piece);
+}
+
+/* The CPU reads a packed matrix where it is mapped. */
+static lt_weight map_grouped(lt_loader *loader, const lt_stored_matrix *stored, lt_weight weight) {
+    loader->bytes += lt_weight_bytes(weight) + lt_scale_bytes(weight);
+    if (!loader->device)
+        return weight;
+    int64_t first_scale = (int64_t)stored->rows.first * (weight.columns / stored->group);
+    weight.data = lt_stored_row(stored, 0);
+    weight.groups.scales = (const char *)stored->scales + lt_array_bytes(stored->scale_dtype, first_scale);
+    return weight;
+}
+
+static lt_weight place_grouped(lt_loader *loader, const source *from, lt_grouped_matrix matrix,
+                               bool may_stay) {
+    const lt_stored_matrix *stored = &matrix.stored;
+    int size = may_stay ? lt_grouped_part_size(&matrix) : 0;
+    lt_weight weight = shape_of(from);
+    weight.dtype = size ? matrix.dtype : loader->widened_dtype;
+    weight.groups = size ? (lt_scale_groups){NULL, matrix.scale_dtype, size} : (lt_scale_groups){0};
+    loader->widened += may_stay && !size;
+    if (loader->weights && loader->target.kind == LT_DEVICE_CPU && size && size == stored->group &&
+        lt_stored_is_contiguous(stored))
+        return map_grouped(loader, stored, weight);
+    char *data = place(loader, &loader->tensors, lt_weight_bytes(weight));
+    char *scales = size ? place(loader, &loader->scales, lt_scale_bytes(weight)) : NULL;
+    weight.data = data;
+    weight.groups.scales = scales;
+    if (data && loader->weights)
+        convert_grouped(loader, &matrix, weight, data, scales);
+    else if (data && size)
+        fill_grouped(loader, from, weight, data, scales);
+    else if (data)
+        write_rows(loader, from, 0, weight.rows, data, weight.dtype);
+    return weight;
+}
+
+static lt_weight place_ungrouped(lt_loader *loader, lt_precision precision, const source *from) {
     const lt_stored_matrix *matrix = &from->matrix;
     lt_weight weight = shape_of(from);
     bool stored_in_fp8 = matrix->dtype == LT_E4M3;
-    bool in_fp8 = precision == LT_ANY_PRECISION && (stored_in_fp8 || loader->quantize);
+    bool makes_fp8 = loader->quantization == LT_TO_FP8 || (loader->format->fp8 && !loader->weights);
+    bool in_fp8 = precision == LT_ANY_PRECISION && (stored_in_fp8 || makes_fp8);
     if (in_fp8 && !lt_stored_keeps_blocks(matrix))
         return widen(loader, *from);
     if (in_fp8 && !stored_in_fp8)
@@ -235,6 +369,22 @@ static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const s
     return weight;
 }
 
+static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const source *from) {
+    lt_stored_matrix stored = from->matrix;
+    if (lt_dtype_is_grouped(stored.dtype))
+        return place_grouped(loader, from,
+                             (lt_grouped_matrix){stored, stored.dtype, stored.scale_dtype, stored.group},
+                             precision == LT_ANY_PRECISION);
+    if (!lt_loader_makes_groups(loader) || precision > LT_INT8_OR_WIDER)
+        return place_ungrouped(loader, precision, from);
+    lt_dtype dtype = loader->quantization == LT_TO_INT4 && precision == LT_ANY_PRECISION ? LT_INT4 : LT_INT8;
+    int group = lt_quantizer_group(dtype, stored.columns.total);
+    if (group && !from->has_odd_partner)
+        return place_grouped(loader, from, (lt_grouped_matrix){stored, dtype, LT_BF16, group}, true);
+    loader->unquantized++;
+    return place_ungrouped(loader, precision, from);
+}
+
 lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const char *name, ...) {
     va_list arguments;
     va_start(arguments, name);
@@ -243,7 +393,10 @@ lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const cha
     int64_t start = (request.first_row + request.rows.first) * request.columns.total + request.columns.first;
     source from = {.matrix = {NULL, loader->assumed_dtype, request.rows, request.columns},
                    .seed = dummy_seed(loader, full.text, start),
-                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns.total)};
+                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns.total),
+                   .has_odd_partner = request.has_odd_partner};
+    if (!loader->weights && request.precision == LT_ANY_PRECISION)
+        assume_packed(loader, full.text, &from.matrix);
     if (loader->weights && !find_matrix(loader, request, full.text, &from.matrix))
         return shape_of(&from);
     size_t placed = loader->tensors.bytes;

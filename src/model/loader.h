@@ -9,6 +9,15 @@
 #include "checkpoint/weights.h"
 #include "kernels/scratch.h"
 #include "model/share.h"
+#include "model/stored_format.h"
+
+/* What matrices are converted to while loading. */
+typedef enum lt_quantization { LT_UNQUANTIZED, LT_TO_FP8, LT_TO_INT8, LT_TO_INT4 } lt_quantization;
+
+static inline const char *lt_quantization_name(lt_quantization quantization) {
+    static const char *const names[] = {"none", "fp8", "int8", "int4"};
+    return names[quantization];
+}
 
 /* A part of the allocation that is filled from its start. */
 typedef struct lt_region {
@@ -20,13 +29,15 @@ typedef struct lt_loader {
     lt_target target;
     const lt_weights *weights; /* NULL for dummy weights, and for a plan from the config alone */
     lt_dtype assumed_dtype;    /* without `weights` */
-    lt_dtype widened_dtype;    /* of a matrix that is stored in FP8 but cannot stay so */
-    bool quantize;             /* make every matrix FP8 that may be */
-    uint64_t seed;             /* of dummy weights */
+    const lt_stored_format *format;
+    lt_dtype widened_dtype; /* of a matrix that is stored narrow but cannot stay so */
+    lt_quantization quantization;
+    uint64_t seed; /* of dummy weights */
 
     /* The second pass only. */
     lt_device *device;
-    lt_region band; /* holds rows on their way to FP8; `bytes` is its size */
+    lt_device *host; /* a CPU whose threads convert grouped matrices */
+    lt_region band;  /* holds rows on their way to FP8; `bytes` is its size */
     const latens_observer *observer;
     uint64_t total_bytes;
 
@@ -34,14 +45,16 @@ typedef struct lt_loader {
     bool *used;      /* by the index of a tensor's name; may be NULL */
     bool in_run;     /* see lt_loader_begin_run */
     lt_region tensors, scales;
-    uint64_t bytes;       /* in those, and in the matrices that the CPU reads in the mapped file */
-    int widest;           /* the most columns of a matrix that is quantised */
-    int widened;          /* matrices that are not kept in FP8 because this rank's part cuts their blocks */
+    uint64_t bytes;  /* in those, and in the matrices that the CPU reads in the mapped file */
+    int widest;      /* the most columns of a matrix that is made FP8 */
+    int widened;     /* matrices that are wide because kernels cannot take the scales of this rank's part */
+    int unquantized; /* matrices that are wide because no group divides their width */
     latens_error failure; /* its status is LATENS_OK until something fails */
 } lt_loader;
 
 typedef enum lt_precision {
-    LT_ANY_PRECISION, /* FP8 if it is stored so, or if the loader quantises */
+    LT_ANY_PRECISION, /* narrow if it is stored so, or if the loader quantises */
+    LT_INT8_OR_WIDER, /* int8 if the loader makes int8 or int4 */
     LT_AT_LEAST_BF16,
     LT_AS_STORED /* not even rounded to bf16, as other matrices are on a GPU that computes in bf16 */
 } lt_precision;
@@ -54,6 +67,7 @@ typedef struct lt_matrix_request {
      * it. */
     int stack, stack_rows;
     int64_t first_row;
+    bool has_odd_partner; /* it must have the type of a matrix whose width no group divides */
 } lt_matrix_request;
 
 lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const char *name, ...) LT_PRINTF(3);
@@ -79,7 +93,21 @@ const float *lt_load_values(lt_loader *loader, const float *values, int count);
 void lt_loader_begin_run(lt_loader *loader);
 void lt_loader_end_run(lt_loader *loader);
 
-/* Marks a tensor and its FP8 scales, where there are any, as rightly left unread. */
+static inline bool lt_same_format(lt_weight a, lt_weight b) {
+    return a.dtype == b.dtype && a.groups.dtype == b.groups.dtype;
+}
+
+/* Whether matrices are stored in FP8 or made so. */
+static inline bool lt_loader_has_fp8(const lt_loader *loader) {
+    return loader->format->fp8 || loader->quantization == LT_TO_FP8;
+}
+
+/* Whether the loader makes int8 or int4. */
+static inline bool lt_loader_makes_groups(const lt_loader *loader) {
+    return loader->quantization >= LT_TO_INT8;
+}
+
+/* Marks a tensor, or its packed form, and its scales, where there are any, as rightly left unread. */
 void lt_loader_skip(lt_loader *loader, const char *name, ...) LT_PRINTF(2);
 
 static inline bool lt_loader_ok(const lt_loader *loader) {

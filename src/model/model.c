@@ -14,14 +14,17 @@ static void forget_blocks(lt_model *model) {
     model->sparse_bytes = 0;
 }
 
-static lt_matrix_request vocab_table(const lt_model *model) {
-    return (lt_matrix_request){model->own_vocab, lt_whole(model->spec.hidden), LT_AT_LEAST_BF16};
+/* A step reads all of a head, but only a few rows of an embedding. */
+static lt_matrix_request vocab_table(const lt_model *model, bool is_head) {
+    return (lt_matrix_request){model->own_vocab, lt_whole(model->spec.hidden),
+                               is_head ? LT_INT8_OR_WIDER : LT_AT_LEAST_BF16};
 }
 
 /* An MTP layer's embedding or head. Checkpoints repeat the target's, which is then shared. */
 static lt_weight load_mtp_table(const lt_builder *builder, bool own, const char *name, lt_weight targets) {
     lt_loader_skip(builder->loader, "%s", name);
-    return own ? lt_load_matrix(builder->loader, vocab_table(builder->model), "%s", name) : targets;
+    return own ? lt_load_matrix(builder->loader, vocab_table(builder->model, name == MTP_HEAD), "%s", name)
+               : targets;
 }
 
 static void add_mtp_ends(const lt_builder *builder, const lt_model *target) {
@@ -54,7 +57,7 @@ static void add_layer(const lt_builder *builder) {
 static void add_embedding(const lt_builder *builder) {
     lt_model *model = builder->model;
     const lt_model_spec *spec = builder->spec;
-    lt_matrix_request table = vocab_table(model);
+    lt_matrix_request table = vocab_table(model, spec->tied_embeddings);
     /* A dummy embedding outweighs what the blocks add, so tokens stay unlike and spread over the experts. */
     table.gain = spec->tied_embeddings ? 1 : sqrtf((float)spec->hidden * (float)spec->layers);
     model->embedding = lt_load_matrix(builder->loader, table, "model.embed_tokens.weight");
@@ -71,7 +74,7 @@ static void add_head(const lt_builder *builder) {
     lt_loader_skip(builder->loader, "lm_head.weight");
     model->head = spec->tied_embeddings
                       ? model->embedding
-                      : lt_load_matrix(builder->loader, vocab_table(model), "lm_head.weight");
+                      : lt_load_matrix(builder->loader, vocab_table(model, true), "lm_head.weight");
 }
 
 /* A part of another stage is checked and registers its caches, but leaves no weights and no blocks. */
@@ -101,7 +104,8 @@ static latens_status build(lt_model *model, lt_loader *loader, latens_error *err
     loader->target = model->settings.target;
     loader->assumed_dtype = spec->stored_dtype;
     loader->widened_dtype = model->settings.dtype;
-    loader->quantize = model->settings.quantize || (spec->stored_in_fp8 && !loader->weights);
+    loader->format = &model->format;
+    loader->quantization = model->settings.quantization;
 
     const lt_model *target = model->settings.drafts_for;
     for (size_t i = 0; target && i < target->registry.entries.count; i++)
@@ -212,7 +216,8 @@ static latens_status become_mtp(lt_model *model, const lt_weights *weights, cons
     int layer = spec->layers++;
     spec->mixers[layer] = spec->mla.heads ? LT_MIXER_MLA : LT_MIXER_GQA;
     spec->indexed[layer] = spec->indexer.k > 0;
-    spec->routed[layer] = spec->experts.count && !has_own(weights, layer, "mlp.gate_proj.weight", NULL);
+    spec->routed[layer] = spec->experts.count && !has_own(weights, layer, "mlp.gate_proj.weight", NULL) &&
+                          !has_own(weights, layer, "mlp.gate_proj.weight_packed", NULL);
     model->own_embedding = has_own(weights, layer, MTP_EMBEDDING, embedding);
     model->own_head = has_own(weights, layer, MTP_HEAD, spec->tied_embeddings ? embedding : "lm_head.weight");
     return LATENS_OK;
@@ -230,9 +235,29 @@ static latens_status become_drafter(lt_model *model, const lt_weights *weights,
     return model->settings.role == LT_MTP_LAYER ? become_mtp(model, weights, observer, error) : LATENS_OK;
 }
 
+static void warn_of_wide_matrices(const lt_model *model, const lt_loader *loader,
+                                  const latens_observer *observer) {
+    int ranks = model->settings.layout.tensor;
+    const char *wide = lt_dtype_name(model->settings.dtype);
+    if (loader->widened && ranks > 1)
+        lt_log(observer, LATENS_LOG_WARNING,
+               "%d matrices stay in %s, since %d tensor-parallel ranks cut their blocks of scales",
+               loader->widened, wide, ranks);
+    else if (loader->widened)
+        lt_log(observer, LATENS_LOG_WARNING,
+               "%d packed matrices are widened to %s: only 16-bit scales for multiples of %d columns stay "
+               "packed",
+               loader->widened, wide, LT_MIN_GROUP);
+    if (loader->unquantized)
+        lt_log(observer, LATENS_LOG_WARNING,
+               "%d matrices are not made %s, since a width is no multiple of %d", loader->unquantized,
+               lt_quantization_name(loader->quantization), LT_MIN_GROUP);
+}
+
 static latens_status describe(lt_model *model, const json_object *config, lt_loader *loader,
                               const latens_observer *observer, latens_error *error) {
     LT_TRY(lt_model_spec_read(config, &model->spec, error));
+    LT_TRY(lt_stored_format_read(config, &model->format, error));
     if (model->settings.role != LT_TARGET)
         LT_TRY(become_drafter(model, loader->weights, observer, error));
     model->model_type = model->spec.model_type;
@@ -247,10 +272,7 @@ static latens_status describe(lt_model *model, const json_object *config, lt_loa
         (lt_attention_limits){settings->target, settings->max_tokens, settings->max_sequences,
                               lt_layout_shard(layout), settings->drafting.tokens};
     LT_TRY(build(model, loader, error));
-    if (loader->widened)
-        lt_log(observer, LATENS_LOG_WARNING,
-               "%d matrices stay in %s, since %d tensor-parallel ranks cut their blocks of FP8 scales",
-               loader->widened, lt_dtype_name(settings->dtype), layout.tensor);
+    warn_of_wide_matrices(model, loader, observer);
     model->weight_bytes = loader->bytes;
     model->tensor_bytes = lt_device_align(loader->tensors.bytes);
     model->scale_bytes = loader->scales.bytes;
@@ -280,10 +302,22 @@ latens_status lt_model_describe(const json_object *config, const lt_weights *wei
     return status;
 }
 
-latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights *weights, uint64_t seed,
-                            const latens_observer *observer, latens_error *error) {
+/* The CPU's allocations succeed beyond what is free, and the system would end the process as they fill. */
+static latens_status check_free_memory(lt_device *device, size_t bytes, latens_error *error) {
+    uint64_t free_bytes, total;
+    device->ops->memory(device, &free_bytes, &total);
+    if (device->kind != LT_DEVICE_CPU || bytes <= free_bytes)
+        return LATENS_OK;
+    return LT_FAIL(error, LATENS_NO_MEMORY,
+                   "the model does not fit: its weights need %.2f GiB, and only %.2f of %.2f GiB are free; "
+                   "end other programs, or choose a narrower --quantization",
+                   (double)bytes / LT_GIB, (double)free_bytes / LT_GIB, (double)total / LT_GIB);
+}
+
+static latens_status fill(lt_model *model, lt_loader loader, latens_error *error) {
+    lt_device *device = loader.device;
     size_t bytes = model->tensor_bytes + model->scale_bytes;
-    lt_loader loader = {.weights = weights, .seed = seed, .device = device, .observer = observer};
+    LT_TRY(check_free_memory(device, bytes, error));
     loader.total_bytes = model->weight_bytes + 1;
     loader.band.bytes = LT_MAX(32 * LT_MIB, sizeof(float) * LT_BLOCK * (size_t)model->widest_quantized);
     loader.band.memory = device->ops->allocate(device, loader.band.bytes);
@@ -302,7 +336,19 @@ latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights
         status = device->ops->synchronize(device, error);
     device->ops->release(device, loader.band.memory, loader.band.bytes);
     if (status == LATENS_OK)
-        lt_progress(observer, "Loading weights", loader.total_bytes, loader.total_bytes);
+        lt_progress(loader.observer, "Loading weights", loader.total_bytes, loader.total_bytes);
+    return status;
+}
+
+latens_status lt_model_load(lt_model *model, lt_device *device, const lt_weights *weights, uint64_t seed,
+                            const latens_observer *observer, latens_error *error) {
+    lt_loader loader = {
+        .weights = weights, .seed = seed, .device = device, .host = device, .observer = observer};
+    if (device->kind != LT_DEVICE_CPU)
+        LT_TRY(lt_cpu_device_create(0, &loader.host, error));
+    latens_status status = fill(model, loader, error);
+    if (loader.host != device)
+        loader.host->ops->destroy(loader.host);
     return status;
 }
 
@@ -310,6 +356,7 @@ void lt_model_destroy(lt_model *model) {
     if (!model)
         return;
     forget_blocks(model);
+    lt_stored_format_free(&model->format);
     if (model->device)
         model->device->ops->release(model->device, model->memory, model->tensor_bytes + model->scale_bytes);
     free(model);

@@ -13,7 +13,7 @@ typedef struct lt_model_settings {
     lt_target target;
     lt_dtype dtype; /* of plain cache rows */
     lt_row_format cache_format;
-    bool quantize;                 /* weights to FP8 */
+    lt_quantization quantization;
     int max_tokens, max_sequences; /* of a step */
     lt_layout layout;
     lt_drafting drafting;
@@ -41,6 +41,7 @@ typedef struct lt_model {
 
     lt_model_settings settings;
     lt_model_spec spec;
+    lt_stored_format format;
     lt_share own_vocab;
     lt_weight embedding, head; /* of the first and of the last stage */
     lt_norm final_norm;

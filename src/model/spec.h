@@ -65,7 +65,6 @@ typedef struct lt_model_spec {
     float epsilon;
     bool tied_embeddings;
     lt_dtype stored_dtype;       /* what the config says of the weights */
-    bool stored_in_fp8;          /* most of them */
     bool indexed[LT_MAX_LAYERS]; /* the layer has an indexer of its own */
     lt_mixer mixers[LT_MAX_LAYERS];
     bool routed[LT_MAX_LAYERS]; /* experts, not a dense feed-forward block */

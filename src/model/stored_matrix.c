@@ -51,6 +51,21 @@ float *lt_stored_find_scales(const lt_stored_matrix *matrix) {
     return scales;
 }
 
+void lt_stored_read(const lt_stored_matrix *matrix, int64_t row, int column, int count, float *values) {
+    const char *from =
+        (const char *)matrix->data + lt_array_bytes(matrix->dtype, row * matrix->columns.total + column);
+    if (matrix->dtype == LT_BF16) { /* the usual type gets a loop that is vectorised */
+        for (int first = 0; first < count; first += LT_MIN_GROUP)
+            for (int i = 0; i < LT_MIN_GROUP; i++)
+                values[first + i] = lt_from_bf16(((const uint16_t *)from)[first + i]);
+        return;
+    }
+    float scale =
+        matrix->scales ? lt_load(matrix->scales, matrix->scale_dtype, block_of(matrix, row, column)) : 1;
+    for (int i = 0; i < count; i++)
+        values[i] = scale * lt_load(from, matrix->dtype, i);
+}
+
 static bool is_copied(const lt_stored_matrix *matrix, lt_dtype dtype) {
     return dtype == matrix->dtype && (dtype == LT_E4M3 || !matrix->scales);
 }

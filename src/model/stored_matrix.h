@@ -13,11 +13,12 @@ typedef struct lt_stored_matrix {
      * under these. */
     const void *scales;
     lt_dtype scale_dtype;
+    int group; /* with a grouped type, there is instead a scale for each row and this many columns */
 } lt_stored_matrix;
 
 static inline const void *lt_stored_row(const lt_stored_matrix *matrix, int row) {
     int64_t first = (int64_t)(matrix->rows.first + row) * matrix->columns.total + matrix->columns.first;
-    return (const char *)matrix->data + first * (int64_t)lt_dtype_bytes(matrix->dtype);
+    return (const char *)matrix->data + lt_array_bytes(matrix->dtype, first);
 }
 
 /* Whether the part is one run of bytes, to be used as it is. */
@@ -33,6 +34,10 @@ lt_stored_matrix lt_stored_scales(const lt_stored_matrix *matrix);
 
 /* The fp32 scales that `quantize` would give the whole matrix. The caller frees them; NULL without memory. */
 float *lt_stored_find_scales(const lt_stored_matrix *matrix);
+
+/* Values of the whole matrix, which is not grouped. They lie in one block, and `count` is a multiple of
+ * LT_MIN_GROUP. */
+void lt_stored_read(const lt_stored_matrix *matrix, int64_t row, int column, int count, float *values);
 
 /* Writes the part densely, with its scales applied unless `dtype` is LT_E4M3. False without memory. */
 bool lt_stored_upload(lt_device *device, const lt_stored_matrix *matrix, void *to, lt_dtype dtype);

@@ -35,10 +35,25 @@ static void random_batch(const fill_job *job, size_t first, float *values) {
     }
 }
 
+/* lt_random_code, with one hash for each eight. */
+static void random_codes(const fill_job *job, size_t first, size_t end) {
+    typedef int8_t octet __attribute__((vector_size(8)));
+    char *data = job->data;
+    for (uint64_t seed = job->seed + first / sizeof(octet); first < end; first += sizeof(octet)) {
+        octet codes = (octet)lt_mix64(seed++);
+        codes -= codes == -128;
+        memcpy(data + first, &codes, sizeof codes);
+    }
+}
+
 static void fill_part(const void *shared, int task, int thread) {
     (void)thread;
     const fill_job *job = shared;
     size_t first = (size_t)task * FILL_PER_TASK, end = LT_MIN(first + FILL_PER_TASK, job->count);
+    if (job->dtype == LT_INT8) {
+        random_codes(job, first, end);
+        return;
+    }
     for (; first < end; first += FILL_BATCH) {
         float values[FILL_BATCH];
         random_batch(job, first, values);

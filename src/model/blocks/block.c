@@ -81,16 +81,27 @@ static lt_linear_args linear_args(const lt_forward *forward, lt_rows input) {
                             .may_round = forward->may_round};
 }
 
+/* Whether one call of `linear` can take both. */
+static bool go_together(lt_weight a, lt_weight b) {
+    if (a.dtype < LT_E4M3 && b.dtype < LT_E4M3)
+        return true;
+    return lt_same_format(a, b) && a.groups.size == b.groups.size;
+}
+
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
                 const lt_projection *projections, int count) {
-    for (int in_fp8 = 0; in_fp8 < 2; in_fp8++) { /* one call cannot mix the two */
+    bool done[LT_MAX_PROJECTIONS] = {0};
+    for (int first = 0; first < count; first++) {
+        if (done[first] || !projections[first].weight.rows)
+            continue;
         lt_linear_args args = linear_args(forward, input);
         args.norm = norm;
-        for (const lt_projection *p = projections; p < projections + count; p++)
-            if (p->weight.rows && (p->weight.dtype == LT_E4M3) == in_fp8)
-                args.projections[args.count++] = *p;
-        if (args.count)
-            forward->kernels->linear(exec, &args);
+        for (int i = first; i < count; i++)
+            if (projections[i].weight.rows && go_together(projections[first].weight, projections[i].weight)) {
+                args.projections[args.count++] = projections[i];
+                done[i] = true;
+            }
+        forward->kernels->linear(exec, &args);
     }
 }
 

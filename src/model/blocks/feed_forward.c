@@ -18,6 +18,18 @@ static size_t choices_bytes(int tokens, int chosen) {
     return lt_device_align((size_t)tokens * (size_t)chosen * sizeof(float));
 }
 
+/* One call takes one format, and checkpoints may pack their routed experts but not the shared ones. */
+static void add_networks(const lt_forward *forward, lt_exec exec, lt_feed_forward_args args) {
+    if (args.experts && args.shared.gate.rows && !lt_same_format(args.shared.gate, args.experts->gate)) {
+        lt_feed_forward_args shared = args;
+        shared.experts = NULL;
+        shared.expert_count = shared.chosen = 0;
+        forward->kernels->feed_forward(exec, &shared);
+        args.shared = (lt_mlp){0};
+    }
+    forward->kernels->feed_forward(exec, &args);
+}
+
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const feed_forward_block *b = (const feed_forward_block *)block;
     int tokens = forward->tokens;
@@ -47,13 +59,13 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     if (!lt_keeps_residual(forward))
         exec.device->ops->fill(exec.device, args.output.data, 0,
                                (size_t)(tokens * args.output.stride) * sizeof(float));
-    forward->kernels->feed_forward(exec, &args);
+    add_networks(forward, exec, args);
     lt_sum_residuals(forward);
 }
 
 /* A width is cut where FP8 scales, or else the kernels' tiles, end. */
 static lt_share own_width(const lt_builder *builder, int width) {
-    int unit = builder->spec->stored_in_fp8 || builder->loader->quantize ? LT_BLOCK : LT_BLOCK / 2;
+    int unit = lt_loader_has_fp8(builder->loader) ? LT_BLOCK : LT_BLOCK / 2;
     lt_share share = lt_share_times(lt_own_share(builder, (int)lt_ceil_div(width, unit)), unit);
     share.total = width;
     share.count = LT_MIN(share.count, width - share.first);
@@ -75,15 +87,25 @@ static lt_share own_experts(const lt_builder *builder) {
 }
 
 static void require_alike(const lt_builder *builder, lt_weight a, lt_weight b) {
+    bool same_groups = a.columns != b.columns || a.groups.size == b.groups.size;
+    if (a.dtype == b.dtype && !(lt_same_format(a, b) && same_groups) && lt_loader_ok(builder->loader))
+        lt_error_set(&builder->loader->failure, LATENS_UNSUPPORTED, "",
+                     "the feed-forward tensors of layer %d mix kinds of scales, which is not supported",
+                     builder->layer);
     if (a.dtype != b.dtype && lt_loader_ok(builder->loader))
         lt_error_set(&builder->loader->failure, LATENS_UNSUPPORTED, "",
                      "the feed-forward tensors of layer %d mix %s and %s, which is not supported",
                      builder->layer, lt_dtype_name(a.dtype), lt_dtype_name(b.dtype));
 }
 
+/* One matrix's rows are another's columns, and a network's three have one type. */
+static lt_matrix_request mlp_matrix(lt_share rows, lt_share columns) {
+    return (lt_matrix_request){rows, columns, .has_odd_partner = rows.total % LT_MIN_GROUP != 0};
+}
+
 static lt_mlp load_mlp(const lt_builder *builder, int width, const char *module, const char *part) {
-    lt_matrix_request in = {own_width(builder, width), lt_whole(builder->spec->hidden)},
-                      out = {in.columns, in.rows};
+    lt_matrix_request in = mlp_matrix(own_width(builder, width), lt_whole(builder->spec->hidden)),
+                      out = mlp_matrix(in.columns, in.rows);
     lt_mlp mlp;
     mlp.gate = lt_load_matrix(builder->loader, in, "%s%s.gate_proj.weight", module, part);
     mlp.up = lt_load_matrix(builder->loader, in, "%s%s.up_proj.weight", module, part);
@@ -115,8 +137,8 @@ static void load_each(const lt_builder *builder, lt_mlp *experts, size_t offset,
 
 static void load_routed(const lt_builder *builder, lt_mlp *experts) {
     const lt_experts_spec *spec = &builder->spec->experts;
-    lt_matrix_request gate = {own_expert_width(builder), lt_whole(builder->spec->hidden)}, up = gate,
-                      down = {gate.columns, gate.rows};
+    lt_matrix_request gate = mlp_matrix(own_expert_width(builder), lt_whole(builder->spec->hidden)),
+                      up = gate, down = mlp_matrix(gate.columns, gate.rows);
     if (spec->names.stacked) {
         gate.stack = up.stack = down.stack = spec->count;
         gate.stack_rows = up.stack_rows = 2 * spec->width;
@@ -150,10 +172,8 @@ static void load_experts(const lt_builder *builder, feed_forward_block *b) {
         b->router.bias = lt_load_vector(loader, lt_whole(spec->count), 0, 1e-3f,
                                         "%s.gate.e_score_correction_bias", module);
     load_routed(builder, b->experts);
-    if (spec->shared) {
+    if (spec->shared)
         b->shared = load_mlp(builder, spec->shared * spec->width, module, ".shared_experts");
-        require_alike(builder, b->shared.gate, b->experts->gate);
-    }
 }
 
 void lt_add_feed_forward(const lt_builder *builder) {

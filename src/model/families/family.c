@@ -95,35 +95,8 @@ static latens_status refuse_other_variants(const json_object *config, latens_err
     return lt_refuse_switch(config, "mlp_bias", error);
 }
 
-/* The one quantised form is DeepSeek's. */
-static latens_status read_quantization(const json_object *config, lt_model_spec *spec, latens_error *error) {
-    static const char *const expected[][2] = {
-        {"quant_method", "fp8"}, {"fmt", "e4m3"}, {"activation_scheme", "dynamic"}};
-    json_object *quantization = NULL, *block = NULL;
-    LT_TRY(lt_json_get_object(config, "quantization_config", &quantization, error));
-    if (!quantization)
-        return LATENS_OK;
-    for (size_t i = 0; i < LT_COUNT(expected); i++) {
-        const char *value = i ? expected[i][1] : "";
-        LT_TRY(lt_json_get_string(quantization, expected[i][0], &value, NULL, error));
-        if (strcmp(value, expected[i][1]) != 0)
-            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "quantization_config",
-                                 "quantization_config: %s '%.80s' is not supported, only '%s'",
-                                 expected[i][0], value, expected[i][1]);
-    }
-    LT_TRY(lt_json_get_array(quantization, "weight_block_size", &block, error));
-    spec->stored_in_fp8 = block && json_object_array_length(block) == 2;
-    for (size_t i = 0; i < 2 && spec->stored_in_fp8; i++)
-        spec->stored_in_fp8 = json_object_get_int(json_object_array_get_idx(block, i)) == LT_BLOCK;
-    if (!spec->stored_in_fp8)
-        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "quantization_config",
-                             "quantization_config: only a weight_block_size of [128, 128] is supported");
-    return LATENS_OK;
-}
-
 latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, latens_error *error) {
     LT_TRY(refuse_other_variants(config, error));
-    LT_TRY(read_quantization(config, spec, error));
     LT_TRY(lt_read_size(config, "num_hidden_layers", LT_MAX_LAYERS, &spec->layers, error));
     LT_TRY(lt_json_get_int(config, "num_nextn_predict_layers", 0, LT_MAX_LAYERS - spec->layers,
                            &spec->mtp_layers, error));
