@@ -9,7 +9,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences what a cache is.
 
 VENV := .venv
-SOURCES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(VENV)/bin/pytest -q tests/python --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
