@@ -44,9 +44,8 @@ target_include_directories(latens PUBLIC include src)
 target_link_libraries(latens PUBLIC ${LATENS_LIBRARY_DEPENDENCIES})
 set_source_files_properties(src/base/version.c PROPERTIES
   COMPILE_DEFINITIONS LATENS_VERSION="${PROJECT_VERSION}")
-# The same bits on every processor, and comparisons that can be vectorised.
-set_source_files_properties(src/model/quantizer.c PROPERTIES
-  COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")
+# Weights round to the same bits on every processor.
+set_source_files_properties(src/model/quantizer.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 include(cmake/ranks.cmake)

@@ -1,9 +1,9 @@
-/* The loops over LANES and TRIALS are shaped for the compiler to vectorise without reordering any sum. */
+/* The loops are shaped for the compiler to vectorise without reordering any sum of floats. */
 #include "model/quantizer.h"
 
 #include <math.h>
 
-enum { LANES = 8, TRIALS = 8 };
+enum { LANES = 4 };
 
 /* Below this a group counts as zeros, and the inverse of its scale stays finite. */
 static const float NEGLIGIBLE = 1e-30f;
@@ -37,40 +37,41 @@ static float nearest_integer(float x) {
     return (x + 0x1.8p23f) - 0x1.8p23f;
 }
 
-static float nearest_int4(float x) {
-    float code = nearest_integer(x);
-    code = code > -8 ? code : -8;
-    return code < 7 ? code : 7;
+static int16_t clamp_to_int4(int16_t code) {
+    code = (int16_t)LT_MAX(code, -8);
+    return (int16_t)LT_MIN(code, 7);
 }
 
 /* Each trial puts the extreme value near -8, the longer end of the range. For the codes q that result, the
- * best scale is x.q / q.q, which leaves a squared error of x.x - (x.q)^2 / q.q. */
+ * best scale is x.q / q.q, which leaves a squared error of x.x - (x.q)^2 / q.q. The search runs in 16-bit
+ * fixed point, which any processor does eight at a time: x is in 4,096ths of the extreme, and targets in
+ * 2,048ths. */
 static float best_int4_scale(const float *values, float extreme) {
-    static const float targets[TRIALS] = {-7.0f, -7.3f, -7.55f, -7.8f, -8.0f, -8.25f, -8.5f, -8.8f};
-    float products[TRIALS] = {0}, squares[TRIALS] = {0}, inverse = 1 / extreme;
-    for (int i = 0; i < LT_MIN_GROUP; i++) {
-        float x = values[i] * inverse;
-        for (int t = 0; t < TRIALS; t++) {
-            float code = nearest_int4(x * targets[t]);
-            products[t] += x * code;
-            squares[t] += code * code;
+    int16_t x[LT_MIN_GROUP];
+    float inverse = 4096 / extreme, best_gain = 0, best_scale = 0;
+    for (int i = 0; i < LT_MIN_GROUP; i++)
+        x[i] = (int16_t)(values[i] * inverse);
+    for (int16_t target = -7 * 2048; target > -9 * 2048; target -= 2048 / 4) {
+        int32_t products = 0, squares = 0;
+        for (int i = 0; i < LT_MIN_GROUP; i++) {
+            int16_t in_128ths = (int16_t)(x[i] * target >> 16);
+            int16_t code = clamp_to_int4((int16_t)((int16_t)(in_128ths + 64) >> 7));
+            products += x[i] * code;
+            squares += code * code;
         }
+        float scale = (float)products / (float)squares, gain = scale * (float)products;
+        best_scale = gain > best_gain ? scale : best_scale;
+        best_gain = LT_MAX(gain, best_gain);
     }
-    int best = 0;
-    float gains[TRIALS];
-    for (int t = 0; t < TRIALS; t++)
-        gains[t] = products[t] * products[t] / squares[t];
-    for (int t = 1; t < TRIALS; t++)
-        best = gains[t] > gains[best] ? t : best;
-    return products[best] / squares[best] * extreme;
+    return best_scale / inverse;
 }
 
 static uint16_t quantize_int4(const float *values, float extreme, uint8_t *codes) {
     uint16_t scale = lt_to_bf16(best_int4_scale(values, extreme));
     float inverse = 1 / lt_from_bf16(scale);
-    int stored[LT_MIN_GROUP];
+    int16_t stored[LT_MIN_GROUP];
     for (int i = 0; i < LT_MIN_GROUP; i++)
-        stored[i] = (int)nearest_int4(values[i] * inverse) + 8;
+        stored[i] = (int16_t)(clamp_to_int4((int16_t)nearest_integer(values[i] * inverse)) + 8);
     for (size_t i = 0; i < LT_MIN_GROUP / 2; i++)
         codes[i] = (uint8_t)(stored[2 * i] | stored[2 * i + 1] << 4);
     return scale;

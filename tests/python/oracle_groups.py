@@ -11,7 +11,6 @@ from compressed_tensors.utils.match import is_match
 
 NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_"
 NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj"
-INT4_TARGETS = [-7.0, -7.3, -7.55, -7.8, -8.0, -8.25, -8.5, -8.8]
 
 
 def packed_modules(names, quantization_config):
@@ -57,16 +56,15 @@ def round_to_int8(matrix):
 
 
 def round_to_int4(matrix):
-    """Sums run in the order of the columns, since a last bit can decide between two trials."""
     groups = matrix.unflatten(1, (-1, 32))
     high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
-    extreme = torch.where(high > -low, high, low)
-    products = squares = 0
-    for x in (groups * (1 / extreme)).split(1, -1):
-        codes = (x * torch.tensor(INT4_TARGETS)).round().clamp(-8, 7)
-        products, squares = products + x * codes, squares + codes * codes
-    best = (products * products / squares).argmax(-1, keepdim=True)
-    scale = ((products / squares).gather(-1, best) * extreme).bfloat16().float()
+    inverse = torch.tensor(4096.0) / torch.where(high > -low, high, low)
+    x = (groups * inverse).int()[..., None]
+    targets = torch.arange(-7 * 2048, -9 * 2048, -512, dtype=torch.int32)
+    codes = ((x * targets + (1 << 22)) >> 23).clamp(-8, 7)
+    products, squares = (x * codes).sum(-2).float(), (codes * codes).sum(-2).float()
+    best = (products / squares * products).argmax(-1, keepdim=True)
+    scale = ((products / squares).gather(-1, best) / inverse).bfloat16().float()
     return ((groups * (1 / scale)).round().clamp(-8, 7) * scale).flatten(1)
 
 
