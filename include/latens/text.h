@@ -99,6 +99,9 @@ typedef struct latens_reply_format {
     size_t size;
     const char *tool_call_parser, *reasoning_parser; /* vLLM's names, such as "kimi_k2", or "none" */
     bool has_special_tokens; /* a result: some markers are special tokens, so decoding must not skip those */
+    /* With 0, a call becomes a part only once it is whole and valid, and any other is content. Otherwise one
+     * that reaches this many bytes becomes a part at once, which then grows, and may end up `broken`. */
+    size_t held_call_bytes;
 } latens_reply_format;
 
 /* Checks the names, and replaces each that is NULL by the one that suits the template, which is a constant.
@@ -124,10 +127,11 @@ typedef enum latens_part_kind {
 typedef struct latens_part {
     latens_part_kind kind;
     bool complete;    /* until then, the text may grow at its end */
-    const char *text; /* all of it so far. That of a complete call is its arguments, a valid JSON object. */
+    const char *text; /* all of it so far. That of a call is its arguments, a JSON object. */
     size_t length;
     const char *name; /* of the function that a call names */
     const char *id;   /* of a call, where the model writes one and expects it back; otherwise NULL */
+    bool broken;      /* a complete call whose arguments are cut off or malformed; see held_call_bytes */
 } latens_part;
 
 /* The parts so far in turn, then NULL. All but the last are complete. Valid until the next push. */

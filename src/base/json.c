@@ -238,8 +238,7 @@ static void append_escape(lt_buffer *buffer, char c) {
         lt_buffer_printf(buffer, "\\u%04x", (unsigned)c);
 }
 
-void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {
-    lt_buffer_puts(buffer, "\"");
+void lt_json_append_characters(lt_buffer *buffer, const char *text, size_t length) {
     size_t run = 0;
     for (size_t i = 0; i < length; i++) {
         if (text[i] != '"' && text[i] != '\\' && (uint8_t)text[i] >= 0x20)
@@ -250,5 +249,51 @@ void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {
     }
     if (run < length)
         lt_utf8_append_repaired(buffer, text + run, length - run);
+}
+
+void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {
     lt_buffer_puts(buffer, "\"");
+    lt_json_append_characters(buffer, text, length);
+    lt_buffer_puts(buffer, "\"");
+}
+
+static bool append_sound_value(lt_buffer *buffer, lt_json_reader *reader, lt_buffer *key);
+
+static void append_sound_members(lt_buffer *buffer, lt_json_reader *reader, lt_buffer *key, bool has_keys) {
+    for (bool first = true; has_keys ? lt_json_next_key(reader, key) : lt_json_next_item(reader);
+         first = false) {
+        size_t before = buffer->length;
+        lt_buffer_puts(buffer, first ? "" : ", ");
+        if (has_keys) {
+            lt_json_append_string(buffer, key->data, key->length);
+            lt_buffer_puts(buffer, ": ");
+        }
+        if (!append_sound_value(buffer, reader, key))
+            lt_buffer_truncate(buffer, before);
+    }
+}
+
+/* False if the value is neither whole nor the start of an array or an object. */
+static bool append_sound_value(lt_buffer *buffer, lt_json_reader *reader, lt_buffer *key) {
+    char first = lt_json_peek(reader);
+    const char *start = reader->at;
+    if (first != '{' && first != '[') {
+        json_object_put(lt_json_read_value(reader));
+        lt_buffer_append(buffer, start, (size_t)(reader->at - start));
+        return !reader->fault;
+    }
+    lt_json_enter(reader, first);
+    if (reader->fault)
+        return false;
+    lt_buffer_append(buffer, &first, 1);
+    append_sound_members(buffer, reader, key, first == '{');
+    lt_buffer_puts(buffer, first == '{' ? "}" : "]");
+    return true;
+}
+
+void lt_json_append_sound_part(lt_buffer *buffer, const char *text, size_t length) {
+    lt_json_reader reader = lt_json_reader_of(text, length);
+    lt_buffer key = {0};
+    append_sound_value(buffer, &reader, &key);
+    lt_buffer_free(&key);
 }

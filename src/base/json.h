@@ -63,5 +63,10 @@ void lt_json_mismatch(latens_error *error, const json_object *json, const char *
 
 /* Appends `text` as a JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD. */
 void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length);
+void lt_json_append_characters(lt_buffer *buffer, const char *text, size_t length); /* without the quotes */
+
+/* `text` starts with '{', and may be cut off or malformed. Appends an object of the values that are whole
+ * before its first fault. */
+void lt_json_append_sound_part(lt_buffer *buffer, const char *text, size_t length);
 
 #endif

@@ -27,7 +27,9 @@ typedef struct session {
     const latens_observer *observer;
     cli_chat_model model;
     lt_buffer messages; /* a JSON array without its closing bracket */
-    lt_buffer answer;
+    latens_reply_format format;
+    latens_parser *parser; /* of the answer under way, if it is a chat's */
+    size_t printed_parts, printed_bytes;
 } session;
 
 static volatile sig_atomic_t interrupted;
@@ -85,6 +87,7 @@ static latens_request make_request(const session *s, const latens_prompt *prompt
     request.stop = given->stop.items;
     request.stop_count = given->stop.count;
     request.ignore_eos = given->ignore_eos;
+    request.skip_special_tokens &= !s->format.has_special_tokens;
     if (given->max_tokens >= 0)
         request.max_tokens = (int32_t)given->max_tokens;
     if (given->top_k >= 0)
@@ -94,6 +97,32 @@ static latens_request make_request(const session *s, const latens_prompt *prompt
     override(&request.min_p, given->min_p);
     override(&request.repetition_penalty, given->repetition_penalty);
     return request;
+}
+
+/* Reasoning stands between <think> tags, however the model marks it. */
+static void print_new_parts(session *s) {
+    for (const latens_part *part; (part = latens_parser_part(s->parser, s->printed_parts));
+         s->printed_parts++) {
+        bool reasons = part->kind == LATENS_PART_REASONING;
+        fputs(reasons && !s->printed_bytes ? "<think>\n" : "", stdout);
+        fwrite(part->text + s->printed_bytes, 1, part->length - s->printed_bytes, stdout);
+        s->printed_bytes = part->complete ? 0 : part->length;
+        if (!part->complete)
+            return;
+        fputs(reasons ? "\n</think>\n\n" : "", stdout);
+    }
+}
+
+static void print_output(session *s, const latens_output *output) {
+    bool last = output->finish != LATENS_FINISH_NONE;
+    if (s->parser &&
+        latens_parser_push(s->parser, output->text, output->text_length, last, NULL) == LATENS_OK)
+        print_new_parts(s);
+    else if (s->parser)
+        s->messages.failed = true;
+    else if (output->text_length)
+        fwrite(output->text, 1, output->text_length, stdout);
+    fflush(stdout);
 }
 
 /* Prints the answer as it comes, and returns its last output. Ctrl-C ends the answer, not the program. */
@@ -106,11 +135,8 @@ static latens_output *stream_answer(session *s, uint64_t id) {
         if (interrupted || ferror(stdout))
             latens_engine_cancel(s->model.engine, id);
         output = latens_engine_next(s->model.engine, INTERRUPT_POLL_MS);
-        if (output && output->text_length) {
-            lt_buffer_append(&s->answer, output->text, output->text_length);
-            fwrite(output->text, 1, output->text_length, stdout);
-            fflush(stdout);
-        }
+        if (output)
+            print_output(s, output);
     }
     signal(SIGINT, previous);
     putchar('\n');
@@ -130,7 +156,7 @@ static latens_status generate(session *s, const latens_prompt *prompt, latens_er
     latens_request request = make_request(s, prompt);
     uint64_t id;
     LT_TRY(latens_engine_submit(s->model.engine, &request, &id, error));
-    lt_buffer_truncate(&s->answer, 0);
+    s->printed_parts = s->printed_bytes = 0;
     latens_output *last = stream_answer(s, id);
     latens_status status = last->finish == LATENS_FINISH_ERROR ? last->error->status : LATENS_OK;
     if (status == LATENS_OK)
@@ -157,19 +183,38 @@ static void add_message(session *s, const char *role, const char *text, size_t l
     lt_buffer_puts(&s->messages, "}");
 }
 
+/* Without a parser of calls, an answer has at most one part of each kind. */
+static void add_answer(session *s) {
+    lt_buffer_puts(&s->messages, ",{\"role\":\"assistant\"");
+    const latens_part *part;
+    for (size_t i = 0; (part = latens_parser_part(s->parser, i)); i++) {
+        lt_buffer_puts(&s->messages,
+                       part->kind == LATENS_PART_REASONING ? ",\"reasoning\":" : ",\"content\":");
+        lt_json_append_string(&s->messages, part->text, part->length);
+    }
+    lt_buffer_puts(&s->messages, "}");
+}
+
+static latens_status answer(session *s, const latens_prompt *prompt, latens_error *error) {
+    LT_TRY(latens_parser_create(prompt, &s->format, &s->parser, error));
+    latens_status status = generate(s, prompt, error);
+    add_answer(s);
+    latens_parser_destroy(s->parser);
+    return status == LATENS_OK && s->messages.failed ? LT_FAIL_MEMORY(error) : status;
+}
+
 static latens_status take_turn(session *s, const char *text, size_t length, latens_error *error) {
     add_message(s, "user", text, length);
     lt_buffer_puts(&s->messages, "]");
-    if (s->messages.failed || s->answer.failed)
+    if (s->messages.failed)
         return LT_FAIL_MEMORY(error);
     latens_conversation conversation = {
         .size = sizeof conversation, .messages = s->messages.data, .add_generation_prompt = true};
     latens_prompt *prompt;
     LT_TRY(latens_chat_render(s->model.chat, &conversation, &prompt, error));
-    latens_status status = generate(s, prompt, error);
-    latens_prompt_destroy(prompt);
     lt_buffer_truncate(&s->messages, s->messages.length - 1);
-    add_message(s, "assistant", s->answer.data, s->answer.length);
+    latens_status status = answer(s, prompt, error);
+    latens_prompt_destroy(prompt);
     return status;
 }
 
@@ -211,6 +256,8 @@ static latens_status converse(session *s, latens_error *error) {
     if (!s->model.chat)
         return LT_FAIL(error, no_chat->status, "cannot chat without --chat-template; try --raw PROMPT (%s)",
                        no_chat->message);
+    s->format = (latens_reply_format){sizeof s->format, .tool_call_parser = "none"};
+    LT_TRY(latens_chat_reply_format(s->model.chat, &s->format, error));
     if (given->system_prompt)
         add_message(s, "system", given->system_prompt, strlen(given->system_prompt));
     return given->prompt ? take_turn(s, given->prompt, strlen(given->prompt), error) : chat(s, error);
@@ -224,7 +271,6 @@ latens_status cli_run(cli_call *call, latens_error *error) {
     LT_TRY(cli_chat_model_load(call, given.model, given.chat_template, &s.model, error));
     latens_status status = converse(&s, error);
     lt_buffer_free(&s.messages);
-    lt_buffer_free(&s.answer);
     cli_chat_model_free(&s.model);
     return status;
 }

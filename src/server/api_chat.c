@@ -6,7 +6,10 @@
 
 #include <limits.h>
 
-enum { TOKENS_BETWEEN_SIGNS_OF_LIFE = 32 };
+enum {
+    TOKENS_BETWEEN_SIGNS_OF_LIFE = 32,
+    HELD_CALL_BYTES = 256 /* about a second of generation, and enough for a name and a first key */
+};
 
 /* The conversation. */
 
@@ -25,12 +28,18 @@ latens_status api_adopt_field(json_object *body, const json_object *holder, cons
     return value ? set_field(body, to, json_object_get(value), error) : LATENS_OK;
 }
 
+/* Lends out `chat_template_kwargs`, which it adds if need be. */
+static latens_status find_variables(json_object *body, json_object **variables, latens_error *error) {
+    *variables = NULL;
+    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", variables, error));
+    return *variables ? LATENS_OK
+                      : set_field(body, "chat_template_kwargs", *variables = json_object_new_object(), error);
+}
+
 /* Templates know the switch under two names. What the client has put in the kwargs itself wins. */
 latens_status api_set_thinking(json_object *body, bool thinks, const char *effort, latens_error *error) {
-    json_object *variables = NULL;
-    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", &variables, error));
-    if (!variables)
-        LT_TRY(set_field(body, "chat_template_kwargs", variables = json_object_new_object(), error));
+    json_object *variables;
+    LT_TRY(find_variables(body, &variables, error));
     if (effort)
         LT_TRY(set_field(variables, "reasoning_effort", json_object_new_string(effort), error));
     if (lt_json_get(variables, "enable_thinking") || lt_json_get(variables, "thinking"))
@@ -64,17 +73,28 @@ latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *
     LT_TRY(lt_json_get_array(body, "messages", &messages, error));
     LT_TRY(lt_json_get_array(body, "tools", &tools, error));
     LT_TRY(api_serialise(messages, &turns->messages, error));
+    LT_TRY(api_read_tool_choice(lt_json_get(body, "tool_choice"), turns, error));
     return api_serialise(tools && json_object_array_length(tools) ? tools : NULL, &turns->tools, error);
 }
 
-static latens_status read_template_fields(json_object *body, latens_conversation *conversation,
-                                          latens_error *error) {
+/* Some formats tell the model what is demanded of its reply. */
+static latens_status add_demands(const json_object *body, const api_turns *turns, json_object *variables,
+                                 latens_error *error) {
+    const char *choice = turns->forbids_calls ? "none" : turns->demands.requires_call ? "required" : NULL;
+    if (choice && turns->tools)
+        LT_TRY(set_field(variables, "tool_choice", json_object_new_string(choice), error));
+    return api_adopt_field(variables, body, "response_format", "response_format", error);
+}
+
+static latens_status read_template_fields(json_object *body, const api_turns *turns,
+                                          latens_conversation *conversation, latens_error *error) {
     static const api_refusal refusals[] = {
         {"chat_template", "[]"}, {"documents", "[[]]"}, {"add_special_tokens", "[false]"}};
-    json_object *variables = NULL;
+    json_object *variables;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_effort(body, body, "reasoning_effort", error));
-    LT_TRY(lt_json_get_object(body, "chat_template_kwargs", &variables, error));
+    LT_TRY(find_variables(body, &variables, error));
+    LT_TRY(add_demands(body, turns, variables, error));
     LT_TRY(lt_json_get_bool(body, "continue_final_message", &conversation->continue_final_message, error));
     conversation->add_generation_prompt = !conversation->continue_final_message;
     LT_TRY(lt_json_get_bool(body, "add_generation_prompt", &conversation->add_generation_prompt, error));
@@ -89,7 +109,7 @@ latens_status api_render(api_request *request, json_object *body, const api_turn
                                         .tools = turns->tools,
                                         .continue_final_message = turns->continues,
                                         .trust_special_tokens = config->trust_special_tokens};
-    LT_TRY(read_template_fields(body, &conversation, error));
+    LT_TRY(read_template_fields(body, turns, &conversation, error));
     LT_TRY(api_require_tokenizer(request, "messages", error));
     if (!config->chat)
         return LT_FAIL_PARAM(
@@ -123,6 +143,7 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
     const server_config *config = request->config;
     latens_reply_format *format = &request->reply_format;
     *format = config->reply_format;
+    format->held_call_bytes = HELD_CALL_BYTES;
     if (!turns->tools || turns->forbids_calls)
         format->tool_call_parser = "none";
     else if (!config->auto_tool_choice && !turns->demands.requires_call && !turns->demands.function)
@@ -189,9 +210,10 @@ bool api_next_delta(const api_choice *choice, api_cursor *cursor, api_delta *del
 
 bool api_has_calls(const api_choice *choice) {
     api_cursor cursor = {0};
-    for (api_delta delta; !cursor.calls && api_next_delta(choice, &cursor, &delta);)
-        continue;
-    return cursor.calls;
+    for (api_delta delta; api_next_delta(choice, &cursor, &delta);)
+        if (delta.part->kind == LATENS_PART_TOOL_CALL && !delta.part->broken)
+            return true;
+    return false;
 }
 
 bool api_owes_sign_of_life(const api_choice *choice) {

@@ -12,7 +12,7 @@ typedef struct api_turns {
     latens_demands demands; /* those of `tool_choice` */
 } api_turns;
 
-/* From the fields `messages` and `tools`. The texts belong to `body`. */
+/* From the fields `messages`, `tools` and `tool_choice`. The texts belong to `body`. */
 latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error);
 
 /* In the form of any of the three protocols, or NULL. */
@@ -53,9 +53,11 @@ typedef struct api_delta {
 /* Moves the cursor over the next delta, if there is one. From a zeroed cursor the deltas are whole parts. */
 bool api_next_delta(const api_choice *choice, api_cursor *cursor, api_delta *delta);
 
+/* A broken one does not count. */
 bool api_has_calls(const api_choice *choice);
 
-/* Whether a stream has been silent for a while, as it is during a long call, so that it might time out. */
+/* Whether a stream has been silent for a while, as it is while a long argument is held, so that it might time
+ * out. */
 bool api_owes_sign_of_life(const api_choice *choice);
 
 /* A JSON string: the model's own id, or else one that no other call has. */

@@ -26,7 +26,6 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     api_turns turns;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_turns(body, &turns, error));
-    LT_TRY(api_read_tool_choice(lt_json_get(body, "tool_choice"), &turns, error));
     LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
     return read_logprobs(&request->sampling, body, error);
 }
@@ -65,15 +64,18 @@ static void write_logprobs(const api_choice *choice, lt_buffer *out) {
     lt_buffer_puts(out, "]}");
 }
 
+/* Only the first delta of a call names it. */
 static void add_call(const api_choice *choice, const api_delta *call, lt_buffer *calls) {
     lt_buffer_puts(calls, calls->length ? ",{" : ",\"tool_calls\":[{");
     if (choice->request->stream)
         lt_buffer_printf(calls, "\"index\":%zu,", call->call_index);
-    lt_buffer_puts(calls, "\"id\":");
-    api_write_call_id(choice, call, calls);
-    lt_buffer_puts(calls, ",\"type\":\"function\",\"function\":{\"name\":");
-    api_write_string(call->part->name, calls);
-    lt_buffer_puts(calls, ",\"arguments\":");
+    if (call->opens) {
+        lt_buffer_puts(calls, "\"id\":");
+        api_write_call_id(choice, call, calls);
+        lt_buffer_puts(calls, ",\"type\":\"function\",\"function\":{\"name\":");
+        api_write_string(call->part->name, calls);
+    }
+    lt_buffer_puts(calls, call->opens ? ",\"arguments\":" : "\"function\":{\"arguments\":");
     lt_json_append_string(calls, call->text, call->length);
     lt_buffer_puts(calls, "}}");
 }

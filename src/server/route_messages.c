@@ -99,17 +99,22 @@ static latens_status read_thinking(json_object *body, latens_error *error) {
                               : LATENS_OK;
 }
 
-static latens_status read_generation(api_request *request, json_object *body, api_turns *turns,
-                                     latens_error *error) {
-    static const api_refusal refusals[] = {{"n", "[1]"}, {"mcp_servers", "[[]]"}, {"container", "[]"}};
+/* These may show in the prompt, so they matter for a count as well. */
+static latens_status read_demands(api_request *request, json_object *body, api_turns *turns,
+                                  latens_error *error) {
     json_object *choice = NULL;
-    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(lt_json_get_object(body, "tool_choice", &choice, error));
     LT_TRY(api_read_tool_choice(choice, turns, error));
     LT_TRY(lt_json_get_bool(choice, "disable_parallel_tool_use", &request->single_call, error));
-    LT_TRY(api_adopt_field(body, body, "stop_sequences", "stop", error));
     LT_TRY(api_adopt_field(body, body, "output_format", "response_format", error));
-    LT_TRY(api_adopt_field(body, lt_json_get(body, "output_config"), "format", "response_format", error));
+    return api_adopt_field(body, lt_json_get(body, "output_config"), "format", "response_format", error);
+}
+
+static latens_status read_generation(api_request *request, json_object *body, const api_turns *turns,
+                                     latens_error *error) {
+    static const api_refusal refusals[] = {{"n", "[1]"}, {"mcp_servers", "[[]]"}, {"container", "[]"}};
+    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(api_adopt_field(body, body, "stop_sequences", "stop", error));
     return api_read_chat(request, body, turns, "max_tokens", error);
 }
 
@@ -127,6 +132,7 @@ static latens_status translate(api_request *request, json_object *body, lt_buffe
     LT_TRY(read_thinking(body, error));
     transcript t = {0};
     api_turns turns = {0};
+    LT_TRY(read_demands(request, body, &turns, error));
     latens_status status = read_turns(&t, body, &turns, error);
     if (status == LATENS_OK)
         status = count_reply ? write_count(request, body, &turns, count_reply, error)
@@ -160,7 +166,10 @@ static void write_block(const api_choice *choice, const api_delta *delta, bool e
         lt_buffer_puts(out, ",\"name\":");
         api_write_string(part->name, out);
         lt_buffer_puts(out, ",\"input\":");
-        lt_buffer_puts(out, empty ? "{}" : part->text);
+        if (part->broken && !empty) /* as clients put it together from a stream */
+            lt_json_append_sound_part(out, part->text, part->length);
+        else
+            lt_buffer_puts(out, empty ? "{}" : part->text);
     } else {
         lt_buffer_printf(out, "\"%s\":", type);
         lt_json_append_string(out, part->text, empty ? 0 : part->length);

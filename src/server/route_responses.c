@@ -153,7 +153,7 @@ static void write_content_part(const latens_part *part, bool empty, lt_buffer *o
 /* A stream starts each item empty. */
 static void write_item(const api_choice *choice, const api_delta *delta, bool empty, lt_buffer *out) {
     const latens_part *part = delta->part;
-    const char *status = empty ? "in_progress" : part->complete ? "completed" : "incomplete";
+    const char *status = empty ? "in_progress" : part->complete && !part->broken ? "completed" : "incomplete";
     lt_buffer_printf(out, "{%s,\"status\":\"%s\",\"id\":", ITEMS[part->kind].fields, status);
     write_item_id(choice, delta, out);
     if (part->kind == LATENS_PART_TOOL_CALL) {

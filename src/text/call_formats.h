@@ -1,30 +1,49 @@
 /* How models write tool calls. Every format is a row of one table, and has this outline:
  *
  *     section_open  call_open BODY call_close  call_open BODY call_close ...  section_close
+ *     BODY = HEAD ARGUMENTS body_close
  *
- * parser.c finds the markers in a stream, and the row's `read` makes a call of each body. */
+ * parser.c finds the markers in a stream, and call_reader.c makes a call of each body. */
 #ifndef LT_TEXT_CALL_FORMATS_H
 #define LT_TEXT_CALL_FORMATS_H
 
-#include "base/json.h"
+#include "text/slice.h"
+#include "text/tool_schema.h"
 
-typedef struct lt_slice {
-    const char *start, *end;
-} lt_slice;
+/* What divides a reply, apart from its calls. */
+typedef struct lt_reply_tags {
+    const char *think_open, *think_close;
+    const char *content_open, *content_close, *reply_close; /* all NULL where the content stands bare */
+} lt_reply_tags;
 
-typedef struct lt_call {
+extern const lt_reply_tags lt_think_tags, lt_xtml_tags; /* <think>, and Kimi-K3's */
+
+/* What comes before the arguments. */
+typedef struct lt_call_head {
     lt_buffer name;
-    lt_buffer id;        /* empty unless the model writes one */
-    lt_buffer arguments; /* a JSON object */
-} lt_call;
+    lt_buffer id;           /* empty unless the model writes one */
+    lt_buffer arguments;    /* empty unless they came inside the head */
+    bool is_tagged;         /* the arguments stand between tags, and are not one JSON object */
+    const char *body_close; /* may be empty */
+} lt_call_head;
 
-/* These two say how to write a body, for a grammar that forces a call. The texts are lt_markup's. */
+/* How to write a body, for a grammar that forces a call. The texts are lt_markup's. */
 typedef struct lt_call_spelling {
     const char *before_name, *after_name, *after_arguments;
 } lt_call_spelling;
 
+/* lt_markup's text between a key and a value of these types. */
+typedef struct lt_value_opening {
+    lt_type_set types;
+    const char *text;
+} lt_value_opening;
+
+/* For formats that put each argument between tags: a string as it is, and any other value as JSON. */
 typedef struct lt_argument_tags {
-    const char *key_open, *before_string, *before_json, *value_close;
+    const char *key_open, *value_close;
+    /* Takes all between key_open and the value. Sets *types if the text says whether that is a string. */
+    bool (*read_key)(lt_slice *body, lt_buffer *key, lt_type_set *types);
+    lt_value_opening openings[7]; /* ends with a zeroed one */
 } lt_argument_tags;
 
 typedef struct lt_call_format {
@@ -36,23 +55,18 @@ typedef struct lt_call_format {
     const char *quote_open, *quote_close;
     bool backslash_escapes;
     bool close_is_optional; /* the body shows by itself whether it is whole */
-    bool (*read)(lt_slice body, const json_object *tools, lt_call *call);
+    bool (*read_head)(lt_slice *body, lt_call_head *head);
     lt_call_spelling spelling;
-    const lt_argument_tags *tags; /* NULL where the arguments are JSON */
+    const lt_argument_tags *tags;    /* NULL where the arguments are JSON */
+    const lt_reply_tags *reply_tags; /* NULL for lt_think_tags */
 } lt_call_format;
 
 /* Every format in turn, then NULL. */
 const lt_call_format *lt_call_format_at(size_t index);
 
-/* LATENS_INVALID unless `body` has a name and arguments that make a JSON object. `tools`, an array of
- * definitions or NULL, gives values their types in the formats that write none. Free *call whatever the
- * result. */
-latens_status lt_call_read(const lt_call_format *format, lt_slice body, const json_object *tools,
-                           lt_call *call);
-void lt_call_free(lt_call *call);
-
-static inline bool lt_is_blank(char c) {
-    return c == ' ' || c == '\n' || c == '\t' || c == '\r';
+/* `format` may be NULL. */
+static inline const lt_reply_tags *lt_reply_tags_of(const lt_call_format *format) {
+    return format && format->reply_tags ? format->reply_tags : &lt_think_tags;
 }
 
 #endif

@@ -8,8 +8,8 @@
 #include "text/call_formats.h"
 #include "text/jinja/jinja.h"
 
-#define LT_THINK_OPEN "<think>"
-#define LT_THINK_CLOSE "</think>"
+/* In the text of a built-in template: no token crosses this place. It is not part of the prompt. */
+#define LT_TOKEN_BREAK "\x1f"
 
 /* What a template needs of a message with tool calls. DeepSeek-V3's needs both. */
 typedef struct lt_message_shape {
@@ -26,6 +26,9 @@ typedef struct lt_line_breaks {
 typedef struct lt_chat_template {
     char *source;
     lt_jinja *jinja;
+    bool is_built_in;
+    bool keeps_parts_apart; /* nothing comes between the parts of a content, which it gets as `content_texts`
+                             */
     lt_message_shape shape;
     const lt_call_format *calls; /* NULL if it writes none that can be parsed */
     lt_line_breaks breaks;
@@ -61,7 +64,7 @@ latens_status lt_chat_variables(const latens_chat *chat, const latens_conversati
 /* Takes over `value`, for which NULL means that memory ran out. */
 latens_status lt_chat_put(json_object *object, const char *key, json_object *value, latens_error *error);
 
-/* DeepSeek-V3.2 publishes its format as a program, not as a template. */
-extern const char lt_deepseek_v32_template[];
+/* These formats are published as programs, not as templates. */
+extern const char lt_deepseek_v32_template[], lt_kimi_k3_template[];
 
 #endif

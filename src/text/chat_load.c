@@ -77,9 +77,14 @@ static latens_status load_built_in(lt_chat_template *template, const char *folde
         return LATENS_OK;
     json_object *config;
     LT_TRY(lt_json_load_optional(folder, "config.json", &config, error));
-    bool known = lt_json_is(lt_json_get(config, "model_type"), "deepseek_v32");
+    const json_object *type = lt_json_get(config, "model_type");
+    const char *source = lt_json_is(type, "deepseek_v32") ? lt_deepseek_v32_template
+                         : lt_json_is(type, "kimi_k3")    ? lt_kimi_k3_template
+                                                          : NULL;
     json_object_put(config);
-    return known ? compile(template, "built-in template", lt_deepseek_v32_template, error) : LATENS_OK;
+    template->is_built_in = source != NULL;
+    template->keeps_parts_apart = source == lt_kimi_k3_template;
+    return source ? compile(template, "built-in template", source, error) : LATENS_OK;
 }
 
 static latens_status load_folder(latens_chat *chat, const char *folder, latens_error *error) {

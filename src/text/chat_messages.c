@@ -1,4 +1,5 @@
 /* From messages as OpenAI's API takes them to the variables that templates expect. */
+#include "base/json_reader.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -135,30 +136,39 @@ static latens_status part_text(json_object *part, const char *name, json_object 
     return require_field(part, name, json_object_get_string(type), json_type_string, text, error);
 }
 
-/* With line breaks between them, as vLLM joins them. */
-static latens_status join_parts(const json_object *parts, const char *name, lt_buffer *joined,
-                                latens_error *error) {
+/* With line breaks between them, as vLLM joins them, unless they are to be kept `apart` in that array. */
+static latens_status join_parts(const json_object *parts, const char *name, json_object *apart,
+                                lt_buffer *joined, latens_error *error) {
     lt_buffer_puts(joined, "");
     for (size_t i = 0; i < json_object_array_length(parts); i++) {
         json_object *text;
         LT_TRY(part_text(json_object_array_get_idx(parts, i), path_of("%s.content[%zu]", name, i).text, &text,
                          error));
-        lt_buffer_puts(joined, i ? "\n" : "");
+        if (apart && json_object_array_add(apart, text) != 0)
+            return LT_FAIL_MEMORY(error);
+        if (apart)
+            json_object_get(text);
+        else if (i)
+            lt_buffer_puts(joined, "\n");
         lt_buffer_append(joined, json_object_get_string(text), string_length(text));
     }
     return joined->failed ? LT_FAIL_MEMORY(error) : LATENS_OK;
 }
 
 /* Always leaves a string: given none, templates fail or print "None". */
-static latens_status prepare_content(json_object *message, const char *name, latens_error *error) {
+static latens_status prepare_content(const lt_chat_template *template, json_object *message, const char *name,
+                                     latens_error *error) {
     json_object *content = lt_json_get(message, "content");
     if (!content || json_object_is_type(content, json_type_string))
         return put_default(message, "content", "", error);
     if (!json_object_is_type(content, json_type_array))
         return LT_FAIL_JSON(error, content, path_of("%s.content", name).text,
                             "a string, an array of text parts or null");
+    json_object *apart = NULL;
+    if (template->keeps_parts_apart)
+        LT_TRY(lt_chat_put(message, "content_texts", apart = json_object_new_array(), error));
     lt_buffer joined = {0};
-    latens_status status = join_parts(content, name, &joined, error);
+    latens_status status = join_parts(content, name, apart, &joined, error);
     if (status == LATENS_OK)
         status = lt_chat_put(message, "content", json_object_new_string_len(joined.data, (int)joined.length),
                              error);
@@ -195,6 +205,32 @@ static latens_status get_function(json_object *item, const char *name, json_obje
                          &function_name, error);
 }
 
+static bool starts_as_object(json_object *string) {
+    lt_json_reader reader = lt_json_reader_of(json_object_get_string(string), string_length(string));
+    lt_buffer key = {0};
+    lt_json_enter(&reader, '{');
+    bool has_key = lt_json_next_key(&reader, &key);
+    lt_buffer_free(&key);
+    return has_key;
+}
+
+/* A reply may break off inside a call, and the conversation must be able to go on from there. Such arguments
+ * become the values that are whole, and their text stays as `broken_arguments`. */
+static latens_status parse_arguments(json_object *function, json_object *text, const char *name,
+                                     json_object **arguments, latens_error *error) {
+    latens_status status =
+        parse(json_object_get_string(text), string_length(text), json_type_object, name, arguments, error);
+    if (status != LATENS_INVALID || !starts_as_object(text))
+        return status;
+    LT_TRY(lt_chat_put(function, "broken_arguments", json_object_get(text), error));
+    lt_buffer sound = {0};
+    lt_json_append_sound_part(&sound, json_object_get_string(text), string_length(text));
+    status = sound.failed ? LT_FAIL_MEMORY(error)
+                          : parse(sound.data, sound.length, json_type_object, name, arguments, error);
+    lt_buffer_free(&sound);
+    return status;
+}
+
 static latens_status prepare_arguments(json_object *function, const char *name, bool as_text,
                                        latens_error *error) {
     json_object *arguments = lt_json_get(function, "arguments");
@@ -209,8 +245,7 @@ static latens_status prepare_arguments(json_object *function, const char *name, 
         return LATENS_OK;
     json_object *converted = NULL;
     if (is_text) {
-        LT_TRY(parse(json_object_get_string(arguments), string_length(arguments), json_type_object, name,
-                     &converted, error));
+        LT_TRY(parse_arguments(function, arguments, name, &converted, error));
     } else {
         const char *text = json_object_to_json_string_ext(arguments, JSON_C_TO_STRING_NOSLASHESCAPE);
         converted = text ? json_object_new_string(text) : NULL;
@@ -245,7 +280,7 @@ static latens_status prepare_message(const lt_chat_template *template, json_obje
     LT_TRY(prepare_role(template, message, name, error));
     LT_TRY(optional_field(message, name, "name", json_type_string, &text, error));
     LT_TRY(optional_field(message, name, "tool_call_id", json_type_string, &text, error));
-    LT_TRY(prepare_content(message, name, error));
+    LT_TRY(prepare_content(template, message, name, error));
     LT_TRY(prepare_reasoning(message, name, error));
     return prepare_tool_calls(template, message, name, error);
 }

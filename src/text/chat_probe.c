@@ -3,6 +3,7 @@
 #include "text/chat.h"
 
 #include "base/util.h"
+#include "text/call_reader.h"
 
 #define FUNCTION "probe_f"
 #define ID FUNCTION ":0" /* Kimi's template writes only the id, and Mistral's wants nine characters */
@@ -40,9 +41,9 @@ static bool reads_back(const lt_call_format *format, const char *text) {
     const char *end = body ? strstr(body, format->call_close) : NULL;
     if (!end || (format->section_open && !strstr(text, format->section_open)))
         return false;
-    lt_call call;
-    bool same = lt_call_read(format, (lt_slice){body, end}, NULL, &call) == LATENS_OK &&
-                strcmp(call.name.data, FUNCTION) == 0 && strstr(call.arguments.data, "\"value\"");
+    lt_call call = {format};
+    bool same = lt_call_finish(&call, (lt_slice){body, end}) && lt_call_check(&call) == LATENS_OK &&
+                strcmp(call.head.name.data, FUNCTION) == 0 && strstr(call.head.arguments.data, "\"value\"");
     lt_call_free(&call);
     return same;
 }
@@ -85,14 +86,17 @@ static void count_line_breaks(const char *text, const char *before, const char *
 
 static void probe_line_breaks(const latens_chat *chat, lt_chat_template *template) {
     lt_line_breaks *breaks = &template->breaks;
+    const lt_reply_tags *tags = lt_reply_tags_of(template->calls);
+    if (tags->content_open) /* which leaves no room for any */
+        return;
     /* What models usually write, for the places that a template leaves out of its history. */
     *breaks = (lt_line_breaks){.after_open = 1, .before_close = 1, .after_close = 2, .before_calls = 2};
     latens_prompt *prompt = render(chat, template, FULL_TURN);
     if (!prompt)
         return;
-    count_line_breaks(prompt->text, LT_THINK_OPEN, REASONING, &breaks->after_open);
-    count_line_breaks(prompt->text, REASONING, LT_THINK_CLOSE, &breaks->before_close);
-    count_line_breaks(prompt->text, LT_THINK_CLOSE, CONTENT, &breaks->after_close);
+    count_line_breaks(prompt->text, tags->think_open, REASONING, &breaks->after_open);
+    count_line_breaks(prompt->text, REASONING, tags->think_close, &breaks->before_close);
+    count_line_breaks(prompt->text, tags->think_close, CONTENT, &breaks->after_close);
     const lt_call_format *calls = template->calls;
     if (calls)
         count_line_breaks(prompt->text, CONTENT, calls->section_open ? calls->section_open : calls->call_open,

@@ -12,6 +12,7 @@ typedef struct rendering {
     const lt_chat_template *template;
     json_object *variables;
     lt_jinja_output output;
+    LT_VEC(size_t) token_breaks; /* offsets in the output */
     LT_VEC(lt_span) plain;
     lt_encoding encoding;
 } rendering;
@@ -20,6 +21,23 @@ typedef struct rendering {
 static lt_jinja_limits limits_for(const latens_conversation *conversation) {
     size_t input = strlen(conversation->messages) + (conversation->tools ? strlen(conversation->tools) : 0);
     return (lt_jinja_limits){.steps = 100000000 + 64 * (int64_t)input, .bytes = 256 * LT_MIB + 64 * input};
+}
+
+/* Takes each LT_TOKEN_BREAK out of the output. Only those of the prompt itself are recorded. */
+static latens_status take_token_breaks(rendering *r, lt_jinja_output *output, latens_error *error) {
+    char *text = output->text.data, *origins = output->origins.data;
+    size_t kept = 0;
+    for (size_t i = 0; i < output->text.length; i++) {
+        if (text[i] != *LT_TOKEN_BREAK || origins[i] != LT_FROM_TEMPLATE) {
+            text[kept] = text[i];
+            origins[kept++] = origins[i];
+        } else if (output == &r->output && !LT_VEC_PUSH(&r->token_breaks, kept)) {
+            return LT_FAIL_MEMORY(error);
+        }
+    }
+    lt_buffer_truncate(&output->text, kept);
+    lt_buffer_truncate(&output->origins, kept);
+    return LATENS_OK;
 }
 
 static latens_status run_template(rendering *r, bool add_generation_prompt, lt_jinja_output *output,
@@ -32,7 +50,7 @@ static latens_status run_template(rendering *r, bool add_generation_prompt, lt_j
     if (status != LATENS_OK)
         return LT_FAIL_PARAM(error, status, "messages",
                              "the chat template cannot render these 'messages': %s", cause.message);
-    return LATENS_OK;
+    return r->template->is_built_in ? take_token_breaks(r, output, error) : LATENS_OK;
 }
 
 /* Marks the end of the last message, as transformers does. The space shows whether the template trims. */
@@ -49,6 +67,7 @@ static latens_status mark_final_message(rendering *r, latens_error *error) {
     lt_buffer_puts(&marked, end_mark);
     content = marked.failed ? NULL : json_object_new_string_len(marked.data, (int)marked.length);
     lt_buffer_free(&marked);
+    json_object_object_del(last, "content_texts");
     return lt_chat_put(last, "content", content, error);
 }
 
@@ -85,7 +104,7 @@ static latens_status find_generation_prefix(rendering *r, size_t *start, latens_
 
 /* The model writes these as tokens, so in its own messages they become tokens again. They forge no turn. */
 static void release_reasoning_tags(lt_jinja_output *output) {
-    static const char *const tags[] = {LT_THINK_OPEN, LT_THINK_CLOSE};
+    const char *const tags[] = {lt_think_tags.think_open, lt_think_tags.think_close};
     const char *text = output->text.data, *end = text + output->text.length;
     for (size_t i = 0; i < LT_COUNT(tags); i++) {
         size_t length = strlen(tags[i]);
@@ -99,7 +118,8 @@ static void release_reasoning_tags(lt_jinja_output *output) {
 
 /* The runs of text that came from the conversation. */
 static latens_status find_plain_spans(rendering *r, latens_error *error) {
-    release_reasoning_tags(&r->output);
+    if (lt_reply_tags_of(r->template->calls) == &lt_think_tags)
+        release_reasoning_tags(&r->output);
     const char *origins = r->output.origins.data;
     for (size_t start = 0, end = 0; start < r->output.text.length; start = end) {
         while (end < r->output.text.length && origins[end] == origins[start])
@@ -122,14 +142,18 @@ static latens_status render(const latens_chat *chat, rendering *r, latens_error 
         LT_TRY(find_generation_prefix(r, &stable_length, error));
     if (!conversation->trust_special_tokens)
         LT_TRY(find_plain_spans(r, error));
-    lt_encode_options options = {
-        .plain = r->plain.items, .plain_count = r->plain.count, .mark = stable_length};
+    lt_encode_options options = {.plain = r->plain.items,
+                                 .plain_count = r->plain.count,
+                                 .breaks = r->token_breaks.items,
+                                 .break_count = r->token_breaks.count,
+                                 .mark = stable_length};
     return lt_tokenizer_encode(chat->tokenizer, r->output.text.data, r->output.text.length, &options,
                                &r->encoding, error);
 }
 
+/* `tag` may be NULL. */
 static bool ends_with(const char *text, size_t length, const char *tag) {
-    return length >= strlen(tag) && memcmp(text + length - strlen(tag), tag, strlen(tag)) == 0;
+    return tag && lt_take_last(&(lt_slice){text, text + length}, tag);
 }
 
 /* Looks for a tag at the end of the prompt, or anywhere in a message that the model is to continue. A user's
@@ -137,10 +161,11 @@ static bool ends_with(const char *text, size_t length, const char *tag) {
 static void find_reasoning_state(const rendering *r, lt_prompt *prompt) {
     const char *text = r->output.text.data, *origins = r->output.origins.data;
     size_t length = r->output.text.length;
+    const lt_reply_tags *tags = lt_reply_tags_of(r->template->calls);
     bool only_breaks_follow = true;
     for (size_t end = length; end && origins[end - 1] != LT_FROM_OTHERS; end--) {
-        bool open = ends_with(text, end, LT_THINK_OPEN);
-        if (open || ends_with(text, end, LT_THINK_CLOSE)) {
+        bool open = ends_with(text, end, tags->think_open);
+        if (open || ends_with(text, end, tags->think_close) || ends_with(text, end, tags->content_open)) {
             size_t due = open ? prompt->breaks.after_open : prompt->breaks.after_close;
             prompt->reasoning = open ? LT_REASONING_OPEN : LT_REASONING_CLOSED;
             prompt->line_breaks_due = only_breaks_follow ? due - LT_MIN(due, length - end) : 0;
@@ -185,6 +210,7 @@ latens_status latens_chat_render(const latens_chat *chat, const latens_conversat
         status = make_prompt(&r, prompt, error);
     json_object_put(r.variables);
     lt_jinja_output_free(&r.output);
+    free(r.token_breaks.items);
     free(r.plain.items);
     free(r.encoding.tokens);
     return status;

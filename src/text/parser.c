@@ -9,10 +9,12 @@
  *                             held                  at
  *
  * A call is held until it is whole. One that turns out to be malformed or cut short is released as content,
- * so no text is lost and no client runs a tool on half of its arguments. */
+ * so no text is lost and no client runs a tool on half of its arguments. But a call that reaches
+ * held_call_bytes is *shown*: it becomes a part while it grows, and stays a call whatever follows. */
 #include "text/parser.h"
 
 #include "base/util.h"
+#include "text/call_reader.h"
 
 #include <stdlib.h>
 
@@ -25,8 +27,10 @@ typedef struct part {
 
 struct latens_parser {
     const lt_call_format *calls; /* or NULL */
+    const lt_reply_tags *tags;
     const json_object *tools;
     lt_line_breaks breaks;
+    size_t held_call_bytes;
 
     parser_state state, after_start;
     lt_buffer text;
@@ -34,8 +38,10 @@ struct latens_parser {
     bool ended;         /* no more text will come */
     size_t skip;        /* line breaks to drop if they come next */
     bool follows_call;  /* BETWEEN_CALLS: only white space is held, and a call came before it */
-    size_t body_length; /* CALL: of the text before `at` */
+    size_t body_length; /* CALL: the bytes before `at` that `call` has not taken */
     bool quoted;        /* CALL: inside a value */
+    enum { SHORT, HELD_TO_ITS_END, SHOWN } progress; /* CALL */
+    lt_call call;                                    /* CALL: of the last part, if SHOWN */
 
     LT_VEC(part) parts;
     bool failed; /* memory ran out */
@@ -121,14 +127,27 @@ static void skip_line_breaks(latens_parser *p) {
     }
 }
 
+/* Kimi-K3's markers are several tokens, so a reply can be cut off between them. */
+static bool ends_inside_marker(const latens_parser *p, const char *const *markers, size_t count) {
+    lt_slice rest = {p->text.data + p->at, p->text.data + p->text.length};
+    for (size_t i = 0; p->ended && *rest.start == '<' && i < count; i++)
+        if (markers[i] && lt_slice_begins(rest, markers[i]) && memchr(rest.start, '>', lt_slice_length(rest)))
+            return true;
+    return false;
+}
+
 /* Releases text up to one of `markers`, which it returns, or as far as it can. The last `line_breaks` before
  * a marker are the template's, and stay held. */
 static const char *read_text(latens_parser *p, latens_part_kind kind, const char *const *markers,
                              size_t count, size_t line_breaks) {
     const char *found = NULL;
     skip_line_breaks(p);
-    while (!at_end(p) && find_marker(p, markers, count, &found) && !found)
-        p->at++;
+    while (!at_end(p) && find_marker(p, markers, count, &found) && !found) {
+        if (ends_inside_marker(p, markers, count))
+            lt_buffer_truncate(&p->text, p->at);
+        else
+            p->at++;
+    }
     size_t end = p->at;
     while ((found || !p->ended) && end > p->held && p->at - end < line_breaks &&
            p->text.data[end - 1] == '\n')
@@ -142,11 +161,11 @@ static const char *read_text(latens_parser *p, latens_part_kind kind, const char
 static bool read_start(latens_parser *p) {
     while (!at_end(p) && lt_is_blank(p->text.data[p->at]))
         p->at++;
-    sighting seen = look_for(p, LT_THINK_OPEN);
+    sighting seen = look_for(p, p->tags->think_open);
     if (seen == UNDECIDED)
         return false;
     if (seen == PRESENT)
-        drop_marker(p, LT_THINK_OPEN, p->breaks.after_open);
+        drop_marker(p, p->tags->think_open, p->breaks.after_open);
     p->at = p->held;
     p->state = seen == PRESENT ? REASONING : p->after_start;
     return true;
@@ -154,7 +173,8 @@ static bool read_start(latens_parser *p) {
 
 /* Some models go from reasoning straight to their calls. A bare <tool_call> may be a mere mention. */
 static bool read_reasoning(latens_parser *p) {
-    const char *const markers[] = {LT_THINK_CLOSE, p->calls ? p->calls->section_open : NULL};
+    const char *const markers[] = {p->tags->think_close, p->tags->content_open,
+                                   p->calls ? p->calls->section_open : NULL};
     const char *found =
         read_text(p, LATENS_PART_REASONING, markers, LT_COUNT(markers), p->breaks.before_close);
     if (!found)
@@ -167,14 +187,21 @@ static bool read_reasoning(latens_parser *p) {
     return true;
 }
 
+/* The tags around the content are dropped wherever they stand. */
 static bool read_content(latens_parser *p) {
-    if (!p->calls)
-        return read_text(p, LATENS_PART_CONTENT, NULL, 0, 0);
-    const char *const markers[] = {p->calls->section_open, p->calls->call_open};
-    if (!read_text(p, LATENS_PART_CONTENT, markers, LT_COUNT(markers), p->breaks.before_calls))
+    const char *section_open = p->calls ? p->calls->section_open : NULL,
+               *call_open = p->calls ? p->calls->call_open : NULL;
+    const char *const markers[] = {section_open, call_open, p->tags->content_open, p->tags->content_close,
+                                   p->tags->reply_close};
+    const char *found =
+        read_text(p, LATENS_PART_CONTENT, markers, LT_COUNT(markers), p->calls ? p->breaks.before_calls : 0);
+    if (!found)
         return false;
     p->follows_call = false;
-    p->state = BETWEEN_CALLS;
+    if (found == section_open || found == call_open)
+        p->state = BETWEEN_CALLS;
+    else
+        drop_marker(p, found, 0);
     return true;
 }
 
@@ -188,8 +215,8 @@ static bool read_between_calls(latens_parser *p) {
     if (!find_marker(p, markers, LT_COUNT(markers), &found))
         return false;
     if (!found) {
-        if (p->follows_call && at_end(p))
-            p->held = p->at;
+        if (p->follows_call && (at_end(p) || ends_inside_marker(p, markers, LT_COUNT(markers))))
+            p->held = p->at = p->text.length;
         p->state = CONTENT;
     } else if (found == calls->section_close) {
         drop_marker(p, found, 0);
@@ -197,30 +224,62 @@ static bool read_between_calls(latens_parser *p) {
         p->at += strlen(found);
         p->follows_call = p->quoted = false;
         p->body_length = 0;
+        p->progress = SHORT;
         p->state = found == calls->call_open ? CALL : BETWEEN_CALLS;
     }
     return true;
 }
 
-/* The body ends at `at`, before a closing marker of `marker_length` bytes. */
-static void end_call(latens_parser *p, size_t marker_length) {
-    const char *end = p->text.data + p->at;
-    lt_call call;
-    latens_status status = lt_call_read(p->calls, (lt_slice){end - p->body_length, end}, p->tools, &call);
-    latens_part view = {.kind = LATENS_PART_TOOL_CALL,
-                        .complete = true,
-                        .text = call.arguments.data,
-                        .length = call.arguments.length,
-                        .name = call.name.data,
-                        .id = call.id.data};
-    p->at += marker_length;
-    p->failed = p->failed || status == LATENS_NO_MEMORY;
-    p->follows_call = status == LATENS_OK && add_part(p, (part){view, call.arguments, call.name, call.id});
-    p->state = p->follows_call ? BETWEEN_CALLS : CONTENT;
-    if (p->follows_call)
-        p->held = p->at;
+/* Calls. */
+
+static lt_slice unread_body(const latens_parser *p) {
+    return (lt_slice){p->text.data + p->at - p->body_length, p->text.data + p->at};
+}
+
+static void forget_call(latens_parser *p) {
+    lt_call_free(&p->call);
+    p->call = (lt_call){p->calls, p->tools};
+}
+
+/* Points the last part at the call, which has taken the place of all held text but `unread` bytes. */
+static void update_call_part(latens_parser *p, size_t unread) {
+    const lt_call_head *head = &p->call.head;
+    last_part(p)->view =
+        (latens_part){LATENS_PART_TOOL_CALL, .text = head->arguments.data, .length = head->arguments.length,
+                      .name = head->name.data, .id = head->id.data};
+    p->body_length = unread;
+    p->held = p->at - unread;
+    p->failed = p->failed || head->arguments.failed || head->id.failed;
+}
+
+static void advance_call(latens_parser *p) {
+    lt_slice body = unread_body(p);
+    lt_call_advance(&p->call, &body);
+    if (p->progress == SHORT)
+        p->progress = lt_call_has_begun(&p->call) && add_part(p, (part){0}) ? SHOWN : HELD_TO_ITS_END;
+    if (p->progress == SHOWN)
+        update_call_part(p, lt_slice_length(body));
     else
-        lt_call_free(&call);
+        forget_call(p);
+}
+
+/* The body ends at `at`, before `marker`. Without one it is whole only if it shows that by itself. */
+static void end_call(latens_parser *p, const char *marker) {
+    bool closed = (marker || p->calls->close_is_optional) && lt_call_finish(&p->call, unread_body(p));
+    latens_status status = lt_call_check(&p->call);
+    p->at += marker ? strlen(marker) : 0;
+    p->failed = p->failed || status == LATENS_NO_MEMORY;
+    p->follows_call = p->progress == SHOWN || (closed && status == LATENS_OK && add_part(p, (part){0}));
+    p->state = p->follows_call ? BETWEEN_CALLS : CONTENT; /* cut short, or a mention before the real call */
+    if (p->follows_call) {
+        update_call_part(p, 0);
+        part *made = last_part(p);
+        *made = (part){made->view, p->call.head.arguments, p->call.head.name, p->call.head.id};
+        made->view.complete = true;
+        made->view.broken = status != LATENS_OK;
+        p->call.head = (lt_call_head){0};
+    }
+    forget_call(p);
 }
 
 /* Stops at a marker outside the values, which it returns, or where it needs more text. */
@@ -238,20 +297,19 @@ static const char *read_body(latens_parser *p) {
         size_t length = found ? strlen(found) : 1;
         p->at += length;
         p->body_length += length;
+        if (p->progress == SHORT && p->held_call_bytes && p->body_length >= p->held_call_bytes)
+            advance_call(p);
     }
     return NULL;
 }
 
 static bool read_call(latens_parser *p) {
     const char *found = read_body(p);
+    if (p->progress == SHOWN)
+        advance_call(p);
     if (!found && !p->ended)
         return false;
-    if (is_marker(found, p->calls->call_close))
-        end_call(p, strlen(found));
-    else if (p->calls->close_is_optional)
-        end_call(p, 0);
-    else
-        p->state = CONTENT; /* cut short, or only a mention before the real call */
+    end_call(p, is_marker(found, p->calls->call_close) ? found : NULL);
     return true;
 }
 
@@ -272,7 +330,12 @@ latens_status latens_parser_create(const latens_prompt *prompt, const latens_rep
     *parser = malloc(sizeof **parser);
     if (!*parser)
         return LT_FAIL_MEMORY(error);
-    **parser = (latens_parser){.calls = rules.calls, .tools = whole->tools, .breaks = whole->breaks};
+    **parser = (latens_parser){.calls = rules.calls,
+                               .tags = rules.tags,
+                               .tools = whole->tools,
+                               .breaks = whole->breaks,
+                               .held_call_bytes = rules.held_call_bytes,
+                               .call = {rules.calls, whole->tools}};
     begin(*parser, whole, rules.reasoning);
     return LATENS_OK;
 }
@@ -286,6 +349,7 @@ void latens_parser_destroy(latens_parser *parser) {
         lt_buffer_free(&parser->parts.items[i].id);
     }
     free(parser->parts.items);
+    lt_call_free(&parser->call);
     lt_buffer_free(&parser->text);
     free(parser);
 }

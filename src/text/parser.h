@@ -13,6 +13,8 @@ typedef enum lt_reasoning_rule {
 typedef struct lt_parser_rules {
     const lt_call_format *calls; /* or NULL */
     lt_reasoning_rule reasoning;
+    const lt_reply_tags *tags;
+    size_t held_call_bytes; /* see latens_reply_format */
 } lt_parser_rules;
 
 static inline bool lt_starts_in_reasoning(const lt_prompt *prompt, lt_reasoning_rule rule) {

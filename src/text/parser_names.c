@@ -11,11 +11,12 @@ static const char NONE[] = "none";
 static const struct {
     const char *name;
     lt_reasoning_rule rule;
+    const lt_reply_tags *tags; /* NULL for those that go with the calls */
 } REASONING_PARSERS[] = {
     {"deepseek_r1", LT_IMPLICIT_REASONING}, {"deepseek_v3", LT_TAGGED_REASONING},
     {"deepseek_v4", LT_TAGGED_REASONING},   {"kimi_k2", LT_TAGGED_REASONING},
     {"glm45", LT_TAGGED_REASONING},         {"glm47", LT_TAGGED_REASONING},
-    {"qwen3", LT_TAGGED_REASONING},
+    {"qwen3", LT_TAGGED_REASONING},         {"kimi_k3", LT_TAGGED_REASONING, &lt_xtml_tags},
 };
 
 /* Releases `known`, in which a comma follows each name. */
@@ -40,11 +41,13 @@ static latens_status find_calls(const char *name, const lt_call_format **found, 
     return refuse_name("tool-call-parser", name, &known, error);
 }
 
-static latens_status find_reasoning(const char *name, lt_reasoning_rule *rule, latens_error *error) {
+static latens_status find_reasoning(const char *name, lt_parser_rules *rules, latens_error *error) {
     for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++) {
-        *rule = REASONING_PARSERS[i].rule;
-        if (strcmp(name, REASONING_PARSERS[i].name) == 0)
-            return LATENS_OK;
+        if (strcmp(name, REASONING_PARSERS[i].name) != 0)
+            continue;
+        rules->reasoning = REASONING_PARSERS[i].rule;
+        rules->tags = REASONING_PARSERS[i].tags ? REASONING_PARSERS[i].tags : rules->tags;
+        return LATENS_OK;
     }
     lt_buffer known = {0};
     for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++)
@@ -61,17 +64,20 @@ static latens_reply_format known_fields(const latens_reply_format *format) {
 latens_status lt_parser_rules_of(const latens_reply_format *format, lt_parser_rules *rules,
                                  latens_error *error) {
     latens_reply_format known = known_fields(format);
-    *rules = (lt_parser_rules){0};
+    *rules = (lt_parser_rules){.held_call_bytes = known.held_call_bytes};
     if (known.tool_call_parser && strcmp(known.tool_call_parser, NONE) != 0)
         LT_TRY(find_calls(known.tool_call_parser, &rules->calls, error));
+    rules->tags = lt_reply_tags_of(rules->calls);
     if (known.reasoning_parser && strcmp(known.reasoning_parser, NONE) != 0)
-        LT_TRY(find_reasoning(known.reasoning_parser, &rules->reasoning, error));
+        LT_TRY(find_reasoning(known.reasoning_parser, rules, error));
     return LATENS_OK;
 }
 
 static void name_the_templates_own(const latens_chat *chat, latens_reply_format *format) {
     const lt_call_format *calls = (chat->with_tools.source ? &chat->with_tools : &chat->plain)->calls;
-    bool reasons = strstr(chat->plain.source, LT_THINK_OPEN) || strstr(chat->plain.source, LT_THINK_CLOSE);
+    const lt_reply_tags *tags = lt_reply_tags_of(calls);
+    bool reasons = tags->content_open || strstr(chat->plain.source, tags->think_open) ||
+                   strstr(chat->plain.source, tags->think_close);
     if (!format->tool_call_parser)
         format->tool_call_parser = calls ? calls->name : NONE;
     if (!format->reasoning_parser)
@@ -95,7 +101,7 @@ static latens_status find_special_token(const latens_tokenizer *tokenizer, const
 static latens_status find_special_markers(const latens_tokenizer *tokenizer, lt_parser_rules rules,
                                           bool *found, latens_error *error) {
     const lt_call_format *calls = rules.calls ? rules.calls : &(lt_call_format){0};
-    const char *const markers[] = {rules.reasoning ? LT_THINK_CLOSE : NULL, calls->section_open,
+    const char *const markers[] = {rules.reasoning ? rules.tags->think_close : NULL, calls->section_open,
                                    calls->call_open, calls->quote_open};
     *found = false;
     for (size_t i = 0; i < LT_COUNT(markers); i++)

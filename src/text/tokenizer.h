@@ -16,6 +16,8 @@ typedef struct lt_encode_options {
      * that of DeepSeek's and Kimi's control tokens, which their files do not all mark as special. */
     const lt_span *plain;
     size_t plain_count;
+    const size_t *breaks; /* sorted offsets; the texts on their two sides are tokenised apart */
+    size_t break_count;
     size_t mark; /* a byte offset; see lt_encoding */
 } lt_encode_options;
 

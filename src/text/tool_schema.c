@@ -23,9 +23,8 @@ lt_type_set lt_type_named(const json_object *name) {
     static const struct {
         const char *name;
         lt_type_set types;
-    } names[] = {{"null", LT_TYPE_NULL},       {"boolean", LT_TYPE_BOOLEAN},
-                 {"integer", LT_TYPE_INTEGER}, {"number", LT_TYPE_INTEGER | LT_TYPE_FRACTION},
-                 {"string", LT_TYPE_STRING},   {"array", LT_TYPE_ARRAY},
+    } names[] = {{"null", LT_TYPE_NULL},     {"boolean", LT_TYPE_BOOLEAN}, {"integer", LT_TYPE_INTEGER},
+                 {"number", LT_TYPE_NUMBER}, {"string", LT_TYPE_STRING},   {"array", LT_TYPE_ARRAY},
                  {"object", LT_TYPE_OBJECT}};
     for (size_t i = 0; i < LT_COUNT(names); i++)
         if (lt_json_is(name, names[i].name))
@@ -83,15 +82,31 @@ lt_type_set lt_schema_types(json_object *root, const json_object *schema) {
     return of_schema(&(walk){root}, schema);
 }
 
-lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument) {
-    for (size_t i = 0; i < lt_item_count(tools); i++) {
+json_object *lt_member_schema(const json_object *schema, const char *key) {
+    json_object *declared = key ? lt_json_get(lt_json_get(schema, "properties"), key) : NULL;
+    return declared ? declared : lt_json_get(schema, "additionalProperties");
+}
+
+/* Older drafts call `prefixItems` and `items` `items` and `additionalItems`. */
+json_object *lt_item_schema(const json_object *schema, size_t index) {
+    json_object *items = lt_json_get(schema, "items");
+    bool older = json_object_is_type(items, json_type_array);
+    const json_object *leading = older ? items : lt_json_get(schema, "prefixItems");
+    if (index < lt_item_count(leading))
+        return json_object_array_get_idx(leading, index);
+    return older ? lt_json_get(schema, "additionalItems") : items;
+}
+
+json_object *lt_tool_parameters(const json_object *tools, const char *function) {
+    for (size_t i = 0; function && i < lt_item_count(tools); i++) {
         const json_object *definition = lt_json_get(json_object_array_get_idx(tools, i), "function");
-        if (!lt_json_is(lt_json_get(definition, "name"), function))
-            continue;
-        json_object *root = lt_json_get(definition, "parameters"), *target = lt_follow_reference(root, root);
-        const json_object *object = target ? target : root,
-                          *schema = lt_json_get(lt_json_get(object, "properties"), argument);
-        return lt_schema_types(root, schema ? schema : lt_json_get(object, "additionalProperties"));
+        if (lt_json_is(lt_json_get(definition, "name"), function))
+            return lt_json_get(definition, "parameters");
     }
-    return LT_TYPE_ANY;
+    return NULL;
+}
+
+lt_type_set lt_argument_types(json_object *parameters, const char *argument) {
+    const json_object *target = lt_follow_reference(parameters, parameters);
+    return lt_schema_types(parameters, lt_member_schema(target ? target : parameters, argument));
 }

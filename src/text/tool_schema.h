@@ -14,6 +14,7 @@ enum {
     LT_TYPE_STRING = 16,
     LT_TYPE_ARRAY = 32,
     LT_TYPE_OBJECT = 64,
+    LT_TYPE_NUMBER = LT_TYPE_INTEGER | LT_TYPE_FRACTION,
     LT_TYPE_ANY = 127
 };
 
@@ -31,7 +32,15 @@ json_object *lt_follow_reference(json_object *root, const json_object *schema);
 /* At least those that a part of the document `root` allows. */
 lt_type_set lt_schema_types(json_object *root, const json_object *schema);
 
-/* `tools` is an array of definitions, or NULL. What they do not describe may have any type. */
-lt_type_set lt_argument_types(const json_object *tools, const char *function, const char *argument);
+/* The schema of an object's member, whose `key` may be NULL for an undeclared one, and of an array's item.
+ * NULL if there is none. */
+json_object *lt_member_schema(const json_object *schema, const char *key);
+json_object *lt_item_schema(const json_object *schema, size_t index);
+
+/* A function's schema, or NULL. `tools` is an array of definitions, or NULL. */
+json_object *lt_tool_parameters(const json_object *tools, const char *function);
+
+/* What `parameters`, which may be NULL, does not describe may have any type. */
+lt_type_set lt_argument_types(json_object *parameters, const char *argument);
 
 #endif

@@ -3,7 +3,7 @@
  *     {"source", "variables"}  ->  {"text"}: the template language alone
  *     {"folder", "source", "messages", "tools", "variables", and the flags of latens_conversation}
  *                              ->  {"text", "tokens", "stable_count", "seconds"}
- *     the same, with {"reply", "tool_call_parser", "reasoning_parser"}
+ *     the same, with {"reply", "tool_call_parser", "reasoning_parser", "held_call_bytes"}
  *                              ->  also the two names and {"parts", "cuts_agree"}
  *
  * The fields of a conversation are strings of JSON. A failure gives {"error", "param", "status"}. */
@@ -47,12 +47,12 @@ static void write_text(const char *prefix, const char *text, size_t length, lt_b
     lt_json_append_string(out, text, length);
 }
 
-/* Each is [kind, text, name, id]. */
+/* Each is [kind, text, name, id]. A broken call has the kind 3. */
 static void write_parts(const latens_parser *parser, lt_buffer *out) {
     const latens_part *part;
     lt_buffer_puts(out, "[");
     for (size_t i = 0; (part = latens_parser_part(parser, i)); i++) {
-        lt_buffer_printf(out, "%s[%d", i ? "," : "", part->complete ? (int)part->kind : -1);
+        lt_buffer_printf(out, "%s[%d", i ? "," : "", part->complete ? (int)part->kind + part->broken : -1);
         write_text(",", part->text, part->length, out);
         write_text(",", part->name, part->name ? strlen(part->name) : 0, out);
         write_text(",", part->id, part->id ? strlen(part->id) : 0, out);
@@ -103,10 +103,12 @@ static latens_status parse_every_way(const reply_case *c, lt_buffer *reply, late
 
 static latens_status parse_reply(const latens_chat *chat, const latens_prompt *prompt,
                                  const json_object *request, lt_buffer *reply, latens_error *error) {
-    reply_case c = {.prompt = prompt,
-                    .format = {.size = sizeof c.format,
-                               .tool_call_parser = text_field(request, "tool_call_parser"),
-                               .reasoning_parser = text_field(request, "reasoning_parser")}};
+    reply_case c = {
+        .prompt = prompt,
+        .format = {.size = sizeof c.format,
+                   .tool_call_parser = text_field(request, "tool_call_parser"),
+                   .reasoning_parser = text_field(request, "reasoning_parser"),
+                   .held_call_bytes = json_object_get_uint64(lt_json_get(request, "held_call_bytes"))}};
     LT_TRY(lt_json_get_string(request, "reply", &c.text, &c.length, error));
     if (!c.text)
         return LATENS_OK;

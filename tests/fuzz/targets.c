@@ -201,9 +201,17 @@ static void fuzz_request(const fuzz_world *world, const char *data, size_t size)
 }
 
 /* All parts of a reply that arrives `piece` bytes at a time. */
-static lt_buffer parse_reply(const lt_prompt *prompt, const char *format_name, const char *text, size_t size,
-                             size_t piece) {
-    latens_reply_format format = {sizeof format, format_name, "qwen3"};
+static void check_sound_part(const latens_part *call) {
+    lt_buffer sound = {0};
+    lt_json_append_sound_part(&sound, call->text, call->length);
+    REQUIRE(is_json(sound.data, sound.length));
+    lt_buffer_free(&sound);
+}
+
+static lt_buffer parse_reply(const lt_prompt *prompt, const lt_call_format *calls, const char *text,
+                             size_t size, size_t piece) {
+    latens_reply_format format = {sizeof format, calls->name, calls->reasoning_parser,
+                                  .held_call_bytes = size % 2 * 40};
     latens_parser *parser;
     lt_buffer parts = {0};
     REQUIRE(latens_parser_create(&prompt->prompt, &format, &parser, NULL) == LATENS_OK);
@@ -212,7 +220,9 @@ static lt_buffer parse_reply(const lt_prompt *prompt, const char *format_name, c
                 LATENS_OK);
     const latens_part *part;
     for (size_t i = 0; (part = latens_parser_part(parser, i)); i++) {
-        REQUIRE(part->kind != LATENS_PART_TOOL_CALL || is_json(part->text, part->length));
+        REQUIRE(part->kind != LATENS_PART_TOOL_CALL || is_json(part->text, part->length) != part->broken);
+        if (part->broken)
+            check_sound_part(part);
         lt_buffer_printf(&parts, "\f%d %s ", part->kind, part->name ? part->name : "");
         lt_buffer_append(&parts, part->text, part->length);
     }
@@ -228,8 +238,8 @@ static void fuzz_calls(const fuzz_world *world, const char *data, size_t size) {
     lt_json_parse(tools.data, tools.length, &prompt.tools, NULL);
     const lt_call_format *format;
     for (size_t i = 0; (format = lt_call_format_at(i)); i++) {
-        lt_buffer whole = parse_reply(&prompt, format->name, data, size, size),
-                  cut = parse_reply(&prompt, format->name, data, size, 1);
+        lt_buffer whole = parse_reply(&prompt, format, data, size, size),
+                  cut = parse_reply(&prompt, format, data, size, 1);
         REQUIRE(whole.length == cut.length && (!cut.length || memcmp(whole.data, cut.data, cut.length) == 0));
         lt_buffer_free(&whole);
         lt_buffer_free(&cut);

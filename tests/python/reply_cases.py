@@ -56,6 +56,20 @@ DSML_CALL = (
     )
     + "</｜DSML｜invoke>\n"
 )
+XTML = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}:{% if m.role == 'assistant' %}"
+    "<|open|>think<|sep|>{{ m.reasoning }}<|close|>think<|sep|>"
+    "<|open|>response<|sep|>{{ m.content }}<|close|>response<|sep|>"
+    "{% if m.tool_calls %}<|open|>tools<|sep|>{% for c in m.tool_calls %}{% set f = c.function %}"
+    '<|open|>call tool="{{ f.name }}" index="{{ loop.index }}"<|sep|>'
+    + each_argument(
+        """<|open|>argument key="{{ k }}" type="{{ 'string' if v is string else 'object' if v is mapping """
+        """else 'number' if v is number else 'array' }}"<|sep|>VALUE<|close|>argument<|sep|>"""
+    )
+    + "<|close|>call<|sep|>{% endfor %}<|close|>tools<|sep|>{% endif %}<|close|>message<|sep|>"
+    "{% else %}{{ m.content }}{% endif %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:<|open|>think<|sep|>{% endif %}"
+)
 OWN = {
     template.parser: template
     for template in [
@@ -84,6 +98,7 @@ OWN = {
             ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
             opening="",
         ),
+        Template(XTML, "kimi_k3", reasons=True),
         own_template(
             "glm47",
             "<tool_call>{{ f.name }}"

@@ -56,12 +56,14 @@ def cold_cache(server):
     server.http.post("/reset_prefix_cache")
 
 
+def claude_at(server):
+    transport = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=transport)
+
+
 @pytest.fixture(scope="module")
 def claude(server):
-    transport = anthropic.DefaultHttpxClient(trust_env=False)
-    with anthropic.Anthropic(
-        base_url=server.url, api_key="none", max_retries=0, http_client=transport
-    ) as client:
+    with claude_at(server) as client:
         yield client
 
 
@@ -129,9 +131,13 @@ def test_each_format_is_found_and_keeps_the_cache(build_dir, tmp_path, request, 
 
 
 def test_streams_agree_wherever_the_reply_is_cut(server):
+    def texts(message):
+        calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+        return getattr(message, "reasoning", ""), message.content or "", calls
+
     for limit in range(1, len(server.scripts[0]) + 1):
         whole, streamed = (chat(server, stream, max_tokens=limit, n=2).choices for stream in (False, True))
-        assert [as_turn(choice) for choice in whole + streamed] == [as_turn(whole[0])] * 4
+        assert [texts(choice.message) for choice in whole + streamed] == [texts(whole[0].message)] * 4
         assert {choice.finish_reason for choice in whole + streamed} == {"length"}
 
 
@@ -346,16 +352,55 @@ def test_all_protocols_make_the_same_prompt(build_dir, tmp_path):
         assert counted == {"input_tokens": expected["count"]}
 
 
+LONG = {"zip": "1", "text": " ".join(map(str, range(1000, 1075)))}
+
+
+@pytest.fixture(scope="module")
+def writer(build_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("writer")
+    with scripted(build_dir, folder, OWN["glm47"], [turn("r", "", ("weather", LONG))]) as running:
+        running.cut = len(running.scripts[0]) - 8
+        yield running
+
+
+def test_a_long_call_streams_as_it_is_written(writer):
+    stream = writer.client().chat.completions.create(**MODEL, messages=QUESTION, tools=TOOLS, stream=True)
+    first, *rest = [call for chunk in stream for call in chunk.choices[0].delta.tool_calls or []]
+    assert first.id and first.function.name == "weather" and "1074" not in first.function.arguments
+    assert all((call.index, call.id, call.function.name) == (0, None, None) for call in rest)
+    assert json.loads("".join(call.function.arguments for call in [first, *rest])) == LONG
+    with claude_at(writer) as claude:
+        assert message_from(claude, writer, True).content[1].input == LONG
+    assert json.loads(response_from(writer, True).output[1].arguments) == LONG
+
+
+def test_a_long_call_that_is_cut_off_stays_a_call(writer):
+    whole, streamed = (chat(writer, stream, max_tokens=writer.cut).choices[0] for stream in (False, True))
+    arguments = whole.message.tool_calls[0].function.arguments
+    assert arguments == streamed.message.tool_calls[0].function.arguments
+    assert json.dumps(LONG).startswith(arguments) and "1050" in arguments and "1074" not in arguments
+    assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == ("length", "length", None)
+    assert chat(writer, False, stop="1074").choices[0].finish_reason == "stop"
+    history = [*QUESTION, whole.message, *results_for(whole.message)]
+    assert chat(writer, False, messages=history).choices[0].finish_reason == "tool_calls"
+    with claude_at(writer) as claude:
+        for stream in (False, True):
+            reply = message_from(claude, writer, stream, max_tokens=writer.cut)
+            assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {"zip": "1"})
+    item = response_from(writer, False, max_output_tokens=writer.cut).output[-1]
+    assert (item.status, item.arguments) == ("incomplete", arguments)
+
+
 @pytest.mark.parametrize(
     ("path", "sign"), [("/v1/messages", "event: ping"), ("/v1/responses", ": generating")]
 )
-def test_a_stream_stays_alive_during_a_long_call(build_dir, tmp_path, path, sign):
-    message = turn("r", "", ("weather", {"text": " ".join(map(str, range(1000, 1080)))}))
+def test_a_stream_stays_alive_while_a_value_is_held(build_dir, tmp_path, path, sign):
+    message = turn("r", "", ("weather", {"hours": [*range(1000, 1065)]}))
     with scripted(build_dir, tmp_path, OWN["glm47"], [message]) as running:
         tools = CLAUDE_TOOLS if path == "/v1/messages" else FLAT_TOOLS
         body = {"messages": QUESTION, "input": QUESTION, "tools": tools, "stream": True}
         text = running.http.post(path, json=body).text
-        assert text.index(sign) < text.index("1079")
+        assert text.index(sign) < text.index("1064")
 
 
 @pytest.mark.parametrize(("path", "event"), [("/v1/messages", "error"), ("/v1/responses", "response.failed")])

@@ -295,9 +295,20 @@ PARAMETERS = {
     ),
     "weather.v2": record([], on={"type": "boolean"}),
     "note": record(text=TEXT),
+    # Written bare, these strings look like values that are not allowed.
+    "either": {
+        "allOf": [
+            record(
+                n={"anyOf": [TEXT | {"pattern": r"^[1-9]\d$"}, INTEGER | {"minimum": 1, "maximum": 9}]},
+                e={"enum": ["1", "true", "[]", 2, False, [0]]},
+            )
+        ]
+    },
 }
 CLOSING = ["</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>"]
+CLOSING += ["<|close|>think<|sep|>", "<|close|>argument<|sep|>"]
 MARKERS = [*CLOSING, "<tool_call>", "<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>", "｜DSML｜"]
+MARKERS += ["<|open|>tools<|sep|>"]
 
 
 def tools(**more):
@@ -326,7 +337,8 @@ def ask(caller, bias=(), **fields):
     fields = {"messages": QUESTION, "n": 6, "seed": 0, "temperature": 5, "max_tokens": 2000} | fields
     choices = caller.post(CHAT, logit_bias=caller.bias | dict(bias), **fields)["choices"]
     for choice in choices:
-        for call in choice["message"].get("tool_calls") or []:
+        calls = choice["message"].get("tool_calls") or []
+        for call in calls[:-1] if choice["finish_reason"] == "length" else calls:
             validator(PARAMETERS[call["function"]["name"]]).validate(
                 json.loads(call["function"]["arguments"])
             )

@@ -8,11 +8,11 @@ import pytest
 from chat_support import chat_driver
 from reply_cases import ARGUMENTS, OWN, PUBLISHED, QUESTION, TOOLS, find_template, generated_text, turn
 
-CONTENT, REASONING, CALL = range(3)
+CONTENT, REASONING, CALL, BROKEN_CALL = range(4)
 TWO_CALLS = [("weather", ARGUMENTS), ("my-clock.v2", {})]
 MARKERS = (
     "<tool_call></tool_call></think></arg_value>.</parameter>.</｜DSML｜parameter>."
-    "<|tool_call_end|><｜tool▁call▁end｜>"
+    "<|tool_call_end|><｜tool▁call▁end｜><|close|>argument<|sep|>."
 )
 HERMES, GLM, KIMI = (OWN[name].source for name in ("hermes", "glm47", "kimi_k2"))
 GOOD = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
@@ -38,7 +38,7 @@ def ask(build_dir, toy_checkpoint):
 def parse(ask):
     """Parts as (kind, text) or, for a call, [kind, arguments, name, id]."""
     return lambda *args, **fields: [
-        part if part[0] == CALL else tuple(part[:2]) for part in ask(*args, **fields)["parts"]
+        part if part[0] >= CALL else tuple(part[:2]) for part in ask(*args, **fields)["parts"]
     ]
 
 
@@ -52,8 +52,8 @@ def as_turn(parts):
     return turn(reasoning, content, *((p[2], json.loads(p[1])) for p in parts if p[0] == CALL))
 
 
-def assert_reads_back(ask, template, message):
-    answer = ask(template.source, generated_text(template, message), variables=template.variables)
+def assert_reads_back(ask, template, message, **fields):
+    answer = ask(template.source, generated_text(template, message), variables=template.variables, **fields)
     assert json.dumps(as_turn(answer["parts"])) == json.dumps(message)  # which tells 1 from 1.0 and true
     return answer
 
@@ -78,30 +78,52 @@ def test_only_the_templates_own_line_breaks_are_dropped(ask, name):
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_two_calls_of_100_kb(ask, name):
+@pytest.mark.parametrize("held", [0, 256])
+def test_two_calls_of_100_kb(ask, name, held):
     calls = [("weather", {"text": letter * 25_000}) for letter in ('a"\n<', "🦊")]
-    assert_reads_back(ask, OWN[name], turn("r", "", *calls))
+    assert_reads_back(ask, OWN[name], turn("r", "", *calls), held_call_bytes=held)
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_a_call_that_is_cut_short_is_content(parse, name):
+def test_a_held_call_that_is_cut_short_is_content(parse, name):
     text = generated_text(OWN[name], turn("r", "Look.", ("weather", {"zip": "1", "days": 2})))
-    for end in range(text.index("Look.") + 1, text.index("2", text.index("days")) + 2):
-        assert parse(OWN[name].source, text[:end]) == [
+    first = text.index("weather" if name == "kimi_k3" else "ook.")  # test_kimi_k3.py cuts its other tags
+    for end in range(first, text.index("2", text.index("days")) + 2):
+        content = text[text.index("Look.") : end].replace("<|close|>response<|sep|>", "")
+        assert parse(OWN[name].source, text[:end], held_call_bytes=256) == [
             (REASONING, "r"),
-            (CONTENT, text[text.index("Look.") : end]),
+            (CONTENT, content),
         ]
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_mangled_replies_give_only_valid_calls(parse, name):
+def test_a_long_call_grows_and_is_broken_until_its_end(parse, name):
+    arguments = {
+        "text": "first " * 20 + MARKERS + "🦊\n",
+        **{k: v for k, v in ARGUMENTS.items() if k != "text"},
+    }
+    text, whole = (
+        generated_text(OWN[name], turn("r", "", ("weather", arguments))),
+        json.dumps(arguments, ensure_ascii=False),
+    )
+    seen = []
+    for end in [*range(text.index("first") + 120, len(text), 23), len(text)]:
+        kind, so_far, function, _ = parse(OWN[name].source, text[:end], held_call_bytes=120)[1]
+        assert whole.startswith(so_far) and function == "weather"
+        assert kind == (CALL if so_far == whole else BROKEN_CALL)
+        seen.append(so_far)
+    assert seen[0].startswith('{"text": "' + "first " * 20) and seen[-1] == whole
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_mangled_replies_give_only_valid_or_broken_calls(parse, name):
     text = generated_text(OWN[name], turn("r", "c", ("weather", {"zip": "1", "hours": [2]}), ("f", {})))
     generator = random.Random(name)
-    for _ in range(60):
+    for held in [0, 50, 90] * 15:
         a, b, c, d = (generator.randrange(len(text)) for _ in range(4))
         noise = generator.choice(["", '"', "\\", "\0", "\ufeff", "\n"])
-        for part in parse(OWN[name].source, text[:a] + noise + text[b:c] + text[d:]):
-            assert part[1]
+        for part in parse(OWN[name].source, text[:a] + noise + text[b:c] + text[d:], held_call_bytes=held):
+            assert part[1] and (held or part[0] != BROKEN_CALL)
             assert part[0] != CALL or (part[2] and isinstance(json.loads(part[1]), dict))
 
 
@@ -152,6 +174,23 @@ def test_kimi_keeps_its_ids_and_may_leave_reasoning_open(parse):
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"allOf": [{"$ref": "#/$defs/Zip"}]}, "1", "1"),
         ({"anyOf": [{"$ref": "#/properties/a"}] * 50}, "1", 1),
+        *(
+            ({"anyOf": [{"type": "string"}, other]}, text, value)
+            for other, text, value in [
+                ({"type": "integer", "maximum": 9}, "9", 9),
+                ({"type": "integer", "maximum": 9}, "10", "10"),
+                ({"const": False}, "true", "true"),
+                ({"type": "array", "items": {"type": "string", "pattern": "^a"}}, '["ab"]', ["ab"]),
+                ({"type": "array", "items": {"type": "string", "pattern": "^a"}}, '["b"]', '["b"]'),
+                ({"type": "object", "required": ["k"]}, "{}", "{}"),
+            ]
+        ),
+        ({"enum": ["1", 2]}, "1", "1"),
+        (
+            {"type": ["string", "integer"], "maximum": 9, "maxLength": 1},
+            "10",
+            10,
+        ),  # which suits in neither way
         (None, "1", 1),
         (None, " 1", " 1"),
         (None, "True", "True"),

@@ -37,18 +37,20 @@ lt_node_id lt_one_text(lt_grammar *grammar, const char **texts, size_t count, lt
 lt_node_id lt_other_key(lt_grammar *grammar, const char **keys, size_t count, lt_spelling spelling,
                         lt_node_id next);
 
-/* Text of a model's own format, in which special tokens may stand for their text. '~' is an optional line
- * break, and '#' a small number. */
+/* Text of a model's own format, or NULL for none, in which special tokens may stand for their text. '~' is an
+ * optional line break, and '#' a small number. */
 lt_node_id lt_markup(lt_grammar *grammar, const char *markup, lt_node_id next);
 
-/* A marker has one '<', its first byte. */
-typedef struct lt_exit {
-    const char *marker; /* NULL if this exit does not exist */
-    lt_node_id next;
-} lt_exit;
+/* A marker starts with '<'. If it has a second one, the text before that may be followed only by the rest. */
+typedef struct lt_exits {
+    struct {
+        const char *marker; /* NULL if this exit does not exist */
+        lt_node_id next;
+    } items[3];
+} lt_exits;
 
 /* Any text, up to and with the first of the markers. It may also go on to `otherwise` at any point. */
-lt_node_id lt_text_until(lt_grammar *grammar, const lt_exit exits[2], lt_node_id otherwise);
+lt_node_id lt_text_until(lt_grammar *grammar, lt_exits exits, lt_node_id otherwise);
 
 /* pattern.c */
 

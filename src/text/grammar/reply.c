@@ -43,6 +43,10 @@ static void blame(lt_grammar *grammar, const char *param, const char *what, cons
         lt_error_set(failure, failure->status, param, "%s%.100s: %s", what, name, failure->message);
 }
 
+static lt_node_id end_of_reply(const reply *r) {
+    return lt_markup(r->grammar, r->rules.tags->reply_close, LT_RETURN);
+}
+
 /* Calls. */
 
 static lt_node_id arguments(const reply *r, const json_object *function, lt_node_id next) {
@@ -86,9 +90,8 @@ static lt_node_id calls(reply *r) {
     lt_grammar *grammar = r->grammar;
     const lt_call_format *format = r->rules.calls;
     r->in_call = lt_declare(grammar);
-    lt_node_id call = lt_markup(grammar, format->call_open, r->in_call), after = LT_RETURN;
-    if (format->section_close)
-        after = lt_markup(grammar, format->section_close, after);
+    lt_node_id call = lt_markup(grammar, format->call_open, r->in_call);
+    lt_node_id after = lt_markup(grammar, format->section_close, end_of_reply(r));
     if (!r->demands.single_call && !r->demands.function)
         after = lt_either(grammar, after, call);
     after = lt_markup(grammar, format->call_close, lt_markup(grammar, "~", after));
@@ -105,19 +108,21 @@ static lt_node_id json_content(const reply *r) {
     if (grammar->failure.status)
         return LT_DEAD;
     lt_json_parse(r->demands.schema, strlen(r->demands.schema), &schema, &grammar->failure);
-    lt_node_id first = lt_schema_value(grammar, schema, LT_RETURN);
+    lt_node_id first =
+        lt_schema_value(grammar, schema, lt_markup(grammar, r->rules.tags->content_close, end_of_reply(r)));
     json_object_put(schema);
     blame(grammar, "response_format", "in the schema of the response format", "");
     return first;
 }
 
+/* What follows the opening tag of the content, if it has one. */
 static lt_node_id answer(reply *r) {
     lt_grammar *grammar = r->grammar;
     const lt_call_format *format = r->rules.calls;
-    lt_node_id any = r->tools ? calls(r) : LT_DEAD;
+    lt_node_id any = r->tools ? lt_markup(grammar, r->rules.tags->content_close, calls(r)) : LT_DEAD;
     if (r->tools && !forces_call(r) && !r->demands.schema)
         return lt_text_until(
-            grammar, (lt_exit[2]){{format->section_open, r->in_section}, {format->call_open, r->in_call}},
+            grammar, (lt_exits){{{format->section_open, r->in_section}, {format->call_open, r->in_call}}},
             LT_RETURN);
     if (!forces_call(r))
         any = lt_either(grammar, any, json_content(r));
@@ -126,15 +131,18 @@ static lt_node_id answer(reply *r) {
 
 static lt_node_id whole_reply(reply *r) {
     lt_grammar *grammar = r->grammar;
-    lt_node_id direct = answer(r);
+    const lt_reply_tags *tags = r->rules.tags;
+    lt_node_id content = answer(r), direct = lt_markup(grammar, tags->content_open, content);
     if (!r->prompt || r->rules.reasoning == LT_NO_REASONING || r->prompt->reasoning == LT_REASONING_CLOSED)
-        return direct;
-    const lt_exit exits[] = {{LT_THINK_CLOSE, direct},
-                             {r->tools ? r->rules.calls->section_open : NULL, r->in_section}};
+        return content;
+    const lt_exits exits = {{{tags->think_close, direct},
+                             {tags->content_open, content},
+                             {r->tools ? r->rules.calls->section_open : NULL, r->in_section}}};
     lt_node_id reasoning = lt_text_until(grammar, exits, LT_DEAD);
     if (lt_starts_in_reasoning(r->prompt, r->rules.reasoning))
         return reasoning;
-    return lt_either(grammar, direct, lt_markup(grammar, "~" LT_THINK_OPEN, reasoning));
+    return lt_either(grammar, direct,
+                     lt_markup(grammar, "~", lt_markup(grammar, tags->think_open, reasoning)));
 }
 
 static latens_status build(reply *r, latens_error *error) {
@@ -153,7 +161,7 @@ static latens_status build(reply *r, latens_error *error) {
 latens_status latens_constraint_create(const latens_demands *demands, const latens_prompt *prompt,
                                        const latens_reply_format *format, latens_constraint **constraint,
                                        latens_error *error) {
-    reply r = {.prompt = (const lt_prompt *)prompt};
+    reply r = {.prompt = (const lt_prompt *)prompt, .rules.tags = &lt_think_tags};
     *constraint = NULL;
     memcpy(&r.demands, demands, LT_MIN(demands->size, sizeof r.demands));
     if (prompt && format)

@@ -7,13 +7,18 @@
 
 enum { MAX_RULES = 8192, MAX_WORK = 1 << 17, MAX_INDENT = 40 };
 
-typedef enum rule_kind {
-    ANY_VALUE,
-    ONLY_OBJECT,
-    TAGGED_OBJECT, /* a call's arguments between tags; its values are of the next two kinds */
-    BARE_STRING,   /* with the closing tag */
-    NO_STRING
+typedef enum rule_form {
+    AS_JSON,
+    TAGGED_OBJECT, /* a call's arguments between tags */
+    BARE_STRING    /* one of those, with its closing tag */
+} rule_form;
+
+typedef struct rule_kind {
+    rule_form form;
+    lt_type_set types;
 } rule_kind;
+
+static const rule_kind ANY_VALUE = {AS_JSON, LT_TYPE_ANY};
 
 typedef struct rule {
     rule_kind kind;
@@ -73,7 +78,8 @@ static void add_new_term(compiler *c, lt_terms *terms, json_object *schema) {
 static lt_node_id rule_for(compiler *c, const lt_terms *terms, rule_kind kind) {
     for (size_t i = 0; i < c->rules.count && !failed(c); i++) {
         const rule *known = &c->rules.items[i];
-        if (known->terms.items[0] == terms->items[0] && known->kind == kind &&
+        if (known->terms.items[0] == terms->items[0] && known->kind.form == kind.form &&
+            known->kind.types == kind.types &&
             memcmp(known->terms.items, terms->items, sizeof terms->items) == 0)
             return known->node;
     }
@@ -107,21 +113,10 @@ static lt_node_id space_then(const compiler *c, const char *word) {
 
 /* Arrays. */
 
-/* Older drafts call them `items` and `additionalItems`. */
-static json_object *leading_items(const compiler *c, const json_object *schema, json_object **rest) {
-    json_object *items = lt_json_get(schema, "items");
-    bool older = json_object_is_type(items, json_type_array);
-    *rest = older ? lt_json_get(schema, "additionalItems") : items;
-    return older ? items : array_of(c, schema, "prefixItems");
-}
-
 static lt_node_id item(compiler *c, const lt_terms *terms, size_t index, lt_node_id next) {
     lt_terms own = {0};
-    for (int i = 0; i < terms->count; i++) {
-        json_object *rest, *leading = leading_items(c, terms->items[i], &rest);
-        add_new_term(c, &own,
-                     index < lt_item_count(leading) ? json_object_array_get_idx(leading, index) : rest);
-    }
+    for (int i = 0; i < terms->count; i++)
+        add_new_term(c, &own, lt_item_schema(terms->items[i], index));
     return lt_once(c->grammar, rule_for(c, &own, ANY_VALUE), next);
 }
 
@@ -129,8 +124,8 @@ static lt_node_id array(compiler *c, const lt_terms *terms, lt_lengths lengths) 
     lt_grammar *grammar = c->grammar;
     int32_t leading = 1;
     for (int i = 0; i < terms->count; i++) {
-        json_object *rest;
-        int32_t own = (int32_t)lt_item_count(leading_items(c, terms->items[i], &rest));
+        size_t older = lt_item_count(lt_json_get(terms->items[i], "items"));
+        int32_t own = (int32_t)(older ? older : lt_item_count(array_of(c, terms->items[i], "prefixItems")));
         leading = LT_MAX(leading, own);
     }
     lt_node_id close = space_then(c, "]"),
@@ -191,25 +186,35 @@ static void find_keys(compiler *c, object_shape *shape) {
     }
 }
 
+/* The types are narrowed only to spare nodes: the rules would be dead. */
+static lt_node_id tagged_value(compiler *c, const lt_terms *terms, lt_node_id next) {
+    lt_grammar *grammar = c->grammar;
+    lt_type_set types = LT_TYPE_ANY;
+    for (int i = 0; i < terms->count; i++)
+        types &= lt_schema_types(c->root, terms->items[i]);
+    next = lt_markup(grammar, "~", next);
+    lt_node_id close = lt_markup(grammar, c->tags->value_close, next), any = LT_DEAD;
+    for (const lt_value_opening *opening = c->tags->openings; opening->types; opening++) {
+        if (!(opening->types & types))
+            continue;
+        bool bare = opening->types == LT_TYPE_STRING;
+        lt_node_id value = rule_for(c, terms, (rule_kind){bare ? BARE_STRING : AS_JSON, opening->types});
+        any = lt_either(grammar, any,
+                        lt_markup(grammar, opening->text, lt_once(grammar, value, bare ? next : close)));
+    }
+    return any;
+}
+
 /* From the end of a key to the end of its member. `key` is NULL for one that is not declared. */
 static lt_node_id member_value(compiler *c, const object_shape *shape, const char *key, lt_node_id next) {
     lt_grammar *grammar = c->grammar;
     lt_terms own = {0};
-    for (int i = 0; i < shape->terms->count; i++) {
-        const json_object *schema = shape->terms->items[i];
-        json_object *declared = key ? lt_json_get(lt_json_get(schema, "properties"), key) : NULL;
-        add_new_term(c, &own, declared ? declared : lt_json_get(schema, "additionalProperties"));
-    }
-    if (!shape->tagged) {
-        lt_node_id value = lt_once(grammar, rule_for(c, &own, ANY_VALUE), next);
-        return lt_word(grammar, ":", lt_either(grammar, value, lt_word(grammar, " ", value)));
-    }
-    next = lt_markup(grammar, "~", next);
-    lt_node_id string = lt_once(grammar, rule_for(c, &own, BARE_STRING), next);
-    lt_node_id json =
-        lt_once(grammar, rule_for(c, &own, NO_STRING), lt_markup(grammar, c->tags->value_close, next));
-    string = lt_markup(grammar, c->tags->before_string, string);
-    return lt_either(grammar, string, lt_markup(grammar, c->tags->before_json, json));
+    for (int i = 0; i < shape->terms->count; i++)
+        add_new_term(c, &own, lt_member_schema(shape->terms->items[i], key));
+    if (shape->tagged)
+        return tagged_value(c, &own, next);
+    lt_node_id value = lt_once(grammar, rule_for(c, &own, ANY_VALUE), next);
+    return lt_word(grammar, ":", lt_either(grammar, value, lt_word(grammar, " ", value)));
 }
 
 static lt_node_id json_string(const compiler *c, const char *text, lt_node_id next) {
@@ -281,7 +286,7 @@ static lt_node_id string(const compiler *c, const lt_limits *limits, bool bare) 
     lt_grammar *grammar = c->grammar;
     lt_lengths lengths = limits->characters;
     if (bare && !limits->pattern && !lengths.least && lengths.most == LT_UNBOUNDED)
-        return lt_text_until(grammar, (lt_exit[2]){{strchr(c->tags->value_close, '<'), LT_RETURN}}, LT_DEAD);
+        return lt_text_until(grammar, (lt_exits){{{strchr(c->tags->value_close, '<'), LT_RETURN}}}, LT_DEAD);
     lt_spelling spelling = bare ? LT_BARE : LT_ESCAPED;
     lt_node_id close =
         bare ? lt_markup(grammar, c->tags->value_close, LT_RETURN) : lt_word(grammar, "\"", LT_RETURN);
@@ -294,9 +299,9 @@ static lt_node_id string(const compiler *c, const lt_limits *limits, bool bare) 
 /* The text belongs to the value. */
 static const char *spelling_of(const compiler *c, json_object *value, rule_kind kind) {
     const char *text = NULL;
-    if (kind == BARE_STRING)
+    if (kind.form == BARE_STRING)
         lt_json_as_string(value, "enum", &text, NULL, failure_of(c));
-    else if (kind == TAGGED_OBJECT)
+    else if (kind.form == TAGGED_OBJECT)
         (void)LT_GRAMMAR_FAIL(c->grammar, LATENS_UNSUPPORTED,
                               "'enum' and 'const' cannot list a call's arguments as a whole");
     else
@@ -323,7 +328,7 @@ static lt_node_id listed_values(compiler *c, const lt_terms *terms, const lt_lim
         if (!text || !LT_VEC_PUSH(&texts, text))
             (void)LT_GRAMMAR_FAIL_MEMORY(c->grammar);
     }
-    lt_node_id close = lt_markup(c->grammar, kind == BARE_STRING ? c->tags->value_close : "", LT_RETURN);
+    lt_node_id close = lt_markup(c->grammar, kind.form == BARE_STRING ? c->tags->value_close : "", LT_RETURN);
     lt_node_id any = lt_one_text(c->grammar, texts.items, texts.count, close);
     free(texts.items);
     return any;
@@ -333,16 +338,11 @@ static lt_node_id listed_values(compiler *c, const lt_terms *terms, const lt_lim
 
 /* For terms whose references and alternatives have all been taken. */
 static lt_node_id value(compiler *c, const lt_terms *terms, rule_kind kind) {
-    static const lt_type_set possible[] = {[ANY_VALUE] = LT_TYPE_ANY,
-                                           [ONLY_OBJECT] = LT_TYPE_OBJECT,
-                                           [TAGGED_OBJECT] = LT_TYPE_OBJECT,
-                                           [BARE_STRING] = LT_TYPE_STRING,
-                                           [NO_STRING] = LT_TYPE_ANY ^ LT_TYPE_STRING};
     lt_grammar *grammar = c->grammar;
     lt_limits limits;
     if (lt_read_limits(terms, &limits, failure_of(c)) != LATENS_OK)
         return LT_DEAD;
-    lt_type_set types = limits.types &= possible[kind];
+    lt_type_set types = limits.types &= kind.types;
     if (limits.is_listed)
         return listed_values(c, terms, &limits, kind);
     lt_node_id any = types & LT_TYPE_NULL ? lt_word(grammar, "null", LT_RETURN) : LT_DEAD;
@@ -354,11 +354,11 @@ static lt_node_id value(compiler *c, const lt_terms *terms, rule_kind kind) {
         any = lt_either(grammar, any,
                         lt_number(grammar, limits.least, limits.most, types & LT_TYPE_FRACTION, LT_RETURN));
     if (types & LT_TYPE_STRING)
-        any = lt_either(grammar, any, string(c, &limits, kind == BARE_STRING));
+        any = lt_either(grammar, any, string(c, &limits, kind.form == BARE_STRING));
     if (types & LT_TYPE_ARRAY)
         any = lt_either(grammar, any, array(c, terms, limits.items));
     if (types & LT_TYPE_OBJECT)
-        any = lt_either(grammar, any, object(c, terms, kind == TAGGED_OBJECT));
+        any = lt_either(grammar, any, object(c, terms, kind.form == TAGGED_OBJECT));
     return any;
 }
 
@@ -420,6 +420,6 @@ lt_node_id lt_schema_value(lt_grammar *grammar, json_object *schema, lt_node_id 
 
 lt_node_id lt_schema_arguments(lt_grammar *grammar, json_object *schema, const lt_call_format *format,
                                lt_node_id next) {
-    return compile((compiler){grammar, schema, format->tags}, format->tags ? TAGGED_OBJECT : ONLY_OBJECT,
-                   next);
+    rule_kind kind = {format->tags ? TAGGED_OBJECT : AS_JSON, LT_TYPE_OBJECT};
+    return compile((compiler){grammar, schema, format->tags}, kind, next);
 }

@@ -36,6 +36,9 @@ typedef struct lt_limits {
 /* Checks the keywords' types, and refuses those that would constrain the value and are not implemented. */
 latens_status lt_read_limits(const lt_terms *terms, lt_limits *limits, latens_error *error);
 
+/* Apart from the pattern and the listed values. */
+bool lt_keeps_limits(const lt_limits *limits, json_object *value);
+
 /* The values of a schema's `const` or else its `enum`. */
 size_t lt_listed_count(const json_object *schema);
 json_object *lt_listed_value(const json_object *schema, size_t index);
@@ -47,5 +50,8 @@ latens_status lt_check_listed(const lt_terms *terms, const lt_limits *limits, js
 /* Whether no value can satisfy two of the alternatives, as their types or their listed values show, or those
  * of a property that they require. */
 bool lt_are_exclusive(json_object *root, const json_object *alternatives);
+
+/* schema_check.c. Whether an object with these members, and perhaps more, can satisfy `schema`. */
+bool lt_schema_admits_members(json_object *schema, json_object *object);
 
 #endif

@@ -5,7 +5,7 @@
 #include <float.h>
 #include <math.h>
 
-enum { NUMBER = LT_TYPE_INTEGER | LT_TYPE_FRACTION, MAX_COMPARISONS = 1 << 20 };
+enum { MAX_COMPARISONS = 1 << 20 };
 
 static bool has(const json_object *schema, const char *keyword) {
     return json_object_object_get_ex(schema, keyword, NULL);
@@ -20,7 +20,7 @@ static latens_status refuse_unsupported(const json_object *schema, lt_type_set t
                        {"if", LT_TYPE_ANY},
                        {"$dynamicRef", LT_TYPE_ANY},
                        {"$recursiveRef", LT_TYPE_ANY},
-                       {"multipleOf", NUMBER},
+                       {"multipleOf", LT_TYPE_NUMBER},
                        {"uniqueItems", LT_TYPE_ARRAY, "false"},
                        {"contains", LT_TYPE_ARRAY},
                        {"minContains", LT_TYPE_ARRAY},
@@ -145,9 +145,9 @@ static bool is_within(lt_lengths lengths, size_t length) {
     return length >= (size_t)lengths.least && length <= (size_t)lengths.most;
 }
 
-static bool keeps_limits(const lt_limits *limits, json_object *value) {
+bool lt_keeps_limits(const lt_limits *limits, json_object *value) {
     lt_type_set type = lt_type_of(value) & limits->types;
-    if (type & NUMBER)
+    if (type & LT_TYPE_NUMBER)
         return json_object_get_double(value) >= limits->least &&
                json_object_get_double(value) <= limits->most;
     if (type == LT_TYPE_ARRAY)
@@ -166,7 +166,7 @@ latens_status lt_check_listed(const lt_terms *terms, const lt_limits *limits, js
     } unchecked[] = {{"pattern", LT_TYPE_STRING},    {"items", LT_TYPE_ARRAY},
                      {"prefixItems", LT_TYPE_ARRAY}, {"properties", LT_TYPE_OBJECT},
                      {"required", LT_TYPE_OBJECT},   {"additionalProperties", LT_TYPE_OBJECT}};
-    *allowed = keeps_limits(limits, value);
+    *allowed = lt_keeps_limits(limits, value);
     bool is_source = true; /* the first term that lists any is where the value is from */
     for (int i = 0; i < terms->count && *allowed; i++) {
         const json_object *schema = terms->items[i], *values = lt_json_get(schema, "enum");
@@ -199,7 +199,7 @@ static const json_object *resolved(const comparison *c, const json_object *schem
 
 /* 1 and 1.0 are the same value, so numbers count as one type, and other containers are not compared. */
 static bool surely_differ(json_object *a, json_object *b) {
-    if (lt_type_of(a) & NUMBER && lt_type_of(b) & NUMBER)
+    if (lt_type_of(a) & LT_TYPE_NUMBER && lt_type_of(b) & LT_TYPE_NUMBER)
         return json_object_get_double(a) != json_object_get_double(b);
     return lt_type_of(a) != lt_type_of(b) || (lt_type_of(a) < LT_TYPE_ARRAY && !json_object_equal(a, b));
 }
@@ -228,7 +228,7 @@ static bool differ_in_a_property(comparison *c, const json_object *a, const json
 static lt_type_set types_of(comparison *c, const json_object *schema) {
     lt_type_set types = lt_schema_types(c->root, schema);
     c->budget -= 16 + (int64_t)lt_listed_count(resolved(c, schema));
-    return types & NUMBER ? types | NUMBER : types;
+    return types & LT_TYPE_NUMBER ? types | LT_TYPE_NUMBER : types;
 }
 
 bool lt_are_exclusive(json_object *root, const json_object *alternatives) {

@@ -205,7 +205,7 @@ static lt_node_id special_byte(lt_grammar *grammar, lt_node_id next) {
 }
 
 lt_node_id lt_markup(lt_grammar *grammar, const char *markup, lt_node_id next) {
-    for (size_t i = strlen(markup); i-- > 0;) {
+    for (size_t i = markup ? strlen(markup) : 0; i-- > 0;) {
         if (markup[i] == '~') {
             next = lt_either(grammar, next, lt_word(grammar, "\n", next));
         } else if (markup[i] == '#') {
@@ -224,22 +224,30 @@ typedef struct marker_search {
     lt_node_id start, opened; /* with none of a marker seen, and with its '<' */
 } marker_search;
 
+static lt_node_id search_markers(const marker_search *s, lt_exits exits, size_t seen, lt_node_id here);
+
+/* Where the next byte of one of the markers leads. */
+static lt_node_id follow_marker(const marker_search *s, lt_exits exits, size_t which, size_t seen) {
+    const char *marker = exits.items[which].marker, *rest = marker + seen + 1;
+    if (!*rest || *rest == '<')
+        return lt_markup(s->grammar, rest, exits.items[which].next);
+    for (size_t i = 0; i < LT_COUNT(exits.items); i++)
+        if (exits.items[i].marker && exits.items[i].marker[seen] != marker[seen])
+            exits.items[i].marker = NULL;
+    return search_markers(s, exits, seen + 1, lt_declare(s->grammar));
+}
+
 /* Defines `here`, where the first `seen` bytes of each marker that is not NULL have come. */
-static lt_node_id search_markers(const marker_search *s, const lt_exit exits[2], size_t seen,
-                                 lt_node_id here) {
+static lt_node_id search_markers(const marker_search *s, lt_exits exits, size_t seen, lt_node_id here) {
     lt_grammar *grammar = s->grammar;
     lt_node_id targets[LT_SPECIAL_BYTE + 1], any = LT_DEAD;
     for (int byte = 0; byte < LT_SPECIAL_BYTE; byte++)
         targets[byte] = byte == '<' ? s->opened : s->start;
     targets[LT_SPECIAL_BYTE] = here;
-    for (int i = 0; seen && i < 2; i++) {
-        if (!exits[i].marker || targets[(uint8_t)exits[i].marker[seen]] != s->start)
-            continue;
-        const char *marker = exits[i].marker, *other = exits[1 - i].marker;
-        lt_exit left[2] = {exits[i],
-                           {other && other[seen] == marker[seen] ? other : NULL, exits[1 - i].next}};
-        targets[(uint8_t)marker[seen]] =
-            marker[seen + 1] ? search_markers(s, left, seen + 1, lt_declare(grammar)) : exits[i].next;
+    for (size_t i = 0; seen && i < LT_COUNT(exits.items); i++) {
+        const char *marker = exits.items[i].marker;
+        if (marker && targets[(uint8_t)marker[seen]] == s->start)
+            targets[(uint8_t)marker[seen]] = follow_marker(s, exits, i, seen);
     }
     for (int low = 0, high = 0; low <= LT_SPECIAL_BYTE; low = ++high) {
         while (high < LT_SPECIAL_BYTE && targets[high + 1] == targets[low])
@@ -251,7 +259,7 @@ static lt_node_id search_markers(const marker_search *s, const lt_exit exits[2],
     return lt_define(grammar, here, lt_either(grammar, any, s->otherwise));
 }
 
-lt_node_id lt_text_until(lt_grammar *grammar, const lt_exit exits[2], lt_node_id otherwise) {
+lt_node_id lt_text_until(lt_grammar *grammar, lt_exits exits, lt_node_id otherwise) {
     marker_search s = {grammar, otherwise, lt_declare(grammar)};
     s.opened = lt_declare(grammar);
     search_markers(&s, exits, 1, s.opened);

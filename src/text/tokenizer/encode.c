@@ -9,6 +9,8 @@ typedef struct encoder {
     const latens_tokenizer *tokenizer;
     lt_token_list tokens;
     size_t before_mark;
+    const size_t *breaks; /* those that have not been passed */
+    size_t break_count;
     ptrdiff_t word_mark; /* the mark, counted from the start of the text that is being split */
     lt_normalized normalized;
     LT_VEC(lt_span) normalized_plain;
@@ -52,6 +54,16 @@ static latens_status encode_words(encoder *job, const passage *whole, lt_span pa
 
 static latens_status encode_normalized(encoder *job, passage *whole, lt_span part);
 
+static latens_status encode_around_breaks(encoder *job, passage *whole, lt_span part) {
+    for (; job->break_count && *job->breaks < part.end; job->breaks++, job->break_count--) {
+        if (*job->breaks <= part.start)
+            continue;
+        LT_TRY(encode_normalized(job, whole, (lt_span){part.start, *job->breaks}));
+        part.start = *job->breaks;
+    }
+    return encode_normalized(job, whole, part);
+}
+
 /* Emits the added tokens of one kind, and hands the text between them to the next stage. */
 static latens_status encode_around_added(encoder *job, passage *whole, bool normalized) {
     lt_added_search search = {.added = &job->tokenizer->added,
@@ -65,7 +77,8 @@ static latens_status encode_around_added(encoder *job, passage *whole, bool norm
         const lt_added_token *token = lt_added_search_next(&search, &span);
         lt_span between = {done, token ? span.start : whole->length};
         if (between.start < between.end)
-            LT_TRY(normalized ? encode_words(job, whole, between) : encode_normalized(job, whole, between));
+            LT_TRY(normalized ? encode_words(job, whole, between)
+                              : encode_around_breaks(job, whole, between));
         if (!token)
             return LATENS_OK;
         if (!LT_VEC_PUSH(&job->tokens, token->id))
@@ -127,7 +140,10 @@ static latens_status encode(encoder *job, passage *whole, bool add_special) {
 latens_status lt_tokenizer_encode(const latens_tokenizer *tokenizer, const char *text, size_t length,
                                   const lt_encode_options *options, lt_encoding *encoding,
                                   latens_error *error) {
-    encoder job = {.tokenizer = tokenizer, .error = error};
+    encoder job = {.tokenizer = tokenizer,
+                   .breaks = options->breaks,
+                   .break_count = options->break_count,
+                   .error = error};
     passage whole = {text, length, (ptrdiff_t)LT_MIN(options->mark, length), options->plain,
                      options->plain_count};
     latens_status status = encode(&job, &whole, options->flags & LATENS_ADD_SPECIAL_TOKENS);
