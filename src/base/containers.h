@@ -47,6 +47,9 @@ void lt_buffer_truncate(lt_buffer *buffer, size_t length);
 void lt_buffer_drop_front(lt_buffer *buffer, size_t length);
 void lt_buffer_free(lt_buffer *buffer);
 
+/* `words` has bars between them. */
+bool lt_is_one_of(const char *value, const char *words);
+
 /* Many allocations with one lifetime. */
 typedef struct lt_arena {
     struct lt_arena_block *blocks;

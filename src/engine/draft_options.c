@@ -29,21 +29,30 @@ static latens_status read_either(const json_object *config, const char *key, con
     return LATENS_OK;
 }
 
+static lt_draft_method method_called(const char *name) {
+    static const char *const names[] = {[LT_DRAFT_MTP] = "mtp|deepseek_mtp|glm4_moe_mtp|glm4_moe_lite_mtp",
+                                        [LT_DRAFT_MODEL] = "draft_model",
+                                        [LT_DRAFT_NGRAM] = "ngram",
+                                        [LT_DRAFT_DSPARK] = "dspark"};
+    for (size_t method = LT_DRAFT_MTP; method < LT_COUNT(names); method++)
+        if (lt_is_one_of(name, names[method]))
+            return (lt_draft_method)method;
+    return LT_DRAFT_NONE;
+}
+
 static latens_status read_method(const json_object *config, lt_draft_options *draft, latens_error *error) {
     const char *model = NULL;
     LT_TRY(lt_json_get_string(config, "model", &model, NULL, error));
     const char *method = !model ? "" : strcmp(model, "ngram") == 0 ? "ngram" : "draft_model";
     LT_TRY(lt_json_get_string(config, "method", &method, NULL, error));
-    draft->method = lt_is_one_of(method, "mtp|deepseek_mtp|glm4_moe_mtp|glm4_moe_lite_mtp") ? LT_DRAFT_MTP
-                    : strcmp(method, "draft_model") == 0                                    ? LT_DRAFT_MODEL
-                    : strcmp(method, "ngram") == 0                                          ? LT_DRAFT_NGRAM
-                                                                                            : LT_DRAFT_NONE;
+    draft->method = method_called(method);
+    draft->drafting.taps = draft->method == LT_DRAFT_DSPARK;
     if (draft->method == LT_DRAFT_NONE)
         return LT_FAIL(error, *method ? LATENS_UNSUPPORTED : LATENS_INVALID,
-                       "'method' must be mtp, draft_model or ngram, not '%.80s'", method);
+                       "'method' must be mtp, dspark, draft_model or ngram, not '%.80s'", method);
     if (draft->method == LT_DRAFT_MTP && model)
         return LT_FAIL(error, LATENS_UNSUPPORTED, "mtp uses the checkpoint's own layer; leave 'model' out");
-    if (draft->method != LT_DRAFT_MODEL)
+    if (draft->method != LT_DRAFT_MODEL && draft->method != LT_DRAFT_DSPARK)
         return LATENS_OK;
     LT_TRY(lt_json_require(config, "model", error));
     draft->model = model ? strdup(model) : NULL;

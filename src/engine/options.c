@@ -1,6 +1,7 @@
 /* The one table of the engine's options. It drives parsing, defaults, help and docs/cli.md. */
 #include "engine/options.h"
 
+#include "base/containers.h"
 #include "base/json.h"
 #include "base/util.h"
 
@@ -358,7 +359,7 @@ static const option OPTIONS[] = {
      AT(layout.whole_experts)},
 
     {{"speculative-config", "sc", "JSON", NULL, "Drafting",
-      "Guess several tokens a step, with `method` mtp, draft_model or ngram."},
+      "Guess several tokens a step, with `method` mtp, dspark, draft_model or ngram."},
      .set = set_drafting},
 
     {{"kv-offloading-size", NULL, "GIB", "0", "Pool",

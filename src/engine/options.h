@@ -9,7 +9,13 @@
 
 typedef enum lt_device_choice { LT_CHOOSE_ANY_DEVICE, LT_CHOOSE_CPU, LT_CHOOSE_CUDA } lt_device_choice;
 
-typedef enum lt_draft_method { LT_DRAFT_NONE, LT_DRAFT_MTP, LT_DRAFT_MODEL, LT_DRAFT_NGRAM } lt_draft_method;
+typedef enum lt_draft_method {
+    LT_DRAFT_NONE,
+    LT_DRAFT_MTP,
+    LT_DRAFT_MODEL,
+    LT_DRAFT_NGRAM,
+    LT_DRAFT_DSPARK
+} lt_draft_method;
 
 typedef struct lt_draft_options {
     lt_draft_method method;

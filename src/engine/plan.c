@@ -3,6 +3,7 @@
 #include "checkpoint/config.h"
 #include "engine/runner.h"
 #include "engine/scheduler.h"
+#include "model/drafter.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -88,13 +89,7 @@ static uint64_t weight_bytes(const lt_blueprint *blueprint) {
 static uint64_t step_bytes(const lt_blueprint *blueprint) {
     const lt_model *model = blueprint->model, *drafter = blueprint->drafter;
     uint64_t bytes = model->weight_bytes - model->sparse_bytes;
-    if (!drafter)
-        return bytes;
-    bool shares_head = drafter->settings.role == LT_MTP_LAYER && !drafter->own_head &&
-                       lt_layout_is_last_stage(blueprint->layout);
-    uint64_t pass = drafter->weight_bytes - drafter->sparse_bytes +
-                    (shares_head ? lt_weight_bytes(model->head) + lt_scale_bytes(model->head) : 0);
-    return bytes + pass * (uint64_t)model->settings.drafting.tokens;
+    return bytes + (drafter ? lt_draft_step_bytes(drafter) : 0);
 }
 
 static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, int64_t pages) {
@@ -273,10 +268,10 @@ static latens_status describe(lt_blueprint *b, const latens_options *options, la
     b->drafter = NULL;
     LT_TRY(
         lt_model_describe(b->files.config, b->files.weights, settings, &options->observer, &b->model, error));
-    if (draft->method != LT_DRAFT_MTP && draft->method != LT_DRAFT_MODEL)
+    if (draft->method == LT_DRAFT_NONE || draft->method == LT_DRAFT_NGRAM)
         return LATENS_OK;
     const lt_checkpoint_files *files = draft->model ? &b->draft_files : &b->files;
-    settings.role = draft->model ? LT_OWN_DRAFTER : LT_MTP_LAYER;
+    settings.role = draft->drafting.taps ? LT_DSPARK : draft->model ? LT_OWN_DRAFTER : LT_MTP_LAYER;
     settings.drafts_for = b->model;
     settings.quantization = draft->model ? LT_UNQUANTIZED : settings.quantization;
     settings.cache_format = draft->has_cache_format ? draft->cache_format : settings.cache_format;
@@ -295,6 +290,8 @@ lt_drafter_traits lt_blueprint_drafter(const lt_blueprint *blueprint, const late
         return (lt_drafter_traits){0};
     if (drafter->settings.role == LT_MTP_LAYER)
         return (lt_drafter_traits){.repeats_token = drafter->hidden_entry < 0};
+    if (drafter->settings.role == LT_DSPARK)
+        return (lt_drafter_traits){.spare_rows = !drafter->spec.dspark.anchor_guesses};
     size_t first = blueprint->model->registry.entries.count;
     return (lt_drafter_traits){.has_states = lt_registry_has_states(&drafter->registry, first)};
 }

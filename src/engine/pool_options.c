@@ -1,6 +1,7 @@
 /* The flags of the pool. */
 #include "engine/options.h"
 
+#include "base/containers.h"
 #include "base/json.h"
 
 static latens_status read_role(const json_object *config, const latens_observer *observer, lt_pool_role *role,

@@ -32,6 +32,7 @@ static uint64_t fingerprint(const lt_rank *rank) {
                                settings->drafting.tokens,
                                settings->drafting.at_random,
                                settings->drafting.by_block,
+                               settings->drafting.taps,
                                settings->max_tokens,
                                settings->max_sequences,
                                b->limits.max_length,

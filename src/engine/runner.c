@@ -14,7 +14,7 @@ enum {
 /* The workspace, as offsets into one allocation. */
 typedef struct workspace_layout {
     size_t scratch, inputs, result, changes, page_tables, slot_pages, settings, counts, latest;
-    size_t counting, hidden_states, draft_masses, masks, bytes;
+    size_t counting, hidden_states, draft_masses, context, masks, bytes;
 } workspace_layout;
 
 typedef struct lane {
@@ -96,6 +96,8 @@ static workspace_layout lay_out_workspace(const lt_model *model, const lt_model 
     at.counting = append(&at.bytes, (size_t)counting_length(limits), sizeof(int32_t));
     at.hidden_states = append(&at.bytes, seats * (size_t)hidden_slots(drafter), hidden_slot_bytes(model));
     at.draft_masses = append(&at.bytes, 1, lt_rows_bytes(random_guesses, model->vocab, LT_F32));
+    at.context = append(&at.bytes, model->settings.drafting.taps,
+                        lt_rows_bytes(limits->tokens, model->spec.hidden, LT_F32));
     return at;
 }
 
@@ -154,6 +156,9 @@ static void bind_workspace(lt_runner *runner) {
                                        .results = result->draws,
                                        .masks = in_workspace(runner, at->masks)};
     forward->experts_read = &result->experts_read;
+    if (forward->dspark)
+        forward->context =
+            (lt_rows){in_workspace(runner, at->context), LT_F32, lt_round_up(runner->model->spec.hidden, 8)};
 }
 
 static latens_status choose_backend(const lt_runner *runner, const lt_model *model, const char *name,
@@ -228,7 +233,8 @@ latens_status lt_runner_create(lt_device *device, lt_groups groups, const lt_mod
                                   .peers = groups.context},
                     .registry = &(drafter ? drafter : model)->registry,
                     .geometry = *geometry,
-                    .page_count = limits->pages},
+                    .page_count = limits->pages,
+                    .dspark = drafter && drafter->settings.role == LT_DSPARK ? &drafter->dspark : NULL},
     };
     latens_status status = set_up(*runner, options, error);
     if (status != LATENS_OK) {

@@ -24,6 +24,7 @@ typedef struct lt_drafter_traits {
     bool has_states;
     /* It is fed hidden vectors, and no checkpoint keeps them. A hit's last token is then computed again. */
     bool repeats_token;
+    int spare_rows; /* that it writes past a sequence's end, beyond one for each guess */
 } lt_drafter_traits;
 
 typedef struct lt_scheduler_config {

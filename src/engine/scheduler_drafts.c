@@ -27,7 +27,8 @@ int32_t lt_request_take_guesses(lt_scheduler *scheduler, lt_request *request, in
 }
 
 int32_t lt_request_reserve_for_drafter(lt_scheduler *scheduler, lt_request *request, int32_t end) {
-    int32_t limit = LT_MIN(end + scheduler->limits.drafts, request->final_length);
+    int32_t limit =
+        LT_MIN(end + scheduler->limits.drafts + scheduler->drafter.spare_rows, request->final_length);
     bool reserved =
         drafts_on_device(scheduler) && lt_lease_reserve_trials(&scheduler->cache, &request->lease, limit,
                                                                request->guesses + scratch_slots(scheduler));

@@ -1,8 +1,9 @@
 /* Running a model, and the scratch that it takes. */
-#include "model/blocks/block.h"
+#include "model/dspark.h"
 
-/* Draws whose logits exist at once. Scoring a prompt has a draw for every token. */
-static int draws_at_once(const lt_model_settings *settings) {
+/* Scoring a prompt has a draw for every token. */
+int lt_logits_at_once(const lt_model *model) {
+    const lt_model_settings *settings = &model->settings;
     return LT_MIN(settings->target.kind == LT_DEVICE_CUDA ? 256 : 64, settings->max_tokens);
 }
 
@@ -30,8 +31,7 @@ static bool checks_random_guesses(const lt_model *model) {
 
 static size_t head_scratch(const lt_model *model) {
     lt_target target = model->settings.target;
-    int draws = draws_at_once(&model->settings), ranks = model->settings.layout.tensor,
-        hidden = model->spec.hidden;
+    int draws = lt_logits_at_once(model), ranks = model->settings.layout.tensor, hidden = model->spec.hidden;
     size_t parts = ranks > 1 ? (size_t)(1 + ranks) * lt_rows_bytes(draws, vocab_part(model), LT_F32) : 0;
     size_t masses = checks_random_guesses(model) ? lt_rows_bytes(draws, model->vocab, LT_F32) : 0;
     return masses + lt_rows_bytes(draws, hidden, target.dtype) +
@@ -44,7 +44,7 @@ size_t lt_model_run_scratch(const lt_model *model) {
     const lt_model_spec *spec = &model->spec;
     lt_target target = model->settings.target;
     int tokens = model->settings.max_tokens;
-    size_t most = head_scratch(model);
+    size_t most = LT_MAX(head_scratch(model), lt_tap_scratch(model));
     for (int i = 0; i < model->block_count; i++) {
         size_t bytes = model->blocks[i]->scratch_bytes;
         for (int a = 0; a < LT_MAX_ACTIVATIONS; a++)
@@ -58,14 +58,14 @@ size_t lt_model_run_scratch(const lt_model *model) {
     return most;
 }
 
-static void run_block(const lt_block *block, const lt_forward *forward, lt_exec exec) {
+static void run_block(const lt_block *block, lt_block_run *run, const lt_forward *forward, lt_exec exec) {
     lt_rows activations[LT_MAX_ACTIVATIONS];
     for (int i = 0; i < LT_MAX_ACTIVATIONS; i++)
         activations[i] =
             lt_take_rows(&exec, forward->tokens, block->widths[i], forward->attention.limits.target.dtype);
     if (forward->restored && block->caches_end)
         exec.device->ops->await(exec.device, forward->restored[block->caches_end - 1]);
-    block->run(block, forward, exec, activations);
+    run(block, forward, exec, activations);
 }
 
 static void compute_logits(const lt_model *model, const lt_forward *forward, lt_exec exec, int count,
@@ -87,6 +87,13 @@ static void compute_logits(const lt_model *model, const lt_forward *forward, lt_
                                                        .to = {logits.data, run, logits.stride * size}});
 }
 
+lt_rows lt_model_logits(const lt_model *model, const lt_forward *forward, lt_exec *exec, int count,
+                        lt_rows hidden) {
+    lt_rows logits = lt_take_rows(exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
+    compute_logits(model, forward, *exec, count, hidden, logits);
+    return logits;
+}
+
 /* Draws `first` to `first + count - 1`. */
 static void run_head(const lt_model *model, const lt_forward *forward, lt_exec exec, int first, int count) {
     const lt_model_spec *spec = &model->spec;
@@ -96,15 +103,13 @@ static void run_head(const lt_model *model, const lt_forward *forward, lt_exec e
     sample.count = count;
     sample.draws += first;
     sample.results += first;
-    sample.logits = lt_take_rows(&exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
-
     if (checks_random_guesses(model))
         sample.masses = lt_take_rows(&exec, count, spec->vocab, LT_F32);
 
     forward->kernels->rms_norm(exec,
                                &(lt_rms_norm_args){count, spec->hidden, forward->input,
                                                    forward->draw_tokens + first, model->final_norm, hidden});
-    compute_logits(model, forward, exec, count, hidden, sample.logits);
+    sample.logits = lt_model_logits(model, forward, &exec, count, hidden);
     forward->kernels->sample(exec, &sample);
     lt_drafting drafting = model->settings.drafting;
     if (forward->host_draws)
@@ -115,7 +120,7 @@ static void run_head(const lt_model *model, const lt_forward *forward, lt_exec e
 /* A run of guesses stays in one piece. */
 static void run_heads(const lt_model *model, const lt_forward *forward, lt_exec exec) {
     for (int first = 0, end; first < forward->sample.count; first = end) {
-        end = LT_MIN(first + draws_at_once(&model->settings), forward->sample.count);
+        end = LT_MIN(first + lt_logits_at_once(model), forward->sample.count);
         if (forward->host_draws && end < forward->sample.count)
             end -= forward->host_draws[end].guessed;
         run_head(model, forward, exec, first, end - first);
@@ -130,6 +135,15 @@ static bool needs_selection(const lt_model *model, int stage) {
     return !model->spec.indexed[layer];
 }
 
+static void pass_rows(const lt_forward *forward, lt_rows rows, int peer) {
+    lt_group *group = forward->groups.pipeline;
+    size_t bytes = (size_t)(forward->tokens * rows.stride) * sizeof(float);
+    if (bytes && peer > group->rank)
+        group->ops->send(group, peer, rows.data, bytes);
+    else if (bytes)
+        group->ops->receive(group, peer, rows.data, bytes);
+}
+
 /* Takes over from the stage before, or hands over to the next. Slots mean the same on both. */
 static void pass_between_stages(const lt_model *model, const lt_forward *forward, const lt_rows *lasting,
                                 int peer) {
@@ -137,23 +151,40 @@ static void pass_between_stages(const lt_model *model, const lt_forward *forward
     bool with_selection = needs_selection(model, LT_MAX(peer, group->rank));
     for (int i = 0; i < LASTING; i++) {
         bool passed = i == SLOTS || i == SLOT_COUNTS ? with_selection : i != ROTATIONS && i != BLOCK_INPUT;
-        size_t bytes = passed ? (size_t)(forward->tokens * lasting[i].stride) * sizeof(float) : 0;
-        if (bytes && peer > group->rank)
-            group->ops->send(group, peer, lasting[i].data, bytes);
-        else if (bytes)
-            group->ops->receive(group, peer, lasting[i].data, bytes);
+        if (passed)
+            pass_rows(forward, lasting[i], peer);
     }
+    pass_rows(forward, forward->context, peer);
 }
 
 static void embed(const lt_model *model, const lt_forward *forward, lt_exec exec) {
+    if (forward->dspark)
+        exec.device->ops->fill(exec.device, forward->context.data, 0,
+                               (size_t)(forward->tokens * forward->context.stride) * sizeof(float));
     forward->kernels->embed(exec,
                             &(lt_embed_args){forward->tokens, forward->ids, forward->sample.latest,
                                              model->embedding, forward->residual, model->own_vocab.first});
     lt_sum_residuals(forward);
 }
 
-void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
+static void find_rotations(const lt_model *model, const lt_forward *forward, lt_exec exec, float *rotations) {
     const lt_rope_spec *rope = &model->spec.rope;
+    if (rope->dim)
+        forward->kernels->rotations(exec,
+                                    &(lt_rotations_args){forward->tokens, rope->dim / 2, forward->positions,
+                                                         model->frequencies, rope->scale, rotations});
+}
+
+void lt_model_store_rows(const lt_model *model, lt_exec exec, lt_forward forward) {
+    float *rotations = lt_take_rows(&exec, forward.tokens, model->spec.rope.dim, LT_F32).data;
+    forward.attention.rotations = rotations;
+    find_rotations(model, &forward, exec, rotations);
+    for (int i = 0; i < model->block_count; i++)
+        if (model->blocks[i]->store)
+            run_block(model->blocks[i], model->blocks[i]->store, &forward, exec);
+}
+
+void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     int widths[LASTING];
     lt_rows lasting[LASTING];
     lasting_widths(&model->spec, widths);
@@ -174,16 +205,15 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
         embed(model, &forward, exec);
     else
         pass_between_stages(model, &forward, lasting, stage - 1);
-    if (rope->dim)
-        forward.kernels->rotations(exec, &(lt_rotations_args){forward.tokens, rope->dim / 2,
-                                                              forward.positions, model->frequencies,
-                                                              rope->scale, lasting[ROTATIONS].data});
+    find_rotations(model, &forward, exec, lasting[ROTATIONS].data);
     bool caches_only = forward.caches_only;
     int count = caches_only ? model->caching_blocks : model->block_count;
     for (int i = 0; i < count; i++) {
         forward.caches_only = caches_only && i == count - 1;
-        run_block(model->blocks[i], &forward, exec);
+        lt_tap(&forward, exec, i);
+        run_block(model->blocks[i], model->blocks[i]->run, &forward, exec);
     }
+    lt_tap(&forward, exec, count);
     if (caches_only)
         return;
     if (!lt_layout_is_last_stage(model->settings.layout)) {

@@ -1,10 +1,11 @@
 /* Describing and loading a model. */
-#include "model/blocks/block.h"
+#include "model/dspark.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-static const char MTP_EMBEDDING[] = "embed_tokens.weight", MTP_HEAD[] = "shared_head.head.weight";
+static const char DRAFT_EMBEDDING[] = "embed_tokens.weight", MTP_HEAD[] = "shared_head.head.weight",
+                  HEAD[] = "lm_head.weight";
 
 static void forget_blocks(lt_model *model) {
     lt_arena_free(&model->arena);
@@ -20,31 +21,43 @@ static lt_matrix_request vocab_table(const lt_model *model, bool is_head) {
                                is_head ? LT_INT8_OR_WIDER : LT_AT_LEAST_BF16};
 }
 
-/* An MTP layer's embedding or head. Checkpoints repeat the target's, which is then shared. */
-static lt_weight load_mtp_table(const lt_builder *builder, bool own, const char *name, lt_weight targets) {
+/* An embedding or a head of an MTP layer or a DSpark drafter. Checkpoints repeat the target's, which is then
+ * shared. */
+static lt_weight load_draft_table(const lt_builder *builder, bool own, const char *name, lt_weight targets) {
     lt_loader_skip(builder->loader, "%s", name);
-    return own ? lt_load_matrix(builder->loader, vocab_table(builder->model, name == MTP_HEAD), "%s", name)
+    return own ? lt_load_matrix(builder->loader, vocab_table(builder->model, name != DRAFT_EMBEDDING), "%s",
+                                name)
                : targets;
 }
 
 static void add_mtp_ends(const lt_builder *builder, const lt_model *target) {
     lt_model *model = builder->model;
     bool has_embedding = model->settings.layout.stages == 1 || builder->spec->tied_embeddings;
-    model->embedding = load_mtp_table(builder, model->own_embedding, MTP_EMBEDDING,
-                                      has_embedding ? target->embedding : model->embedding);
-    model->head = load_mtp_table(builder, model->own_head, MTP_HEAD, target->head);
+    model->embedding = load_draft_table(builder, model->own_embedding, DRAFT_EMBEDDING,
+                                        has_embedding ? target->embedding : model->embedding);
+    model->head = load_draft_table(builder, model->own_head, MTP_HEAD, target->head);
     model->sparse_bytes += model->own_embedding ? lt_weight_bytes(model->embedding) : 0;
     model->final_norm =
         lt_load_norm(builder->loader, builder->spec->hidden, builder->spec->epsilon, "shared_head.norm");
     lt_add_mtp_front(builder);
 }
 
+static void add_dspark_ends(const lt_builder *builder) {
+    lt_model *model = builder->model;
+    const lt_model *target = model->settings.drafts_for;
+    model->embedding = load_draft_table(builder, model->own_embedding, DRAFT_EMBEDDING, target->embedding);
+    model->head = load_draft_table(builder, model->own_head, HEAD, target->head);
+    model->sparse_bytes += model->own_embedding ? lt_weight_bytes(model->embedding) : 0;
+    lt_add_dspark_ends(builder);
+}
+
 static void add_layer(const lt_builder *builder) {
     static void (*const add_mixer[])(const lt_builder *) = {
         [LT_MIXER_GQA] = lt_add_gqa, [LT_MIXER_MLA] = lt_add_mla, [LT_MIXER_KDA] = lt_add_kda};
     lt_loader *loader = builder->loader;
-    snprintf(loader->prefix, sizeof loader->prefix, "model.layers.%d.", builder->layer);
     const lt_model_settings *settings = &builder->model->settings;
+    snprintf(loader->prefix, sizeof loader->prefix, "%slayers.%d.",
+             settings->role == LT_DSPARK ? "" : "model.", builder->layer);
     if (settings->drafts_for && settings->role == LT_MTP_LAYER)
         add_mtp_ends(builder, settings->drafts_for);
     lt_add_stream_mixer(builder, "hc_attn_layer.hc_pre.hc", true);
@@ -69,7 +82,8 @@ static void add_head(const lt_builder *builder) {
     const lt_model_spec *spec = builder->spec;
     lt_add_stream_mixer(builder, "model.hc_head.hc_head", false);
     model->final_norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "model.norm");
-    if (spec->tied_embeddings && model->settings.layout.stages > 1)
+    bool lends_embedding = model->settings.role == LT_TARGET && model->settings.drafting.taps;
+    if ((spec->tied_embeddings || lends_embedding) && model->settings.layout.stages > 1)
         add_embedding(builder);
     lt_loader_skip(builder->loader, "lm_head.weight");
     model->head = spec->tied_embeddings
@@ -79,6 +93,7 @@ static void add_head(const lt_builder *builder) {
 
 /* A part of another stage is checked and registers its caches, but leaves no weights and no blocks. */
 static void add_part(lt_model *model, lt_loader *loader, int layer, void (*add)(const lt_builder *)) {
+    model->first_blocks[layer] = model->block_count;
     if (lt_model_stage_of(model, layer) == lt_layout_stage(model->settings.layout)) {
         add(&(lt_builder){model, &model->spec, loader, layer});
         return;
@@ -113,13 +128,16 @@ static latens_status build(lt_model *model, lt_loader *loader, latens_error *err
             return LT_FAIL_MEMORY(error);
     model->hidden_entry = -1;
 
-    bool is_mtp = model->settings.role == LT_MTP_LAYER;
-    if (!is_mtp || (model->settings.layout.stages > 1 && !model->own_embedding && !spec->tied_embeddings))
+    bool is_mtp = model->settings.role == LT_MTP_LAYER, is_dspark = model->settings.role == LT_DSPARK;
+    if (is_dspark)
+        lt_add_taps(&(lt_builder){model, spec, loader});
+    else if (!is_mtp ||
+             (model->settings.layout.stages > 1 && !model->own_embedding && !spec->tied_embeddings))
         add_part(model, loader, 0, add_embedding);
     for (int layer = is_mtp ? spec->layers - 1 : 0; layer < spec->layers && lt_loader_ok(loader); layer++)
         add_part(model, loader, layer, add_layer);
     if (!is_mtp)
-        add_part(model, loader, spec->layers, add_head);
+        add_part(model, loader, spec->layers, is_dspark ? add_dspark_ends : add_head);
     model->frequencies = lt_load_values(loader, spec->rope.frequencies, spec->rope.dim / 2);
     if (!lt_loader_ok(loader) && error)
         *error = loader->failure;
@@ -182,27 +200,33 @@ static latens_status check_all_used(const lt_model *model, const lt_loader *load
     return LATENS_OK;
 }
 
-/* Whether the MTP layer has this tensor, and it is not the target's over again. */
-static bool has_own(const lt_weights *weights, int layer, const char *name, const char *targets_name) {
+/* Whether the drafter has this tensor, and it is not the target's over again. */
+static bool has_own(const lt_model *drafter, const char *prefix, const char *name, const char *targets_name) {
+    const lt_weights *weights = drafter->weights, *targets_weights = drafter->settings.drafts_for->weights;
     char full[96];
     lt_stored_tensor own, targets;
-    snprintf(full, sizeof full, "model.layers.%d.%s", layer, name);
+    snprintf(full, sizeof full, "%s%s", prefix, name);
     if (!weights || lt_weights_find(weights, full, &own, NULL) != LATENS_OK)
         return false;
-    if (!targets_name || lt_weights_find(weights, targets_name, &targets, NULL) != LATENS_OK ||
+    if (!targets_name || lt_weights_find(targets_weights, targets_name, &targets, NULL) != LATENS_OK ||
         own.bytes != targets.bytes)
         return true;
     bool differs = memcmp(own.data, targets.data, own.bytes) != 0;
     lt_weights_evict(weights, &own);
-    lt_weights_evict(weights, &targets);
+    lt_weights_evict(targets_weights, &targets);
     return differs;
+}
+
+static void find_own_tables(lt_model *drafter, const char *prefix, const char *head) {
+    static const char embedding[] = "model.embed_tokens.weight";
+    bool tied = drafter->settings.drafts_for->spec.tied_embeddings;
+    drafter->own_embedding = has_own(drafter, prefix, DRAFT_EMBEDDING, embedding);
+    drafter->own_head = has_own(drafter, prefix, head, tied ? embedding : HEAD);
 }
 
 /* Makes the spec that of a model whose last layer is the first MTP layer, which is of the full-attention
  * kind. */
-static latens_status become_mtp(lt_model *model, const lt_weights *weights, const latens_observer *observer,
-                                latens_error *error) {
-    static const char embedding[] = "model.embed_tokens.weight";
+static latens_status become_mtp(lt_model *model, const latens_observer *observer, latens_error *error) {
     lt_model_spec *spec = &model->spec;
     if (!spec->mtp_layers)
         return LT_FAIL(error, LATENS_INVALID,
@@ -214,17 +238,27 @@ static latens_status become_mtp(lt_model *model, const lt_weights *weights, cons
     if (spec->mtp_layers > 1)
         lt_log(observer, LATENS_LOG_INFO, "drafting with the first of the %d MTP layers", spec->mtp_layers);
     int layer = spec->layers++;
+    char prefix[32];
+    snprintf(prefix, sizeof prefix, "model.layers.%d.", layer);
     spec->mixers[layer] = spec->mla.heads ? LT_MIXER_MLA : LT_MIXER_GQA;
     spec->indexed[layer] = spec->indexer.k > 0;
-    spec->routed[layer] = spec->experts.count && !has_own(weights, layer, "mlp.gate_proj.weight", NULL) &&
-                          !has_own(weights, layer, "mlp.gate_proj.weight_packed", NULL);
-    model->own_embedding = has_own(weights, layer, MTP_EMBEDDING, embedding);
-    model->own_head = has_own(weights, layer, MTP_HEAD, spec->tied_embeddings ? embedding : "lm_head.weight");
+    spec->routed[layer] = spec->experts.count && !has_own(model, prefix, "mlp.gate_proj.weight", NULL) &&
+                          !has_own(model, prefix, "mlp.gate_proj.weight_packed", NULL);
+    find_own_tables(model, prefix, MTP_HEAD);
     return LATENS_OK;
 }
 
-static latens_status become_drafter(lt_model *model, const lt_weights *weights,
-                                    const latens_observer *observer, latens_error *error) {
+/* Its pass has a block for every sequence, which can be more tokens than a step has. */
+static latens_status become_dspark(lt_model *model, latens_error *error) {
+    lt_model_settings *settings = &model->settings;
+    LT_TRY(lt_dspark_check(model, error));
+    settings->max_tokens =
+        LT_MAX(settings->max_tokens, settings->max_sequences * lt_dspark_block_length(model));
+    find_own_tables(model, "", HEAD);
+    return LATENS_OK;
+}
+
+static latens_status become_drafter(lt_model *model, const latens_observer *observer, latens_error *error) {
     const lt_model *target = model->settings.drafts_for;
     model->spec.max_length = target->spec.max_length; /* past its own, it only guesses badly */
     model->settings.layout.whole_experts &= model->spec.experts.count > 0;
@@ -232,7 +266,9 @@ static latens_status become_drafter(lt_model *model, const lt_weights *weights,
         return LT_FAIL(error, LATENS_INVALID,
                        "its vocabulary has %d tokens and the target's %d; they must be the same",
                        model->spec.vocab, target->vocab);
-    return model->settings.role == LT_MTP_LAYER ? become_mtp(model, weights, observer, error) : LATENS_OK;
+    if (model->settings.role == LT_DSPARK)
+        return become_dspark(model, error);
+    return model->settings.role == LT_MTP_LAYER ? become_mtp(model, observer, error) : LATENS_OK;
 }
 
 static void warn_of_wide_matrices(const lt_model *model, const lt_loader *loader,
@@ -256,10 +292,11 @@ static void warn_of_wide_matrices(const lt_model *model, const lt_loader *loader
 
 static latens_status describe(lt_model *model, const json_object *config, lt_loader *loader,
                               const latens_observer *observer, latens_error *error) {
-    LT_TRY(lt_model_spec_read(config, &model->spec, error));
+    bool is_dspark = model->settings.role == LT_DSPARK;
+    LT_TRY((is_dspark ? lt_dspark_spec_read : lt_model_spec_read)(config, &model->spec, error));
     LT_TRY(lt_stored_format_read(config, &model->format, error));
     if (model->settings.role != LT_TARGET)
-        LT_TRY(become_drafter(model, loader->weights, observer, error));
+        LT_TRY(become_drafter(model, observer, error));
     model->model_type = model->spec.model_type;
     model->vocab = model->spec.vocab;
     model->max_length = model->spec.max_length;
@@ -292,6 +329,7 @@ latens_status lt_model_describe(const json_object *config, const lt_weights *wei
         status = LT_FAIL_MEMORY(error);
     } else {
         (*model)->settings = settings;
+        (*model)->weights = weights;
         status = describe(*model, config, &loader, observer, error);
     }
     free(loader.used);

@@ -7,7 +7,7 @@
 #include "model/loader.h"
 #include "model/spec.h"
 
-typedef enum lt_model_role { LT_TARGET, LT_OWN_DRAFTER, LT_MTP_LAYER } lt_model_role;
+typedef enum lt_model_role { LT_TARGET, LT_OWN_DRAFTER, LT_MTP_LAYER, LT_DSPARK } lt_model_role;
 
 typedef struct lt_model_settings {
     lt_target target;
@@ -22,6 +22,21 @@ typedef struct lt_model_settings {
      */
     const struct lt_model *drafts_for;
 } lt_model_settings;
+
+/* Where a DSpark drafter reads its target, and this rank's columns of the projection. */
+typedef struct lt_tap_point {
+    int block; /* before which of the target's */
+    lt_norm norm;
+    lt_weight weight;
+    int first_column;
+} lt_tap_point;
+
+typedef struct lt_dspark {
+    int tap_count; /* on this stage */
+    lt_tap_point taps[LT_MAX_TAPS];
+    lt_norm context_norm;
+    lt_weight markov_embedding, markov_head;
+} lt_dspark;
 
 typedef struct lt_model {
     /* What the engine reads. The registry is the whole model's, and a drafter's has the target's entries
@@ -42,13 +57,16 @@ typedef struct lt_model {
     lt_model_settings settings;
     lt_model_spec spec;
     lt_stored_format format;
+    const lt_weights *weights; /* that it was described from, or NULL */
     lt_share own_vocab;
     lt_weight embedding, head; /* of the first and of the last stage */
     lt_norm final_norm;
     const float *frequencies;
     struct lt_block *blocks[4 * LT_MAX_LAYERS + 1];
-    int block_count, caching_blocks; /* the second counts up to the last with a cache */
-    bool own_embedding, own_head;    /* an MTP layer's checkpoint has them, unlike the target's */
+    int block_count, caching_blocks;     /* the second counts up to the last with a cache */
+    int first_blocks[LT_MAX_LAYERS + 1]; /* of this stage's layers, and of the head */
+    bool own_embedding, own_head;        /* an MTP layer or a DSpark drafter has others than the target */
+    lt_dspark dspark;
     lt_arena arena;
 
     lt_device *device; /* NULL until loaded */
@@ -104,6 +122,9 @@ typedef struct lt_forward {
      * NULL. */
     lt_rows previous;
     const int32_t *previous_rows;
+    /* For the target of a DSpark drafter: its taps, and the fp32 rows to which they add. */
+    const lt_dspark *dspark;
+    lt_rows context;
 
     /* Set by lt_model_run, all fp32. With one residual stream, `input` and `residual` are both that stream.
      * With several, they hold one block's input and output. */
@@ -115,6 +136,16 @@ typedef struct lt_forward {
 /* Queues this rank's part of the step. All ranks of the last stage sample, and draw the same tokens. */
 void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward);
 
+/* Only writes every attention layer's rows, all from `forward.input`, which is normalised. */
+void lt_model_store_rows(const lt_model *model, lt_exec exec, lt_forward forward);
+
+/* The logits of at most lt_logits_at_once rows of `hidden`, which is after the final norm. They are taken
+ * from the scratch, and what is left of that is enough to sample them. */
+lt_rows lt_model_logits(const lt_model *model, const lt_forward *forward, lt_exec *exec, int count,
+                        lt_rows hidden);
+int lt_logits_at_once(const lt_model *model);
+
+/* For any of those three. */
 size_t lt_model_run_scratch(const lt_model *model);
 
 static inline lt_paged_rows lt_forward_rows(const lt_forward *forward, int entry) {

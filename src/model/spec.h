@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "kernels/kernels.h"
 
-enum { LT_MAX_LAYERS = 512, LT_MAX_ROPE_DIM = 512, LT_MAX_WIDTH = 1 << 20 };
+enum { LT_MAX_LAYERS = 512, LT_MAX_TAPS = 32, LT_MAX_ROPE_DIM = 512, LT_MAX_WIDTH = 1 << 20 };
 
 typedef enum lt_mixer { LT_MIXER_GQA, LT_MIXER_MLA, LT_MIXER_KDA } lt_mixer;
 
@@ -25,6 +25,7 @@ typedef struct lt_gqa_spec {
 typedef struct lt_mla_spec {
     int heads, query_rank, latent, nope_dim, rope_dim, value_dim; /* query_rank 0: one full projection */
     bool bias, gated, sinks;
+    float epsilon; /* of the two latent norms */
 } lt_mla_spec;
 
 typedef struct lt_indexer_spec {
@@ -58,6 +59,23 @@ typedef struct lt_experts_spec {
     lt_expert_names names;
 } lt_experts_spec;
 
+/* The modules that trainers call by different names. */
+typedef struct lt_dspark_names {
+    const char *projection, *context_norm, *final_norm;
+} lt_dspark_names;
+
+typedef struct lt_dspark_spec {
+    int taps, depths[LT_MAX_TAPS]; /* it reads the target after this many layers; ascending */
+    int target_layers;             /* 0 if the config does not say */
+    bool tap_norms;                /* each tap has a norm of its own */
+    bool taps_mixture; /* of a target that mixes earlier residual blocks: that mix, and not the running sum */
+    int mask_token;
+    bool causal;         /* within the block */
+    bool anchor_guesses; /* the newest token's own output is the first guess; otherwise the first mask's is */
+    int markov_rank;     /* 0 without a Markov head */
+    lt_dspark_names names;
+} lt_dspark_spec;
+
 typedef struct lt_model_spec {
     const char *model_type;
     int layers, hidden, vocab, dense_width, max_length;
@@ -75,15 +93,18 @@ typedef struct lt_model_spec {
     lt_streams_spec streams;
     lt_kda_spec kda;
     lt_experts_spec experts;
+    lt_dspark_spec dspark; /* of a DSpark drafter */
 } lt_model_spec;
 
 typedef struct lt_drafting {
     int tokens;     /* guessed in a step; 0 without drafting */
     bool at_random; /* guesses are drawn as the request's tokens are, and not greedily */
     bool by_block;  /* as in lt_verify_args */
+    bool taps;      /* the drafter is a DSpark: it reads the target's layers, and borrows its embedding */
 } lt_drafting;
 
 /* Whatever the config asks for that is not implemented is refused by name. */
 latens_status lt_model_spec_read(const json_object *config, lt_model_spec *spec, latens_error *error);
+latens_status lt_dspark_spec_read(const json_object *config, lt_model_spec *spec, latens_error *error);
 
 #endif

@@ -4,6 +4,7 @@
 
 FOLDER/NAME gets the checkpoint and expected.json: greedy tokens and top log-probabilities, computed in fp32
 from the files as reloaded. Whichever of the two is there already is kept, as both follow from a seed.
+A model's DSpark drafter, if it has one, goes to FOLDER/NAME-dspark.
 """
 
 import copy
@@ -19,7 +20,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from oracle_models import DRAFTS, MODELS, PREDICTING, STEPS, TOP, VOCAB
+from oracle_dspark import Drafter
+from oracle_models import DRAFTS, DSPARKS, MODELS, PREDICTING, STEPS, TOP, VOCAB
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -319,6 +321,70 @@ def write_expected(spec, out):
     (out / "expected.json").write_text(json.dumps(cases))
 
 
+def target_tables(weights):
+    embedding = weights["model.embed_tokens.weight"]
+    return {"embed_tokens.weight": embedding, "lm_head.weight": weights.get("lm_head.weight", embedding)}
+
+
+def dspark_weights(spec, drafter, target):
+    """For a quiet target, the Markov head is that target without its layers, and the drafter's own layers
+    add enough to spoil some guesses. Other drafters have tables that are not quite the target's."""
+    generator, weights = torch.Generator().manual_seed(3), {}
+    for name, shape in drafter.shapes().items():
+        mean, std = distribution(name, shape[-1], {})
+        weights[name] = mean + noise(shape, generator, std)
+    tables = target_tables(target)
+    if spec["target"] in PREDICTING:
+        gain = target["model.norm.weight"]
+        weights["markov_head.markov_w1.weight"] = torch.nn.functional.rms_norm(
+            tables["embed_tokens.weight"], gain.shape, gain
+        )
+        weights["markov_head.markov_w2.weight"] = tables["lm_head.weight"]
+        weights[f"{drafter.ends[-1]}.weight"] *= QUIET
+    else:
+        tables = {name: table.roll(1, 1) for name, table in tables.items()}
+    weights |= {f"{name}.weight": tables[f"{name}.weight"] for name in spec["tables"]}
+    return {name: tensor.bfloat16() for name, tensor in weights.items()}
+
+
+def residual_streams(model, tokens):
+    """Before the first layer, and after each."""
+    streams = []
+    modules = [model.model.embed_tokens, *model.model.layers]
+    hooks = [
+        m.register_forward_hook(lambda _, __, y: streams.append((y[0] if isinstance(y, tuple) else y)[0]))
+        for m in modules
+    ]
+    model.model(torch.tensor([tokens]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return streams
+
+
+def write_dspark(spec, folder, out):
+    """expected.json has two of the target's cases, with the guesses after each of the first output tokens."""
+    target, drafter = (MODELS | PREDICTING)[spec["target"]], Drafter(spec["config"])
+    weights = {
+        n: t for n, t in effective_weights(folder, False).items() if not n.startswith(mtp_prefix(target))
+    }
+    out.mkdir(exist_ok=True)
+    save_file(dspark_weights(spec, drafter, weights), out / "model.safetensors", metadata={"format": "pt"})
+    (out / "config.json").write_text(json.dumps(spec["config"], indent=2))
+    drafter.weights = target_tables(weights) | effective_weights(out, False)
+    model, cases = load(target["config"], weights), json.loads((folder / "expected.json").read_text())
+    cases = {label: cases[label] for label in ("len7", "len70")}
+    for case in cases.values():
+        tokens = case["prompt"] + case["output"]
+        streams = residual_streams(model, tokens)
+        runs = (
+            drafter.guess([s[:n] for s in streams], tokens[n], DRAFTS)
+            for n in range(len(case["prompt"]), len(case["prompt"]) + 9)
+        )
+        case["guesses"] = [list(map(likeliest, run)) for run in runs]
+    (out / "expected.json").write_text(json.dumps(cases))
+    (out / "complete").touch()
+
+
 def write(folder, name):
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -328,6 +394,8 @@ def write(folder, name):
         write_checkpoint((MODELS | PREDICTING)[name], folder / name)
     if not (folder / name / "expected.json").exists():
         write_expected((MODELS | PREDICTING)[name], folder / name)
+    if f"{name}-dspark" in DSPARKS and not (folder / f"{name}-dspark" / "complete").exists():
+        write_dspark(DSPARKS[f"{name}-dspark"], folder / name, folder / f"{name}-dspark")
 
 
 if __name__ == "__main__":

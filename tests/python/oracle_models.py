@@ -194,6 +194,69 @@ PREDICTING = {
         "kimi_linear", MLA, KIMI, WITH_MTP, kda([1], 2, 128, 4, 2), mtp=ONE_LAYER | kda([], 2, 128, 4, 1)
     ),
 }
+
+
+def dspark(target, architecture, *parts, tables=(), **fields):
+    """A drafter for one of the above. `tables` says whether its checkpoint has an embedding and a head."""
+    sizes = (MODELS | PREDICTING)[target]["config"]
+    config = {key: sizes[key] for key in ("vocab_size", "hidden_size")} | dict(architectures=[architecture])
+    for part in (*parts, fields):
+        config |= part
+    return {f"{target}-dspark": dict(target=target, config=config, tables=tables)}
+
+
+DRAFT_LAYERS = dict(num_hidden_layers=2, intermediate_size=192, rms_norm_eps=1e-2, torch_dtype="bfloat16")
+DRAFT_LAYERS |= dict(max_position_embeddings=8192)
+QWEN_DRAFT = DRAFT_LAYERS | heads(4, 1) | dict(model_type="qwen3", head_dim=64, rope_parameters=QWEN_YARN)
+K3_DRAFT = (
+    DRAFT_LAYERS | MLA | heads(4) | dict(model_type="k3_dspark", mla_use_nope=False, num_target_layers=2)
+)
+K3_DRAFT |= dict(rope_parameters=QWEN_YARN | dict(mscale=1.0, mscale_all_dim=1.0), target_layer_ids=[0, 1])
+MARKOV = dict(markov_rank=256, markov_head_type="vanilla", enable_confidence_head=True)
+MASK = dict(mask_token_id=3)
+# Each is spelled as one of the published drafters is. Those for the targets with an MTP layer really predict.
+DSPARKS = dspark(
+    "dense-mtp", "K3DSparkModel", K3_DRAFT, MARKOV, MASK, target_num_hidden_layers=2, tables=["embed_tokens"]
+)
+DSPARKS |= dspark(
+    "hybrid-mtp",
+    "K3DSparkModel",
+    K3_DRAFT,
+    MARKOV,
+    MASK,
+    fc_norm=True,
+    dflash_config=dict(causal=True),
+    rope_parameters=QWEN_YARN | dict(mscale=1.0, mscale_all_dim=0.0, attn_factor=0.74),
+)
+DSPARKS |= dspark(
+    "sparse-mtp",
+    "DSparkDraftModel",
+    QWEN_DRAFT,
+    MARKOV,
+    num_target_layers=2,
+    dflash_config=MASK | dict(target_layer_ids=[0]),
+)
+DSPARKS |= dspark(
+    "qwen3",
+    "Qwen3DSparkModel",
+    QWEN_DRAFT,
+    heads(4, 2),
+    MASK,
+    markov_rank=0,
+    target_layer_ids=[-1, 1],
+    tables=["embed_tokens", "lm_head"],
+)
+DSPARKS |= dspark(
+    "qwen2-odd",
+    "DSparkDraftModel",
+    MARKOV,
+    MASK,
+    markov_rank=20,
+    speculators_model_type="dspark",
+    transformer_layer_config=QWEN_DRAFT,
+    aux_hidden_state_layer_ids=[1, 2, 3],
+    tables=["embed_tokens", "lm_head"],
+)
 HYBRID = [name for name in MODELS if name.startswith("kimi_linear")]
 SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

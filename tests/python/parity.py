@@ -1,10 +1,13 @@
 """Comparing a server's replies with the oracle's."""
 
 import json
+import os
 import statistics
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from oracle_models import DRAFTS, STEPS, TOP
+from serving import MPI_ENVIRONMENT, MPIRUN
 
 TOLERANCE = 1e-3  # in fp32; transformers' own paths agree within 4e-5
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -12,6 +15,30 @@ AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 def drafting(method, tokens=DRAFTS, **more):
     return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": tokens} | more)
+
+
+def counters(server):
+    return [
+        server.metric(f"vllm:spec_decode_num_{x}_total")
+        for x in ("drafts", "draft_tokens", "accepted_tokens")
+    ]
+
+
+def guesses(build_dir, model, asked, max_tokens, options):
+    """What draft_driver prints for the cases, each continued after some of its output tokens."""
+    options = {"dtype": "float32", "poison-memory": "true", "threads": 1} | options
+    options |= {"kv-cache-memory-bytes": "64M", "max-num-batched-tokens": 32}
+    command = [
+        build_dir / "tests" / "draft_driver",
+        model,
+        max_tokens,
+        *(x for o in options.items() for x in o),
+    ]
+    command += ["--", *(",".join(map(str, case["prompt"] + case["output"][:given])) for case, given in asked)]
+    ranks = options.get("tp", 1) * options.get("pp", 1)
+    launcher = [*MPIRUN, "-n", ranks] if ranks > 1 else []
+    output = subprocess.check_output([*map(str, launcher + command)], env=os.environ | MPI_ENVIRONMENT)
+    return map(json.loads, output.splitlines())
 
 
 def load_cases(checkpoint):

@@ -22,7 +22,7 @@ OPTIONS = {
     "page": [2, 16, 64],
     "chunk": [23, 64, 512],
     "memory": ["ample", "tight"],
-    "drafter": ["none", "mtp", "ngram", "draft_model"],
+    "drafter": ["none", "mtp", "ngram", "draft_model", "dspark"],
     "pool": ["none", "host", "file", "redis"],
     "cancellations": ["none", "some"],
 }
@@ -67,7 +67,8 @@ def pytest_generate_tests(metafunc):
 
 
 def model_of(mix):
-    return f"{mix['family']}-mtp" if mix["drafter"] == "mtp" else MODELS[mix["family"]]
+    predicts = mix["drafter"] in ("mtp", "dspark") and mix["family"] != "gqa"
+    return f"{mix['family']}-mtp" if predicts else MODELS[mix["family"]]
 
 
 def flags_of(mix, oracle, stack, tmp_path):
@@ -80,6 +81,7 @@ def flags_of(mix, oracle, stack, tmp_path):
     ]
     flags += ["--max-num-batched-tokens", mix["chunk"], "--max-model-len", MAX_LENGTH, "--threads", 1]
     more = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(oracle / "qwen2-odd")}}
+    more["dspark"] = {"model": str(oracle / f"{model_of(mix)}-dspark")}
     if mix["drafter"] != "none":
         flags += drafting(mix["drafter"], **more.get(mix["drafter"], {}))
     if mix["pool"] == "host":

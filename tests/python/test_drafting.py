@@ -3,24 +3,26 @@
 import collections
 import json
 import math
-import os
 import shutil
 import subprocess
 
 import pytest
 from oracle_models import DRAFTS, PREDICTING, STEPS
-from parity import AS_IDS, TOLERANCE, check, check_together, drafting, errors, load_cases, short
-from serving import MPI_ENVIRONMENT, MPIRUN
+from parity import (
+    AS_IDS,
+    TOLERANCE,
+    check,
+    check_together,
+    counters,
+    drafting,
+    errors,
+    guesses,
+    load_cases,
+    short,
+)
 
 pytestmark = pytest.mark.device
 predicting = pytest.mark.parametrize("name", PREDICTING)
-
-
-def counters(server):
-    return [
-        server.metric(f"vllm:spec_decode_num_{x}_total")
-        for x in ("drafts", "draft_tokens", "accepted_tokens")
-    ]
 
 
 def lost(name):
@@ -65,31 +67,9 @@ def test_draft_logits_cold_and_after_hits(build_dir, device, oracle, name, ranks
     """The prompts are cold, a resend, a next turn, and one that continues a fork in the middle of a page."""
     long, other = (load_cases(oracle / name)[label] for label in ("len70", "len7"))
     asked = [(other, 0), (long, 0), (long, 0), (long, 3), (other, 3)]
-    options = {
-        "device": device,
-        "dtype": "float32",
-        "poison-memory": "true",
-        "threads": 1,
-        "tp": ranks,
-        "dcp": ranks,
-    }
-    options |= {
-        "kv-cache-memory-bytes": "64M",
-        "max-num-batched-tokens": 32,
-        "speculative-config": drafting("mtp")[1],
-    }
-    command = [
-        build_dir / "tests" / "draft_driver",
-        oracle / name,
-        3,
-        *(x for o in options.items() for x in o),
-        "--",
-    ]
-    command += [",".join(map(str, case["prompt"] + case["output"][:given])) for case, given in asked]
-    launcher = [*MPIRUN, "-n", ranks] if ranks > 1 else []
-    output = subprocess.check_output([*map(str, launcher + command)], env=os.environ | MPI_ENVIRONMENT)
+    options = {"device": device, "tp": ranks, "dcp": ranks, "speculative-config": drafting("mtp")[1]}
     compared = collections.Counter()
-    for line in map(json.loads, output.splitlines()):
+    for line in guesses(build_dir, oracle / name, asked, 3, options):
         case, given = asked[line["prompt"]]
         assert bool(line["cached"]) == (line["prompt"] >= 2)
         if line["generated"] + line["guess"] < 3:  # later ones would lie past the end of the reply

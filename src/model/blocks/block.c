@@ -15,7 +15,8 @@ void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run) {
 int lt_register_cache(const lt_builder *builder, lt_cache_entry entry) {
     int index = 0;
     const lt_model_settings *settings = &builder->model->settings;
-    entry.layer = builder->layer + (settings->role == LT_OWN_DRAFTER ? settings->drafts_for->spec.layers : 0);
+    bool counts_from_zero = settings->drafts_for && settings->role != LT_MTP_LAYER;
+    entry.layer = builder->layer + (counts_from_zero ? settings->drafts_for->spec.layers : 0);
     builder->model->caching_blocks = builder->model->block_count;
     entry.stage = lt_model_stage_of(builder->model, builder->layer);
     if (lt_loader_ok(builder->loader))
@@ -105,11 +106,10 @@ void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm 
     }
 }
 
-void lt_sum_residuals(const lt_forward *forward) {
+void lt_sum_over_ranks(const lt_forward *forward, lt_rows rows) {
     lt_group *group = forward->groups.tensor;
     if (group)
-        group->ops->all_reduce(group, forward->residual.data,
-                               (size_t)(forward->tokens * forward->residual.stride));
+        group->ops->all_reduce(group, rows.data, (size_t)(forward->tokens * rows.stride));
 }
 
 void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection) {

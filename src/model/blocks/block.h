@@ -16,6 +16,7 @@ typedef void lt_block_run(const lt_block *block, const lt_forward *forward, lt_e
 /* The first member of each kind's own struct. */
 struct lt_block {
     lt_block_run *run;
+    lt_block_run *store; /* for attention: only writes its rows, from an input that is normalised already */
     int widths[LT_MAX_ACTIVATIONS];
     size_t scratch_bytes; /* beyond the activations */
     int caches_end;       /* one past its last entry in the registry; 0 if it has none */
@@ -82,7 +83,12 @@ static inline bool lt_keeps_residual(const lt_forward *forward) {
     return !forward->groups.tensor || forward->groups.tensor->rank == 0;
 }
 
-void lt_sum_residuals(const lt_forward *forward);
+/* `rows` are fp32, one for each of the step's tokens. */
+void lt_sum_over_ranks(const lt_forward *forward, lt_rows rows);
+
+static inline void lt_sum_residuals(const lt_forward *forward) {
+    lt_sum_over_ranks(forward, forward->residual);
+}
 
 /* residual += projection * input, over all tensor ranks. */
 void lt_add_projected(const lt_forward *forward, lt_exec exec, lt_rows input, lt_projection projection);

@@ -24,6 +24,14 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }
 
+static void store(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+    const gqa_block *b = (const gqa_block *)block;
+    LT_PROJECT(forward, exec, forward->input, LT_NO_NORM, lt_into(b->key, x[ROWS]),
+               lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
+    lt_cache_update(exec, &forward->attention, b->attention.row_transform, lt_forward_rows(forward, b->cache),
+                    x[ROWS]);
+}
+
 static lt_head_transform load_transform(const lt_builder *builder, int heads, const char *norm_name) {
     const lt_model_spec *spec = builder->spec;
     int dim = spec->gqa.head_dim;
@@ -86,6 +94,7 @@ void lt_add_gqa(const lt_builder *builder) {
                                                .heads = {gqa.kv_heads, kv_heads.count, kv_copies(builder),
                                                          gqa.head_dim, gqa.head_dim}});
 
+    b->base.store = store;
     b->base.widths[QUERIES] = b->base.widths[HEADS] = width.count;
     b->base.widths[ROWS] = 2 * kv_width.count;
     lt_block_projects(builder, &b->base, LT_MAX(hidden.count, width.count));

@@ -11,9 +11,6 @@
 
 enum { QUERY_LATENTS, QUERIES, ROWS, HEADS, GATES, INDEX_QUERIES, INDEX_KEYS };
 
-/* transformers gives the two latent norms this, whatever rms_norm_eps says. */
-static const float latent_epsilon = 1e-6f;
-
 /* Projections that the model lacks are zero. */
 typedef struct mla_block {
     lt_block base;
@@ -51,6 +48,13 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }
 
+static void store(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+    const mla_block *b = (const mla_block *)block;
+    LT_PROJECT(forward, exec, forward->input, LT_NO_NORM, lt_into(b->row, x[ROWS]));
+    lt_cache_update(exec, &forward->attention, b->attention.row_transform, lt_forward_rows(forward, b->cache),
+                    x[ROWS]);
+}
+
 static lt_attention_layer load_attention(const lt_builder *builder, lt_share heads) {
     lt_loader *loader = builder->loader;
     lt_mla_spec mla = builder->spec->mla;
@@ -69,7 +73,7 @@ static lt_attention_layer load_attention(const lt_builder *builder, lt_share hea
     layer.row_transform.heads = 1;
     layer.row_transform.head_dim = layer.shape.key_dim;
     layer.row_transform.norm_dim = mla.latent;
-    layer.row_transform.norm = lt_load_norm(loader, mla.latent, latent_epsilon, "self_attn.kv_a_layernorm");
+    layer.row_transform.norm = lt_load_norm(loader, mla.latent, mla.epsilon, "self_attn.kv_a_layernorm");
     lt_matrix_request up = {lt_share_times(heads, mla.nope_dim + mla.value_dim), lt_whole(mla.latent),
                             LT_AT_LEAST_BF16};
     layer.up.weight = lt_load_matrix(loader, up, "self_attn.kv_b_proj.weight");
@@ -123,6 +127,7 @@ void lt_add_mla(const lt_builder *builder) {
     lt_share hidden = lt_whole(builder->spec->hidden), rank = lt_whole(mla.query_rank);
     lt_share heads = lt_own_share(builder, mla.heads), values = lt_share_times(heads, mla.value_dim);
     lt_share queries = lt_share_times(heads, mla.nope_dim + mla.rope_dim);
+    b->base.store = store;
     int *widths = b->base.widths;
     widths[QUERY_LATENTS] = mla.query_rank;
     widths[QUERIES] = queries.count;
@@ -133,7 +138,7 @@ void lt_add_mla(const lt_builder *builder) {
     b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     if (mla.query_rank) {
         b->query_down = lt_load_projection(loader, rank, hidden, mla.bias, "self_attn.q_a_proj");
-        b->query_norm = lt_load_norm(loader, mla.query_rank, latent_epsilon, "self_attn.q_a_layernorm");
+        b->query_norm = lt_load_norm(loader, mla.query_rank, mla.epsilon, "self_attn.q_a_layernorm");
         b->query_up = lt_load_projection(loader, queries, rank, false, "self_attn.q_b_proj");
     } else {
         b->full_query = lt_load_projection(loader, queries, hidden, false, "self_attn.q_proj");

@@ -122,6 +122,7 @@ latens_status lt_read_latent_attention(const json_object *config, lt_model_spec 
         mla->query_rank = 0;
     LT_TRY(lt_json_get_int(config, "q_lora_rank", 0, LT_MAX_WIDTH, &mla->query_rank, error));
     LT_TRY(lt_json_get_bool(config, "attention_bias", &mla->bias, error));
+    mla->epsilon = 1e-6f; /* as in transformers, whatever rms_norm_eps says */
     for (int i = 0; i < spec->layers; i++)
         spec->mixers[i] = LT_MIXER_MLA;
     return LATENS_OK;
