@@ -174,7 +174,7 @@ static void add_mlps(lt_exec &exec, mlp_products &products, const lt_feed_forwar
     lt_product_part &first = lt_add_part(products.inner, mlp.gate, args.input, inner);
     lt_product_part &second = lt_add_part(products.down, mlp.down, inner, output);
     first.up = mlp.up.data;
-    first.up_scales = mlp.up.scales;
+    first.up_scales = lt_dtype_is_grouped(mlp.up.dtype) ? mlp.up.groups.scales : mlp.up.scales;
     first.limit = experts && args.expert_limit > 0 ? args.expert_limit : INFINITY;
     first.situ = args.situ;
     if (!experts)

@@ -5,11 +5,13 @@
 enum { FUSED_NORM_TOKENS = 2, FUSED_NORM_COLUMNS = 8192 };
 
 bool lt_suits_tensor_cores(const lt_product &product) {
-    lt_dtype dtype = product.parts[0].weight.dtype == LT_E4M3 ? LT_E4M3 : LT_BF16;
+    lt_dtype dtype = product.parts[0].weight.dtype;
+    if (dtype == LT_F32 || dtype == LT_F16)
+        return false;
     for (int p = 0; p < product.part_count; p++) {
         const lt_product_part &part = product.parts[p];
         bool weights = part.weight.dtype == dtype && !part.transposed &&
-                       part.weight.columns * lt_dtype_bytes(dtype) % 16 == 0 &&
+                       lt_array_bytes(dtype, part.weight.columns) % 16 == 0 &&
                        ((uintptr_t)part.weight.data | (uintptr_t)part.up) % 16 == 0;
         bool inputs = part.input.dtype == LT_BF16 && lt_rows_aligned(part.input) && part.input_step % 8 == 0;
         if (!weights || !(inputs || product.norm.weight))
@@ -70,6 +72,8 @@ lt_product_kernel lt_choose_product_kernel(const lt_device *device, const lt_pro
         return lt_scalar_product_kernel();
     if (product.parts[0].weight.dtype == LT_E4M3)
         return lt_choose_e4m3_kernel(device, product);
+    if (lt_dtype_is_grouped(product.parts[0].weight.dtype))
+        return lt_choose_grouped_kernel(device, product);
     if (product.routing.pairs)
         return choose_for_experts(device, product);
     if (product.tokens > 16 && lt_suits_wgmma(device, product) &&

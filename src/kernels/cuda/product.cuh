@@ -25,9 +25,9 @@ struct lt_product_part {
      * p / pairs_per_input and writes output row p. */
     int pairs_per_input;
 
-    const float *up_scales; /* as weight.scales, where each group's follow the last group's */
-    float limit;            /* with `up`: as lt_feed_forward_args.expert_limit, but infinite for none */
-    lt_situ situ;           /* with `up` */
+    const void *up_scales; /* as the weight's. Each expert's follow the last expert's. */
+    float limit;           /* with `up`: as lt_feed_forward_args.expert_limit, but infinite for none */
+    lt_situ situ;          /* with `up` */
 
     int row_tiles, token_tiles; /* set by lt_multiply */
 };
@@ -75,7 +75,8 @@ static inline lt_product_part &lt_add_part(lt_product &product, lt_weight weight
     return part;
 }
 
-/* Whether inputs are bf16, weights all bf16 or all e4m3, and the rows of both aligned. */
+/* Whether inputs are bf16, weights all of one type of 16 bits or fewer but fp16, and the rows of both
+ * aligned. */
 bool lt_suits_tensor_cores(const lt_product &product);
 
 /* The fastest kernel that can compute the product. */
@@ -101,6 +102,7 @@ void lt_round_input(lt_device *device, lt_product &product, void *room);
 /* For choosing. */
 unsigned lt_count_tiles(lt_product product, lt_product_kernel kernel);
 lt_product_kernel lt_choose_e4m3_kernel(const lt_device *device, const lt_product &product);
+lt_product_kernel lt_choose_grouped_kernel(const lt_device *device, const lt_product &product);
 
 /* The kernels to choose from. */
 lt_product_kernel lt_scalar_product_kernel();
@@ -114,6 +116,7 @@ enum lt_mma_tile {
 };
 lt_product_kernel lt_mma_product_kernel(lt_mma_tile tile);
 lt_product_kernel lt_wgmma_product_kernel();
+lt_product_kernel lt_wgmma_grouped_kernel();
 enum { LT_WGMMA_ROWS = 256 };
 lt_product_kernel lt_wgmma_e4m3_kernel(int rows); /* LT_WGMMA_ROWS, or half or a quarter of that */
 bool lt_suits_wgmma(const lt_device *device,
@@ -178,35 +181,41 @@ LT_DEVICE lt_rows lt_tile_input(const lt_tile &tile, int target) {
     return lt_rows_at(part.input, target / max(part.pairs_per_input, 1), tile.group * part.input_step);
 }
 
-/* Where each of a tile's ROWS weight rows starts. Rows past the weight's end repeat its last. */
-template <int ROWS> struct lt_tile_weights {
+/* Where each of a tile's ROWS weight rows starts, in an array that has `row_bytes` for each: the elements, or
+ * their scales. Rows past the weight's end repeat its last. */
+template <int ROWS> struct lt_tile_rows {
     const char *halves[2];
     unsigned row_bytes, last_row, second_half_row;
 
-    __device__ lt_tile_weights(const lt_tile &tile, unsigned element_bytes) {
-        const lt_product_part &part = *tile.part;
-        row_bytes = element_bytes * (part.transposed ? 1 : part.weight.columns);
-        last_row = part.weight.rows - 1 - tile.first_row;
-        second_half_row = part.up ? 0 : ROWS / 2;
-        uint64_t offset =
-            tile.group * part.weight_step * element_bytes + (uint64_t)tile.first_row * row_bytes;
-        halves[0] = (const char *)part.weight.data + offset;
-        halves[1] = part.up ? (const char *)part.up + offset : halves[0];
+    __device__ lt_tile_rows(const lt_tile &tile, const void *of_weight, const void *of_up, unsigned row_bytes,
+                            uint64_t group_bytes)
+        : row_bytes(row_bytes), last_row(tile.part->weight.rows - 1 - tile.first_row),
+          second_half_row(tile.part->up ? 0 : ROWS / 2) {
+        uint64_t offset = tile.group * group_bytes + (uint64_t)tile.first_row * row_bytes;
+        halves[0] = (const char *)of_weight + offset;
+        halves[1] = tile.part->up ? (const char *)of_up + offset : halves[0];
     }
 
-    __device__ const void *operator()(unsigned i) const {
+    __device__ const char *operator()(unsigned i) const {
         bool second = i >= ROWS / 2;
         unsigned row = min(second ? i - ROWS / 2 + second_half_row : i, last_row);
         return (second ? halves[1] : halves[0]) + (uint64_t)row * row_bytes;
     }
 };
 
+/* Those of the elements. `dtype` is the weight's, or one of the same size. */
+template <int ROWS> LT_DEVICE lt_tile_rows<ROWS> lt_tile_weights(const lt_tile &tile, lt_dtype dtype) {
+    const lt_product_part &part = *tile.part;
+    unsigned row_bytes = lt_array_bytes(dtype, part.transposed ? 1u : part.weight.columns);
+    return {tile, part.weight.data, part.up, row_bytes, (uint64_t)lt_array_bytes(dtype, part.weight_step)};
+}
+
 /* The scales, block by block, of the first or second half of a tile of `rows` e4m3 weight rows. */
 LT_DEVICE const float *lt_tile_scales(const lt_tile &tile, int rows, bool second) {
     const lt_product_part &part = *tile.part;
     auto blocks = [](unsigned elements) { return (elements + LT_BLOCK - 1) / LT_BLOCK; };
     unsigned row = min(tile.first_row + (second && !part.up ? rows / 2 : 0), part.weight.rows - 1);
-    return (second && part.up ? part.up_scales : part.weight.scales) +
+    return (second && part.up ? (const float *)part.up_scales : part.weight.scales) +
            (tile.group * blocks(part.weight.rows) + row / LT_BLOCK) * blocks(part.weight.columns);
 }
 
@@ -223,16 +232,17 @@ LT_DEVICE float lt_situ_glu(float gate, float up, lt_situ situ) {
     return __fdividef(bounded(gate, situ.gate_bound), 1 + __expf(-gate)) * bounded(up, situ.up_bound);
 }
 
-/* For a part with `up`. The first COUNT sums are the gates, and become the results; the ups follow them. */
-template <int COUNT> LT_DEVICE void lt_activate(const lt_product_part &part, float *sums) {
+/* For a part with `up`. The first COUNT sums are the gates, and become the results; the ups follow them.
+ * Both are first multiplied by `gain`. */
+template <int COUNT> LT_DEVICE void lt_activate(const lt_product_part &part, float *sums, float gain = 1) {
     if (part.situ.gate_bound > 0) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            sums[i] = lt_situ_glu(sums[i], sums[COUNT + i], part.situ);
+            sums[i] = lt_situ_glu(sums[i] * gain, sums[COUNT + i] * gain, part.situ);
     } else {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            sums[i] = lt_swiglu(sums[i], sums[COUNT + i], part.limit);
+            sums[i] = lt_swiglu(sums[i] * gain, sums[COUNT + i] * gain, part.limit);
     }
 }
 

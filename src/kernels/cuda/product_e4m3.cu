@@ -13,13 +13,6 @@ using tall_16 = tiling<LT_E4M3, 64, 16, 256, 2, 4, 1>;
 using short_32 = tiling<LT_E4M3, 32, 32, 256, 3, 2, 1>;
 using tall_64 = tiling<LT_E4M3, 128, 64, 128, 3, 4, 2>;
 
-/* A taller tile reads the input less often, if there are enough of them to go round. */
-template <typename Tall, typename Short>
-static lt_product_kernel tall_or_short(const lt_device *device, const lt_product &product) {
-    bool enough = 2 * lt_count_tiles(product, kernel_for<Tall>()) >= 3 * (unsigned)device->processors;
-    return enough ? kernel_for<Tall>() : kernel_for<Short>();
-}
-
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product) {
     if (product.tokens <= 4)
         return kernel_for<tall_8>();

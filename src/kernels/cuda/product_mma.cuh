@@ -6,36 +6,39 @@
  * flight at once. A block fills its ring with weights before it waits for the kernel that computes its input.
  *
  * Weights in e4m3 stay so in the ring. They are widened in registers, which is exact, and their scales
- * multiply the sums in fp32. */
+ * multiply the sums in fp32. Grouped weights stay so too, and get their scales as they are widened. */
 #ifndef LT_KERNELS_CUDA_PRODUCT_MMA_CUH
 #define LT_KERNELS_CUDA_PRODUCT_MMA_CUH
 
+#include "kernels/cuda/grouped.cuh"
 #include "kernels/cuda/octets.cuh"
-#include "kernels/cuda/product.cuh"
+
+#include <type_traits>
 
 enum { WARPS = 8, THREADS = WARPS * LT_WARP };
 
 /* One operand's rows in a stage, made of 16-byte pieces. An XOR spreads the rows over the banks, for readers
- * that take SPREAD neighbouring pieces of each. */
-template <int COLUMNS, int ELEMENT_BYTES_, int SPREAD> struct stage_rows {
-    static constexpr int ELEMENT_BYTES = ELEMENT_BYTES_, ROW_BYTES = COLUMNS * ELEMENT_BYTES;
-    static constexpr int PIECES = ROW_BYTES / 16;
-    static_assert(PIECES >= 8, "the XOR stays within a row");
+ * that take SPREAD neighbouring pieces of each. With FOLDED, they take every fourth of sixteen. */
+template <int COLUMNS, int BITS_, int SPREAD, bool FOLDED = false> struct stage_rows {
+    static constexpr int BITS = BITS_, ROW_BYTES = COLUMNS * BITS / 8, PIECES = ROW_BYTES / 16;
+    static_assert(PIECES >= 8 || PIECES == SPREAD, "the XOR stays within a row");
 
-    LT_DEVICE unsigned swizzle(unsigned row) {
-        return row * SPREAD % 8;
+    LT_DEVICE unsigned swizzle(unsigned row, unsigned piece = 0) {
+        return FOLDED ? row % 2 + piece / 8 % 2 * 2 : row * SPREAD % LT_MIN(PIECES, 8);
     }
 
     LT_DEVICE unsigned offset(unsigned row, unsigned piece) {
-        return row * ROW_BYTES + (piece ^ swizzle(row)) * 16;
+        return row * ROW_BYTES + (piece ^ swizzle(row, piece)) * 16;
     }
 };
 
-/* A stage holds COLUMNS columns of the tile. The warps form a ROW_WARPS x TOKEN_WARPS x COLUMN_WARPS grid. */
-template <lt_dtype WEIGHTS, int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_,
+/* A stage holds COLUMNS columns of the tile. The warps form a ROW_WARPS x TOKEN_WARPS x COLUMN_WARPS grid.
+ * Tilings for LT_INT4 also take LT_E2M1. */
+template <lt_dtype WEIGHTS_, int ROWS_, int TOKENS_, int COLUMNS_, int STAGES_, int ROW_WARPS_,
           int TOKEN_WARPS_>
 struct tiling {
-    static constexpr bool FP8 = WEIGHTS == LT_E4M3;
+    static constexpr lt_dtype WEIGHTS = WEIGHTS_;
+    static constexpr bool FP8 = WEIGHTS == LT_E4M3, GROUPED = WEIGHTS == LT_INT8 || WEIGHTS == LT_INT4;
     static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, COLUMNS = COLUMNS_, STAGES = STAGES_;
     static constexpr int ROW_WARPS = ROW_WARPS_, TOKEN_WARPS = TOKEN_WARPS_;
     static constexpr int COLUMN_WARPS = WARPS / ROW_WARPS / TOKEN_WARPS,
@@ -45,8 +48,9 @@ struct tiling {
     static constexpr bool FUSES_NORM = TOKENS == 8;
     /* That a multiprocessor should hold, which bounds registers. With FP8 a thread has two sets of sums. */
     static constexpr int BLOCKS = TOKENS <= 16 ? 4 : FP8 && ROW_FRAGMENTS * TOKEN_FRAGMENTS > 8 ? 1 : 2;
-    using weight_rows = stage_rows<COLUMNS, FP8 ? 1 : 2, 1>;
-    using input_rows = stage_rows<COLUMNS, 2, FP8 ? 2 : 1>;
+    using weight_rows = std::conditional_t<WEIGHTS == LT_INT4, stage_rows<COLUMNS, 4, 4>,
+                                           stage_rows<COLUMNS, WEIGHTS == LT_BF16 ? 16 : 8, 1>>;
+    using input_rows = stage_rows<COLUMNS, 16, FP8 ? 2 : 1, GROUPED>;
 };
 
 /* Shared memory is the weights' ring, then the inputs'. A normalised input has a stage for every step. */
@@ -86,7 +90,7 @@ template <typename R, int ROWS, int STAGES> struct ring_filler {
     template <typename Source>
     __device__ ring_filler(uint32_t ring, int capacity, int rows, int columns, bool read_once, Source source)
         : ring(ring), stage_bytes(capacity * R::ROW_BYTES), rows(rows),
-          source_bytes(columns * R::ELEMENT_BYTES), policy(cache_policy(read_once)) {
+          source_bytes((unsigned)columns * R::BITS / 8), policy(cache_policy(read_once)) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
             sources[i] = has(i) ? (const char *)source(row(i)) : NULL;
@@ -110,21 +114,21 @@ template <typename R, int ROWS, int STAGES> struct ring_filler {
 #pragma unroll
         for (int i = 0; i < COPIES; i++)
             if (has(i))
-                copy_with_policy(first + row(i) * R::ROW_BYTES, R::swizzle(row(i)) * 16,
+                copy_with_policy(first + row(i) * R::ROW_BYTES, R::swizzle(row(i), own / 16) * 16,
                                  sources[i] + (present ? byte : 0), present, policy);
     }
 };
 
 /* A warp's scales in each step, fetched a step ahead: x for the first eight rows of each of its fragments,
  * and y for the others. */
-template <typename T> struct scale_reader {
+template <typename T> struct block_scale_reader {
     static_assert(!T::FP8 || LT_BLOCK % T::SLICE_COLUMNS == 0, "a slice lies within a block");
     static_assert(T::ROW_WARPS > 1 || T::ROWS == 16, "only a tile's one fragment may span both its halves");
     const float *upper, *lower;
     unsigned column, last_column;
     float2 ahead = {};
 
-    __device__ scale_reader(const lt_tile &tile, int first_row, int slice)
+    __device__ block_scale_reader(const lt_tile &tile, int first_row, int slice)
         : upper(lt_tile_scales(tile, T::ROWS, first_row >= T::ROWS / 2)),
           lower(T::ROWS == 16 ? lt_tile_scales(tile, T::ROWS, true) : upper),
           column(slice * T::SLICE_COLUMNS), last_column(tile.part->weight.columns - 1) {
@@ -140,6 +144,54 @@ template <typename T> struct scale_reader {
         return scales;
     }
 };
+
+/* A warp takes a *band* of four strips at a time. With g = lane / 4, a lane widens strip lane % 4 of rows g
+ * and g + 8 of each fragment, so it needs no other lane's scales. */
+enum { BAND = 4 * LT_STRIP };
+
+/* A lane's scales in each step, fetched a step ahead. */
+template <typename T> struct group_scale_reader {
+    static_assert(T::SLICE_COLUMNS % BAND == 0, "a slice is made of bands");
+    static constexpr int BANDS = T::SLICE_COLUMNS / BAND, ROWS = 2 * T::ROW_FRAGMENTS;
+    struct step_scales {
+        lt_tile_group_scales<T::ROWS> of_tile;
+        unsigned column; /* where the lane's first strip starts */
+        uint32_t bits[BANDS][ROWS];
+    } ahead;
+    const char *places[ROWS]; /* of the scales of that strip */
+
+    __device__ group_scale_reader(const lt_tile &tile, int first_row, int slice)
+        : ahead{lt_tile_group_scales<T::ROWS>(tile), slice * T::SLICE_COLUMNS + threadIdx.x % 4 * LT_STRIP} {
+#pragma unroll
+        for (int i = 0; i < ROWS; i++)
+            places[i] = ahead.of_tile.rows(first_row + 8 * i + threadIdx.x % LT_WARP / 4) +
+                        ahead.of_tile.offset(ahead.column);
+        fetch();
+        ahead.of_tile.template prefetch<THREADS>();
+    }
+
+    __device__ __forceinline__ void fetch() {
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) {
+#pragma unroll
+            for (int band = 0; band < BANDS; band++)
+                ahead.bits[band][i] = ahead.column + band * BAND <= ahead.of_tile.last_column
+                                          ? ahead.of_tile.fetch(places[i] + ahead.of_tile.offset(band * BAND))
+                                          : 0;
+            places[i] += ahead.of_tile.offset(T::COLUMNS);
+        }
+    }
+
+    __device__ __forceinline__ step_scales next() {
+        step_scales scales = ahead;
+        ahead.column += T::COLUMNS;
+        fetch();
+        return scales;
+    }
+};
+
+template <typename T>
+using scale_reader = std::conditional_t<T::GROUPED, group_scale_reader<T>, block_scale_reader<T>>;
 
 /* One warp's part of the tile. */
 template <typename T> struct warp_sums {
@@ -164,6 +216,16 @@ template <typename T> struct warp_sums {
         }
         if constexpr (T::FP8)
             add_scaled(unscaled, scales);
+    }
+
+    template <typename Scales>
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, const Scales &scales) {
+        if (first_token >= count || scales.column / BAND * BAND > scales.of_tile.last_column)
+            return;
+        if (T::WEIGHTS == LT_INT4 && scales.of_tile.dtype == LT_E8M0)
+            add_bands<LT_E2M1>(weights, inputs, count, scales);
+        else
+            add_bands<T::WEIGHTS>(weights, inputs, count, scales);
     }
 
     __device__ __forceinline__ void add_scaled(const fragments &unscaled, float2 scales) {
@@ -229,6 +291,46 @@ template <typename T> struct warp_sums {
         }
     }
 
+    /* As with e4m3, a lane takes the same columns of the weights and of the input: here its strip. */
+    template <lt_dtype CODES, typename Scales>
+    __device__ __forceinline__ void add_bands(uint32_t weights, uint32_t inputs, int count,
+                                              const Scales &scales) {
+#pragma unroll
+        for (int band = 0; band < T::SLICE_COLUMNS / BAND; band++) {
+            unsigned strip = (slice * T::SLICE_COLUMNS + band * BAND) / LT_STRIP + lane % 4;
+            lt_strip<CODES> strips[2 * T::ROW_FRAGMENTS];
+#pragma unroll
+            for (int i = 0; i < 2 * T::ROW_FRAGMENTS; i++)
+                strips[i].load(scales.of_tile.template unpack<CODES>(scales.bits[band][i]), [&](int piece) {
+                    return weights + (first_row + 8 * i) * T::weight_rows::ROW_BYTES +
+                           T::weight_rows::offset(lane / 4, strip * lt_strip<CODES>::PIECES + piece);
+                });
+#pragma unroll
+            for (int octet = 0; octet < LT_STRIP_OCTETS; octet++)
+                add_octets(strips, octet, inputs, count, strip * LT_STRIP_OCTETS + octet);
+        }
+    }
+
+    template <typename Strips>
+    __device__ __forceinline__ void add_octets(const Strips &strips, int octet, uint32_t inputs, int count,
+                                               unsigned piece) {
+        uint4 b[T::TOKEN_FRAGMENTS];
+#pragma unroll
+        for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+            b[t] = lt_shared_piece(
+                inputs + T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1), piece));
+#pragma unroll
+        for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
+            uint4 upper = strips[2 * r].widen(octet), lower = strips[2 * r + 1].widen(octet);
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                lt_mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b[t].x, b[t].y);
+#pragma unroll
+            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                lt_mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b[t].z, b[t].w);
+        }
+    }
+
     /* `to` is [COLUMN_WARPS][count][SUM_PITCH]. */
     __device__ __forceinline__ void store(float *to, int count) const {
 #pragma unroll
@@ -283,7 +385,7 @@ static __global__ void __launch_bounds__(THREADS, T::BLOCKS)
 
     int columns = tile.part->weight.columns;
     bool read_once = tile.part->pairs_per_input || product.tokens <= T::TOKENS;
-    lt_tile_weights<T::ROWS> rows(tile, T::weight_rows::ELEMENT_BYTES);
+    lt_tile_rows<T::ROWS> rows = lt_tile_weights<T::ROWS>(tile, T::WEIGHTS);
     ring_filler<typename T::weight_rows, T::ROWS, T::STAGES> weights(lt_shared_address(rings), T::ROWS,
                                                                      T::ROWS, columns, read_once, rows);
 
@@ -331,7 +433,7 @@ static __global__ void __launch_bounds__(THREADS, T::BLOCKS)
 #pragma unroll
         for (int slice = 0; slice < T::COLUMN_WARPS; slice++)
             sum += sums[(slice * tile.count + i) * T::SUM_PITCH + row];
-        return sum;
+        return T::GROUPED ? sum * LT_WIDENED_GAIN : sum;
     });
 }
 
@@ -353,6 +455,13 @@ template <typename T> static void launch(lt_device *device, const lt_product &pr
 /* No tiling may need more than 96 KiB, which every GPU from sm_80 on can give a block. */
 template <typename T> static lt_product_kernel kernel_for() {
     return {T::ROWS, T::TOKENS, launch<T>};
+}
+
+/* A taller tile reads the input less often, if there are enough of them to go round. */
+template <typename Tall, typename Short>
+static lt_product_kernel tall_or_short(const lt_device *device, const lt_product &product) {
+    bool enough = 2 * lt_count_tiles(product, kernel_for<Tall>()) >= 3 * (unsigned)device->processors;
+    return enough ? kernel_for<Tall>() : kernel_for<Short>();
 }
 
 #endif

@@ -1,12 +1,21 @@
 /* Products in true fp32, for any type, size and alignment. */
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/grouped.cuh"
 
 /* A thread sums one row for PER_THREAD tokens. */
 enum { ROWS = LT_WARP, TOKENS = 32, COLUMNS = 64, WARPS = 8, PER_THREAD = TOKENS / WARPS };
 
-/* An e4m3 comes without its scale. */
+/* Without its scale. */
 LT_DEVICE float read_weight(const void *row, lt_dtype dtype, int64_t index) {
+    if (lt_dtype_is_grouped(dtype))
+        return lt_load_code(row, dtype, index);
     return dtype == LT_E4M3 ? lt_from_e4m3(((const uint8_t *)row)[index]) : lt_read(row, dtype, index);
+}
+
+/* Element `column` of the tile's row i. A code times its scale is exact. */
+LT_DEVICE float scale_code(const lt_tile &tile, int i, int column, float code) {
+    lt_tile_group_scales<ROWS> scales(tile);
+    uint32_t bits = scales.fetch(scales.rows(i), column);
+    return code * (scales.dtype == LT_E8M0 ? scales.unpack<LT_E2M1>(bits) : scales.unpack<LT_INT8>(bits));
 }
 
 static __global__ void __launch_bounds__(WARPS *LT_WARP)
@@ -23,7 +32,7 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
     __syncthreads();
 
     const lt_weight &weight = tile.part->weight;
-    lt_tile_weights<ROWS> rows(tile, lt_dtype_bytes(weight.dtype));
+    lt_tile_rows<ROWS> rows = lt_tile_weights<ROWS>(tile, weight.dtype);
     int64_t column_stride = tile.part->transposed ? weight.rows : 1;
     int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
     const float *scales = weight.dtype == LT_E4M3 ? lt_tile_scales(tile, ROWS, lane >= ROWS / 2) : NULL;
@@ -33,8 +42,8 @@ static __global__ void __launch_bounds__(WARPS *LT_WARP)
         bool present = column < weight.columns;
 #pragma unroll 4
         for (int i = threadIdx.x / COLUMNS; i < ROWS; i += WARPS * LT_WARP / COLUMNS) {
-
-            weights[i][own] = present ? read_weight(rows(i), weight.dtype, column * column_stride) : 0;
+            float value = present ? read_weight(rows(i), weight.dtype, column * column_stride) : 0;
+            weights[i][own] = lt_dtype_is_grouped(weight.dtype) ? scale_code(tile, i, column, value) : value;
             inputs[i][own] =
                 present && i < tile.count ? lt_read(lt_tile_input(tile, targets[i]), 0, column) : 0;
         }

@@ -9,11 +9,13 @@ static __global__ void embed(lt_embed_args args) {
     lt_wait_for_inputs();
     int row = lt_embed_row(&args, blockIdx.x);
     lt_rows table = {(void *)args.table.data, args.table.dtype, args.table.columns};
-    if (row >= 0)
+    bool plain = row >= 0 && args.table.dtype != LT_INT8;
+    if (plain)
         lt_copy_elements(lt_rows_at(args.output, blockIdx.x, 0), lt_rows_at(table, row, 0), 0,
                          args.table.columns, threadIdx.x, THREADS);
-    for (int i = threadIdx.x; row < 0 && i < args.table.columns; i += THREADS)
-        lt_write(args.output, blockIdx.x, i, 0);
+    for (int i = threadIdx.x; !plain && i < args.table.columns; i += THREADS)
+        lt_write(args.output, blockIdx.x, i,
+                 row < 0 ? 0 : ((const int8_t *)lt_row(table, row))[i] * lt_group_scale(args.table, row, i));
 }
 
 void lt_cuda_embed(lt_exec exec, const lt_embed_args *args) {
@@ -50,6 +52,14 @@ void lt_cuda_change_table(lt_exec exec, int32_t *table, const lt_table_change *c
     lt_launch(exec.device, change_table, {lt_blocks_for(count, THREADS), THREADS}, table, changes, count);
 }
 
+LT_DEVICE uint64_t random_codes(uint64_t seed, size_t first) {
+    uint64_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < LT_OCTET; i++)
+        codes |= (uint64_t)(uint8_t)lt_random_code(seed, first | i) << 8 * i;
+    return codes;
+}
+
 /* This kernel writes weights, which the next may read without waiting. So it never lets the next start
  * early, and publishes its writes before it ends. */
 static __global__ void fill_random(void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
@@ -58,6 +68,10 @@ static __global__ void fill_random(void *data, lt_dtype dtype, size_t count, uin
     size_t step = (size_t)gridDim.x * THREADS;
     for (size_t octet = blockIdx.x * THREADS + threadIdx.x; octet * LT_OCTET < count; octet += step) {
         size_t first = octet * LT_OCTET;
+        if (dtype == LT_INT8) {
+            ((uint64_t *)data)[octet] = random_codes(seed, first);
+            continue;
+        }
         float values[LT_OCTET];
 #pragma unroll
         for (int i = 0; i < LT_OCTET; i++)
