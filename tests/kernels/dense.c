@@ -262,6 +262,15 @@ void check_grouped_dense(void) {
             rig_check(extreme_tokens_case, &extreme, RIG_SMALL, "linear %d extreme tokens %s rounded", n,
                       lt_dtype_name(type));
         }
+        /* A GPU's largest tiles, with partial ones every way. A bias keeps them off Hopper's kernel. */
+        check_grouped_linear((linear_shape){300, 608, {9000, 72}, type, .norm = true, .nan = true}, 3,
+                             RIG_LARGE);
+        check_grouped_linear((linear_shape){145, 1408, {23000}, type, .accumulate = true}, 0, RIG_LARGE);
+        check_grouped_linear((linear_shape){300, 672, {9001}, type, .bias = true, .nan = true}, 2, RIG_LARGE);
+        /* More columns than the deepest ring holds, in short tiles and in tall ones. */
+        for (int n = 2; n <= 32; n += 10)
+            check_grouped_linear((linear_shape){n, 4640, {n % 20 == 2 ? 40 : 9000}, type, .norm = true}, 2,
+                                 RIG_LARGE);
         size_t usual = type == LT_INT8 ? 0 : 2; /* the groups that --quantization makes */
         for (size_t i = 0; i < LT_COUNT(real_counts); i++) {
             int n = real_counts[i];
