@@ -20,8 +20,7 @@ typedef struct strip {
     const char *rows[STRIP_ROWS];
     const float *scales[STRIP_ROWS]; /* of an LT_E4M3 row's blocks */
     int columns;
-    int64_t ahead,
-        ahead_step; /* bytes into each row to prefetch, and how far that moves for each line read */
+    int64_t ahead, ahead_step; /* as in lt_lookahead; the step is for each line read */
 } strip;
 
 typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
@@ -79,14 +78,13 @@ SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype
     }
 }
 
-/* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
 SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_panels *input,
                                  const lt_panels *sums) {
     int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
     strip weights = {.columns = part.whole->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
     for (int index = 0; index < lt_strip_count(part); index++) {
         choose_rows(&weights, part, dtype, index);
-        weights.ahead = passes > 1 ? weights.columns * (int64_t)lt_dtype_bytes(dtype) : STRIP_AHEAD_BYTES;
+        weights.ahead = lt_look_ahead(dtype, weights.columns, passes).bytes;
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)

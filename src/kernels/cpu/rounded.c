@@ -12,7 +12,11 @@ enum {
     FLOATS_PER_RUN = RUN / 2, /* the room that a token's rounded run takes */
 };
 
-/* The integers of one run of a weight's row. `values` is NULL for LT_INT8, else from lt_nibble_values. */
+static inline int64_t run_bytes(bool nibbles) {
+    return nibbles ? RUN / 2 : RUN;
+}
+
+/* The integers of one run of a weight's row. Nibbles need `values`, from lt_nibble_values. */
 SPECIALIZED void load_run(ivec codes[RUN_VECTORS], const char *from, bool nibbles, const int8_t *values) {
     if (nibbles) {
         vec_load_nibbles(codes, from, values);
@@ -31,8 +35,7 @@ typedef struct total {
 SPECIALIZED void add_products(total *sum, ivec weights, const float *activations) {
     UNROLLED
     for (int64_t d = 0; d < DIGITS; d++)
-        sum->digits[d] = (ivec)vec_pin(
-            (vec)vec_dot_codes(sum->digits[d], weights, (ivec)vec_load(activations + d * LANES)));
+        sum->digits[d] = vec_dot_codes(sum->digits[d], weights, (ivec)vec_load(activations + d * LANES));
 }
 
 SPECIALIZED vec total_value(const total *sum) {
@@ -50,17 +53,19 @@ typedef struct strip {
     const char *rows[STRIP_ROWS];
     float scales[STRIP_ROWS][SCALE_BLOCK];
     int8_t values[16];
-    int64_t groups, runs_per_group;
+    int runs;
+    int group_shift; /* log2 of the runs in a group */
+    lt_lookahead ahead;
 } strip;
 
-SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const char *const *rows, const int8_t *values,
-                         bool nibbles, int64_t run, const float *x, int64_t pitch, int tokens) {
+/* One run of each row meets `tokens` rows of activations, which lie `pitch` apart. */
+SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weights, bool nibbles, int64_t run,
+                         int64_t ahead, const float *x, int64_t pitch, int tokens) {
     UNROLLED
     for (int row = 0; row < STRIP_ROWS; row++) {
-        const char *from = rows[row] + run * (nibbles ? RUN / 2 : RUN);
-        __builtin_prefetch(from + STRIP_AHEAD_BYTES);
+        __builtin_prefetch(weights->rows[row] + ahead);
         ivec codes[RUN_VECTORS];
-        load_run(codes, from, nibbles, values);
+        load_run(codes, weights->rows[row] + run * run_bytes(nibbles), nibbles, weights->values);
         UNROLLED
         for (int t = 0; t < tokens; t++) {
             UNROLLED
@@ -71,16 +76,19 @@ SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const char *const *
     }
 }
 
-/* Adds to results[t][row], for `tokens` rows of activations that lie `pitch` apart. */
-SPECIALIZED void dot_tile(const strip *weights, bool nibbles, const float *x, int64_t pitch, int tokens,
+/* One pass over a strip, which adds to results[t][row]. The usual group of 4-bit weights is one run, so their
+ * sums are scaled after each, which spares them the inner loop. */
+SPECIALIZED void dot_tile(strip *weights, bool nibbles, const float *x, int64_t pitch, int tokens,
                           float (*results)[STRIP_ROWS]) {
     vec scaled[STRIP_ROWS][DOT_TOKENS] = {0};
-    for (int64_t group = 0, run = 0; group < weights->groups; group++) {
+    int64_t ahead = weights->ahead.bytes, ahead_step = lt_ceil_div(run_bytes(nibbles), weights->ahead.passes);
+    for (int64_t run = 0; run < weights->runs;) {
         total sums[STRIP_ROWS][DOT_TOKENS] = {0};
-        int64_t end = run + weights->runs_per_group;
-        dot_run(sums, weights->rows, weights->values, nibbles, run++, x, pitch, tokens);
-        for (; run < end; run++)
-            dot_run(sums, weights->rows, weights->values, nibbles, run, x, pitch, tokens);
+        int64_t group = run >> weights->group_shift, end = (group + 1) << weights->group_shift;
+        do {
+            dot_run(sums, weights, nibbles, run++, ahead, x, pitch, tokens);
+            ahead += ahead_step;
+        } while (!nibbles && run < end);
         UNROLLED
         for (int row = 0; row < STRIP_ROWS; row++) {
             UNROLLED
@@ -89,6 +97,7 @@ SPECIALIZED void dot_tile(const strip *weights, bool nibbles, const float *x, in
                                          scaled[row][t]);
         }
     }
+    weights->ahead.bytes = ahead;
     UNROLLED
     for (int t = 0; t < tokens; t++) {
         UNROLLED
@@ -97,7 +106,7 @@ SPECIALIZED void dot_tile(const strip *weights, bool nibbles, const float *x, in
     }
 }
 
-SPECIALIZED void dot_tiles(const strip *weights, bool nibbles, const lt_panels *input, int column,
+SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input, int column,
                            float (*results)[STRIP_ROWS]) {
     for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
         const float *x = input->data + t * input->pitch + column / 2;
@@ -108,28 +117,30 @@ SPECIALIZED void dot_tiles(const strip *weights, bool nibbles, const lt_panels *
     }
 }
 
-static void begin_strip(strip *weights, lt_weight_part part, int index, int column) {
+static void begin_strip(strip *weights, lt_weight_part part, int index, int column, int tokens) {
     const lt_weight *whole = part.whole;
-    weights->groups = LT_MIN(SCALE_BLOCK, lt_groups_in(whole, whole->columns - column));
+    int columns = LT_MIN(SCALE_BLOCK * whole->groups.size, whole->columns - column);
+    weights->runs = columns / RUN;
+    weights->ahead = lt_look_ahead(whole->dtype, columns, lt_ceil_div(tokens, DOT_TOKENS));
+    int64_t groups = lt_groups_in(whole, columns), bytes = lt_array_bytes(whole->groups.dtype, groups);
     for (int i = 0; i < STRIP_ROWS; i++) {
         int row = part.first + lt_strip_row(part, index, i);
         weights->rows[i] = lt_weight_at(whole, row, column);
-        const char *scales = lt_group_scale_at(whole, row, column);
-        int64_t bytes = lt_array_bytes(whole->groups.dtype, weights->groups);
+        const char *next_scales = lt_group_scale_at(whole, row, column) + bytes;
         for (int64_t at = 0; at < bytes; at += CACHE_LINE)
-            __builtin_prefetch(scales + bytes + at + CACHE_LINE);
-        lt_widen_scales(weights->scales[i], whole, row, column, (int)weights->groups);
+            __builtin_prefetch(next_scales + at + CACHE_LINE);
+        lt_widen_scales(weights->scales[i], whole, row, column, (int)groups);
     }
 }
 
 static void multiply_narrow(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     const lt_weight *whole = part.whole;
-    strip weights = {.runs_per_group = whole->groups.size / RUN};
+    strip weights = {.group_shift = __builtin_ctz((unsigned)whole->groups.size / RUN)};
     memcpy(weights.values, lt_nibble_values(whole->dtype), sizeof weights.values);
     for (int index = 0; index < lt_strip_count(part); index++) {
         float results[ROUNDED_NARROW_TOKENS][STRIP_ROWS] = {0};
         for (int column = 0; column < whole->columns; column += SCALE_BLOCK * whole->groups.size) {
-            begin_strip(&weights, part, index, column);
+            begin_strip(&weights, part, index, column, input->tokens);
             if (whole->dtype == LT_INT8)
                 dot_tiles(&weights, false, input, column, results);
             else
@@ -152,7 +163,7 @@ typedef struct tile {
 } tile;
 
 SPECIALIZED void unpack_row(code_int *to, const char *from, int count, bool nibbles, const int8_t *values) {
-    for (int i = 0; i < count; i += RUN, from += nibbles ? RUN / 2 : RUN) {
+    for (int i = 0; i < count; i += RUN, from += run_bytes(nibbles)) {
         ivec codes[RUN_VECTORS];
         load_run(codes, from, nibbles, values);
         UNROLLED
@@ -194,48 +205,55 @@ SPECIALIZED void add_outer_product(total sums[TILE_ROWS][PANEL_VECTORS], const c
     }
 }
 
-/* results[row][lane] += the tile times one panel. */
-SPECIALIZED void multiply_panel(const tile *weights, const float *panel, int vectors, float *results,
-                                lt_prefetch_queue *queue) {
+/* results[row][lane] += one group of the tile, times the same columns of a panel. */
+SPECIALIZED void add_group(const tile *weights, int64_t group, const float *panel, int vectors,
+                           float *results, lt_prefetch_queue *queue) {
     const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
-    const code_int *codes = weights->codes[0];
-    for (int group = 0; group < weights->groups; group++) {
-        total sums[TILE_ROWS][PANEL_VECTORS] = {0};
-        const code_int *end = codes + weights->group_size;
-        do {
-            if (line < lines_end)
-                __builtin_prefetch(*line++, 0, 2);
-            UNROLLED
-            for (int i = 0; i < STEPS_PER_PREFETCH; i++) {
-                add_outer_product(sums, codes, panel, vectors);
-                codes += CODES_PER_LANE;
-                panel += (int64_t)DIGITS * PANEL_LANES;
-            }
-        } while (codes < end);
+    total sums[TILE_ROWS][PANEL_VECTORS] = {0};
+    const code_int *codes = weights->codes[0] + group * weights->group_size,
+                   *end = codes + weights->group_size;
+    do {
+        if (line < lines_end)
+            __builtin_prefetch(*line++, 0, 2);
         UNROLLED
-        for (int64_t row = 0; row < TILE_ROWS; row++) {
-            vec scale = vec_splat(weights->scales[row][group]);
-            UNROLLED
-            for (int64_t v = 0; v < vectors; v++) {
-                float *result = results + row * PANEL_LANES + v * LANES;
-                vec_store(result, vec_fma(total_value(&sums[row][v]), scale, vec_load(result)));
-            }
+        for (int i = 0; i < STEPS_PER_PREFETCH; i++) {
+            add_outer_product(sums, codes, panel, vectors);
+            codes += CODES_PER_LANE;
+            panel += (int64_t)DIGITS * PANEL_LANES;
+        }
+    } while (codes < end);
+    queue->next = (int)(line - queue->lines);
+    UNROLLED
+    for (int64_t row = 0; row < TILE_ROWS; row++) {
+        vec scale = vec_splat(weights->scales[row][group]);
+        UNROLLED
+        for (int64_t v = 0; v < vectors; v++) {
+            float *result = results + row * PANEL_LANES + v * LANES;
+            vec_store(result, vec_fma(total_value(&sums[row][v]), scale, vec_load(result)));
         }
     }
-    queue->next = (int)(line - queue->lines);
+}
+/* On its own, the compiler finds a register for every sum. Inlined in the loops below, it spills some. */
+__attribute__((noinline)) static void multiply_group(const tile *weights, int64_t group, const float *panel,
+                                                     int tokens, float *results, lt_prefetch_queue *queue) {
+    if (tokens > LANES)
+        add_group(weights, group, panel, PANEL_VECTORS, results, queue);
+    else
+        add_group(weights, group, panel, 1, results, queue);
 }
 
-static void multiply_panels(const tile *weights, const lt_panels *input, int column, const lt_panels *sums,
-                            int row, lt_prefetch_queue *queue) {
+/* The tile begins at (row, column). */
+static void multiply_tile(const tile *weights, int row, int column, const lt_panels *input,
+                          const lt_panels *sums, lt_prefetch_queue *queue) {
     for (int t = 0; t < input->tokens; t += PANEL_LANES) {
         const float *panel = lt_panel_element(input, t, column / 2);
         float *results = lt_panel_element(sums, t, row);
         if (!column)
             memset(results, 0, sizeof(float[TILE_ROWS][PANEL_LANES]));
-        if (input->tokens - t > LANES)
-            multiply_panel(weights, panel, PANEL_VECTORS, results, queue);
-        else
-            multiply_panel(weights, panel, 1, results, queue);
+        for (int64_t group = 0; group < weights->groups; group++) {
+            multiply_group(weights, group, panel + group * weights->group_size / 2 * PANEL_LANES,
+                           input->tokens - t, results, queue);
+        }
     }
 }
 
@@ -246,7 +264,7 @@ static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_
         for (int row = 0; row < part.rows; row += TILE_ROWS) {
             unpack_tile(&weights, part, row, column);
             lt_prefetch_next_tile(&queue, part, row, column, DEPTH_BLOCK);
-            multiply_panels(&weights, input, column, sums, row, &queue);
+            multiply_tile(&weights, row, column, input, sums, &queue);
         }
     for (int t = 0; t < input->tokens; t += LANES) {
         vec scales = vec_load(lt_panel_element(input, t, part.whole->columns));

@@ -32,7 +32,7 @@ static inline const char *lt_group_scale_at(const lt_weight *weight, int64_t row
 /* Products with few tokens read a *strip* at a time: one row from each of STRIP_ROWS equal shares of a part.
  * Going from strip to strip then reads that many long streams, which memory serves a third faster than it
  * does neighbouring rows. Each stream is requested STRIP_AHEAD_BYTES before it is needed. */
-enum { STRIP_ROWS = 4, STRIP_AHEAD_BYTES = 512 };
+enum { STRIP_ROWS = 4, STRIP_AHEAD_BYTES = 256 };
 
 static inline int lt_strip_count(lt_weight_part part) {
     return (int)lt_ceil_div(part.rows, STRIP_ROWS);
@@ -41,6 +41,17 @@ static inline int lt_strip_count(lt_weight_part part) {
 /* Row i of a strip, counted from the part's first. The last row may repeat. */
 static inline int lt_strip_row(lt_weight_part part, int strip, int i) {
     return LT_MIN(strip + i * lt_strip_count(part), part.rows - 1);
+}
+
+/* Where a pass over a strip prefetches, in bytes from the start of each row. It moves on by what the pass
+ * reads, divided by `passes`. */
+typedef struct lt_lookahead {
+    int64_t bytes, passes;
+} lt_lookahead;
+
+/* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
+static inline lt_lookahead lt_look_ahead(lt_dtype dtype, int columns, int64_t passes) {
+    return (lt_lookahead){passes > 1 ? lt_array_bytes(dtype, columns) : STRIP_AHEAD_BYTES, passes};
 }
 
 /* What the 16 codes of a 4-bit type stand for, as integers. Those of LT_E2M1 are doubled. */

@@ -76,8 +76,13 @@ static inline void vec_transpose(vec rows[LANES]) {
     }
 }
 
+/* The add is spelt out for the reason of vec_pin, except where the compiler can drop it. */
 static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
-    return (ivec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    ivec products = (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    if (__builtin_constant_p(sum[0]))
+        return sum + products;
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
 }
 
 static inline ivec vec_load_bytes(const void *from) {
