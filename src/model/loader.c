@@ -111,7 +111,6 @@ typedef struct source {
     lt_stored_matrix matrix;
     uint64_t seed;
     float deviation;
-    bool has_odd_partner; /* as in lt_matrix_request */
 } source;
 
 static uint64_t dummy_seed(const lt_loader *loader, const char *name, int64_t part) {
@@ -369,7 +368,8 @@ static lt_weight place_ungrouped(lt_loader *loader, lt_precision precision, cons
     return weight;
 }
 
-static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const source *from) {
+static lt_weight place_matrix(lt_loader *loader, lt_matrix_request request, const source *from) {
+    lt_precision precision = request.precision;
     lt_stored_matrix stored = from->matrix;
     if (lt_dtype_is_grouped(stored.dtype))
         return place_grouped(loader, from,
@@ -377,9 +377,10 @@ static lt_weight place_matrix(lt_loader *loader, lt_precision precision, const s
                              precision == LT_ANY_PRECISION);
     if (!lt_loader_makes_groups(loader) || precision > LT_INT8_OR_WIDER)
         return place_ungrouped(loader, precision, from);
-    lt_dtype dtype = loader->quantization == LT_TO_INT4 && precision == LT_ANY_PRECISION ? LT_INT4 : LT_INT8;
+    bool in_int4 = loader->quantization == LT_TO_INT4 && precision == LT_ANY_PRECISION && !request.bottleneck;
+    lt_dtype dtype = in_int4 ? LT_INT4 : LT_INT8;
     int group = lt_quantizer_group(dtype, stored.columns.total);
-    if (group && !from->has_odd_partner)
+    if (group && !request.has_odd_partner)
         return place_grouped(loader, from, (lt_grouped_matrix){stored, dtype, LT_BF16, group}, true);
     loader->unquantized++;
     return place_ungrouped(loader, precision, from);
@@ -393,14 +394,13 @@ lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const cha
     int64_t start = (request.first_row + request.rows.first) * request.columns.total + request.columns.first;
     source from = {.matrix = {NULL, loader->assumed_dtype, request.rows, request.columns},
                    .seed = dummy_seed(loader, full.text, start),
-                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns.total),
-                   .has_odd_partner = request.has_odd_partner};
+                   .deviation = (request.gain > 0 ? request.gain : 1) / sqrtf((float)request.columns.total)};
     if (!loader->weights && request.precision == LT_ANY_PRECISION)
         assume_packed(loader, full.text, &from.matrix);
     if (loader->weights && !find_matrix(loader, request, full.text, &from.matrix))
         return shape_of(&from);
     size_t placed = loader->tensors.bytes;
-    lt_weight weight = place_matrix(loader, request.precision, &from);
+    lt_weight weight = place_matrix(loader, request, &from);
     if (loader->tensors.bytes > placed)
         lt_progress(loader->observer, "Loading weights", loader->bytes, loader->total_bytes);
     return weight;
@@ -449,13 +449,22 @@ void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale) {
                      tensor.path, full.text);
 }
 
+static lt_projection load_projection(lt_loader *loader, lt_matrix_request request, bool bias,
+                                     const char *name) {
+    lt_projection projection = {lt_load_matrix(loader, request, "%s.weight", name)};
+    const float *loaded = bias ? lt_load_vector(loader, request.rows, 0, 0.1f, "%s.bias", name) : NULL;
+    projection.bias = request.columns.first + request.columns.idle ? NULL : loaded;
+    return projection;
+}
+
 lt_projection lt_load_projection(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
                                  const char *name) {
-    lt_projection projection = {
-        lt_load_matrix(loader, (lt_matrix_request){rows, columns}, "%s.weight", name)};
-    const float *loaded = bias ? lt_load_vector(loader, rows, 0, 0.1f, "%s.bias", name) : NULL;
-    projection.bias = columns.first + columns.idle ? NULL : loaded;
-    return projection;
+    return load_projection(loader, (lt_matrix_request){rows, columns}, bias, name);
+}
+
+lt_projection lt_load_bottleneck(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
+                                 const char *name) {
+    return load_projection(loader, (lt_matrix_request){rows, columns, .bottleneck = true}, bias, name);
 }
 
 lt_norm lt_load_norm(lt_loader *loader, int width, float epsilon, const char *name) {

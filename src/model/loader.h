@@ -67,6 +67,7 @@ typedef struct lt_matrix_request {
      * it. */
     int stack, stack_rows;
     int64_t first_row;
+    bool bottleneck;      /* see lt_load_bottleneck */
     bool has_odd_partner; /* it must have the type of a matrix whose width no group divides */
 } lt_matrix_request;
 
@@ -82,6 +83,10 @@ void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale);
 /* NAME.weight, and NAME.bias if asked. Of ranks that share out the columns, the first has the bias. The
  * output is left unset. */
 lt_projection lt_load_projection(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
+                                 const char *name);
+/* The same for a small matrix that all heads depend on, or whose results are cached. Its errors do the most
+ * harm for its size, so it gets int8 where others get int4. */
+lt_projection lt_load_bottleneck(lt_loader *loader, lt_share rows, lt_share columns, bool bias,
                                  const char *name);
 lt_norm lt_load_norm(lt_loader *loader, int width, float epsilon, const char *name);
 

@@ -18,10 +18,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import oracle_groups
 import torch
 import transformers
 from oracle_dspark import Drafter
-from oracle_models import DRAFTS, DSPARKS, MODELS, PREDICTING, STEPS, TOP, VOCAB
+from oracle_models import DRAFTS, DSPARKS, GROUPED, MODELS, PREDICTING, STEPS, TOP, VOCAB
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -31,6 +32,7 @@ from transformers.models.hy_v4 import modeling_hy_v4
 # transformers 5.17 rotates HY V4 by halves. The released weights are laid out in adjacent pairs.
 modeling_hy_v4.apply_rotary_pos_emb = apply_rotary_pos_emb_interleave
 
+SPECS = MODELS | PREDICTING | GROUPED
 MIN_MARGIN = 0.02  # prompts are redrawn until every greedy step wins by this much
 SCORE_STD, LOGIT_STD = 2.0, 2.5  # the spread of attention scores and of logits
 QUIET = 0.12  # where an MTP layer is to predict, blocks add this little, so the last token says most
@@ -133,13 +135,22 @@ def quantize(matrix):
     return (matrix.float() / spread(scales, matrix.shape)).to(torch.float8_e4m3fn), scales
 
 
-def effective_weights(folder, converted):
-    """The weights in fp32, with FP8 ones multiplied out. `converted` stands for --quantization fp8."""
+def is_packed(config):
+    return "config_groups" in config.get("quantization_config", {})
+
+
+def effective_weights(folder, quantization=None):
+    """The weights in fp32, with narrow ones multiplied out, as they are under this --quantization."""
+    config, converted = json.loads((folder / "config.json").read_text()), quantization == "fp8"
     weights = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
     for name in [n for n in weights if converted and re.search(STORED_IN_FP8, n) and "kv_b_proj" not in n]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     for name in [n for n in weights if f"{n}_scale_inv" in weights]:
         weights[name] = weights[name].float() * spread(weights.pop(f"{name}_scale_inv"), weights[name].shape)
+    if is_packed(config):
+        oracle_groups.unpack(weights, config["quantization_config"])
+    if quantization in ("int8", "int4"):
+        oracle_groups.convert(weights, quantization, config["tie_word_embeddings"])
     return {name: tensor.float() for name, tensor in weights.items()}
 
 
@@ -197,7 +208,10 @@ def write_checkpoint(spec, out):
     architecture, weights = random_weights(config, out, seed=0, quiet=spec["mtp"])
     if spec["mtp"]:
         weights |= mtp_weights(spec, weights)
-    for name in [n for n in weights if "quantization_config" in config and re.search(STORED_IN_FP8, n)]:
+    if is_packed(config):
+        oracle_groups.pack(weights, config["quantization_config"])
+    in_fp8 = "quantization_config" in config and not is_packed(config)
+    for name in [n for n in weights if in_fp8 and re.search(STORED_IN_FP8, n)]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if spec["shards"] > 1:
@@ -295,7 +309,7 @@ def guess(model, mtp, case):
 
 
 def write_expected(spec, out):
-    weights = effective_weights(out, "--quantization" in spec["flags"])
+    weights = effective_weights(out, *spec["flags"][1:])
     mtp = spec["mtp"] and load_mtp(spec, weights)
     model, tokenizer, rng = load(spec["config"], weights), build_tokenizer(), random.Random(0)
 
@@ -310,6 +324,10 @@ def write_expected(spec, out):
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         return {"messages": messages, "prompt": tokenizer.encode(text)}
 
+    if spec in GROUPED.values():  # only their products differ from other models'
+        cases = {f"len{n}": draw_case(model, prompt(n)) for n in (7, 70)}
+        (out / "expected.json").write_text(json.dumps(cases))
+        return
     cases = {f"len{n}": draw_case(model, prompt(n)) for n in (1, 7, 50, 70, 300, 1300)[: 5 if mtp else 6]}
     trunk = cases["len300"]["prompt"]
     for name, offset in (("fork1", 1), ("fork2", 2)):  # all three part after exactly 200 tokens
@@ -363,14 +381,12 @@ def residual_streams(model, tokens):
 
 def write_dspark(spec, folder, out):
     """expected.json has two of the target's cases, with the guesses after each of the first output tokens."""
-    target, drafter = (MODELS | PREDICTING)[spec["target"]], Drafter(spec["config"])
-    weights = {
-        n: t for n, t in effective_weights(folder, False).items() if not n.startswith(mtp_prefix(target))
-    }
+    target, drafter = SPECS[spec["target"]], Drafter(spec["config"])
+    weights = {n: t for n, t in effective_weights(folder).items() if not n.startswith(mtp_prefix(target))}
     out.mkdir(exist_ok=True)
     save_file(dspark_weights(spec, drafter, weights), out / "model.safetensors", metadata={"format": "pt"})
     (out / "config.json").write_text(json.dumps(spec["config"], indent=2))
-    drafter.weights = target_tables(weights) | effective_weights(out, False)
+    drafter.weights = target_tables(weights) | effective_weights(out)
     model, cases = load(target["config"], weights), json.loads((folder / "expected.json").read_text())
     cases = {label: cases[label] for label in ("len7", "len70")}
     for case in cases.values():
@@ -391,17 +407,16 @@ def write(folder, name):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if not (folder / name / "complete").exists():
-        write_checkpoint((MODELS | PREDICTING)[name], folder / name)
+        write_checkpoint(SPECS[name], folder / name)
     if not (folder / name / "expected.json").exists():
-        write_expected((MODELS | PREDICTING)[name], folder / name)
+        write_expected(SPECS[name], folder / name)
     if f"{name}-dspark" in DSPARKS and not (folder / f"{name}-dspark" / "complete").exists():
         write_dspark(DSPARKS[f"{name}-dspark"], folder / name, folder / f"{name}-dspark")
 
 
 if __name__ == "__main__":
-    specs = MODELS | PREDICTING
     slowest_first = sorted(
-        sys.argv[2:] or specs, key=lambda name: -specs[name]["config"]["num_attention_heads"]
+        sys.argv[2:] or SPECS, key=lambda name: -SPECS[name]["config"]["num_attention_heads"]
     )
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
         pool.starmap(write, [(Path(sys.argv[1]), name) for name in slowest_first], chunksize=1)

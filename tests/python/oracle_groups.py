@@ -10,6 +10,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from compressed_tensors.utils.match import is_match
 
 NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_"
+AT_LEAST_INT8 = r"head|embed_tokens|\.[kv]_proj|_a_proj|indexer\.wk"
 NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj"
 
 
@@ -68,13 +69,14 @@ def round_to_int4(matrix):
     return ((groups * (1 / scale)).round().clamp(-8, 7) * scale).flatten(1)
 
 
-def convert(weights, quantization, tied, already_packed):
-    """Gives the matrices the values that they have under --quantization int8 or int4."""
+def convert(weights, quantization, tied):
+    """Gives the matrices the values that they have under --quantization int8 or int4.
+    It does not know KDA, nor MLA without a query rank."""
     for name, matrix in weights.items():
-        if matrix.ndim != 2 or name in already_packed or re.search(NEVER_CONVERTED, name):
+        if matrix.ndim != 2 or re.search(NEVER_CONVERTED, name):
             continue
         widths = matrix.shape if re.search(r"mlp\.|_moe\.", name) else matrix.shape[1:]
         if any(width % 32 for width in widths) or ("embed_tokens" in name and not tied):
             continue
-        in_int8 = quantization == "int8" or re.search("head|embed_tokens", name)
+        in_int8 = quantization == "int8" or re.search(AT_LEAST_INT8, name)
         weights[name] = (round_to_int8 if in_int8 else round_to_int4)(matrix.float())

@@ -196,6 +196,60 @@ PREDICTING = {
 }
 
 
+def packing_group(*targets, mxfp4=False, **weights):
+    usual = dict(num_bits=4, type="int", symmetric=True, strategy="group", group_size=32)
+    group = dict(targets=list(targets) or ["Linear"], weights=usual | weights)
+    if mxfp4:
+        group["format"] = "mxfp4-pack-quantized"
+        group["weights"] |= dict(type="float", scale_dtype="torch.uint8")
+    return group
+
+
+def packing(*groups, **fields):
+    """The quantization_config of a compressed-tensors checkpoint."""
+    config = dict(
+        quant_method="compressed-tensors", format="pack-quantized", quantization_status="compressed"
+    )
+    return config | dict(config_groups={f"group_{i}": group for i, group in enumerate(groups)}) | fields
+
+
+# With grouped weights. Heads of 48 let tensor-parallel ranks cut the groups of the output projection.
+SMALL_MOE = MLA | NARROW_MLA | MOE | SIGMOID | dict(num_hidden_layers=2, moe_intermediate_size=192)
+GROUPED = {
+    "deepseek_v3-packed": model(
+        "deepseek_v3",
+        SMALL_MOE,
+        PLAIN_ROPE,
+        v_head_dim=48,
+        torch_dtype="float16",
+        quantization_config=packing(
+            packing_group(r"re:.*\.experts\."),
+            packing_group("re:.*shared_experts", mxfp4=True),
+            packing_group(
+                "re:.*q_b_proj", r"re:model\.layers\.0.*o_proj", strategy="channel", group_size=None
+            ),
+            packing_group(group_size=128),
+            ignore=["lm_head", "model.layers.1.self_attn.kv_a_proj_with_mqa"],
+        ),
+    ),
+    "qwen3-to-int8": model(
+        "qwen3", heads(8), head_dim=48, num_hidden_layers=2, tie_word_embeddings=True, flags=("-q", "int8")
+    ),
+    "deepseek_v3-fp8-to-int8": model(
+        "deepseek_v3", SMALL_MOE, PLAIN_ROPE, heads(4), quantization_config=FP8, flags=("-q", "int8")
+    ),
+    "mtp-to-int4": model(
+        "glm4_moe_lite",
+        SMALL_MOE,
+        WITH_MTP,
+        intermediate_size=330,
+        rope_theta=1000000,
+        mtp=ONE_LAYER | dict(mlp_layer_types=["sparse"]),
+        flags=("-q", "int4"),
+    ),
+}
+
+
 def dspark(target, architecture, *parts, tables=(), **fields):
     """A drafter for one of the above. `tables` says whether its checkpoint has an embedding and a head."""
     sizes = (MODELS | PREDICTING)[target]["config"]

@@ -146,6 +146,8 @@ def test_only_the_same_model_settings_and_salt_hit(serve, oracle, tmp_path):
         ["--kv-cache-dtype", "fp8"],
         ["--dtype", "bfloat16"],
         ["-q", "fp8"],
+        ["-q", "int8"],
+        ["-q", "int4"],
         ["--hf-overrides", rope],
     ):
         assert hit(original, *flags) == 0

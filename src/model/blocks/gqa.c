@@ -78,8 +78,8 @@ void lt_add_gqa(const lt_builder *builder) {
 
     b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     b->query = lt_load_projection(loader, width, hidden, gqa.input_bias, "self_attn.q_proj");
-    b->key = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.k_proj");
-    b->value = lt_load_projection(loader, kv_width, hidden, gqa.input_bias, "self_attn.v_proj");
+    b->key = lt_load_bottleneck(loader, kv_width, hidden, gqa.input_bias, "self_attn.k_proj");
+    b->value = lt_load_bottleneck(loader, kv_width, hidden, gqa.input_bias, "self_attn.v_proj");
     b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
     b->attention.shape =
         (lt_attention_shape){heads.count, kv_heads.count, gqa.head_dim, gqa.head_dim, kv_width.count};

@@ -95,7 +95,7 @@ static void load_indexer(const lt_builder *builder, mla_block *b) {
     b->base.widths[INDEX_KEYS] = indexer.dim;
     b->index_query =
         lt_load_projection(loader, width, lt_whole(spec->mla.query_rank), false, "self_attn.indexer.wq_b");
-    b->index_key = lt_load_projection(loader, dim, hidden, false, "self_attn.indexer.wk");
+    b->index_key = lt_load_bottleneck(loader, dim, hidden, false, "self_attn.indexer.wk");
     b->index_weights.weight =
         lt_load_matrix(loader, (lt_matrix_request){lt_whole(indexer.heads), hidden, LT_AT_LEAST_BF16},
                        "self_attn.indexer.weights_proj.weight");
@@ -137,14 +137,15 @@ void lt_add_mla(const lt_builder *builder) {
 
     b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     if (mla.query_rank) {
-        b->query_down = lt_load_projection(loader, rank, hidden, mla.bias, "self_attn.q_a_proj");
+        b->query_down = lt_load_bottleneck(loader, rank, hidden, mla.bias, "self_attn.q_a_proj");
         b->query_norm = lt_load_norm(loader, mla.query_rank, mla.epsilon, "self_attn.q_a_layernorm");
         b->query_up = lt_load_projection(loader, queries, rank, false, "self_attn.q_b_proj");
     } else {
         b->full_query = lt_load_projection(loader, queries, hidden, false, "self_attn.q_proj");
     }
-    b->row =
-        lt_load_projection(loader, lt_whole(widths[ROWS]), hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
+    /* It keeps the format of the query's projection, so that one product does both. */
+    b->row = (mla.query_rank ? lt_load_bottleneck : lt_load_projection)(
+        loader, lt_whole(widths[ROWS]), hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
     b->attention = load_attention(builder, heads);
     if (mla.gated)
         b->gate = lt_load_projection(loader, values, hidden, false, "self_attn.linear_gate");
