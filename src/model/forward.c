@@ -45,6 +45,7 @@ size_t lt_model_run_scratch(const lt_model *model) {
     lt_target target = model->settings.target;
     int tokens = model->settings.max_tokens;
     size_t most = LT_MAX(head_scratch(model), lt_tap_scratch(model));
+    most = LT_MAX(most, lt_rows_bytes(tokens, spec->hidden, LT_F32)); /* for keep_drawn_tokens */
     for (int i = 0; i < model->block_count; i++) {
         size_t bytes = model->blocks[i]->scratch_bytes;
         for (int a = 0; a < LT_MAX_ACTIVATIONS; a++)
@@ -106,9 +107,10 @@ static void run_head(const lt_model *model, const lt_forward *forward, lt_exec e
     if (checks_random_guesses(model))
         sample.masses = lt_take_rows(&exec, count, spec->vocab, LT_F32);
 
-    forward->kernels->rms_norm(exec,
-                               &(lt_rms_norm_args){count, spec->hidden, forward->input,
-                                                   forward->draw_tokens + first, model->final_norm, hidden});
+    const int32_t *select = forward->draw_tokens ? forward->draw_tokens + first : NULL;
+    lt_rows input = lt_rows_at(forward->input, select ? 0 : first, 0);
+    forward->kernels->rms_norm(
+        exec, &(lt_rms_norm_args){count, spec->hidden, input, select, model->final_norm, hidden});
     sample.logits = lt_model_logits(model, forward, &exec, count, hidden);
     forward->kernels->sample(exec, &sample);
     lt_drafting drafting = model->settings.drafting;
@@ -184,6 +186,39 @@ void lt_model_store_rows(const lt_model *model, lt_exec exec, lt_forward forward
             run_block(model->blocks[i], model->blocks[i]->store, &forward, exec);
 }
 
+/* Whether nothing but the draws reads what this stage makes of a token, beyond its caches. */
+static bool ends_in_draws(const lt_model *model, const lt_forward *forward) {
+    return lt_layout_is_last_stage(model->settings.layout) && !forward->hidden.stride && !forward->dspark;
+}
+
+/* After the last cache a token no longer affects another, so the rest of a prompt can be dropped. Row i of
+ * the one residual stream becomes draw i's. */
+static void keep_drawn_tokens(const lt_model *model, lt_forward *forward, lt_exec exec) {
+    int count = forward->sample.count, hidden = model->spec.hidden;
+    lt_rows drawn = lt_take_rows(&exec, count, hidden, LT_F32);
+    forward->kernels->rms_norm(
+        exec, &(lt_rms_norm_args){count, hidden, forward->residual, forward->draw_tokens, LT_NO_NORM, drawn});
+    exec.device->ops->copy(exec.device, forward->residual.data, drawn.data,
+                           (size_t)(count * drawn.stride) * sizeof(float));
+    forward->tokens = count;
+    forward->draw_tokens = NULL;
+}
+
+/* Runs no more of this stage than the caches need if `caches_only`. */
+static void run_blocks(const lt_model *model, lt_forward *forward, lt_exec exec, bool caches_only) {
+    int count = caches_only ? model->caching_blocks : model->block_count;
+    bool drops_tokens = ends_in_draws(model, forward) && forward->sample.count < forward->tokens &&
+                        forward->input.data == forward->residual.data;
+    for (int i = 0; i < count; i++) {
+        if (drops_tokens && i == model->caching_blocks)
+            keep_drawn_tokens(model, forward, exec);
+        forward->caches_only = caches_only && i == count - 1;
+        lt_tap(forward, exec, i);
+        run_block(model->blocks[i], model->blocks[i]->run, forward, exec);
+    }
+    lt_tap(forward, exec, count);
+}
+
 void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     int widths[LASTING];
     lt_rows lasting[LASTING];
@@ -206,14 +241,8 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     else
         pass_between_stages(model, &forward, lasting, stage - 1);
     find_rotations(model, &forward, exec, lasting[ROTATIONS].data);
-    bool caches_only = forward.caches_only;
-    int count = caches_only ? model->caching_blocks : model->block_count;
-    for (int i = 0; i < count; i++) {
-        forward.caches_only = caches_only && i == count - 1;
-        lt_tap(&forward, exec, i);
-        run_block(model->blocks[i], model->blocks[i]->run, &forward, exec);
-    }
-    lt_tap(&forward, exec, count);
+    bool caches_only = forward.caches_only || (ends_in_draws(model, &forward) && !forward.sample.count);
+    run_blocks(model, &forward, exec, caches_only);
     if (caches_only)
         return;
     if (!lt_layout_is_last_stage(model->settings.layout)) {

@@ -110,7 +110,7 @@ typedef struct lt_forward {
     const int32_t *slot_pages;
     lt_event *const *restored; /* by entry: the pool is still writing it until then; NULL if it writes none */
 
-    const int32_t *draw_tokens; /* [sample.count]: whose logits each draw takes */
+    const int32_t *draw_tokens; /* [sample.count]: whose logits each draw takes; NULL for token i */
     lt_sample_args sample;      /* but for the logits */
     const lt_draw *host_draws;  /* NULL if none checks a guess */
     lt_rows draft_masses;       /* as in lt_verify_args */
