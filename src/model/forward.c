@@ -186,13 +186,14 @@ void lt_model_store_rows(const lt_model *model, lt_exec exec, lt_forward forward
             run_block(model->blocks[i], model->blocks[i]->store, &forward, exec);
 }
 
-/* Whether nothing but the draws reads what this stage makes of a token, beyond its caches. */
-static bool ends_in_draws(const lt_model *model, const lt_forward *forward) {
-    return lt_layout_is_last_stage(model->settings.layout) && !forward->hidden.stride && !forward->dspark;
+/* Whether there is one residual stream, and nothing but the draws reads how it ends. */
+static bool may_drop_tokens(const lt_model *model, const lt_forward *forward) {
+    return lt_layout_is_last_stage(model->settings.layout) && forward->input.data == forward->residual.data &&
+           !forward->hidden.stride && !forward->dspark;
 }
 
 /* After the last cache a token no longer affects another, so the rest of a prompt can be dropped. Row i of
- * the one residual stream becomes draw i's. */
+ * the residual becomes draw i's. */
 static void keep_drawn_tokens(const lt_model *model, lt_forward *forward, lt_exec exec) {
     int count = forward->sample.count, hidden = model->spec.hidden;
     lt_rows drawn = lt_take_rows(&exec, count, hidden, LT_F32);
@@ -204,13 +205,12 @@ static void keep_drawn_tokens(const lt_model *model, lt_forward *forward, lt_exe
     forward->draw_tokens = NULL;
 }
 
-/* Runs no more of this stage than the caches need if `caches_only`. */
-static void run_blocks(const lt_model *model, lt_forward *forward, lt_exec exec, bool caches_only) {
+static void run_blocks(const lt_model *model, lt_forward *forward, lt_exec exec) {
+    bool caches_only = forward->caches_only;
     int count = caches_only ? model->caching_blocks : model->block_count;
-    bool drops_tokens = ends_in_draws(model, forward) && forward->sample.count < forward->tokens &&
-                        forward->input.data == forward->residual.data;
     for (int i = 0; i < count; i++) {
-        if (drops_tokens && i == model->caching_blocks)
+        if (i == model->caching_blocks && forward->sample.count < forward->tokens &&
+            may_drop_tokens(model, forward))
             keep_drawn_tokens(model, forward, exec);
         forward->caches_only = caches_only && i == count - 1;
         lt_tap(forward, exec, i);
@@ -241,9 +241,8 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     else
         pass_between_stages(model, &forward, lasting, stage - 1);
     find_rotations(model, &forward, exec, lasting[ROTATIONS].data);
-    bool caches_only = forward.caches_only || (ends_in_draws(model, &forward) && !forward.sample.count);
-    run_blocks(model, &forward, exec, caches_only);
-    if (caches_only)
+    run_blocks(model, &forward, exec);
+    if (forward.caches_only)
         return;
     if (!lt_layout_is_last_stage(model->settings.layout)) {
         pass_between_stages(model, &forward, lasting, stage + 1);
