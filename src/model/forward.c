@@ -8,16 +8,18 @@ int lt_logits_at_once(const lt_model *model) {
 }
 
 /* What lasts through a step, in rows of 32-bit elements. */
-enum { RESIDUAL, ROTATIONS, SLOTS, SLOT_COUNTS, BLOCK_INPUT, STREAMS, WRITE_GAINS, LASTING };
+enum { RESIDUAL, ROTATIONS, SLOTS, SLOT_COUNTS, BLOCK_INPUT, STREAMS, WRITE_GAINS, SPAN_SUMS, LASTING };
 
 static void lasting_widths(const lt_model_spec *spec, int widths[LASTING]) {
     widths[RESIDUAL] = spec->hidden;
     widths[ROTATIONS] = spec->rope.dim;
     widths[SLOTS] = spec->indexer.k;
     widths[SLOT_COUNTS] = spec->indexer.k > 0;
-    widths[BLOCK_INPUT] = spec->streams.count ? spec->hidden : 0;
+    widths[BLOCK_INPUT] = spec->streams.count || spec->span_layers ? spec->hidden : 0;
     widths[STREAMS] = spec->streams.count * spec->hidden;
     widths[WRITE_GAINS] = spec->streams.count;
+    /* Each span's rows follow the last span's, laid out as the residual's are. */
+    widths[SPAN_SUMS] = lt_spans_closed_before(spec, spec->layers) * (int)lt_round_up(spec->hidden, 8);
 }
 
 /* The tokens of each tensor rank's part of the head; the last may have fewer. */
@@ -32,7 +34,7 @@ static bool checks_random_guesses(const lt_model *model) {
 static size_t head_scratch(const lt_model *model) {
     lt_target target = model->settings.target;
     int draws = lt_logits_at_once(model), ranks = model->settings.layout.tensor, hidden = model->spec.hidden;
-    size_t parts = ranks > 1 ? (size_t)(1 + ranks) * lt_rows_bytes(draws, vocab_part(model), LT_F32) : 0;
+    size_t parts = lt_gathered_scratch(ranks, draws, vocab_part(model), LT_F32);
     size_t masses = checks_random_guesses(model) ? lt_rows_bytes(draws, model->vocab, LT_F32) : 0;
     return masses + lt_rows_bytes(draws, hidden, target.dtype) +
            lt_rows_bytes(draws, ranks * vocab_part(model), LT_F32) +
@@ -69,29 +71,10 @@ static void run_block(const lt_block *block, lt_block_run *run, const lt_forward
     run(block, forward, exec, activations);
 }
 
-static void compute_logits(const lt_model *model, const lt_forward *forward, lt_exec exec, int count,
-                           lt_rows hidden, lt_rows logits) {
-    lt_group *group = forward->groups.tensor;
-    lt_rows own = group ? lt_take_rows(&exec, count, vocab_part(model), LT_F32) : logits;
-    forward->kernels->linear(exec, &(lt_linear_args){.tokens = count,
-                                                     .dtype = hidden.dtype,
-                                                     .input = hidden,
-                                                     .count = 1,
-                                                     .projections = {{model->head, NULL, own}},
-                                                     .may_round = forward->may_round});
-    if (!group)
-        return;
-    int64_t size = sizeof(float), pitch = own.stride * size, run = vocab_part(model) * size;
-    group->ops->all_gather(group, own.data, exec.scratch, (size_t)(count * pitch));
-    forward->kernels->regroup(exec, &(lt_regroup_args){group->size, count, run,
-                                                       .from = {exec.scratch, count * pitch, pitch},
-                                                       .to = {logits.data, run, logits.stride * size}});
-}
-
 lt_rows lt_model_logits(const lt_model *model, const lt_forward *forward, lt_exec *exec, int count,
                         lt_rows hidden) {
     lt_rows logits = lt_take_rows(exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
-    compute_logits(model, forward, *exec, count, hidden, logits);
+    lt_project_gathered(forward, *exec, count, hidden, model->head, vocab_part(model), logits);
     return logits;
 }
 
@@ -129,12 +112,11 @@ static void run_heads(const lt_model *model, const lt_forward *forward, lt_exec 
     }
 }
 
-/* Whether the stage begins with a layer that uses an earlier one's selection. */
-static bool needs_selection(const lt_model *model, int stage) {
+static int first_layer_of(const lt_model *model, int stage) {
     int layer = 0;
     while (lt_model_stage_of(model, layer) < stage)
         layer++;
-    return !model->spec.indexed[layer];
+    return layer;
 }
 
 static void pass_rows(const lt_forward *forward, lt_rows rows, int peer) {
@@ -150,12 +132,17 @@ static void pass_rows(const lt_forward *forward, lt_rows rows, int peer) {
 static void pass_between_stages(const lt_model *model, const lt_forward *forward, const lt_rows *lasting,
                                 int peer) {
     lt_group *group = forward->groups.pipeline;
-    bool with_selection = needs_selection(model, LT_MAX(peer, group->rank));
-    for (int i = 0; i < LASTING; i++) {
-        bool passed = i == SLOTS || i == SLOT_COUNTS ? with_selection : i != ROTATIONS && i != BLOCK_INPUT;
-        if (passed)
-            pass_rows(forward, lasting[i], peer);
+    int layer = first_layer_of(model, LT_MAX(peer, group->rank));
+    pass_rows(forward, lasting[RESIDUAL], peer);
+    pass_rows(forward, lasting[STREAMS], peer);
+    pass_rows(forward, lasting[WRITE_GAINS], peer);
+    if (!model->spec.indexed[layer]) { /* it uses an earlier layer's selection */
+        pass_rows(forward, lasting[SLOTS], peer);
+        pass_rows(forward, lasting[SLOT_COUNTS], peer);
     }
+    lt_rows closed_sums = forward->span_sums;
+    closed_sums.stride *= lt_spans_closed_before(&model->spec, layer);
+    pass_rows(forward, closed_sums, peer);
     pass_rows(forward, forward->context, peer);
 }
 
@@ -228,6 +215,7 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     forward.residual = lasting[RESIDUAL];
     forward.input = lasting[widths[BLOCK_INPUT] ? BLOCK_INPUT : RESIDUAL];
     forward.streams = lasting[STREAMS];
+    forward.span_sums = (lt_rows){lasting[SPAN_SUMS].data, LT_F32, lasting[RESIDUAL].stride};
     forward.write_gains = lasting[WRITE_GAINS].data;
     forward.may_round = model->settings.dtype != LT_F32;
     forward.attention.positions = forward.positions;

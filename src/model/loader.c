@@ -16,7 +16,7 @@ typedef struct tensor_name {
 
 static tensor_name name_of(const lt_loader *loader, const char *format, va_list arguments) {
     tensor_name name;
-    size_t length = (size_t)snprintf(name.text, sizeof name.text, "%s", loader->prefix);
+    size_t length = (size_t)snprintf(name.text, sizeof name.text, "%s%s", loader->root, loader->prefix);
     vsnprintf(name.text + length, sizeof name.text - length, format, arguments);
     return name;
 }
@@ -436,10 +436,23 @@ const float *lt_load_vector(lt_loader *loader, lt_share elements, float mean, fl
     return to;
 }
 
-void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale) {
+static tensor_name full_name(const lt_loader *loader, const char *name) {
     tensor_name full;
+    snprintf(full.text, sizeof full.text, "%s%s%s", loader->root, loader->prefix, name);
+    return full;
+}
+
+int lt_stored_length(const lt_loader *loader, const char *name) {
+    tensor_name full = full_name(loader, name);
     lt_stored_tensor tensor;
-    snprintf(full.text, sizeof full.text, "%s%s", loader->prefix, name);
+    if (!loader->weights || lt_weights_find(loader->weights, full.text, &tensor, NULL) != LATENS_OK)
+        return 0;
+    return (int)LT_MIN(element_count(&tensor), (size_t)INT32_MAX);
+}
+
+void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale) {
+    tensor_name full = full_name(loader, name);
+    lt_stored_tensor tensor;
     if (!loader->weights || !lt_weights_has(loader->weights, full.text) ||
         !find_vector(loader, full.text, 1, &tensor))
         return;

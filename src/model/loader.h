@@ -41,9 +41,10 @@ typedef struct lt_loader {
     const latens_observer *observer;
     uint64_t total_bytes;
 
-    char prefix[64]; /* goes before every name */
-    bool *used;      /* by the index of a tensor's name; may be NULL */
-    bool in_run;     /* see lt_loader_begin_run */
+    const char *root; /* goes before every name */
+    char prefix[64];  /* and then this */
+    bool *used;       /* by the index of a tensor's name; may be NULL */
+    bool in_run;      /* see lt_loader_begin_run */
     lt_region tensors, scales;
     uint64_t bytes;  /* in those, and in the matrices that the CPU reads in the mapped file */
     int widest;      /* the most columns of a matrix that is made FP8 */
@@ -76,6 +77,9 @@ lt_weight lt_load_matrix(lt_loader *loader, lt_matrix_request request, const cha
 /* Elements of any shape, as fp32. Dummy values have this mean and deviation. */
 const float *lt_load_vector(lt_loader *loader, lt_share elements, float mean, float deviation,
                             const char *name, ...) LT_PRINTF(5);
+
+/* How many elements the checkpoint's tensor has. 0 if there is none. */
+int lt_stored_length(const lt_loader *loader, const char *name);
 
 /* Sets *scale, on the host, if the checkpoint has this tensor of one positive element. */
 void lt_load_optional_scale(lt_loader *loader, const char *name, float *scale);

@@ -61,8 +61,10 @@ static void add_layer(const lt_builder *builder) {
     if (settings->drafts_for && settings->role == LT_MTP_LAYER)
         add_mtp_ends(builder, settings->drafts_for);
     lt_add_stream_mixer(builder, "hc_attn_layer.hc_pre.hc", true);
+    lt_add_span_mixer(builder, "self_attention_res", true);
     add_mixer[builder->spec->mixers[builder->layer]](builder);
     lt_add_stream_mixer(builder, "hc_mlp_layer.hc_pre.hc", true);
+    lt_add_span_mixer(builder, "mlp_res", false);
     lt_add_feed_forward(builder);
     loader->prefix[0] = '\0';
 }
@@ -81,6 +83,7 @@ static void add_head(const lt_builder *builder) {
     lt_model *model = builder->model;
     const lt_model_spec *spec = builder->spec;
     lt_add_stream_mixer(builder, "model.hc_head.hc_head", false);
+    lt_add_span_mixer(builder, "model.output_attn_res", false);
     model->final_norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "model.norm");
     bool lends_embedding = model->settings.role == LT_TARGET && model->settings.drafting.taps;
     if ((spec->tied_embeddings || lends_embedding) && model->settings.layout.stages > 1)
@@ -117,6 +120,7 @@ static latens_status build(lt_model *model, lt_loader *loader, latens_error *err
     const lt_model_spec *spec = &model->spec;
     forget_blocks(model);
     loader->target = model->settings.target;
+    loader->root = spec->root;
     loader->assumed_dtype = spec->stored_dtype;
     loader->widened_dtype = model->settings.dtype;
     loader->format = &model->format;
@@ -173,18 +177,31 @@ static latens_status check_layout(const lt_model *model, latens_error *error) {
     return LATENS_OK;
 }
 
+static bool begins_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static bool is_for_images(const lt_model_spec *spec, const char *name) {
+    return *spec->root && (begins_with(name, "vision_tower.") || begins_with(name, "mm_projector."));
+}
+
+/* The layer that a tensor belongs to, or -1. */
+static long layer_of(const lt_model_spec *spec, const char *name) {
+    char layers[64];
+    int length = snprintf(layers, sizeof layers, "%smodel.layers.", spec->root);
+    return begins_with(name, layers) ? strtol(name + length, NULL, 10) : -1;
+}
+
 /* A tensor that the model would not read means that it computes something else than the checkpoint's makers
  * did. Whole layers past the last are draft layers, or were cut off on purpose. */
 static latens_status check_all_used(const lt_model *model, const lt_loader *loader,
                                     const latens_observer *observer, latens_error *error) {
-    static const char layers[] = "model.layers.";
     size_t later = 0;
     for (size_t i = 0; i < lt_weights_count(loader->weights); i++) {
         const char *name = lt_weights_name(loader->weights, i);
-        if (loader->used[i] || strstr(name, "rotary_emb."))
+        if (loader->used[i] || strstr(name, "rotary_emb.") || is_for_images(&model->spec, name))
             continue;
-        long layer =
-            strncmp(name, layers, strlen(layers)) == 0 ? strtol(name + strlen(layers), NULL, 10) : -1;
+        long layer = layer_of(&model->spec, name);
         if (model->settings.role == LT_MTP_LAYER && layer != model->spec.layers - 1)
             continue;
         if (layer < model->spec.layers && !strstr(name, "mtp_layers."))
@@ -200,20 +217,24 @@ static latens_status check_all_used(const lt_model *model, const lt_loader *load
     return LATENS_OK;
 }
 
+static bool find_tensor(const lt_model *model, const char *prefix, const char *name,
+                        lt_stored_tensor *tensor) {
+    char full[128];
+    snprintf(full, sizeof full, "%s%s%s", model->spec.root, prefix, name);
+    return model->weights && lt_weights_find(model->weights, full, tensor, NULL) == LATENS_OK;
+}
+
 /* Whether the drafter has this tensor, and it is not the target's over again. */
 static bool has_own(const lt_model *drafter, const char *prefix, const char *name, const char *targets_name) {
-    const lt_weights *weights = drafter->weights, *targets_weights = drafter->settings.drafts_for->weights;
-    char full[96];
+    const lt_model *target = drafter->settings.drafts_for;
     lt_stored_tensor own, targets;
-    snprintf(full, sizeof full, "%s%s", prefix, name);
-    if (!weights || lt_weights_find(weights, full, &own, NULL) != LATENS_OK)
+    if (!find_tensor(drafter, prefix, name, &own))
         return false;
-    if (!targets_name || lt_weights_find(targets_weights, targets_name, &targets, NULL) != LATENS_OK ||
-        own.bytes != targets.bytes)
+    if (!targets_name || !find_tensor(target, "", targets_name, &targets) || own.bytes != targets.bytes)
         return true;
     bool differs = memcmp(own.data, targets.data, own.bytes) != 0;
-    lt_weights_evict(weights, &own);
-    lt_weights_evict(targets_weights, &targets);
+    lt_weights_evict(drafter->weights, &own);
+    lt_weights_evict(target->weights, &targets);
     return differs;
 }
 
@@ -232,7 +253,7 @@ static latens_status become_mtp(lt_model *model, const latens_observer *observer
         return LT_FAIL(error, LATENS_INVALID,
                        "mtp needs an MTP layer, and this checkpoint has none ('num_nextn_predict_layers' in "
                        "config.json); use ngram or draft_model");
-    if (spec->streams.count)
+    if (spec->streams.count || spec->span_layers)
         return LT_FAIL(error, LATENS_UNSUPPORTED, "mtp is not supported for %s; use ngram or draft_model",
                        spec->model_type);
     if (spec->mtp_layers > 1)

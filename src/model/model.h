@@ -127,8 +127,8 @@ typedef struct lt_forward {
     lt_rows context;
 
     /* Set by lt_model_run, all fp32. With one residual stream, `input` and `residual` are both that stream.
-     * With several, they hold one block's input and output. */
-    lt_rows input, residual, streams;
+     * With several, they hold one block's input and output. With spans, `residual` is the open one's sum. */
+    lt_rows input, residual, streams, span_sums;
     float *write_gains;
     bool may_round; /* as in lt_linear_args: set there too, unless the model runs in true fp32 */
 } lt_forward;

@@ -24,8 +24,9 @@ typedef struct lt_gqa_spec {
 
 typedef struct lt_mla_spec {
     int heads, query_rank, latent, nope_dim, rope_dim, value_dim; /* query_rank 0: one full projection */
-    bool bias, gated, sinks;
-    float epsilon; /* of the two latent norms */
+    bool bias, sinks;
+    const char *gate; /* the projection that gates the output, or NULL */
+    float epsilon;    /* of the two latent norms */
 } lt_mla_spec;
 
 typedef struct lt_indexer_spec {
@@ -42,6 +43,8 @@ typedef struct lt_streams_spec {
 
 typedef struct lt_kda_spec {
     int heads, head_dim, taps;
+    bool full_rank_gate;
+    float decay_floor; /* as in lt_kda_args */
 } lt_kda_spec;
 
 /* Tensor names: the module within a layer, and a routed expert's three matrices. */
@@ -53,6 +56,7 @@ typedef struct lt_expert_names {
 
 typedef struct lt_experts_spec {
     int count, shared, width;
+    int latent;       /* routed experts work in a projection of this width; 0 for none */
     lt_router router; /* without its tensors */
     bool has_bias;
     float limit; /* as lt_feed_forward_args.expert_limit */
@@ -78,9 +82,12 @@ typedef struct lt_dspark_spec {
 
 typedef struct lt_model_spec {
     const char *model_type;
+    const char *root; /* begins every tensor's name; empty unless the model is part of a multimodal one */
     int layers, hidden, vocab, dense_width, max_length;
-    int mtp_layers; /* in the checkpoint, after `layers` */
+    int mtp_layers;  /* in the checkpoint, after `layers` */
+    int span_layers; /* as in lt_mix_spans_args; 0 without attention over depth */
     float epsilon;
+    lt_situ situ;
     bool tied_embeddings;
     lt_dtype stored_dtype;       /* what the config says of the weights */
     bool indexed[LT_MAX_LAYERS]; /* the layer has an indexer of its own */
@@ -95,6 +102,11 @@ typedef struct lt_model_spec {
     lt_experts_spec experts;
     lt_dspark_spec dspark; /* of a DSpark drafter */
 } lt_model_spec;
+
+/* The first layer of each span closes the one before, and layer 0 the embedding's. */
+static inline int lt_spans_closed_before(const lt_model_spec *spec, int layer) {
+    return spec->span_layers ? (int)lt_ceil_div(LT_MIN(layer, spec->layers), spec->span_layers) : 0;
+}
 
 typedef struct lt_drafting {
     int tokens;     /* guessed in a step; 0 without drafting */

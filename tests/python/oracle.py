@@ -21,8 +21,9 @@ from pathlib import Path
 import oracle_groups
 import torch
 import transformers
+from kimi_k3_reference import KimiK3, tensor_shapes
 from oracle_dspark import Drafter
-from oracle_models import DRAFTS, DSPARKS, GROUPED, MODELS, PREDICTING, STEPS, TOP, VOCAB
+from oracle_models import DRAFTS, DSPARKS, GROUPED, MODELS, PREDICTING, STEPS, TOP, VOCAB, published_config
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -61,6 +62,8 @@ RENAMES = {
 }
 STORED_IN_FP8 = r"(?<!weights)_proj(_with_mqa)?\.weight$|indexer\.(wq_b|wk)\.weight$"
 BLOCK = 128
+LANGUAGE_MODEL = "language_model."
+FOR_IMAGES = ["vision_tower.patch_embed.proj.weight", "mm_projector.proj.0.weight"]
 
 CORPUS = """The engine reads a prompt, cuts it into tokens and answers one token at a time.
 Latent attention keeps a single compressed vector for every position, shared between the heads.
@@ -143,6 +146,8 @@ def effective_weights(folder, quantization=None):
     """The weights in fp32, with narrow ones multiplied out, as they are under this --quantization."""
     config, converted = json.loads((folder / "config.json").read_text()), quantization == "fp8"
     weights = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    weights = {name.removeprefix(LANGUAGE_MODEL): t for name, t in weights.items() if name not in FOR_IMAGES}
+    config = config.get("text_config", config)
     for name in [n for n in weights if converted and re.search(STORED_IN_FP8, n) and "kv_b_proj" not in n]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     for name in [n for n in weights if f"{n}_scale_inv" in weights]:
@@ -163,11 +168,25 @@ def save_shards(weights, out, shards):
     (out / "model.safetensors").unlink()
 
 
+def is_k3(config):
+    return "attn_res_block_size" in config
+
+
+def random_k3_weights(config, generator):
+    weights = {}
+    for name, shape in sorted(tensor_shapes(config).items()):
+        mean, std = distribution(name, shape[-1], config)
+        dtype = torch.float32 if re.search(KEPT_IN_FP32, name) else getattr(torch, config["torch_dtype"])
+        weights[name] = (mean + noise(shape, generator, std)).to(dtype)
+    return weights
+
+
 def random_weights(config, out, seed, quiet):
     """The model's class, and its tensors under their published names."""
-    dtype = getattr(torch, config["torch_dtype"])
+    dtype, generator = getattr(torch, config["torch_dtype"]), torch.Generator().manual_seed(seed)
+    if is_k3(config):
+        return "KimiLinearForCausalLM", random_k3_weights(config, generator)
     model = AutoModelForCausalLM.from_config(configure(config), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(seed)
     for name, tensor in sorted(model.state_dict().items()):
         mean, std = distribution(name, tensor.shape[-1], config)
         std *= QUIET if quiet and re.search("o_proj|down_proj", name) else 1
@@ -213,15 +232,24 @@ def write_checkpoint(spec, out):
     in_fp8 = "quantization_config" in config and not is_packed(config)
     for name in [n for n in weights if in_fp8 and re.search(STORED_IN_FP8, n)]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
+    if spec["wrapper"]:
+        weights = {LANGUAGE_MODEL + name: tensor for name, tensor in weights.items()}
+        weights |= {name: torch.zeros(4, 4) for name in FOR_IMAGES}
+        architecture = f"{spec['wrapper'].title().replace('_', '')}ForConditionalGeneration"
+    out.mkdir(exist_ok=True)
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if spec["shards"] > 1:
         save_shards(weights, out, spec["shards"])
     build_tokenizer().save_pretrained(out)
-    (out / "config.json").write_text(json.dumps({"architectures": [architecture]} | config, indent=2))
+    (out / "config.json").write_text(
+        json.dumps({"architectures": [architecture]} | published_config(spec), indent=2)
+    )
     (out / "complete").touch()
 
 
 def load(config, weights):
+    if is_k3(config):
+        return KimiK3(config, weights)
     with tempfile.TemporaryDirectory() as plain:
         save_file(weights, Path(plain) / "model.safetensors", metadata={"format": "pt"})
         configure(config).save_pretrained(plain)

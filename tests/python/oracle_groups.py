@@ -9,7 +9,8 @@ from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.quantization.utils import calculate_qparams
 from compressed_tensors.utils.match import is_match
 
-NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_"
+# Kimi K3's config does not exempt the last two, but its checkpoint does.
+NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_|_res_proj|routed_expert_"
 AT_LEAST_INT8 = r"head|embed_tokens|\.[kv]_proj|_a_proj|indexer\.wk"
 NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj"
 

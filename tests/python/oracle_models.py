@@ -14,11 +14,18 @@ def heads(count, kv_count=None):
     return dict(num_attention_heads=count, num_key_value_heads=kv_count or count)
 
 
-def model(model_type, *parts, shards=1, flags=(), mtp=None, **fields):
+def model(model_type, *parts, shards=1, flags=(), mtp=None, wrapper=None, **fields):
+    """`wrapper` is the model_type of a multimodal model of which this is the language model."""
     config = BASE | dict(model_type=model_type)
     for part in (*parts, fields):
         config |= part
-    return dict(config=config, shards=shards, flags=flags, mtp=mtp)
+    return dict(config=config, shards=shards, flags=flags, mtp=mtp, wrapper=wrapper)
+
+
+def published_config(spec):
+    if not spec["wrapper"]:
+        return spec["config"]
+    return dict(model_type=spec["wrapper"], text_config=spec["config"], vision_config=dict(patch_size=14))
 
 
 BASE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidden_layers=3, hidden_act="silu")
@@ -72,6 +79,28 @@ HY_V4 |= dict(gated_mla=True, gating_type="elementwise", learnable_sink=True, en
 HY_V4 |= dict(hc_magnitude=2.0, hc_eps=1e-6, swiglu_limit=1.0)  # the real limit, 10, would never bite here
 FP8 = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128])
 
+
+def packed_experts(layout, kind, **more):
+    """As Kimi K2.5 and K3 have it."""
+    weights = dict(type=kind, num_bits=4, symmetric=True, strategy="group", group_size=32, **more)
+    ignored = ["self_attn.*", "shared_experts.*", r"mlp\.(gate|up|gate_up|down)_proj.*", "lm_head.*"]
+    config = dict(quant_method="compressed-tensors", quantization_status="compressed", format=layout)
+    config |= dict(config_groups=dict(group_0=dict(targets=["Linear"], weights=weights)))
+    return dict(quantization_config=config | dict(ignore=[f"re:.*{pattern}" for pattern in ignored]))
+
+
+def k3_kda(*sizes):
+    linear = kda(*sizes)["linear_attn_config"]
+    return dict(linear_attn_config=linear | dict(use_full_rank_gate=True, gate_lower_bound=-5.0))
+
+
+# The real bounds of the activation, 4 and 25, would hardly bite here.
+K3 = KIMI | dict(hidden_act="situ", activation_situ_beta=1.5, activation_situ_linear_beta=3.0)
+K3 |= dict(attn_res_block_size=2, mla_use_output_gate=True, q_lora_rank=64, num_shared_experts=2)
+K3 |= dict(routed_expert_hidden_size=96, latent_moe_use_norm=True, routed_scaling_factor=1.0)
+K3 |= dict(model_max_length=None, max_position_embeddings=1048576)
+SLIM_MLA = heads(8) | dict(kv_lora_rank=64, qk_nope_head_dim=16, qk_rope_head_dim=16, v_head_dim=16)
+
 MODELS = {
     "llama": model(
         "llama", heads(8, 2), head_dim=64, rms_norm_eps=1e-5, rope_theta=500000.0, rope_scaling=LLAMA3
@@ -95,6 +124,27 @@ MODELS = {
         rope_theta=1000000,
     ),
     "kimi_linear": model("kimi_linear", MLA, KIMI, kda([1, 3], 4, 128, 4)),
+    "kimi_k3": model(
+        "kimi_linear",
+        SLIM_MLA,
+        K3,
+        k3_kda([1, 2, 3, 5], 8, 32, 4, 5),
+        packed_experts("mxfp4-pack-quantized", "float", scale_dtype="torch.uint8"),
+        num_hidden_layers=5,
+        hidden_size=128,
+        wrapper="kimi_k3",
+    ),
+    "kimi_k25": model(
+        "kimi_k2",
+        NARROW_MLA,
+        MOE,
+        SIGMOID,
+        heads(2),
+        yarn(1.0, 1.0),
+        packed_experts("pack-quantized", "int"),
+        num_hidden_layers=2,
+        wrapper="kimi_k25",
+    ),
     "deepseek_v32": model("deepseek_v32", MLA, MOE, GROUPS, SIGMOID, DSA, yarn(1.0, 1.0)),
     "glm_moe_dsa": model(
         "glm_moe_dsa", MLA, MOE, SIGMOID, SHARED_DSA, PLAIN_ROPE, head_dim=192, indexer_rope_interleave=True
@@ -162,6 +212,18 @@ MODELS = {
     ),
     "kimi_linear-odd": model(
         "kimi_linear", NARROW_MLA, heads(5), KIMI, ODD_WIDTHS, kda([1, 2, 4], 3, 64, 3), q_lora_rank=40
+    ),
+    "kimi_k3-real-heads": model(
+        "kimi_linear",
+        MLA,
+        heads(3),
+        K3,
+        ODD_WIDTHS,
+        k3_kda([1, 3], 3, 128, 4, 3),
+        num_hidden_layers=3,
+        routed_expert_hidden_size=100,
+        activation_situ_linear_beta=None,
+        wrapper="kimi_k3",
     ),
 }
 # With an MTP layer that really predicts. `mtp` turns the config into that of the layer alone.
@@ -311,6 +373,6 @@ DSPARKS |= dspark(
     aux_hidden_state_layer_ids=[1, 2, 3],
     tables=["embed_tokens", "lm_head"],
 )
-HYBRID = [name for name in MODELS if name.startswith("kimi_linear")]
+HYBRID = [name for name, spec in MODELS.items() if "linear_attn_config" in spec["config"]]
 SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

@@ -10,8 +10,8 @@ ATTENTION_ONLY = ["qwen3", "deepseek_v3", "glm_moe_dsa"]
 
 @pytest.fixture(
     scope="module",
-    params=[(n, p) for n in ATTENTION_ONLY + HYBRID for p in (1, 16, 64)]
-    + [("deepseek_v32", 16), ("hy_v4", 16)],
+    params=[(n, p) for n in [*ATTENTION_ONLY, "kimi_linear", "kimi_linear-odd"] for p in (1, 16, 64)]
+    + [("deepseek_v32", 16), ("hy_v4", 16), ("kimi_k3", 16)],
     ids=str,
 )
 def running(request, serve, oracle):

@@ -18,6 +18,9 @@ LAYOUTS = {
     "kimi_k2-20-heads": ["-tp 3"],
     "kimi_linear": ["-tp 8 -dcp 8", "-tp 2 -dcp 2 {i} 16 -pp 2"],
     "kimi_linear-odd": ["-tp 2 -ep", "-pp 4"],
+    "kimi_k3": ["-tp 8 -dcp 8", "-tp 2 -dcp 2 -ep -pp 2", "-pp 5"],
+    "kimi_k3-real-heads": ["-tp 2"],
+    "kimi_k25": ["-tp 2"],
     "deepseek_v32": ["-tp 8 -dcp 4", "-tp 2"],
     "glm_moe_dsa": ["-tp 2 -dcp 2 {i} 16", "-pp 4"],
     "hy_v4": ["-tp 4 -dcp 4 -ep", "-tp 2 -pp 3"],
@@ -31,7 +34,7 @@ EVERY_LAYOUT += [f"-tp {t} -dcp {d} {{i}} {i}" for t, d in [(2, 2), (4, 2), (4, 
 def is_legal(name, layout):
     config, words = MODELS[name]["config"], layout.split()
     size = {flag: int(words[words.index(flag) + 1]) if flag in words else 1 for flag in ("-tp", "-dcp")}
-    if "-ep" in words and "num_experts_per_tok" not in config:
+    if "-ep" in words and "moe_intermediate_size" not in config:
         return False
     shares_kv_heads = size["-tp"] % (config["num_key_value_heads"] * size["-dcp"]) == 0
     return "kv_lora_rank" in config or size["-dcp"] == 1 or shares_kv_heads

@@ -106,6 +106,24 @@ void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm 
     }
 }
 
+void lt_project_gathered(const lt_forward *forward, lt_exec exec, int count, lt_rows input, lt_weight weight,
+                         int part, lt_rows output) {
+    lt_group *group = forward->groups.tensor;
+    lt_rows own = group ? lt_take_rows(&exec, count, part, output.dtype) : output;
+    lt_linear_args args = linear_args(forward, input);
+    args.tokens = count;
+    args.projections[args.count++] = (lt_projection){weight, NULL, own};
+    if (weight.rows)
+        forward->kernels->linear(exec, &args);
+    if (!group)
+        return;
+    int64_t size = (int64_t)lt_dtype_bytes(output.dtype), pitch = own.stride * size, run = part * size;
+    group->ops->all_gather(group, own.data, exec.scratch, (size_t)(count * pitch));
+    forward->kernels->regroup(exec, &(lt_regroup_args){group->size, count, run,
+                                                       .from = {exec.scratch, count * pitch, pitch},
+                                                       .to = {output.data, run, output.stride * size}});
+}
+
 void lt_sum_over_ranks(const lt_forward *forward, lt_rows rows) {
     lt_group *group = forward->groups.tensor;
     if (group)

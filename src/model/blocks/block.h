@@ -46,6 +46,9 @@ void lt_add_mtp_front(const lt_builder *builder);
 /* Does nothing for a model with one residual stream. `name` begins its tensors' names. */
 void lt_add_stream_mixer(const lt_builder *builder, const char *name, bool writes);
 
+/* Likewise for a model without attention over depth. */
+void lt_add_span_mixer(const lt_builder *builder, const char *name, bool begins_layer);
+
 /* Appends a zeroed block of `bytes`. NULL on failure. */
 void *lt_new_block(const lt_builder *builder, size_t bytes, lt_block_run *run);
 
@@ -76,6 +79,16 @@ static inline lt_projection lt_into(lt_projection projection, lt_rows output) {
 #define LT_NO_NORM ((lt_norm){0})
 void lt_project(const lt_forward *forward, lt_exec exec, lt_rows input, lt_norm norm,
                 const lt_projection *projections, int count);
+
+/* output = weight * input for `count` rows, where tensor rank r has the weight's rows from r * part on; the
+ * last ranks may have fewer than `part`, or none. `output` has room for a part from every rank. */
+void lt_project_gathered(const lt_forward *forward, lt_exec exec, int count, lt_rows input, lt_weight weight,
+                         int part, lt_rows output);
+
+/* The scratch that it takes beside the product's. */
+static inline size_t lt_gathered_scratch(int ranks, int count, int part, lt_dtype dtype) {
+    return ranks > 1 ? (size_t)(1 + ranks) * lt_rows_bytes(count, part, dtype) : 0;
+}
 
 /* Tensor ranks sum their parts of a block's output. The residual counts once, so all but the first drop it.
  */

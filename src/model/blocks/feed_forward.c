@@ -1,8 +1,18 @@
 /* The block that treats each token alone: one SwiGLU network, or routed experts beside shared ones
- * (DeepSeekMoE). */
+ * (DeepSeekMoE). Kimi K3's routed experts work in a narrower space:
+ *
+ *     output = shared(h) + W_up norm(routed(W_down h)) */
 #include "model/blocks/block.h"
 
-enum { HIDDEN };
+enum { HIDDEN, LATENTS };
+
+/* Into that space and out of it. Tensor ranks share out the rows of both projections. */
+typedef struct expert_space {
+    lt_weight down, up;
+    int part;      /* of `down`, as for lt_project_gathered */
+    int first_row; /* of `up` */
+    lt_norm norm;
+} expert_space;
 
 typedef struct feed_forward_block {
     lt_block base;
@@ -12,22 +22,54 @@ typedef struct feed_forward_block {
     lt_mlp *experts;
     lt_share own; /* which of the router's those are */
     float limit;
+    lt_situ situ;
+    expert_space space; /* zero if the experts read the hidden vector */
 } feed_forward_block;
 
 static size_t choices_bytes(int tokens, int chosen) {
     return lt_device_align((size_t)tokens * (size_t)chosen * sizeof(float));
 }
 
+static lt_feed_forward_args shared_part(lt_feed_forward_args args) {
+    args.experts = NULL;
+    args.expert_count = args.chosen = 0;
+    return args;
+}
+
 /* One call takes one format, and checkpoints may pack their routed experts but not the shared ones. */
 static void add_networks(const lt_forward *forward, lt_exec exec, lt_feed_forward_args args) {
     if (args.experts && args.shared.gate.rows && !lt_same_format(args.shared.gate, args.experts->gate)) {
-        lt_feed_forward_args shared = args;
-        shared.experts = NULL;
-        shared.expert_count = shared.chosen = 0;
+        lt_feed_forward_args shared = shared_part(args);
         forward->kernels->feed_forward(exec, &shared);
         args.shared = (lt_mlp){0};
     }
     forward->kernels->feed_forward(exec, &args);
+}
+
+static void clear(lt_exec exec, int tokens, lt_rows rows) {
+    exec.device->ops->fill(exec.device, rows.data, 0, (size_t)(tokens * rows.stride) * sizeof(float));
+}
+
+/* The routed part of `args`. Its norm is of the sum over all experts, so ranks add up their parts first. */
+static void add_routed_in_space(const expert_space *space, const lt_forward *forward, lt_exec exec,
+                                lt_feed_forward_args args, lt_rows latents) {
+    lt_rows output = lt_rows_at(args.output, 0, space->first_row);
+    lt_project_gathered(forward, exec, args.tokens, args.input, space->down, space->part, latents);
+    args.shared = (lt_mlp){0};
+    args.input = latents;
+    args.output = lt_take_rows(&exec, args.tokens, space->up.columns, LT_F32);
+    clear(exec, args.tokens, args.output);
+    forward->kernels->feed_forward(exec, &args);
+    lt_sum_over_ranks(forward, args.output);
+    if (space->up.rows)
+        forward->kernels->linear(exec, &(lt_linear_args){.tokens = args.tokens,
+                                                         .dtype = latents.dtype,
+                                                         .input = args.output,
+                                                         .norm = space->norm,
+                                                         .count = 1,
+                                                         .projections = {{space->up, NULL, output}},
+                                                         .accumulate = true,
+                                                         .may_round = args.may_round});
 }
 
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
@@ -38,6 +80,7 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
                                  .shared = b->shared,
                                  .output = forward->residual,
                                  .may_round = forward->may_round};
+    args.situ = b->situ;
     if (b->experts) {
         int32_t *ids = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
         float *shares = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
@@ -57,8 +100,11 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
                                                              NULL, b->norm, x[HIDDEN]});
     }
     if (!lt_keeps_residual(forward))
-        exec.device->ops->fill(exec.device, args.output.data, 0,
-                               (size_t)(tokens * args.output.stride) * sizeof(float));
+        clear(exec, tokens, args.output);
+    if (block->widths[LATENTS]) {
+        add_routed_in_space(&b->space, forward, exec, args, x[LATENTS]);
+        args = shared_part(args);
+    }
     add_networks(forward, exec, args);
     lt_sum_residuals(forward);
 }
@@ -135,9 +181,14 @@ static void load_each(const lt_builder *builder, lt_mlp *experts, size_t offset,
         lt_loader_skip(loader, "%s.experts.%d.%s.weight", module, e, name);
 }
 
+static int expert_input_width(const lt_model_spec *spec) {
+    return spec->experts.latent ? spec->experts.latent : spec->hidden;
+}
+
 static void load_routed(const lt_builder *builder, lt_mlp *experts) {
     const lt_experts_spec *spec = &builder->spec->experts;
-    lt_matrix_request gate = mlp_matrix(own_expert_width(builder), lt_whole(builder->spec->hidden)),
+    lt_matrix_request gate =
+                          mlp_matrix(own_expert_width(builder), lt_whole(expert_input_width(builder->spec))),
                       up = gate, down = mlp_matrix(gate.columns, gate.rows);
     if (spec->names.stacked) {
         gate.stack = up.stack = down.stack = spec->count;
@@ -151,6 +202,31 @@ static void load_routed(const lt_builder *builder, lt_mlp *experts) {
     load_each(builder, experts, offsetof(lt_mlp, down), down, spec->names.down);
     builder->model->expert_bytes = (builder->loader->bytes - before) / (uint64_t)own_experts(builder).count;
     builder->model->sparse_bytes += builder->loader->bytes - before;
+}
+
+/* The published checkpoint leaves both projections unpacked, although its config does not exempt them. */
+static void load_space(const lt_builder *builder, feed_forward_block *b) {
+    const lt_model_spec *spec = builder->spec;
+    const lt_model_settings *settings = &builder->model->settings;
+    const char *module = spec->experts.names.module;
+    lt_loader *loader = builder->loader;
+    int latent = spec->experts.latent, ranks = settings->layout.tensor, tokens = settings->max_tokens;
+    int part = (int)lt_round_up(lt_ceil_div(latent, ranks), 8);
+    int first = LT_MIN(part * lt_layout_tensor_rank(settings->layout), latent);
+    lt_share latents = {latent, first, LT_MIN(part, latent - first)};
+    lt_share outputs = lt_share_without_idle(own_width(builder, spec->hidden));
+    b->space = (expert_space){.part = part, .first_row = outputs.first, .norm.epsilon = spec->epsilon};
+    b->space.down =
+        lt_load_matrix(loader, (lt_matrix_request){latents, lt_whole(spec->hidden), LT_INT8_OR_WIDER},
+                       "%s.routed_expert_down_proj.weight", module);
+    b->space.up = lt_load_matrix(loader, (lt_matrix_request){outputs, lt_whole(latent), LT_INT8_OR_WIDER},
+                                 "%s.routed_expert_up_proj.weight", module);
+    b->space.norm.weight =
+        lt_load_vector(loader, lt_whole(latent), 1, 0.1f, "%s.routed_expert_norm.weight", module);
+    b->base.widths[LATENTS] = ranks * part;
+    lt_block_projects(builder, &b->base, LT_MAX(spec->hidden, latent));
+    b->base.scratch_bytes += LT_MAX(lt_rows_bytes(tokens, latent, LT_F32),
+                                    lt_gathered_scratch(ranks, tokens, part, settings->target.dtype));
 }
 
 static void load_experts(const lt_builder *builder, feed_forward_block *b) {
@@ -184,6 +260,7 @@ void lt_add_feed_forward(const lt_builder *builder) {
     lt_target target = builder->model->settings.target;
     int tokens = builder->model->settings.max_tokens, chosen = spec->experts.router.chosen;
     b->base.widths[HIDDEN] = spec->hidden;
+    b->situ = spec->situ;
     b->norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "post_attention_layernorm");
     if (!spec->routed[builder->layer]) {
         b->shared = load_mlp(builder, spec->dense_width, "mlp", "");
@@ -193,7 +270,12 @@ void lt_add_feed_forward(const lt_builder *builder) {
     }
     load_experts(builder, b);
     lt_block_needs(&b->base, lt_route_scratch(target, tokens, spec->hidden, spec->experts.count));
-    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows,
-                                                     own_expert_width(builder).count, b->own.count, chosen));
+    int inner = own_expert_width(builder).count;
+    lt_block_needs(&b->base,
+                   lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows, 0, 0, 0));
+    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, expert_input_width(spec),
+                                                     b->shared.gate.rows, inner, b->own.count, chosen));
+    if (spec->experts.latent)
+        load_space(builder, b);
     b->base.scratch_bytes += 2 * choices_bytes(tokens, chosen);
 }

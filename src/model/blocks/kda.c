@@ -1,5 +1,5 @@
-/* Kimi Delta Attention (Kimi Linear, section 4). The recurrence is stated at lt_kda_args; the decay and the
- * output gate each come through a projection of low rank. */
+/* Kimi Delta Attention (Kimi Linear, section 4). The recurrence is stated at lt_kda_args; the decay comes
+ * through a projection of low rank, and so does the output gate, except in Kimi K3. */
 #include "model/blocks/block.h"
 
 enum { INPUTS, DECAY_LATENTS, GATE_LATENTS, BETAS, DECAYS, GATES, HEADS };
@@ -15,10 +15,11 @@ typedef struct kda_block {
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const kda_block *b = (const kda_block *)block;
     int64_t width = block->widths[HEADS];
+    lt_rows gate_first = x[block->widths[GATE_LATENTS] ? GATE_LATENTS : GATES];
     LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[INPUTS]),
                lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
                lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)),
-               lt_into(b->decay_down, x[DECAY_LATENTS]), lt_into(b->gate_down, x[GATE_LATENTS]),
+               lt_into(b->decay_down, x[DECAY_LATENTS]), lt_into(b->gate_down, gate_first),
                lt_into(b->beta, x[BETAS]));
     LT_PROJECT(forward, exec, x[DECAY_LATENTS], LT_NO_NORM, lt_into(b->decay_up, x[DECAYS]));
     LT_PROJECT(forward, exec, x[GATE_LATENTS], LT_NO_NORM, lt_into(b->gate_up, x[GATES]));
@@ -40,14 +41,17 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
 }
 
 static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, lt_share heads, float epsilon) {
-    lt_kda_args kda = {.heads = heads.count, .head_dim = spec.head_dim, .taps = spec.taps};
+    static const char a_log[] = "self_attn.A_log";
+    lt_kda_args kda = {
+        .heads = heads.count, .head_dim = spec.head_dim, .taps = spec.taps, .decay_floor = spec.decay_floor};
     lt_share width = lt_share_times(heads, spec.head_dim), taps = lt_share_times(width, spec.taps);
     lt_loader_begin_run(loader);
     kda.convolution = lt_load_vector(loader, taps, 0, 0.5f, "self_attn.q_conv1d.weight");
     lt_load_vector(loader, taps, 0, 0.5f, "self_attn.k_conv1d.weight");
     lt_load_vector(loader, taps, 0, 0.5f, "self_attn.v_conv1d.weight");
     lt_loader_end_run(loader);
-    kda.a_log = lt_load_vector(loader, heads, 0.5f, 0.7f, "self_attn.A_log");
+    heads.total = LT_MAX(heads.total, lt_stored_length(loader, a_log)); /* Kimi K3 pads 96 to 128 */
+    kda.a_log = lt_load_vector(loader, heads, 0.5f, 0.7f, "%s", a_log);
     kda.decay_bias = lt_load_vector(loader, width, -4.5f, 1.5f, "self_attn.dt_bias");
     kda.norm = lt_load_norm(loader, spec.head_dim, epsilon, "self_attn.o_norm");
     return kda;
@@ -63,7 +67,8 @@ void lt_add_kda(const lt_builder *builder) {
     lt_share heads = lt_own_share(builder, kda.heads), width = lt_share_times(heads, kda.head_dim);
     int *widths = b->base.widths;
     widths[INPUTS] = 3 * width.count;
-    widths[DECAY_LATENTS] = widths[GATE_LATENTS] = rank.count;
+    widths[DECAY_LATENTS] = rank.count;
+    widths[GATE_LATENTS] = kda.full_rank_gate ? 0 : rank.count;
     widths[BETAS] = heads.count;
     widths[DECAYS] = widths[GATES] = widths[HEADS] = width.count;
 
@@ -73,8 +78,12 @@ void lt_add_kda(const lt_builder *builder) {
     b->value = lt_load_projection(loader, width, hidden, false, "self_attn.v_proj");
     b->decay_down = lt_load_projection(loader, rank, hidden, false, "self_attn.f_a_proj");
     b->decay_up = lt_load_projection(loader, width, rank, false, "self_attn.f_b_proj");
-    b->gate_down = lt_load_projection(loader, rank, hidden, false, "self_attn.g_a_proj");
-    b->gate_up = lt_load_projection(loader, width, rank, false, "self_attn.g_b_proj");
+    if (kda.full_rank_gate) {
+        b->gate_down = lt_load_projection(loader, width, hidden, false, "self_attn.g_proj");
+    } else {
+        b->gate_down = lt_load_projection(loader, rank, hidden, false, "self_attn.g_a_proj");
+        b->gate_up = lt_load_projection(loader, width, rank, false, "self_attn.g_b_proj");
+    }
     b->beta = lt_load_projection(loader, heads, hidden, false, "self_attn.b_proj");
     b->kda = load_recurrence(loader, kda, heads, builder->spec->epsilon);
     b->output = lt_load_projection(loader, hidden, width, false, "self_attn.o_proj");

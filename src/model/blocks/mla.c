@@ -133,7 +133,7 @@ void lt_add_mla(const lt_builder *builder) {
     widths[QUERIES] = queries.count;
     widths[ROWS] = mla.latent + mla.rope_dim;
     widths[HEADS] = values.count;
-    widths[GATES] = mla.gated ? values.count : 0;
+    widths[GATES] = mla.gate ? values.count : 0;
 
     b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     if (mla.query_rank) {
@@ -147,8 +147,8 @@ void lt_add_mla(const lt_builder *builder) {
     b->row = (mla.query_rank ? lt_load_bottleneck : lt_load_projection)(
         loader, lt_whole(widths[ROWS]), hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
     b->attention = load_attention(builder, heads);
-    if (mla.gated)
-        b->gate = lt_load_projection(loader, values, hidden, false, "self_attn.linear_gate");
+    if (mla.gate)
+        b->gate = lt_load_projection(loader, values, hidden, false, mla.gate);
     b->output = lt_load_projection(loader, hidden, values, mla.bias, "self_attn.o_proj");
     b->cache = lt_register_attention(
         builder, &b->base, &b->attention,

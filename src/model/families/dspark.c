@@ -194,7 +194,7 @@ static latens_status read_dspark(const json_object *config, json_object *flat, l
 
 latens_status lt_dspark_spec_read(const json_object *config, lt_model_spec *spec, latens_error *error) {
     json_object *flat = json_object_new_object();
-    *spec = (lt_model_spec){.epsilon = 1e-6f};
+    *spec = (lt_model_spec){.root = "", .stored_dtype = LT_BF16, .epsilon = 1e-6f};
     latens_status status = flat ? read_dspark(config, flat, spec, error) : LT_FAIL_MEMORY(error);
     json_object_put(flat);
     if (status != LATENS_OK)

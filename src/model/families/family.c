@@ -1,13 +1,18 @@
 #include "model/families/family.h"
 
-static const struct {
+typedef struct family {
     const char *model_type;
     lt_family_reader *read;
-} families[] = {
+    const char *text_types; /* of a multimodal model: what its text_config may call itself */
+} family;
+
+static const family families[] = {
     {"deepseek_v2", lt_read_deepseek_v2},
     {"deepseek_v3", lt_read_deepseek_v3},
     {"deepseek_v32", lt_read_deepseek_v32},
     {"kimi_k2", lt_read_deepseek_v3},
+    {"kimi_k25", lt_read_deepseek_v3, "kimi_k2|deepseek_v3"},
+    {"kimi_k3", lt_read_kimi_k3, "kimi_linear"},
     {"kimi_linear", lt_read_kimi_linear},
     {"glm4_moe_lite", lt_read_glm4_moe_lite},
     {"glm_moe_dsa", lt_read_glm_moe_dsa},
@@ -29,14 +34,53 @@ static latens_status refuse_model_type(const char *model_type, latens_error *err
     return LATENS_UNSUPPORTED;
 }
 
+static void read_stored_dtype(const json_object *config, lt_model_spec *spec) {
+    const json_object *dtype = lt_json_get(config, lt_json_get(config, "dtype") ? "dtype" : "torch_dtype");
+    if (dtype)
+        spec->stored_dtype = lt_json_is(dtype, "float32") ? LT_F32 : LT_BF16;
+}
+
+/* An override that missed text_config would otherwise be ignored. */
+static latens_status refuse_misplaced(const json_object *config, json_object *text, latens_error *error) {
+    static const char *const keys[] = {"num_hidden_layers", "max_position_embeddings", "rope_scaling"};
+    for (size_t i = 0; i < LT_COUNT(keys); i++)
+        if (lt_json_get(config, keys[i]) &&
+            !json_object_equal(lt_json_get(config, keys[i]), lt_json_get(text, keys[i])))
+            return LT_FAIL_PARAM(error, LATENS_INVALID, keys[i],
+                                 "'%s' differs from that in text_config, which counts; set it there",
+                                 keys[i]);
+    return LATENS_OK;
+}
+
+static latens_status read_language_model(const json_object *config, const family *f, lt_model_spec *spec,
+                                         latens_error *error) {
+    json_object *text = NULL;
+    const char *type = NULL;
+    LT_TRY(lt_json_require(config, "text_config", error));
+    LT_TRY(lt_json_get_object(config, "text_config", &text, error));
+    LT_TRY(lt_json_get_string(text, "model_type", &type, NULL, error));
+    if (type && !lt_is_one_of(type, f->text_types))
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "text_config",
+                             "a %s whose text_config has model_type '%.80s' is not supported, only '%s'",
+                             f->model_type, type, f->text_types);
+    LT_TRY(refuse_misplaced(config, text, error));
+    spec->root = "language_model.";
+    read_stored_dtype(config, spec);
+    latens_status status = f->read(text, spec, error);
+    if (status != LATENS_OK)
+        lt_error_prefix(error, "text_config");
+    return status;
+}
+
 static latens_status read_family(const json_object *config, lt_model_spec *spec, latens_error *error) {
     const char *model_type = "";
     LT_TRY(lt_json_require(config, "model_type", error));
     LT_TRY(lt_json_get_string(config, "model_type", &model_type, NULL, error));
-    for (size_t i = 0; i < LT_COUNT(families); i++)
-        if (strcmp(model_type, families[i].model_type) == 0) {
-            *spec = (lt_model_spec){.model_type = families[i].model_type, .epsilon = 1e-6f};
-            return families[i].read(config, spec, error);
+    for (const family *f = families; f < families + LT_COUNT(families); f++)
+        if (strcmp(model_type, f->model_type) == 0) {
+            *spec = (lt_model_spec){
+                .model_type = f->model_type, .root = "", .stored_dtype = LT_BF16, .epsilon = 1e-6f};
+            return f->text_types ? read_language_model(config, f, spec, error) : f->read(config, spec, error);
         }
     return refuse_model_type(model_type, error);
 }
@@ -78,10 +122,11 @@ latens_status lt_read_layer_list(const json_object *config, const char *key, con
     return LATENS_OK;
 }
 
-static latens_status refuse_other_variants(const json_object *config, latens_error *error) {
+static latens_status refuse_other_variants(const json_object *config, const lt_model_spec *spec,
+                                           latens_error *error) {
     const char *activation = "silu", *architecture = "ForCausalLM";
     LT_TRY(lt_json_get_string(config, "hidden_act", &activation, NULL, error));
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+    if (!lt_is_one_of(activation, spec->situ.gate_bound > 0 ? "situ" : "silu|swish"))
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "hidden_act", "hidden_act '%.80s' is not supported",
                              activation);
     json_object *architectures = NULL;
@@ -96,7 +141,7 @@ static latens_status refuse_other_variants(const json_object *config, latens_err
 }
 
 latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, latens_error *error) {
-    LT_TRY(refuse_other_variants(config, error));
+    LT_TRY(refuse_other_variants(config, spec, error));
     LT_TRY(lt_read_size(config, "num_hidden_layers", LT_MAX_LAYERS, &spec->layers, error));
     LT_TRY(lt_json_get_int(config, "num_nextn_predict_layers", 0, LT_MAX_LAYERS - spec->layers,
                            &spec->mtp_layers, error));
@@ -106,8 +151,7 @@ latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, la
     LT_TRY(lt_json_get_int(config, "max_position_embeddings", 2, 1 << 30, &spec->max_length, error));
     LT_TRY(lt_json_get_float(config, "rms_norm_eps", 0, 1, &spec->epsilon, error));
     LT_TRY(lt_json_get_bool(config, "tie_word_embeddings", &spec->tied_embeddings, error));
-    const json_object *dtype = lt_json_get(config, lt_json_get(config, "dtype") ? "dtype" : "torch_dtype");
-    spec->stored_dtype = lt_json_is(dtype, "float32") ? LT_F32 : LT_BF16;
+    read_stored_dtype(config, spec);
     return LATENS_OK;
 }
 

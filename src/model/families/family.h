@@ -10,7 +10,7 @@ typedef latens_status lt_family_reader(const json_object *config, lt_model_spec 
 lt_family_reader lt_read_llama, lt_read_qwen2, lt_read_qwen3;
 lt_family_reader lt_read_deepseek_v2, lt_read_deepseek_v3, lt_read_glm4_moe_lite, lt_read_youtu;
 lt_family_reader lt_read_deepseek_v32, lt_read_glm_moe_dsa, lt_read_hy_v4;
-lt_family_reader lt_read_kimi_linear;
+lt_family_reader lt_read_kimi_linear, lt_read_kimi_k3;
 
 /* Parts that families share. Where they find a value in `spec` already, that is the default. */
 

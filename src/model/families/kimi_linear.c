@@ -1,4 +1,5 @@
-/* Kimi Linear: KDA layers beside latent attention that keeps its rotary elements but never rotates them. */
+/* Kimi Linear: KDA layers beside latent attention that keeps its rotary elements but never rotates them.
+ * Kimi K3's language model calls itself kimi_linear too, and differs by switches. */
 #include "model/families/family.h"
 
 /* Marks the layers that a list names, counting from 1. */
@@ -50,50 +51,90 @@ static latens_status read_kda(const json_object *config, const json_object *line
     LT_TRY(lt_json_get_int(linear, "num_heads", 1, 512, &kda->heads, error));
     LT_TRY(lt_json_get_int(linear, "head_dim", 1, 128, &kda->head_dim, error));
     LT_TRY(lt_json_get_int(linear, "short_conv_kernel_size", 2, 4, &kda->taps, error));
+    LT_TRY(lt_json_get_bool(linear, "use_full_rank_gate", &kda->full_rank_gate, error));
+    LT_TRY(lt_json_get_float(linear, "gate_lower_bound", -1e4, -1e-4, &kda->decay_floor, error));
     if (kda->head_dim != 32 && kda->head_dim != 64 && kda->head_dim != 128)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "linear_attn_config",
                              "a KDA head_dim of %d is not supported; these are: 32, 64, 128", kda->head_dim);
     return LATENS_OK;
 }
 
-/* Kimi K3's language model calls itself kimi_linear too, and differs in all of these. */
-static latens_status refuse_extensions(const json_object *config, const json_object *linear,
-                                       latens_error *error) {
-    static const char *const keys[] = {"attn_res_block_size", "routed_expert_hidden_size",
-                                       "mla_use_output_gate", "latent_moe_use_norm",
-                                       "use_full_rank_gate",  "gate_lower_bound"};
-    for (size_t i = 0; i < LT_COUNT(keys); i++)
-        if (json_object_get_boolean(lt_json_get(config, keys[i])) ||
-            json_object_get_boolean(lt_json_get(linear, keys[i])))
-            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, keys[i], "'%s' is not supported", keys[i]);
-    bool unrotated = true;
+static latens_status read_activation(const json_object *config, lt_situ *situ, latens_error *error) {
+    if (!lt_json_is(lt_json_get(config, "hidden_act"), "situ"))
+        return LATENS_OK;
+    *situ = (lt_situ){.gate_bound = 1, .up_bound = 0x1p40f}; /* so large that it bounds nothing */
+    LT_TRY(lt_json_get_float(config, "activation_situ_beta", 1e-3, 1e6, &situ->gate_bound, error));
+    return lt_json_get_float(config, "activation_situ_linear_beta", 1e-3, 1e6, &situ->up_bound, error);
+}
+
+static latens_status read_attention(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    bool unrotated = true, gated = false;
     LT_TRY(lt_json_get_bool(config, "mla_use_nope", &unrotated, error));
     if (!unrotated)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "mla_use_nope", "'mla_use_nope' must be true");
+    LT_TRY(lt_json_get_bool(config, "mla_use_output_gate", &gated, error));
+    spec->mla.gate = gated ? "self_attn.g_proj" : NULL;
+    spec->rope.latent_boost = 1;
+    return lt_read_latent_attention(config, spec, error);
+}
+
+static latens_status read_spans(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    static const char key[] = "attn_res_block_size";
+    LT_TRY(lt_json_get_int(config, key, 1, INT32_MAX, &spec->span_layers, error));
+    if (lt_spans_closed_before(spec, spec->layers) > LT_MAX_SPANS)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, key,
+                             "'%s' cuts the %d layers into more than %d blocks, which is not supported", key,
+                             spec->layers, LT_MAX_SPANS);
     return LATENS_OK;
 }
 
-latens_status lt_read_kimi_linear(const json_object *config, lt_model_spec *spec, latens_error *error) {
+static latens_status read_experts(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                  latens_error *error) {
     static const lt_expert_keys keys = {.count = "num_experts",
                                         .chosen = "num_experts_per_token",
                                         .shared = "num_shared_experts",
                                         .groups = "num_expert_group",
                                         .renormalize = "moe_renormalize",
                                         .scoring = "moe_router_activation_func"};
-    spec->max_length = 1 << 20;
-    spec->epsilon = 1e-5f;
-    spec->rope.latent_boost = 1;
-    spec->experts = (lt_experts_spec){
-        .shared = 1,
-        .router = {.sigmoid = true, .renormalize = true, .groups = 1, .chosen_groups = 1, .scale = 2.446f},
-        .names = {"block_sparse_moe", "w1", "w3", "w2"}};
+    lt_experts_spec *experts = &spec->experts;
+    experts->names = (lt_expert_names){"block_sparse_moe", "w1", "w3", "w2"};
+    experts->router.sigmoid = experts->router.renormalize = true;
+    experts->router.groups = experts->router.chosen_groups = 1;
+    bool normalized = false;
+    LT_TRY(lt_json_get_int(config, "routed_expert_hidden_size", 1, LT_MAX_WIDTH, &experts->latent, error));
+    LT_TRY(lt_json_get_bool(config, "latent_moe_use_norm", &normalized, error));
+    if (experts->latent && !normalized)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "latent_moe_use_norm",
+                             "'routed_expert_hidden_size' without 'latent_moe_use_norm' is not supported");
+    return lt_read_experts(config, &keys, dense_layers, spec, error);
+}
+
+static latens_status read_layout(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                 latens_error *error) {
     json_object *linear = NULL;
     LT_TRY(lt_json_get_object(config, "linear_attn_config", &linear, error));
-    LT_TRY(refuse_extensions(config, linear, error));
+    LT_TRY(read_activation(config, &spec->situ, error));
     LT_TRY(lt_read_decoder(config, spec, error));
     LT_TRY(lt_json_get_int(config, "model_max_length", 2, 1 << 30, &spec->max_length, error));
-    LT_TRY(lt_read_latent_attention(config, spec, error));
+    LT_TRY(read_attention(config, spec, error));
     LT_TRY(read_mixers(config, linear, spec, error));
     LT_TRY(read_kda(config, linear, &spec->kda, error));
-    return lt_read_experts(config, &keys, 1, spec, error);
+    LT_TRY(read_spans(config, spec, error));
+    return read_experts(config, dense_layers, spec, error);
+}
+
+latens_status lt_read_kimi_linear(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 1 << 20;
+    spec->epsilon = 1e-5f;
+    spec->experts = (lt_experts_spec){.shared = 1, .router.scale = 2.446f};
+    return read_layout(config, 1, spec, error);
+}
+
+/* transformers lacks it, so the defaults are its publisher's, who does not renormalise a lone expert. */
+latens_status lt_read_kimi_k3(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 4096;
+    spec->experts.router.scale = 1;
+    LT_TRY(read_layout(config, 0, spec, error));
+    spec->experts.router.renormalize &= spec->experts.router.chosen > 1;
+    return LATENS_OK;
 }

@@ -68,10 +68,12 @@ latens_status lt_read_glm_moe_dsa(const json_object *config, lt_model_spec *spec
 static latens_status read_hy_v4_parts(const json_object *config, lt_model_spec *spec, latens_error *error) {
     const char *gating = "elementwise";
     bool has_streams = true;
-    spec->mla.gated = spec->mla.sinks = true;
+    bool gated = true;
+    spec->mla.sinks = true;
     spec->streams = (lt_streams_spec){.count = 4, .floor = 1e-6f, .magnitude = 2};
     spec->experts.limit = 10;
-    LT_TRY(lt_json_get_bool(config, "gated_mla", &spec->mla.gated, error));
+    LT_TRY(lt_json_get_bool(config, "gated_mla", &gated, error));
+    spec->mla.gate = gated ? "self_attn.linear_gate" : NULL;
     LT_TRY(lt_json_get_bool(config, "learnable_sink", &spec->mla.sinks, error));
     LT_TRY(lt_json_get_string(config, "gating_type", &gating, NULL, error));
     LT_TRY(lt_json_get_bool(config, "enable_ihc", &has_streams, error));
@@ -79,7 +81,7 @@ static latens_status read_hy_v4_parts(const json_object *config, lt_model_spec *
     LT_TRY(lt_json_get_float(config, "hc_eps", 0, 1, &spec->streams.floor, error));
     LT_TRY(lt_json_get_float(config, "hc_magnitude", 0, 1e6, &spec->streams.magnitude, error));
     LT_TRY(lt_json_get_float(config, "swiglu_limit", 1e-6, 1e30, &spec->experts.limit, error));
-    if (spec->mla.gated && strcmp(gating, "elementwise") != 0)
+    if (gated && strcmp(gating, "elementwise") != 0)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "gating_type", "gating_type '%.80s' is not supported",
                              gating);
     if (!has_streams)
