@@ -6,7 +6,18 @@ import subprocess
 
 import pytest
 from oracle_models import DRAFTS, DSPARKS
-from parity import AS_IDS, TOLERANCE, check, check_together, counters, drafting, errors, guesses, load_cases
+from parity import (
+    AS_IDS,
+    TOLERANCE,
+    check,
+    check_together,
+    counters,
+    drafting,
+    errors,
+    guesses,
+    load_cases,
+    mean_error,
+)
 
 pytestmark = pytest.mark.device
 
@@ -43,6 +54,17 @@ def test_draft_logits_cold_and_after_hits(build_dir, device, oracle, name, ranks
     assert len(compared) == len(asked)
 
 
+@pytest.mark.parametrize("name, bound", [("dense-mtp", 0.03), ("qwen3", 0.15)])
+def test_draft_logits_in_bfloat16(build_dir, device, oracle, name, bound):
+    """It takes the fastest kernels. Only the first block is compared, since the reply may part after that."""
+    case = load_cases(oracle / f"{name}-dspark")["len70"]
+    options = {"device": device, "dtype": "bfloat16", "speculative-config": dspark(oracle, name)[1]}
+    lines = list(guesses(build_dir, oracle / name, [(case, 0)], 8, options))[:DRAFTS]
+    error = mean_error({"steps": case["guesses"][0]}, [line["top"] for line in lines])
+    print(f"mean error {error:.4f}")
+    assert error < bound
+
+
 @pytest.mark.parametrize(
     "name, layout",
     [
@@ -63,7 +85,7 @@ def test_answers_and_hits(serve, oracle, name, layout):
 
 
 def test_a_sequence_guesses_alike_in_any_batch(serve, oracle):
-    """Eight blocks of 15 are more than one batch of logits on the CPU, and forty are on a GPU."""
+    """Forty blocks of 15 are more than any device computes the logits of at once."""
     case, copies = load_cases(oracle / "dense-mtp")["len7"], 40
     with serve(oracle / "dense-mtp", *dspark(oracle, "dense-mtp", 15)) as server:
         check(server, case, count=8)
@@ -86,7 +108,15 @@ def test_the_pool_restores_its_caches_in_their_own_format(serve, oracle, tmp_pat
 
 
 def plan(build_dir, model, tmp_path, *flags):
-    command = [build_dir / "latens", "plan", model, "--device-memory", "80", "--output-json", tmp_path / "plan"]
+    command = [
+        build_dir / "latens",
+        "plan",
+        model,
+        "--device-memory",
+        "80",
+        "--output-json",
+        tmp_path / "plan",
+    ]
     subprocess.run([*command, *flags], check=True, capture_output=True)
     return json.loads((tmp_path / "plan").read_text())
 
@@ -129,7 +159,11 @@ def test_the_plan_counts_it(build_dir, oracle, tmp_path):
 def test_what_it_cannot_compute_is_refused_by_name(build_dir, oracle, tmp_path, target, changes, complaint):
     original = oracle / "dense-mtp-dspark"
     (tmp_path / "model.safetensors").symlink_to(original / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((original / "config.json").read_text()) | changes))
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((original / "config.json").read_text()) | changes)
+    )
     command = [build_dir / "latens", "run", oracle / target, "a", "--device", "cpu"]
-    result = subprocess.run([*command, *drafting("dspark", model=str(tmp_path))], capture_output=True, text=True)
+    result = subprocess.run(
+        [*command, *drafting("dspark", model=str(tmp_path))], capture_output=True, text=True
+    )
     assert result.returncode == 1 and complaint in result.stderr

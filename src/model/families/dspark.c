@@ -85,9 +85,21 @@ static latens_status require_number(const json_object *config, const char *key, 
     return LATENS_OK;
 }
 
+/* TorchSpec and vLLM read YaRN as DeepSeek's own code does. That is transformers' reading only with an
+ * `mscale` of 1, and has a further factor for the cosines and sines. */
+static latens_status read_yarn_factor(const json_object *parameters, lt_rope_spec *rope,
+                                      latens_error *error) {
+    float factor = 1;
+    if (lt_json_get(parameters, "mscale_all_dim"))
+        LT_TRY(lt_json_require(parameters, "mscale", error));
+    LT_TRY(require_number(parameters, "mscale", 1, error));
+    LT_TRY(lt_json_get_float(parameters, "attn_factor", 1e-6, 1e6, &factor, error));
+    rope->scale *= factor;
+    return LATENS_OK;
+}
+
 static latens_status read_latent_layers(const json_object *config, lt_model_spec *spec, latens_error *error) {
     bool interleaved = true;
-    float factor = 1; /* vLLM's name for a further scale of the cosines and sines */
     spec->max_length = 32768;
     spec->mla.query_rank = 1536;
     LT_TRY(lt_refuse_switch(config, "mla_use_nope", error));
@@ -96,11 +108,9 @@ static latens_status read_latent_layers(const json_object *config, lt_model_spec
     LT_TRY(lt_read_latent_attention(config, spec, error));
     LT_TRY(lt_json_get_bool(config, "rope_interleave", &interleaved, error));
     LT_TRY(lt_read_rope(config, spec->mla.rope_dim, interleaved, spec, error));
-    LT_TRY(
-        lt_json_get_float(lt_json_get(config, "rope_parameters"), "attn_factor", 1e-6, 1e6, &factor, error));
-    spec->rope.scale *= factor;
     spec->mla.epsilon = spec->epsilon;
-    return LATENS_OK;
+    const char *key = lt_json_get(config, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    return read_yarn_factor(lt_json_get(config, key), &spec->rope, error);
 }
 
 static latens_status read_layers(const json_object *config, lt_model_spec *spec, latens_error *error) {
