@@ -139,8 +139,8 @@ static latens_status set_quantization(latens_options *options, const option *o, 
                                       latens_error *error) {
     if (!lt_is_one_of(value, "none|None|fp8|int8|int4|compressed-tensors"))
         return fail_value(o, value, o->info.value_name, error);
-    options->quantization =
-        LT_UNQUANTIZED; /* for vLLM's name of a format that the checkpoint declares, too */
+    options->expects_packed = strcmp(value, "compressed-tensors") == 0;
+    options->quantization = LT_UNQUANTIZED;
     for (lt_quantization q = LT_TO_FP8; q <= LT_TO_INT4; q++)
         if (strcmp(value, lt_quantization_name(q)) == 0)
             options->quantization = q;

@@ -52,10 +52,11 @@ struct latens_options {
     int threads;  /* 0: automatic */
     bool float32; /* --dtype float32; otherwise bfloat16 */
     lt_quantization quantization;
-    bool dummy_weights; /* --load-format dummy */
-    char *hf_overrides; /* a JSON object, or NULL */
-    char *revision;     /* or NULL */
-    uint64_t seed;      /* of dummy weights, and of requests that bring none */
+    bool expects_packed; /* --quantization compressed-tensors, which vLLM accepts for such a checkpoint */
+    bool dummy_weights;  /* --load-format dummy */
+    char *hf_overrides;  /* a JSON object, or NULL */
+    char *revision;      /* or NULL */
+    uint64_t seed;       /* of dummy weights, and of requests that bring none */
 
     char *attention_backend; /* "reference", "cpu", "cuda" or "hopper"; NULL: automatic */
     lt_row_format cache_format;

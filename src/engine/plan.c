@@ -194,8 +194,8 @@ static latens_status count_pages(lt_blueprint *blueprint, const latens_options *
             error, LATENS_INVALID,
             "the page tables would be too large; lower --max-num-seqs or --max-model-len, or raise "
             "--block-size");
-    uint64_t cache_bytes, taken = weight_bytes(blueprint) +
-                                  lt_runner_workspace_bytes(model, blueprint->drafter, geometry, &most);
+    uint64_t cache_bytes = 0, taken = weight_bytes(blueprint) +
+                                      lt_runner_workspace_bytes(model, blueprint->drafter, geometry, &most);
     LT_TRY(budget_cache(blueprint, options, taken, &cache_bytes, error));
 
     blueprint->limits = limits_for(blueprint, wanted, (int64_t)(cache_bytes / geometry->page_bytes));
@@ -268,6 +268,10 @@ static latens_status describe(lt_blueprint *b, const latens_options *options, la
     b->drafter = NULL;
     LT_TRY(
         lt_model_describe(b->files.config, b->files.weights, settings, &options->observer, &b->model, error));
+    if (options->expects_packed && !b->model->format.rules.count)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "quantization",
+                             "--quantization compressed-tensors needs a checkpoint in that format; int8 and "
+                             "int4 convert others");
     if (draft->method == LT_DRAFT_NONE || draft->method == LT_DRAFT_NGRAM)
         return LATENS_OK;
     const lt_checkpoint_files *files = draft->model ? &b->draft_files : &b->files;

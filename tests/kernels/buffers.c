@@ -18,13 +18,14 @@ static size_t allocation_bytes(const rig_buffer *buffer) {
 
 static rig_buffer *add_buffer(rig *r, int rows, size_t row_bytes, size_t pitch) {
     lt_device *device = r->run->device;
-    rig_buffer buffer = {.rows = rows, .row_bytes = row_bytes, .pitch = pitch};
+    rig_buffer blank = {.rows = rows, .row_bytes = row_bytes, .pitch = pitch};
+    rig_need(LT_VEC_PUSH(&r->run->buffers, blank) ? r : NULL);
+    rig_buffer *buffer = &r->run->buffers.items[r->run->buffers.count - 1];
     size_t host_bytes = (size_t)rows * row_bytes + (size_t)2 * RIG_GUARD_BYTES;
-    buffer.allocation = rig_need(device->ops->allocate(device, allocation_bytes(&buffer)));
-    buffer.device = buffer.allocation + RIG_GUARD_BYTES;
-    buffer.host = (char *)memset(rig_need(malloc(host_bytes)), 0xff, host_bytes) + RIG_GUARD_BYTES;
-    rig_need(LT_VEC_PUSH(&r->run->buffers, buffer) ? r : NULL);
-    return &r->run->buffers.items[r->run->buffers.count - 1];
+    buffer->allocation = rig_need(device->ops->allocate(device, allocation_bytes(buffer)));
+    buffer->device = buffer->allocation + RIG_GUARD_BYTES;
+    buffer->host = (char *)memset(rig_need(malloc(host_bytes)), 0xff, host_bytes) + RIG_GUARD_BYTES;
+    return buffer;
 }
 
 void rig_run_free(rig_run *run) {

@@ -171,10 +171,8 @@ int main(int count, char **arguments) {
     check_streams();
     check_fp8_dense();
     check_fp8_experts();
-    if (*suite.filter) { /* the tuned tables do not all take grouped weights yet */
-        check_grouped_dense();
-        check_grouped_experts();
-    }
+    check_grouped_dense();
+    check_grouped_experts();
     check_experts();
     check_kda();
     check_ranks();

@@ -51,6 +51,16 @@ def test_live_replay_counts_hits(build_dir, toy_checkpoint, tmp_path):
     assert results["hit_rate"] == results["ideal_hit_rate"] == (64 + 32 + 63) / (9 * 32)
 
 
+def test_perplexity_grows_little_with_int8(build_dir, oracle, tmp_path):
+    text, path = tmp_path / "text", tmp_path / "results.json"
+    text.write_text(" ".join(map(str, range(400))))
+    arguments = [build_dir / "latens", oracle / "qwen3-to-int8", text, "--formats", "int8", "--device", "cpu"]
+    result = run("perplexity.py", *arguments, "--windows", 2, "--output-json", path)
+    assert result.returncode == 0, result.stderr
+    assert 0 < abs(json.loads(path.read_text())["latens"]["int8"]["added"]) < 0.05
+    assert "lower --windows" in run("perplexity.py", *arguments, "--windows", 9).stderr
+
+
 def test_mask_times(build_dir, toy_checkpoint):
     result = run("masks.py", build_dir / "tests" / "constraint_driver", toy_checkpoint)
     assert result.returncode == 0 and "json_object" in result.stdout, result.stderr

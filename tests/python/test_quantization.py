@@ -124,6 +124,12 @@ def test_a_packing_is_refused_by_name(build_dir, tmp_path, config, word):
     assert_refused(result, "config.json", "quantization_config", word)
 
 
+def test_vllms_name_for_the_format_must_match_the_checkpoint(build_dir, tmp_path):
+    flag = ["--quantization", "compressed-tensors"]
+    assert plan(build_dir, tmp_path, GROUPED[PACKED]["config"], *flag).returncode == 0
+    assert_refused(plan(build_dir, tmp_path, MODELS["llama"]["config"], *flag), "needs a checkpoint", "int4")
+
+
 def planned_bytes(build_dir, folder, config, *flags):
     result = plan(build_dir, folder, config, *flags)
     assert result.returncode == 0, result.stderr
