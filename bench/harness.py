@@ -67,7 +67,7 @@ def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def completion_request(input_len: int, output_len: int) -> bytes:
+def completion_request(input_len: int, output_len: int, **fields: object) -> bytes:
     """Samples as `latens bench latency` does, from a prompt that shares no prefix with another."""
     body = {
         "prompt": random.choices(ANY_VOCABULARY, k=input_len),
@@ -81,7 +81,7 @@ def completion_request(input_len: int, output_len: int) -> bytes:
         "repetition_penalty": 1,
         "stream": True,
     }
-    return encode_request("/v1/completions", body)
+    return encode_request("/v1/completions", body | fields)
 
 
 def encode_request(path: str, body: Json) -> bytes:
@@ -131,9 +131,9 @@ class Server:
             samples = re.findall(r"^([\w:]+)\{.*\} (\S+)$", reply.read().decode(), re.MULTILINE)
         return {name: float(value) for name, value in samples}
 
-    def time_streams(self, streams: int, input_len: int, output_len: int) -> float:
+    def time_streams(self, streams: int, input_len: int, output_len: int, **fields: object) -> float:
         """Seconds from the first request to the end of the last reply. Nothing is parsed meanwhile."""
-        requests = [completion_request(input_len, output_len) for _ in range(streams)]
+        requests = [completion_request(input_len, output_len, **fields) for _ in range(streams)]
         replies = {socket.create_connection(("127.0.0.1", self.port)): bytearray() for _ in requests}
         with selectors.DefaultSelector() as selector:
             start = time.perf_counter()

@@ -1,6 +1,7 @@
 /* constraint_driver FOLDER: reads lines of {"schema": ..., "text": ...} and follows each text's tokens
  * through the schema's masks. For each it prints {"allowed": whether the text and then the end are,
- * "seconds": [of each mask]}, or {"error": ...}. */
+ * "seconds": [of each mask]}, or {"error": ...}. With "verify": true, each mask must also equal that of a
+ * matcher which has made no other, and so has none to derive it from. */
 #include "base/json.h"
 #include "text/grammar/matcher.h"
 #include "text/tokenizer.h"
@@ -8,19 +9,41 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static latens_status follow(lt_matcher *matcher, const int32_t *tokens, size_t count, int32_t end,
-                            latens_error *error) {
+typedef struct reply {
+    const lt_token_index *index;
+    latens_constraint *constraint;
+    int32_t *tokens;
+    size_t count;
+    bool verifies;
+} reply;
+
+static latens_status verify(const reply *r, size_t count, const uint32_t *mask, latens_error *error) {
+    lt_matcher *fresh;
+    LT_TRY(lt_matcher_create(r->constraint, r->index, &fresh, error));
+    for (size_t i = 0; i < count; i++)
+        lt_matcher_take(fresh, r->tokens[i], NULL);
+    uint32_t *expected = calloc(r->index->words, sizeof *expected);
+    bool same = expected && lt_matcher_masks(fresh, NULL, 0, expected) &&
+                memcmp(mask, expected, r->index->words * sizeof *mask) == 0;
+    free(expected);
+    lt_matcher_destroy(fresh);
+    return same ? LATENS_OK : LT_FAIL(error, LATENS_INTERNAL, "mask %zu is wrong", count);
+}
+
+static latens_status follow(lt_matcher *matcher, const reply *r, latens_error *error) {
     uint32_t *mask = calloc(lt_matcher_mask_words(matcher), sizeof *mask);
     bool allowed = mask != NULL;
     latens_status status = LATENS_OK;
     printf("\"seconds\": [");
-    for (size_t i = 0; i <= count && allowed && status == LATENS_OK; i++) {
-        int32_t token = i < count ? tokens[i] : end;
+    for (size_t i = 0; i <= r->count && allowed && status == LATENS_OK; i++) {
+        int32_t token = i < r->count ? r->tokens[i] : lt_tokenizer_eos(r->index->tokenizer);
         double start = lt_now();
         allowed = !lt_matcher_masks(matcher, NULL, 0, mask) || lt_has_bit(mask, token);
         if (allowed)
             status = lt_matcher_take(matcher, token, error);
         printf("%s%.3g", i ? ", " : "", lt_now() - start);
+        if (r->verifies && status == LATENS_OK)
+            status = verify(r, i, mask, error);
     }
     printf("], \"allowed\": %s, ", allowed ? "true" : "false");
     free(mask);
@@ -30,19 +53,17 @@ static latens_status follow(lt_matcher *matcher, const int32_t *tokens, size_t c
 static latens_status run(const lt_token_index *index, json_object *line, latens_error *error) {
     const char *text = json_object_get_string(lt_json_get(line, "text"));
     latens_demands demands = {sizeof demands, json_object_to_json_string(lt_json_get(line, "schema"))};
-    latens_constraint *constraint = NULL;
+    reply r = {index, .verifies = lt_json_get(line, "verify") != NULL};
     lt_matcher *matcher = NULL;
-    int32_t *tokens = NULL;
-    size_t count;
-    latens_status status = latens_constraint_create(&demands, NULL, NULL, &constraint, error);
+    latens_status status = latens_constraint_create(&demands, NULL, NULL, &r.constraint, error);
     if (status == LATENS_OK)
-        status = lt_matcher_create(constraint, index, &matcher, error);
-    latens_constraint_destroy(constraint);
+        status = lt_matcher_create(r.constraint, index, &matcher, error);
     if (status == LATENS_OK)
-        status = latens_tokenizer_encode(index->tokenizer, text, strlen(text), 0, &tokens, &count, error);
+        status = latens_tokenizer_encode(index->tokenizer, text, strlen(text), 0, &r.tokens, &r.count, error);
     if (status == LATENS_OK)
-        status = follow(matcher, tokens, count, lt_tokenizer_eos(index->tokenizer), error);
-    free(tokens);
+        status = follow(matcher, &r, error);
+    free(r.tokens);
+    latens_constraint_destroy(r.constraint);
     lt_matcher_destroy(matcher);
     return status;
 }

@@ -1,6 +1,8 @@
 """Constrained decoding. The toy model writes gibberish, so only the masks give its replies a form, and
 `jsonschema` judges them."""
 
+import base64
+import itertools
 import json
 import re
 import subprocess
@@ -41,9 +43,9 @@ def json_schema(schema):
 
 @pytest.fixture(scope="module")
 def follow(build_dir, toy_checkpoint):
-    def run(schema, texts):
-        lines = "".join(json.dumps({"schema": schema, "text": text}) + "\n" for text in texts)
-        command = [build_dir / "tests" / "constraint_driver", toy_checkpoint]
+    def run(schema, texts, folder=toy_checkpoint, **more):
+        lines = "".join(json.dumps({"schema": schema, "text": text, **more}) + "\n" for text in texts)
+        command = [build_dir / "tests" / "constraint_driver", folder]
         output = subprocess.run(command, input=lines, text=True, capture_output=True, check=True).stdout
         return [json.loads(line) for line in output.splitlines()]
 
@@ -93,7 +95,7 @@ def test_patterns_and_lengths_are_exact(follow):
     words = ["AB-123", "AB-123456", "cat", "éé", "", '5"\\\nz', "a.b_c.d", "a..b"]
     words += ["".join(random.choices("abcxy.", k=random.randint(1, 5))) for _ in range(150)] + ["zabbc"]
     texts = [json.dumps(word, ensure_ascii=False) for word in words]
-    for pattern in PATTERNS:
+    for pattern in [*PATTERNS, r"(^a|b){2,3}c*|(x+y){1,2}\.?"]:
         ascii_only = [
             text for text in texts if text.isascii() or r"\w" not in pattern
         ]  # Python's \w is wider
@@ -106,6 +108,29 @@ def test_patterns_and_lengths_are_exact(follow):
         for a in (True, False)
     ]
     check_agreement(follow, TEXT | {"minLength": 2, "maxLength": 8}, texts)
+
+
+def test_masks_derived_from_alike_states_are_exact(follow, tmp_path):
+    """Only costly masks are kept and derived from, so this needs more tokens than the toy has."""
+    words = ["".join(letters) for size in (2, 3, 4) for letters in itertools.product('ab é@."', repeat=size)]
+    words += [unit * n + end for unit in ("a", "é", " a") for n in range(5, 40) for end in ("", '"', "@")]
+    pieces = [*(bytes([b]) for b in range(256)), *(word.encode() for word in words)]
+    lines = (f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(pieces))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
+    text = "ab é.b" * 20
+    for more in [
+        {"pattern": "^[^@]{1,120}$"},
+        {"pattern": "^[^@]{110,130}$"},
+        {"pattern": r"^\S.*\S$", "minLength": 50, "maxLength": 121},
+        {"pattern": r"^[^ ]+( [^ ]+){0,20}$"},
+        {"pattern": "^([^@]{1,120}|[^.]{2,60}@)$"},
+        {"pattern": "[a-z]{1,20}", "maxLength": 125},
+        {"pattern": ".{1,100}"},
+    ]:
+        schema = {"items": TEXT | more, "maxItems": 2}
+        (result,) = follow(schema, [json.dumps([text] * 2, ensure_ascii=False)], tmp_path, verify=True)
+        assert (result["allowed"], result["error"]) == (True, ""), more
 
 
 def test_objects_and_arrays(follow):
@@ -173,6 +198,17 @@ def test_ambiguity_has_a_limit(follow):
     assert "too many ways" in follow(schema, ["[" * 40 + "]" * 40])[0]["error"]
 
 
+# No one token of this is too much work, but they all make new states with a thousand readings.
+WEARING = {"anyOf": [{"type": "array", "items": {"const": 1}, "minItems": 5000 + n} for n in range(1000)]}
+
+
+def test_lasting_ambiguity_has_a_limit(follow):
+    assert [follow(WEARING, ["[" + "1," * n])[0]["error"][:39] for n in (1, 100)] == [
+        "",
+        "the schema can be read in too many ways",
+    ]
+
+
 # Generation.
 
 
@@ -206,6 +242,15 @@ def test_500_generations_validate_and_drafting_changes_none(server, serve_toy):
         assert generate_all(drafting, schemas) == replies
         accepted = drafting.metric("vllm:spec_decode_num_accepted_tokens_total")
         assert 0 < accepted < drafting.metric("vllm:spec_decode_num_draft_tokens_total")
+
+
+def test_an_ambiguous_schema_fails_only_its_own_request(server):
+    expected = generate(server, 0, TREE)
+    with ThreadPoolExecutor(2) as pool:
+        beside = pool.submit(generate, server, 0, TREE)
+        reply = server.http.post(CHAT, json={"messages": QUESTION, "response_format": json_schema(WEARING)})
+    assert reply.status_code == 400 and "too many ways" in reply.json()["error"]["message"]
+    assert beside.result() == expected
 
 
 LIST = {"type": "array", "items": PETS["definitions"]["cat"], "minItems": 3, "maxItems": 3}

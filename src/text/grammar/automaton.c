@@ -2,18 +2,9 @@
 
 #include <stdlib.h>
 
-enum {
-    MAX_WORK = 1 << 17, /* frames looked at for one token: tens of milliseconds */
-    TIDY_STATES = 4096,
-    TIDY_VALUES = 1 << 20
-};
-
-enum { NO_FRAME = -1 };
-
-typedef struct frame {
-    lt_node_id node;
-    int32_t count, parent;
-} frame;
+/* Work is counted in frames looked at. The engine's thread does it, so it is rationed: a reply may be up to
+ * MAX_WORK ahead of the WORK_PER_TOKEN that its tokens have earned. */
+enum { MAX_WORK = 1 << 17, WORK_PER_TOKEN = 1 << 12, TIDY_STATES = 4096, TIDY_VALUES = 1 << 20 };
 
 /* Numbering. */
 
@@ -81,16 +72,15 @@ static void require(lt_automaton *a, bool condition, latens_status otherwise) {
         a->status = otherwise;
 }
 
-static frame frame_at(const lt_automaton *a, int32_t id) {
-    const int32_t *fields = a->frames.values.items + 3 * (size_t)id;
-    return (frame){fields[0], fields[1], fields[2]};
+const int32_t *lt_automaton_members(const lt_automaton *automaton, lt_state_id state, size_t *count) {
+    return list_at(&automaton->states, state, count);
 }
 
-static const lt_grammar_node *node_of(const lt_automaton *a, frame f) {
+static const lt_grammar_node *node_of(const lt_automaton *a, lt_frame f) {
     return &a->grammar->nodes.items[f.node];
 }
 
-static int32_t frame_id(lt_automaton *a, frame f) {
+static int32_t frame_id(lt_automaton *a, lt_frame f) {
     int32_t id = number_of(&a->frames, (const int32_t[]){f.node, f.count, f.parent}, 3);
     require(a, id >= 0 && ((size_t)id < a->visits.count || LT_VEC_PUSH(&a->visits, 0)), LATENS_NO_MEMORY);
     return id;
@@ -103,7 +93,7 @@ static void begin_state(lt_automaton *a) {
     a->pending.count = a->members.count = 0;
 }
 
-static void reach(lt_automaton *a, frame f) {
+static void reach(lt_automaton *a, lt_frame f) {
     if (node_of(a, f)->kind == LT_NODE_DEAD)
         return;
     int32_t id = frame_id(a, f);
@@ -115,26 +105,26 @@ static void reach(lt_automaton *a, frame f) {
 }
 
 /* Without an upper limit, counts beyond the lower one are alike. */
-static void follow_repeat(lt_automaton *a, frame f) {
+static void follow_repeat(lt_automaton *a, lt_frame f) {
     const lt_grammar_node *node = node_of(a, f);
     if (f.count >= node->low)
-        reach(a, (frame){node->next, 0, f.parent});
+        reach(a, (lt_frame){node->next, 0, f.parent});
     if (f.count == node->high)
         return;
     f.count = node->high == LT_UNBOUNDED ? LT_MIN(f.count + 1, node->low) : f.count + 1;
-    reach(a, (frame){node->other, 0, frame_id(a, f)});
+    reach(a, (lt_frame){node->other, 0, frame_id(a, f)});
 }
 
 static void follow(lt_automaton *a, int32_t id) {
-    frame f = frame_at(a, id);
+    lt_frame f = lt_automaton_frame(a, id);
     const lt_grammar_node *node = node_of(a, f);
     if (node->kind == LT_NODE_EITHER) {
-        reach(a, (frame){node->next, 0, f.parent});
-        reach(a, (frame){node->other, 0, f.parent});
+        reach(a, (lt_frame){node->next, 0, f.parent});
+        reach(a, (lt_frame){node->other, 0, f.parent});
     } else if (node->kind == LT_NODE_REPEAT) {
         follow_repeat(a, f);
-    } else if (node->kind == LT_NODE_RETURN && f.parent != NO_FRAME) {
-        reach(a, frame_at(a, f.parent));
+    } else if (node->kind == LT_NODE_RETURN && f.parent != LT_NO_FRAME) {
+        reach(a, lt_automaton_frame(a, f.parent));
     } else {
         require(a, LT_VEC_PUSH(&a->members, id), LATENS_NO_MEMORY);
     }
@@ -147,7 +137,8 @@ static int by_value(const void *left, const void *right) {
 static lt_state_id end_state(lt_automaton *a) {
     while (a->pending.count && !a->status)
         follow(a, a->pending.items[--a->pending.count]);
-    require(a, a->transitions.count < LT_STATE_UNKNOWN, LATENS_INVALID);
+    a->work += (int64_t)a->members.count / 4;
+    require(a, a->work < MAX_WORK && a->transitions.count < LT_STATE_UNKNOWN, LATENS_INVALID);
     require(a, LT_VEC_RESERVE(&a->members, 1) && LT_VEC_RESERVE(&a->transitions, a->transitions.count + 1),
             LATENS_NO_MEMORY);
     if (a->status)
@@ -169,7 +160,7 @@ static void start_afresh(lt_automaton *a, const lt_grammar *grammar) {
 
 lt_state_id lt_automaton_init(lt_automaton *automaton, const lt_grammar *grammar) {
     start_afresh(automaton, grammar);
-    reach(automaton, (frame){grammar->start, 0, NO_FRAME});
+    reach(automaton, (lt_frame){grammar->start, 0, LT_NO_FRAME});
     return end_state(automaton);
 }
 
@@ -187,12 +178,12 @@ lt_state_id lt_automaton_learn(lt_automaton *automaton, lt_state_id state, uint8
     if (automaton->status)
         return LT_NO_STATE;
     size_t count;
-    const int32_t *members = list_at(&automaton->states, state, &count);
+    const int32_t *members = lt_automaton_members(automaton, state, &count);
     int32_t low = 0, high = UINT8_MAX;
     begin_state(automaton);
     automaton->work += (int64_t)count / 8;
     for (size_t i = 0; i < count; i++) {
-        frame f = frame_at(automaton, members[i]);
+        lt_frame f = lt_automaton_frame(automaton, members[i]);
         const lt_grammar_node *node = node_of(automaton, f);
         if (node->kind != LT_NODE_BYTE)
             continue;
@@ -203,7 +194,7 @@ lt_state_id lt_automaton_learn(lt_automaton *automaton, lt_state_id state, uint8
         } else {
             low = LT_MAX(low, node->low);
             high = LT_MIN(high, node->high);
-            reach(automaton, (frame){node->next, 0, f.parent});
+            reach(automaton, (lt_frame){node->next, 0, f.parent});
         }
     }
     lt_state_id next = automaton->pending.count ? end_state(automaton) : LT_NO_STATE;
@@ -214,35 +205,46 @@ lt_state_id lt_automaton_learn(lt_automaton *automaton, lt_state_id state, uint8
 
 bool lt_automaton_may_end(const lt_automaton *automaton, lt_state_id state) {
     size_t count;
-    const int32_t *members = list_at(&automaton->states, state, &count);
+    const int32_t *members = lt_automaton_members(automaton, state, &count);
     for (size_t i = 0; i < count; i++)
-        if (frame_at(automaton, members[i]).node == LT_RETURN)
+        if (lt_automaton_frame(automaton, members[i]).node == LT_RETURN)
             return true;
     return false;
 }
 
+bool lt_automaton_is_in_pattern(const lt_automaton *automaton, lt_state_id state) {
+    size_t count;
+    const int32_t *members = lt_automaton_members(automaton, state, &count);
+    for (size_t i = 0; i < count; i++) {
+        int32_t parent = lt_automaton_frame(automaton, members[i]).parent;
+        if (parent != LT_NO_FRAME && node_of(automaton, lt_automaton_frame(automaton, parent))->is_character)
+            return !lt_automaton_may_end(automaton, state);
+    }
+    return false;
+}
+
 /* The parent's count already includes the character that the frame begins. */
-static int32_t room_of(const lt_automaton *a, frame f) {
+static int32_t room_of(const lt_automaton *a, lt_frame f) {
     lt_freedom freedom = node_of(a, f)->freedom;
     if (freedom != LT_FREE_CHARACTER)
         return freedom == LT_FREE_TEXT ? LT_UNBOUNDED : 0;
-    frame repeat = frame_at(a, f.parent);
+    lt_frame repeat = lt_automaton_frame(a, f.parent);
     int32_t most = node_of(a, repeat)->high;
     return most == LT_UNBOUNDED ? most : most - repeat.count + 1;
 }
 
 lt_state_id lt_automaton_alike(lt_automaton *automaton, lt_state_id state, int32_t bytes) {
     size_t count;
-    const int32_t *members = list_at(&automaton->states, state, &count);
+    const int32_t *members = lt_automaton_members(automaton, state, &count);
     bool changed = false;
     begin_state(automaton);
     for (size_t i = 0; i < count; i++) {
         int32_t id = members[i];
-        frame f = frame_at(automaton, id);
+        lt_frame f = lt_automaton_frame(automaton, id);
         if (node_of(automaton, f)->freedom == LT_FREE_CHARACTER && room_of(automaton, f) > bytes) {
-            frame repeat = frame_at(automaton, f.parent);
+            lt_frame repeat = lt_automaton_frame(automaton, f.parent);
             repeat.count = LT_MIN(repeat.count, node_of(automaton, repeat)->low + 1);
-            id = frame_id(automaton, (frame){f.node, 0, frame_id(automaton, repeat)});
+            id = frame_id(automaton, (lt_frame){f.node, 0, frame_id(automaton, repeat)});
         }
         changed |= id != members[i];
         require(automaton, LT_VEC_PUSH(&automaton->members, id), LATENS_NO_MEMORY);
@@ -252,11 +254,11 @@ lt_state_id lt_automaton_alike(lt_automaton *automaton, lt_state_id state, int32
 
 lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state, int32_t *room) {
     size_t count;
-    const int32_t *members = list_at(&automaton->states, state, &count);
+    const int32_t *members = lt_automaton_members(automaton, state, &count);
     *room = 0;
     begin_state(automaton);
     for (size_t i = 0; i < count; i++) {
-        int32_t own = room_of(automaton, frame_at(automaton, members[i]));
+        int32_t own = room_of(automaton, lt_automaton_frame(automaton, members[i]));
         *room = LT_MAX(*room, own);
         if (!own)
             require(automaton, LT_VEC_PUSH(&automaton->members, members[i]), LATENS_NO_MEMORY);
@@ -269,15 +271,16 @@ lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state
 static lt_state_id copy_state(lt_automaton *to, lt_automaton *from, lt_state_id state) {
     int32_t *marks = from->visits.items, frames = (int32_t)from->visits.count, needed = from->search + 1;
     size_t count;
-    const int32_t *members = list_at(&from->states, state, &count);
+    const int32_t *members = lt_automaton_members(from, state, &count);
     for (size_t i = 0; i < count; i++)
-        for (int32_t id = members[i]; id != NO_FRAME && marks[id] != needed; id = frame_at(from, id).parent)
+        for (int32_t id = members[i]; id != LT_NO_FRAME && marks[id] != needed;
+             id = lt_automaton_frame(from, id).parent)
             marks[id] = needed;
     for (int32_t id = 0; id < frames && !to->status; id++) {
-        frame f = frame_at(from, id);
+        lt_frame f = lt_automaton_frame(from, id);
         if (marks[id] == needed)
-            marks[id] =
-                frame_id(to, (frame){f.node, f.count, f.parent == NO_FRAME ? NO_FRAME : marks[f.parent]});
+            marks[id] = frame_id(
+                to, (lt_frame){f.node, f.count, f.parent == LT_NO_FRAME ? LT_NO_FRAME : marks[f.parent]});
     }
     for (size_t i = 0; i < count; i++)
         require(to, LT_VEC_PUSH(&to->members, marks[members[i]]), LATENS_NO_MEMORY);
@@ -285,12 +288,13 @@ static lt_state_id copy_state(lt_automaton *to, lt_automaton *from, lt_state_id 
 }
 
 bool lt_automaton_tidy(lt_automaton *automaton, lt_state_id *state) {
-    automaton->work = 0;
+    automaton->work = LT_MAX(automaton->work - WORK_PER_TOKEN, 0);
     size_t values = automaton->frames.values.count + automaton->states.values.count;
     if (automaton->status || (automaton->transitions.count < TIDY_STATES && values < TIDY_VALUES))
         return false;
     lt_automaton old = *automaton;
     start_afresh(automaton, old.grammar);
+    automaton->work = old.work;
     *state = copy_state(automaton, &old, *state);
     lt_automaton_free(&old);
     return true;

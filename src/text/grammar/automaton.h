@@ -11,6 +11,13 @@ typedef uint16_t lt_state_id;
 
 enum { LT_NO_STATE = 0, LT_STATE_UNKNOWN = UINT16_MAX };
 
+enum { LT_NO_FRAME = -1 };
+
+typedef struct lt_frame {
+    lt_node_id node;
+    int32_t count, parent;
+} lt_frame;
+
 typedef LT_VEC(int32_t) lt_id_list;
 
 /* Numbers lists of integers. */
@@ -31,7 +38,7 @@ typedef struct lt_automaton {
     lt_id_list visits;                  /* by frame: the last `search` that reached it */
     lt_id_list pending, members;        /* of the state being made */
     int32_t search;
-    int64_t work; /* since lt_automaton_tidy */
+    int64_t work; /* that tokens have not yet made up for */
     /* LATENS_INVALID if the states or the work exceed their limits. From then on no new state is made. */
     latens_status status;
 } lt_automaton;
@@ -47,17 +54,33 @@ static inline lt_state_id lt_automaton_next(lt_automaton *automaton, lt_state_id
     return next == LT_STATE_UNKNOWN ? lt_automaton_learn(automaton, state, byte) : next;
 }
 
+static inline lt_frame lt_automaton_frame(const lt_automaton *automaton, int32_t id) {
+    const int32_t *fields = automaton->frames.values.items + 3 * (size_t)id;
+    return (lt_frame){fields[0], fields[1], fields[2]};
+}
+
+/* The numbers of a state's frames, valid until the next state is made. */
+const int32_t *lt_automaton_members(const lt_automaton *automaton, lt_state_id state, size_t *count);
+
 bool lt_automaton_may_end(const lt_automaton *automaton, lt_state_id state);
+
+/* Whether it waits for a character of a pattern, and the reply may not end there. */
+bool lt_automaton_is_in_pattern(const lt_automaton *automaton, lt_state_id state);
 
 /* A state that allows the same texts of up to `bytes`. Inside a string that is far from its limits, it is the
  * same one at every length. */
 lt_state_id lt_automaton_alike(lt_automaton *automaton, lt_state_id state, int32_t bytes);
 
+/* Up to how many bytes, and at most `most`, the two states are known to allow the same texts. It may be -1.
+ */
+int32_t lt_automaton_likeness(const lt_automaton *automaton, lt_state_id one, lt_state_id other,
+                              int32_t most);
+
 /* Splits a state: any plain text of up to *room characters may follow, and whatever the result allows. */
 lt_state_id lt_automaton_without_free(lt_automaton *automaton, lt_state_id state, int32_t *room);
 
-/* Renews the allowance of work. If much memory is in use it forgets all states but this one, renumbers that,
- * and returns true. */
+/* Call it after each token, which earns more work. If much memory is in use it forgets all states but this
+ * one, renumbers that, and returns true. */
 bool lt_automaton_tidy(lt_automaton *automaton, lt_state_id *state);
 
 #endif

@@ -60,6 +60,13 @@ lt_node_id lt_once(lt_grammar *grammar, lt_node_id rule, lt_node_id next) {
     return lt_repeat(grammar, rule, 1, 1, next);
 }
 
+lt_node_id lt_once_character(lt_grammar *grammar, lt_node_id rule, lt_node_id next) {
+    lt_node_id node = lt_once(grammar, rule, next);
+    if (node != LT_DEAD)
+        grammar->nodes.items[node].is_character = true;
+    return node;
+}
+
 lt_node_id lt_declare(lt_grammar *grammar) {
     return add(grammar, (lt_grammar_node){LT_NODE_EITHER});
 }

@@ -3,7 +3,8 @@
  *     reply.c         a whole reply: reasoning, then content or tool calls
  *     schema*.c       JSON Schema, with strings.c, pattern.c and numbers.c for its leaves
  *     grammar.c       the nodes
- *     matcher.c       follows a reply through them, and says which tokens of token_index.c may come next
+ *     automaton.c     the states of a reader of them, and likeness.c how far two of those agree
+ *     matcher.c       follows a reply through those, and says which tokens of token_index.c may come next
  *
  * A grammar is built from back to front: each function takes the node that comes `next` and returns the first
  * of its own. A *rule* is a piece that ends in LT_RETURN. After a failure every function returns LT_DEAD, so
@@ -40,6 +41,7 @@ typedef enum lt_freedom {
 
 typedef struct lt_grammar_node {
     uint8_t kind, freedom;
+    bool is_character; /* a repeat that takes exactly one */
     int32_t low, high;
     lt_node_id next, other;
 } lt_grammar_node;
@@ -67,6 +69,9 @@ lt_node_id lt_either(lt_grammar *grammar, lt_node_id one, lt_node_id other);
 /* No rule may reach a repeat of itself without a byte in between. */
 lt_node_id lt_repeat(lt_grammar *grammar, lt_node_id rule, int32_t least, int32_t most, lt_node_id next);
 lt_node_id lt_once(lt_grammar *grammar, lt_node_id rule, lt_node_id next);
+
+/* lt_once, for a rule that takes one character. */
+lt_node_id lt_once_character(lt_grammar *grammar, lt_node_id rule, lt_node_id next);
 
 /* A node that can be referred to before it is defined, as loops and recursion need. */
 lt_node_id lt_declare(lt_grammar *grammar);

@@ -7,7 +7,8 @@
 
 enum {
     KEPT_MASKS = 16,
-    COSTLY_NODES = 2048 /* a mask that took fewer nodes of the tries is not worth keeping */
+    COSTLY_NODES = 2048, /* a mask that took fewer nodes of the tries is not worth keeping */
+    MIN_LIKENESS = 4     /* bytes; with less, nearly all tokens would have to be tried again */
 };
 
 typedef struct kept_mask {
@@ -49,7 +50,8 @@ size_t lt_matcher_mask_words(const lt_matcher *matcher) {
     return matcher->index->words;
 }
 
-/* Returns how many nodes it looked at. */
+/* Making a mask from nothing. Both functions return how many nodes they looked at. */
+
 static size_t allow_from_trie(lt_automaton *automaton, const lt_trie *trie, lt_state_id state,
                               uint32_t *mask) {
     lt_state_id path[LT_MAX_TOKEN_BYTES + 1];
@@ -63,8 +65,8 @@ static size_t allow_from_trie(lt_automaton *automaton, const lt_trie *trie, lt_s
             i = (size_t)node->end;
             continue;
         }
-        if (node->token >= 0)
-            lt_set_bit(mask, node->token);
+        uint32_t ends_token = node->token >= 0, token = (uint32_t)node->token * ends_token;
+        mask[token / 32] |= ends_token << token % 32; /* a branch here could not be predicted */
         i++;
     }
     return visited;
@@ -84,6 +86,89 @@ static size_t compute_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mas
            (room < LT_MAX_PLAIN_CHARACTERS ? allow_from_trie(automaton, &index->plain, rest, mask) : 0);
 }
 
+/* Making a mask from that of a similar state. */
+
+/* By a token's first byte: the length up to which the other state's mask is right. */
+typedef struct settled {
+    uint8_t bytes[256];
+} settled;
+
+static void correct_from_trie(lt_automaton *automaton, const lt_trie *trie, lt_state_id state,
+                              const settled *known, uint32_t *mask) {
+    lt_state_id path[LT_MAX_TOKEN_BYTES + 1];
+    uint8_t right = 0;
+    path[0] = state;
+    for (size_t i = 0; i < trie->count;) {
+        const lt_trie_node *node = &trie->items[i];
+        right = node->depth ? right : known->bytes[node->byte];
+        if (node->longest <= right) {
+            i = (size_t)node->end;
+            continue;
+        }
+        lt_state_id next = path[node->depth + 1] =
+            lt_automaton_next(automaton, path[node->depth], node->byte);
+        uint32_t ends_token = node->token >= 0, token = (uint32_t)node->token * ends_token;
+        mask[token / 32] &= ~(ends_token << token % 32);
+        mask[token / 32] |= (next != LT_NO_STATE ? ends_token : 0) << token % 32;
+        i++;
+    }
+}
+
+static int32_t horizon_of(const lt_matcher *matcher) {
+    return LT_MIN(matcher->index->longest, UINT8_MAX - 1);
+}
+
+/* The kept mask of the state that is most like this one, or NULL. */
+static const kept_mask *find_alike(const lt_matcher *matcher, lt_state_id state, settled *known) {
+    const kept_mask *best = NULL;
+    int32_t best_likeness = MIN_LIKENESS - 1, horizon = horizon_of(matcher);
+    for (int i = 0; i < KEPT_MASKS && matcher->kept[i].state && best_likeness < horizon; i++) {
+        int32_t likeness = lt_automaton_likeness(&matcher->automaton, matcher->kept[i].state, state, horizon);
+        best = likeness > best_likeness ? &matcher->kept[i] : best;
+        best_likeness = LT_MAX(likeness, best_likeness);
+    }
+    memset(known->bytes, best_likeness, sizeof known->bytes);
+    return best;
+}
+
+/* The start of a string differs from its middle only in what may come first. True if the latest kept state is
+ * alike after most of the bytes with which this one goes on. */
+static bool is_alike_after_a_byte(lt_matcher *matcher, lt_state_id state, settled *known) {
+    lt_automaton *automaton = &matcher->automaton;
+    lt_state_id other = matcher->kept[0].state, compared[2] = {LT_NO_STATE, LT_NO_STATE};
+    int32_t horizon = horizon_of(matcher) - 1, likeness = horizon, balance = 0;
+    for (int byte = 0; byte <= UINT8_MAX; byte++) {
+        lt_state_id next[2] = {lt_automaton_next(automaton, other, (uint8_t)byte),
+                               lt_automaton_next(automaton, state, (uint8_t)byte)};
+        if (memcmp(next, compared, sizeof next) != 0)
+            likeness = lt_automaton_likeness(automaton, next[0], next[1], horizon);
+        memcpy(compared, next, sizeof next);
+        known->bytes[byte] = (uint8_t)(likeness + 1);
+        if (next[0] || next[1])
+            balance += likeness + 1 >= MIN_LIKENESS ? 1 : -1;
+    }
+    return balance > 0;
+}
+
+/* True if the mask is worth keeping. */
+static bool make_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
+    const lt_token_index *index = matcher->index;
+    lt_automaton *automaton = &matcher->automaton;
+    settled known;
+    bool in_pattern = lt_automaton_is_in_pattern(automaton, state);
+    const kept_mask *base = in_pattern ? find_alike(matcher, state, &known) : NULL;
+    bool is_new_kind = !base;
+    if (!base && in_pattern && lt_automaton_is_in_pattern(automaton, matcher->kept[0].state) &&
+        is_alike_after_a_byte(matcher, state, &known))
+        base = matcher->kept;
+    if (!base)
+        return compute_mask(matcher, state, mask) >= COSTLY_NODES;
+    memcpy(mask, base->mask, index->words * sizeof *mask);
+    correct_from_trie(automaton, &index->plain, state, &known, mask);
+    correct_from_trie(automaton, &index->others, state, &known, mask);
+    return is_new_kind;
+}
+
 static void write_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
     size_t bytes = matcher->index->words * sizeof *mask, at = 0;
     state = lt_automaton_alike(&matcher->automaton, state, matcher->index->longest);
@@ -95,7 +180,7 @@ static void write_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
     if (kept.state == state) {
         memcpy(mask, kept.mask, bytes);
     } else {
-        if (compute_mask(matcher, state, mask) < COSTLY_NODES)
+        if (!make_mask(matcher, state, mask))
             return;
         kept = (kept_mask){state, kept.mask ? kept.mask : malloc(bytes)};
         if (!kept.mask)

@@ -257,11 +257,29 @@ static int32_t steps_of(compiler *c, int32_t index, int32_t next) {
     return add_step(c, (step){CHOICE, left, steps_of(c, t->right, next)});
 }
 
+/* At an end of the pattern that no anchor holds, further repeats find no further strings. Without them, far
+ * fewer matches are under way at once. */
+static void shorten_end(compiler *c, int32_t index, bool first) {
+    term *t = &c->terms.items[index];
+    if (t->kind == REPEAT) {
+        t->times.most = t->times.least;
+    } else if (t->kind == CHOICE) {
+        shorten_end(c, t->left, first);
+        shorten_end(c, t->right, first);
+    } else if (t->kind == SEQUENCE) {
+        shorten_end(c, first && c->terms.items[t->left].kind != EMPTY ? t->left : t->right, first);
+    }
+}
+
 /* A match may have any text before and after it. */
 static int32_t steps_of_search(compiler *c) {
     int32_t whole = read_choice(c);
     if (*c->at)
         return refuse(c, LATENS_INVALID, "lacks a '('");
+    if (failed(c))
+        return 0;
+    shorten_end(c, whole, true);
+    shorten_end(c, whole, false);
     int32_t anything = add_term(c, (term){REPEAT, close_set(c, true), .times = {0, LT_UNBOUNDED}});
     int32_t end = add_step(c, (step){EMPTY});
     return steps_of(c, anything, steps_of(c, whole, steps_of(c, anything, end)));
@@ -283,8 +301,9 @@ static lt_node_id definition_of(compiler *c, place p, lt_node_id next) {
     place after = {s.next, p.count, p.ended || s.kind == AT_END};
     if (s.kind == CHARACTER) {
         after.count = LT_MIN(p.count + 1, c->counted);
-        return p.ended || p.count == c->lengths.most ? LT_DEAD
-                                                     : lt_once(c->grammar, s.other, node_at(c, after));
+        return p.ended || p.count == c->lengths.most
+                   ? LT_DEAD
+                   : lt_once_character(c->grammar, s.other, node_at(c, after));
     }
     if (s.kind == AT_START && p.count)
         return LT_DEAD;

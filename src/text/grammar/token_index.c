@@ -82,9 +82,13 @@ static bool add_token(trie_writer *w, const spelled *s) {
     close_path(w, depth);
     for (; depth < s->length; depth++) {
         w->path[depth] = (int32_t)w->trie->count;
-        lt_trie_node node = {byte_at(s, depth), (uint16_t)depth, depth == s->length - 1 ? s->token : -1};
+        lt_trie_node node = {byte_at(s, depth), 0, (uint16_t)depth, depth == s->length - 1 ? s->token : -1};
         if (!LT_VEC_PUSH(w->trie, node))
             return false;
+    }
+    for (depth = 0; depth < s->length; depth++) {
+        uint8_t *longest = &w->trie->items[w->path[depth]].longest;
+        *longest = (uint8_t)LT_MAX(*longest, LT_MIN(s->length, UINT8_MAX));
     }
     w->previous = *s;
     return true;

@@ -14,9 +14,10 @@ enum { LT_MAX_PLAIN_CHARACTERS = 32, LT_MAX_TOKEN_BYTES = 1024 };
 /* Tokens with the same text are siblings. */
 typedef struct lt_trie_node {
     uint8_t byte;
-    uint16_t depth; /* of its parent */
-    int32_t token;  /* that ends here, or -1 */
-    int32_t end;    /* the first node after its descendants */
+    uint8_t longest; /* bytes of a token here or below; UINT8_MAX stands for any more */
+    uint16_t depth;  /* of its parent */
+    int32_t token;   /* that ends here, or -1 */
+    int32_t end;     /* the first node after its descendants */
 } lt_trie_node;
 
 typedef LT_VEC(lt_trie_node) lt_trie; /* in preorder, without the root */
