@@ -8,7 +8,7 @@ from types import ModuleType
 
 from latens._native import ArgumentError, Error, OutOfPagesError, version
 from latens.cache import Lease, PrefixCache
-from latens.llm import LLM, CompletionOutput, RequestOutput, SamplingParams
+from latens.llm import LLM, CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 
 __version__ = version()
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "PrefixCache",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 

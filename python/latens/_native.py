@@ -20,6 +20,7 @@ library = ctypes.CDLL(os.environ.get("LATENS_LIBRARY") or str(FOLDER / "liblaten
 library.latens_version.restype = ctypes.c_char_p
 library.latens_engine_describe.restype = ctypes.POINTER(_structs.EngineInfo)
 library.latens_engine_next.restype = ctypes.POINTER(_structs.Output)
+library.latens_parser_part.restype = ctypes.POINTER(_structs.Part)
 library.latens_lease_describe.restype = ctypes.POINTER(_structs.LeaseInfo)
 
 

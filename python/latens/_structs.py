@@ -46,6 +46,19 @@ class Prompt(ctypes.Structure):
     _fields_ += _fields(stable_count=c_size_t)
 
 
+class ReplyFormat(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, tool_call_parser=c_char_p, reasoning_parser=c_char_p)
+    _fields_ += _fields(has_special_tokens=c_bool)
+
+
+class Part(ctypes.Structure):
+    _fields_ = _fields(kind=c_int32, complete=c_bool, text=c_void_p, length=c_size_t)
+
+
+class Demands(ctypes.Structure):
+    _fields_ = _fields(size=c_size_t, schema=c_char_p)
+
+
 class EngineInfo(ctypes.Structure):
     _fields_ = _fields(
         folder=c_char_p, model_type=c_char_p, device=c_char_p, device_name=c_char_p, dtype=c_char_p
@@ -69,7 +82,7 @@ class Request(ctypes.Structure):
     _fields_ += _fields(
         logit_bias=POINTER(LogitBias), logit_bias_count=c_size_t, has_seed=c_bool, seed=c_uint64
     )
-    _fields_ += _fields(logprobs=c_int32, prompt_logprobs=c_int32)
+    _fields_ += _fields(logprobs=c_int32, prompt_logprobs=c_int32, constraint=c_void_p)
 
 
 class Logprobs(ctypes.Structure):

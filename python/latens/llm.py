@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import logging
 import os
@@ -9,18 +10,27 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from latens import _structs
 from latens._native import Error, c_string, call, create, exception, int32, int32_array, library, refuse
 
 _ADD_SPECIAL_TOKENS = 1
 _FINISH_REASONS = {1: "stop", 2: "length"}
+_PART_REASONING = 1
 _POLL_MS = 100  # how soon Ctrl-C is noticed
 
 Prompt = str | Sequence[int]
 Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form of a reply. Give one of these."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON Schema, or its text
+    json_object: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +57,10 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives come with each token's
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    structured_outputs: StructuredOutputsParams | None = None
+
+
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass
@@ -57,6 +71,7 @@ class CompletionOutput:
     logprobs: list[dict[int, float]] | None = None  # each starts with the token chosen
     finish_reason: str = ""  # "stop" or "length"
     stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    reasoning: str = ""  # of a structured chat reply, whose `text` is then only the JSON
 
 
 @dataclass
@@ -66,6 +81,17 @@ class RequestOutput:
     outputs: list[CompletionOutput] = field(default_factory=list)
     prompt_logprobs: list[dict[int, float] | None] | None = None  # the first token has none
     num_cached_tokens: int = 0
+
+
+@dataclass
+class _Item:
+    """One prompt of a batch, ready to be submitted."""
+
+    result: RequestOutput
+    params: SamplingParams
+    stable_count: int = 0
+    constraint: ctypes.c_void_p | None = None
+    parsing: tuple[object, object] = None, None  # the prompt and reply format of a structured chat reply
 
 
 def _log(_: object, level: int, line: bytes) -> None:
@@ -86,6 +112,53 @@ def _options(given: Mapping[str, object]) -> Iterator[ctypes.c_void_p]:
         yield options
     finally:
         library.latens_options_destroy(options)
+
+
+def _match(prompts: Sequence[Any], given: Params) -> Iterator[tuple[Any, SamplingParams]]:
+    all_params = given if isinstance(given, Sequence) else [given or SamplingParams()] * len(prompts)
+    if len(all_params) != len(prompts):
+        raise refuse("sampling_params", f"has {len(all_params)} entries for {len(prompts)} prompts")
+    return zip(prompts, all_params, strict=True)
+
+
+def _response_format(params: SamplingParams) -> dict[str, Any] | None:
+    """As the server takes it, which is also how templates know it."""
+    form = params.structured_outputs
+    if form is None:
+        return None
+    if (form.json is not None) == form.json_object:
+        raise refuse("structured_outputs", "needs either json or json_object")
+    if form.json_object:
+        return {"type": "json_object"}
+    try:
+        schema = json.loads(form.json) if isinstance(form.json, str) else form.json
+    except ValueError as error:
+        raise refuse("structured_outputs", f"has a schema that is not valid JSON: {error}") from None
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _constrain(item: _Item, held: contextlib.ExitStack) -> _Item:
+    """The constraint lasts until `held` closes."""
+    if form := _response_format(item.params):
+        schema = form.get("json_schema", {"schema": {"type": "object"}})["schema"]
+        demands = _structs.Demands(ctypes.sizeof(_structs.Demands), json.dumps(schema).encode())
+        item.constraint = create(library.latens_constraint_create, byref(demands), *item.parsing)
+        held.callback(library.latens_constraint_destroy, item.constraint)
+    return item
+
+
+def _split_off_reasoning(item: _Item, completion: CompletionOutput) -> None:
+    parser = create(library.latens_parser_create, *item.parsing)
+    try:
+        text, completion.text = completion.text.encode(), ""
+        call(library.latens_parser_push, parser, text, ctypes.c_size_t(len(text)), True)
+        for index in itertools.count():
+            if not (part := library.latens_parser_part(parser, ctypes.c_size_t(index))):
+                break
+            name = "reasoning" if part.contents.kind == _PART_REASONING else "text"
+            setattr(completion, name, ctypes.string_at(part.contents.text, part.contents.length).decode())
+    finally:
+        library.latens_parser_destroy(parser)
 
 
 def _set_sampling(request: _structs.Request, params: SamplingParams, choice: int) -> None:
@@ -174,18 +247,21 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: Params = None,
     ) -> list[RequestOutput]:
         """Continues one prompt or several, each text or token ids, as one batch. The results are in order."""
         single = isinstance(prompts, str) or (len(prompts) > 0 and not hasattr(prompts[0], "__len__"))
-        with self._use():
-            several = cast(Sequence[Prompt], [prompts] if single else prompts)
-            return self._run([(self._encode(prompt), 0) for prompt in several], sampling_params)
+        several = [prompts] if single else prompts
+        with self._use() as held:
+            items = [
+                _Item(self._encode(prompt), params) for prompt, params in _match(several, sampling_params)
+            ]
+            return self._run([_constrain(item, held) for item in items])
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
@@ -194,21 +270,23 @@ class LLM:
         """Answers one conversation or several, in OpenAI's format, through the checkpoint's template."""
         conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
         source = None if chat_template is None else c_string("chat_template", chat_template)
-        with self._use():
+        with self._use() as held:
             folder = library.latens_engine_describe(self._engine).contents.folder
             chat = create(library.latens_chat_load, folder, self._tokenizer("messages"), source)
-            try:
-                prompts = [self._render(chat, each, tools, chat_template_kwargs) for each in conversations]
-            finally:
-                library.latens_chat_destroy(chat)
-            return self._run(prompts, sampling_params)
+            held.callback(library.latens_chat_destroy, chat)
+            return self._run(
+                [
+                    self._render(chat, held, params, each, tools, chat_template_kwargs or {})
+                    for each, params in _match(conversations, sampling_params)
+                ]
+            )
 
     @contextlib.contextmanager
-    def _use(self) -> Iterator[None]:
-        with self._turn:
+    def _use(self) -> Iterator[contextlib.ExitStack]:
+        with self._turn, contextlib.ExitStack() as held:
             if not self._close.alive:
                 raise Error("the LLM is closed")
-            yield
+            yield held
 
     def _tokenizer(self, param: str) -> ctypes.c_void_p:
         tokenizer = library.latens_engine_describe(self._engine).contents.tokenizer
@@ -227,39 +305,47 @@ class LLM:
         return result
 
     @staticmethod
-    def _render(chat: ctypes.c_void_p, *parts: object) -> tuple[RequestOutput, int]:
-        """`parts` are the messages, tools and variables. Also gives the prompt's stable_count."""
-        texts = [None if part is None else json.dumps(part).encode() for part in parts]
+    def _render(
+        chat: ctypes.c_void_p,
+        held: contextlib.ExitStack,
+        params: SamplingParams,
+        messages: object,
+        tools: object,
+        variables: Mapping[str, Any],
+    ) -> _Item:
+        if form := _response_format(params):
+            variables = {**variables, "response_format": form}
+        texts = [None if part is None else json.dumps(part).encode() for part in (messages, tools, variables)]
         conversation = _structs.Conversation(ctypes.sizeof(_structs.Conversation), *texts, True)
         handle = create(library.latens_chat_render, chat, byref(conversation))
+        held.callback(library.latens_prompt_destroy, handle)
         prompt = ctypes.cast(handle, ctypes.POINTER(_structs.Prompt)).contents
-        try:
-            text = ctypes.string_at(prompt.text, prompt.text_length).decode()
-            return RequestOutput(text, prompt.tokens[: prompt.token_count]), prompt.stable_count
-        finally:
-            library.latens_prompt_destroy(handle)
+        text = ctypes.string_at(prompt.text, prompt.text_length).decode()
+        item = _Item(RequestOutput(text, prompt.tokens[: prompt.token_count]), params, prompt.stable_count)
+        if form:
+            reply_format = _structs.ReplyFormat(ctypes.sizeof(_structs.ReplyFormat), b"none")
+            call(library.latens_chat_reply_format, chat, byref(reply_format))
+            item.parsing = handle, byref(reply_format)
+            if reply_format.has_special_tokens:
+                item.params = replace(params, skip_special_tokens=False)
+        return _constrain(item, held)
 
-    def _submit(self, tokens: list[int], stable_count: int, params: SamplingParams, choice: int) -> int:
+    def _submit(self, item: _Item, choice: int) -> int:
+        tokens, params = item.result.prompt_token_ids, item.params
         request, request_id = _structs.Request(), ctypes.c_uint64()
         library.latens_request_init(self._engine, byref(request), ctypes.c_size_t(ctypes.sizeof(request)))
         request.prompt, request.prompt_count = int32_array("prompts", tokens), len(tokens)
-        request.stable_count = stable_count
+        request.stable_count, request.constraint = item.stable_count, item.constraint
         _set_sampling(request, params, choice)
         _set_lists(request, params)
         call(library.latens_engine_submit, self._engine, byref(request), byref(request_id))
         return request_id.value
 
-    def _run(
-        self,
-        prompts: list[tuple[RequestOutput, int]],
-        given: SamplingParams | Sequence[SamplingParams] | None,
-    ) -> list[RequestOutput]:
-        all_params = given if isinstance(given, Sequence) else [given or SamplingParams()] * len(prompts)
-        if len(all_params) != len(prompts):
-            raise refuse("sampling_params", f"has {len(all_params)} entries for {len(prompts)} prompts")
+    def _run(self, items: list[_Item]) -> list[RequestOutput]:
         running: dict[int, tuple[RequestOutput, CompletionOutput]] = {}
         try:
-            for (result, stable_count), params in zip(prompts, all_params, strict=True):
+            for item in items:
+                result, params = item.result, item.params
                 if params.n < 1:
                     raise refuse("n", f"must be at least 1, not {params.n}")
                 for choice in range(params.n):
@@ -267,16 +353,16 @@ class LLM:
                         choice, logprobs=None if params.logprobs in (None, -1) else []
                     )
                     result.outputs.append(completion)
-                    running[self._submit(result.prompt_token_ids, stable_count, params, choice)] = (
-                        result,
-                        completion,
-                    )
+                    running[self._submit(item, choice)] = result, completion
             while running:
                 self._take_output(running)
         finally:
             for request_id in running:
                 library.latens_engine_cancel(self._engine, ctypes.c_uint64(request_id))
-        return [result for result, _ in prompts]
+        for item in items:
+            for completion in item.result.outputs if item.parsing[0] else ():
+                _split_off_reasoning(item, completion)
+        return [item.result for item in items]
 
     def _take_output(self, running: dict[int, tuple[RequestOutput, CompletionOutput]]) -> None:
         """Outputs of a batch that failed or was interrupted are dropped."""

@@ -1,15 +1,17 @@
 """The parts of the Python package that need no PyTorch."""
 
 import ctypes
+import json
 import re
 import subprocess
 from pathlib import Path
 
+import jsonschema
 import pytest
 import toy_model
 
 import latens
-from latens import LLM, SamplingParams, _structs
+from latens import LLM, SamplingParams, StructuredOutputsParams, _structs
 
 INCLUDE = Path(__file__).parents[2] / "include"
 
@@ -77,6 +79,33 @@ def test_choices_stops_and_cached_tokens(llm):
     assert llm.generate([]) == []
 
 
+def structured(**form):
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**form), max_tokens=500, seed=1, n=2)
+
+
+def test_structured_outputs(llm):
+    schema = {"type": "object", "properties": {"a": {"enum": [1, "é"]}}, "required": ["a"]}
+    results = llm.generate(
+        ["a", "b", "c"], [structured(json=schema), SamplingParams(), structured(json=json.dumps(schema))]
+    )
+    for output in results[0].outputs + results[2].outputs:
+        jsonschema.validate(json.loads(output.text), schema)
+    assert results[1].outputs[0].finish_reason == "length"
+    assert llm.generate("a", structured(json_object=True))[0].outputs[0].text.lstrip().startswith("{")
+
+
+def test_a_structured_chat_reply_may_reason_first(tmp_path):
+    toy_model.write_scripted_checkpoint(
+        tmp_path, toy_model.TEMPLATE, [["hm", "</think>", "[1, 2]"]], special=["</think>"]
+    )
+    with LLM(tmp_path, device="cpu", threads=1, max_model_len=1024) as llm:
+        asked = [{"role": "user", "content": "Hi"}]
+        (result,) = llm.chat(
+            asked, structured(json={"type": "array"}), chat_template_kwargs={"enable_thinking": True}
+        )
+    assert [(output.reasoning, output.text) for output in result.outputs] == [("hm", "[1, 2]")] * 2
+
+
 def test_a_failed_batch_leaves_the_next_alone(llm):
     (expected,) = llm.generate("fox", SamplingParams(temperature=0))
     for prompts, params, message in [
@@ -87,6 +116,9 @@ def test_a_failed_batch_leaves_the_next_alone(llm):
         ("a", SamplingParams(top_p=2), "'top_p'"),
         ("a", SamplingParams(stop="a\0b"), "'stop'"),
         ("a", SamplingParams(max_tokens=2**32 + 1), "'max_tokens'"),
+        ("a", structured(json={"not": {}}), "'not'"),
+        ("a", structured(json="{"), "'structured_outputs'"),
+        ("a", structured(), "'structured_outputs'"),
         ("a", [SamplingParams()] * 2, "'sampling_params'"),
     ]:
         with pytest.raises(latens.Error, match=message):
