@@ -27,7 +27,9 @@ static lt_tap_point load_tap(const lt_builder *builder, int index) {
     const lt_model *target = builder->model->settings.drafts_for;
     const lt_model_spec *spec = builder->spec;
     lt_share columns = lt_own_share(builder, spec->hidden);
-    lt_tap_point tap = {.block = target->first_blocks[spec->dspark.depths[index]],
+    bool mixture =
+        spec->dspark.taps_mixture && target->spec.span_layers; /* which a layer's first block makes */
+    lt_tap_point tap = {target->first_blocks[spec->dspark.depths[index]] + mixture, mixture,
                         .first_column = columns.first};
     columns.total = spec->dspark.taps * spec->hidden;
     columns.first += index * spec->hidden;
@@ -92,8 +94,9 @@ static size_t product_scratch(const lt_model *model, int tokens, int columns) {
 static void run_tap(const lt_tap_point *tap, const lt_forward *forward, lt_exec exec) {
     int hidden = tap->weight.rows;
     lt_rows stream = lt_take_rows(&exec, forward->tokens, hidden, forward->attention.limits.target.dtype);
-    forward->kernels->rms_norm(
-        exec, &(lt_rms_norm_args){forward->tokens, hidden, forward->residual, NULL, tap->norm, stream});
+    lt_rows tapped = tap->mixture ? forward->input : forward->residual;
+    forward->kernels->rms_norm(exec,
+                               &(lt_rms_norm_args){forward->tokens, hidden, tapped, NULL, tap->norm, stream});
     add_product(forward, exec, lt_rows_at(stream, 0, tap->first_column), tap->weight, forward->context);
 }
 

@@ -25,7 +25,8 @@ typedef struct lt_model_settings {
 
 /* Where a DSpark drafter reads its target, and this rank's columns of the projection. */
 typedef struct lt_tap_point {
-    int block; /* before which of the target's */
+    int block;    /* before which of the target's */
+    bool mixture; /* it reads that block's `input`, and not the `residual` */
     lt_norm norm;
     lt_weight weight;
     int first_column;

@@ -393,8 +393,11 @@ def dspark_weights(spec, drafter, target):
     return {name: tensor.bfloat16() for name, tensor in weights.items()}
 
 
-def residual_streams(model, tokens):
-    """Before the first layer, and after each."""
+def residual_streams(model, tokens, mixed):
+    """Before the first layer, and after each. Kimi K3 has two: its running sum, and what a layer reads."""
+    if isinstance(model, KimiK3):
+        result = model(torch.tensor([tokens]))
+        return [stream[0] for stream in (result.mixes if mixed else result.hidden_states)]
     streams = []
     modules = [model.model.embed_tokens, *model.model.layers]
     hooks = [
@@ -419,7 +422,7 @@ def write_dspark(spec, folder, out):
     cases = {label: cases[label] for label in ("len7", "len70")}
     for case in cases.values():
         tokens = case["prompt"] + case["output"]
-        streams = residual_streams(model, tokens)
+        streams = residual_streams(model, tokens, mixed=not drafter.latent)
         runs = (
             drafter.guess([s[:n] for s in streams], tokens[n], DRAFTS)
             for n in range(len(case["prompt"]), len(case["prompt"]) + 9)

@@ -373,6 +373,25 @@ DSPARKS |= dspark(
     aux_hidden_state_layer_ids=[1, 2, 3],
     tables=["embed_tokens", "lm_head"],
 )
+DSPARKS |= dspark(
+    "kimi_k3",
+    "K3DSparkModel",
+    K3_DRAFT,
+    SLIM_MLA,
+    MARKOV,
+    MASK,
+    markov_rank=16,
+    num_target_layers=3,
+    target_layer_ids=[1, 2, 4],
+    tables=["embed_tokens"],
+)
+DSPARKS |= dspark(
+    "kimi_k3-real-heads",
+    "DSparkDraftModel",
+    QWEN_DRAFT,
+    MARKOV,
+    dflash_config=MASK | dict(target_layer_ids=[0, 1, 2]),
+)
 HYBRID = [name for name, spec in MODELS.items() if "linear_attn_config" in spec["config"]]
 SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

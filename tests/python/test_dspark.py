@@ -31,7 +31,8 @@ def dspark(oracle, name, tokens=DRAFTS, **more):
     [
         *((spec["target"], {}) for spec in DSPARKS.values()),
         ("dense-mtp", {"tp": 2, "dcp": 2}),
-        ("hybrid-mtp", {"pp": 2}),
+        ("kimi_k3", {"pp": 2}),
+        ("kimi_k3-real-heads", {"pp": 2}),
         ("sparse-mtp", {"tp": 2, "dcp": 2, "pp": 2}),
         ("qwen2-odd", {"tp": 3}),
         ("qwen3", {"pp": 3}),
