@@ -26,7 +26,7 @@ typedef struct running {
     const lt_flash_block *block;
     lt_panels queries, outputs; /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
     lt_panels rows;             /* narrow: the keys and values in hand */
-    lt_panels scores;           /* [lanes][rows], which become the weights */
+    lt_panels scores;           /* of one panel: [PANEL_LANES][rows], which become the weights */
     /* Each lane's largest score, its sum of exp(score - top), and the positions that it sees. */
     float tops[FLASH_MAX_LANES], sums[FLASH_MAX_LANES];
     int32_t firsts[FLASH_MAX_LANES], ends[FLASH_MAX_LANES];
@@ -59,7 +59,7 @@ static void take_buffers(running *r, lt_exec *workspace) {
         width += flash->runs[i].count;
     int rows = (int)(ROW_BYTES / sizeof(float) / lt_padded_columns(width)) / TILE_ROWS * TILE_ROWS;
     r->rows = lt_take_panels(workspace, LT_MIN(rows, MAX_ROWS), 1, width);
-    r->scores = lt_take_panels(workspace, lanes, PANEL_LANES, r->rows.tokens);
+    r->scores = lt_take_panels(workspace, PANEL_LANES, PANEL_LANES, r->rows.tokens);
     r->queries = lt_take_panels(workspace, lanes, PANEL_LANES, flash->key_dim);
     r->outputs = lt_take_panels(workspace, lanes, PANEL_LANES, flash->value_dim);
     memset(r->outputs.data, 0, lt_panels_bytes(lanes, PANEL_LANES, flash->value_dim));
@@ -117,9 +117,9 @@ static void find_keys(running *r, int position, key_batch *batch) {
     batch->next_position = position;
 }
 
-static void load_rows(running *r, const key_batch *batch, int first, int count) {
+static void load_rows(running *r, const key_batch *batch) {
     const lt_flash *flash = r->flash;
-    for (int row = first; row < first + count; row++) {
+    for (int row = 0; row < batch->count; row++) {
         float *to = lt_panel_element(&r->rows, row, 0);
         for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
             lt_read_slot(to, &run->rows, batch->slots[row], first_element(r, run), run->count);
@@ -132,22 +132,13 @@ static int rows_needed(const running *r, int lane, int position, int count) {
     return position + count <= seen.first ? 0 : LT_MIN(count, seen.end - position);
 }
 
-static void score_rows(running *r, const key_batch *batch) {
-    int lanes = r->block->lanes, position = batch->position, count = batch->count;
-    for (int row = 0; row < count; row += TILE_ROWS) {
-        load_rows(r, batch, row, LT_MIN(TILE_ROWS, count - row));
-        lt_operand keys = {lt_panel_element(&r->rows, row, 0), r->rows.pitch, false, TILE_ROWS,
-                           r->flash->key_dim};
-        for (int lane = 0; lane < lanes; lane += PANEL_LANES)
-            if (row < rows_needed(r, lane, position, count))
-                lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes - lane,
-                                  lt_panel_element(&r->scores, lane, row), false, &r->queue);
-    }
+static float *scores_of(const running *r, int lane) {
+    return r->scores.data + lane % PANEL_LANES;
 }
 
 /* The next five work on one vector of lanes, from `lane`. */
 static void cap_scores(running *r, int lane, int count) {
-    float cap = r->flash->options.soft_cap, *score = lt_panel_element(&r->scores, lane, 0);
+    float cap = r->flash->options.soft_cap, *score = scores_of(r, lane);
     for (int row = 0; row < count; row++, score += PANEL_LANES)
         vec_store(score, cap * vec_tanh(vec_load(score) / cap));
 }
@@ -155,7 +146,7 @@ static void cap_scores(running *r, int lane, int count) {
 static void subtract_distances(running *r, int lane, int position, int count) {
     vec slopes = vec_load(r->slopes + lane);
     ivec positions = (ivec)vec_load(r->positions + lane);
-    float *score = lt_panel_element(&r->scores, lane, 0);
+    float *score = scores_of(r, lane);
     for (int at = position; at < position + count; at++, score += PANEL_LANES) {
         ivec distances = positions - lt_shard_position(r->flash->options.shard, at);
         vec_store(score, vec_load(score) - slopes * vec_abs(__builtin_convertvector(distances, vec)));
@@ -166,7 +157,7 @@ static void hide_unseen(running *r, int lane, int position, int count) {
     ivec firsts = (ivec)vec_load(r->firsts + lane), ends = (ivec)vec_load(r->ends + lane);
     if (!vec_any((firsts > position) | (ends < position + count)))
         return;
-    float *score = lt_panel_element(&r->scores, lane, 0);
+    float *score = scores_of(r, lane);
     for (int at = position; at < position + count; at++, score += PANEL_LANES)
         vec_store(score, vec_select((firsts <= at) & (ends > at), vec_load(score), vec_splat(-INFINITY)));
 }
@@ -185,7 +176,7 @@ static void raise_tops(running *r, int lane, vec tops) {
 }
 
 static void weigh_scores(running *r, int lane, int count) {
-    float *scores = lt_panel_element(&r->scores, lane, 0);
+    float *scores = scores_of(r, lane);
     vec tops = vec_load(r->tops + lane), sum = {0};
     for (int64_t row = 0; row < count; row++)
         tops = vec_max(tops, vec_load(scores + row * PANEL_LANES));
@@ -198,25 +189,23 @@ static void weigh_scores(running *r, int lane, int count) {
     vec_store(r->sums + lane, vec_load(r->sums + lane) + sum);
 }
 
-static void add_values(running *r, int position, int count) {
-    int lanes = r->block->lanes;
-    for (int lane = 0; lane < lanes; lane += PANEL_LANES) {
-        int needed = rows_needed(r, lane, position, count);
-        if (needed <= 0)
-            continue;
-        for (int part = lane; part < LT_MIN(lane + PANEL_LANES, lanes); part += LANES) {
-            if (r->flash->options.soft_cap != 0)
-                cap_scores(r, part, needed);
-            if (r->flash->options.slopes)
-                subtract_distances(r, part, position, needed);
-            hide_unseen(r, part, position, needed);
-            weigh_scores(r, part, needed);
-        }
-        lt_operand values = {r->rows.data + r->flash->value_column, r->rows.pitch, true, r->flash->value_dim,
-                             needed};
-        lt_multiply_panel(&values, lt_panel_element(&r->scores, lane, 0), lanes - lane,
-                          lt_panel_element(&r->outputs, lane, 0), true, &r->queue);
+/* The panel from `lane` meets the first `count` rows in hand. */
+static void attend_panel(running *r, int lane, int position, int count) {
+    const lt_flash *flash = r->flash;
+    int lanes = LT_MIN(PANEL_LANES, r->block->lanes - lane);
+    lt_operand keys = {r->rows.data, r->rows.pitch, false, count, flash->key_dim};
+    lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes, r->scores.data, false, &r->queue);
+    for (int part = lane; part < lane + lanes; part += LANES) {
+        if (flash->options.soft_cap != 0)
+            cap_scores(r, part, count);
+        if (flash->options.slopes)
+            subtract_distances(r, part, position, count);
+        hide_unseen(r, part, position, count);
+        weigh_scores(r, part, count);
     }
+    lt_operand values = {r->rows.data + flash->value_column, r->rows.pitch, true, flash->value_dim, count};
+    lt_multiply_panel(&values, r->scores.data, lanes, lt_panel_element(&r->outputs, lane, 0), true,
+                      &r->queue);
 }
 
 static void finish_lanes(const running *r, const lt_flash_result *results) {
@@ -242,8 +231,12 @@ void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const l
     key_batch batch, next;
     for (find_keys(r, block->keys.first, &batch); batch.count; batch = next) {
         find_keys(r, batch.next_position, &next);
-        score_rows(r, &batch);
-        add_values(r, batch.position, batch.count);
+        load_rows(r, &batch);
+        for (int lane = 0; lane < block->lanes; lane += PANEL_LANES) {
+            int needed = rows_needed(r, lane, batch.position, batch.count);
+            if (needed > 0)
+                attend_panel(r, lane, batch.position, needed);
+        }
     }
     finish_lanes(r, results);
 }
