@@ -8,7 +8,10 @@
 
 static void print_plan(const latens_plan *plan) {
     printf("Device memory  %12s\n", cli_format_bytes(plan->device_bytes).text);
-    printf("  weights      %12s\n", cli_format_bytes(plan->weight_bytes).text);
+    printf("  weights      %12s", cli_format_bytes(plan->weight_bytes).text);
+    if (plan->model_weight_bytes > plan->weight_bytes)
+        printf("  on one rank, of the model's %.2f GiB", (double)plan->model_weight_bytes / LT_GIB);
+    printf("\n");
     printf("  workspace    %12s  for steps of %d tokens and %d sequences\n",
            cli_format_bytes(plan->workspace_bytes).text, plan->max_num_batched_tokens, plan->max_num_seqs);
     printf("  cache        %12s  %" PRIu64 " tokens of %s, in pages of %d\n",
@@ -26,6 +29,7 @@ static latens_status save_plan(const latens_plan *plan, const char *path, latens
         uint64_t value;
     } fields[] = {{"device_bytes", plan->device_bytes},
                   {"weight_bytes", plan->weight_bytes},
+                  {"model_weight_bytes", plan->model_weight_bytes},
                   {"workspace_bytes", plan->workspace_bytes},
                   {"cache_bytes", plan->cache_bytes},
                   {"cache_tokens", plan->cache_tokens},

@@ -105,23 +105,37 @@ static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, 
                             .drafts = blueprint->model->settings.drafting.tokens};
 }
 
-/* The weights' size under another --quantization, from the config alone. */
+/* The target's weights under other settings, from the config alone. */
+static uint64_t target_bytes_with(const lt_blueprint *blueprint, lt_model_settings settings) {
+    lt_model *model;
+    latens_status status =
+        lt_model_describe(blueprint->files.config, NULL, settings, &(latens_observer){0}, &model, NULL);
+    uint64_t bytes = (status == LATENS_OK ? model : blueprint->model)->weight_bytes;
+    lt_model_destroy(model);
+    return bytes;
+}
+
+static uint64_t model_weight_bytes(const lt_blueprint *blueprint) {
+    lt_model_settings settings = blueprint->model->settings;
+    settings.layout = LT_ONE_RANK;
+    return lt_layout_ranks(blueprint->layout) > 1 ? target_bytes_with(blueprint, settings)
+                                                  : blueprint->model->weight_bytes;
+}
+
 static uint64_t weight_bytes_as(const lt_blueprint *blueprint, lt_quantization quantization) {
     lt_model_settings settings = blueprint->model->settings;
     settings.quantization = quantization;
-    lt_model *model;
-    uint64_t bytes = weight_bytes(blueprint);
-    if (lt_model_describe(blueprint->files.config, NULL, settings, &(latens_observer){0}, &model, NULL) ==
-        LATENS_OK)
-        bytes = bytes - blueprint->model->weight_bytes + model->weight_bytes;
-    lt_model_destroy(model);
-    return bytes;
+    return weight_bytes(blueprint) - blueprint->model->weight_bytes + target_bytes_with(blueprint, settings);
 }
 
 /* Names the mildest --quantization that makes the model fit, if one does. */
 static latens_status refuse_size(const lt_blueprint *blueprint, uint64_t workspace, uint64_t usable,
                                  latens_error *error) {
-    char advice[96] = "";
+    char advice[96] = "", share[64] = "";
+    int ranks = lt_layout_ranks(blueprint->layout);
+    if (ranks > 1)
+        snprintf(share, sizeof share, "on one of %d ranks, which share %.2f GiB, ", ranks,
+                 gib(model_weight_bytes(blueprint)));
     for (lt_quantization q = LT_TO_INT8; q <= LT_TO_INT4 && !*advice; q++) {
         uint64_t bytes = weight_bytes_as(blueprint, q);
         if (q != blueprint->model->settings.quantization && bytes + workspace < usable)
@@ -130,9 +144,9 @@ static latens_status refuse_size(const lt_blueprint *blueprint, uint64_t workspa
     }
     bool gpu = blueprint->model->settings.target.kind == LT_DEVICE_CUDA;
     return LT_FAIL(error, LATENS_NO_MEMORY,
-                   "the model does not fit: its weights take %.2f GiB and its workspace %.2f GiB, and %.2f "
+                   "the model does not fit: %sits weights take %.2f GiB and its workspace %.2f GiB, and %.2f "
                    "GiB can be used; %sfree some memory, %slower --max-num-batched-tokens, or use more ranks",
-                   gib(weight_bytes(blueprint)), gib(workspace), gib(usable), advice,
+                   share, gib(weight_bytes(blueprint)), gib(workspace), gib(usable), advice,
                    gpu ? "raise --gpu-memory-utilization, " : "");
 }
 
@@ -236,6 +250,7 @@ static void summarize(lt_blueprint *blueprint) {
         .num_speculative_tokens = limits->drafts,
         .attended_tokens = model->spec.indexer.k,
         .attended_bytes = attended_bytes(blueprint),
+        .model_weight_bytes = model_weight_bytes(blueprint),
     };
 }
 

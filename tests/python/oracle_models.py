@@ -80,13 +80,27 @@ HY_V4 |= dict(hc_magnitude=2.0, hc_eps=1e-6, swiglu_limit=1.0)  # the real limit
 FP8 = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128])
 
 
-def packed_experts(layout, kind, **more):
+def packing_group(*targets, mxfp4=False, **weights):
+    usual = dict(num_bits=4, type="int", symmetric=True, strategy="group", group_size=32)
+    group = dict(targets=list(targets) or ["Linear"], weights=usual | weights)
+    if mxfp4:
+        group["format"] = "mxfp4-pack-quantized"
+        group["weights"] |= dict(type="float", scale_dtype="torch.uint8")
+    return group
+
+
+def packing(*groups, **fields):
+    """The quantization_config of a compressed-tensors checkpoint."""
+    config = dict(
+        quant_method="compressed-tensors", format="pack-quantized", quantization_status="compressed"
+    )
+    return config | dict(config_groups={f"group_{i}": group for i, group in enumerate(groups)}) | fields
+
+
+def packed_experts(**form):
     """As Kimi K2.5 and K3 have it."""
-    weights = dict(type=kind, num_bits=4, symmetric=True, strategy="group", group_size=32, **more)
     ignored = ["self_attn.*", "shared_experts.*", r"mlp\.(gate|up|gate_up|down)_proj.*", "lm_head.*"]
-    config = dict(quant_method="compressed-tensors", quantization_status="compressed", format=layout)
-    config |= dict(config_groups=dict(group_0=dict(targets=["Linear"], weights=weights)))
-    return dict(quantization_config=config | dict(ignore=[f"re:.*{pattern}" for pattern in ignored]))
+    return dict(quantization_config=packing(packing_group(**form), ignore=[f"re:.*{x}" for x in ignored]))
 
 
 def k3_kda(*sizes):
@@ -129,7 +143,7 @@ MODELS = {
         SLIM_MLA,
         K3,
         k3_kda([1, 2, 3, 5], 8, 32, 4, 5),
-        packed_experts("mxfp4-pack-quantized", "float", scale_dtype="torch.uint8"),
+        packed_experts(mxfp4=True),
         num_hidden_layers=5,
         hidden_size=128,
         wrapper="kimi_k3",
@@ -141,7 +155,7 @@ MODELS = {
         SIGMOID,
         heads(2),
         yarn(1.0, 1.0),
-        packed_experts("pack-quantized", "int"),
+        packed_experts(),
         num_hidden_layers=2,
         wrapper="kimi_k25",
     ),
@@ -256,23 +270,6 @@ PREDICTING = {
         "kimi_linear", MLA, KIMI, WITH_MTP, kda([1], 2, 128, 4, 2), mtp=ONE_LAYER | kda([], 2, 128, 4, 1)
     ),
 }
-
-
-def packing_group(*targets, mxfp4=False, **weights):
-    usual = dict(num_bits=4, type="int", symmetric=True, strategy="group", group_size=32)
-    group = dict(targets=list(targets) or ["Linear"], weights=usual | weights)
-    if mxfp4:
-        group["format"] = "mxfp4-pack-quantized"
-        group["weights"] |= dict(type="float", scale_dtype="torch.uint8")
-    return group
-
-
-def packing(*groups, **fields):
-    """The quantization_config of a compressed-tensors checkpoint."""
-    config = dict(
-        quant_method="compressed-tensors", format="pack-quantized", quantization_status="compressed"
-    )
-    return config | dict(config_groups={f"group_{i}": group for i, group in enumerate(groups)}) | fields
 
 
 # With grouped weights. Heads of 48 let tensor-parallel ranks cut the groups of the output projection.

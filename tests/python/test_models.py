@@ -51,7 +51,13 @@ def plan(build_dir, folder, config, *flags):
         ("deepseek_v3", {"topk_method": "hashed"}, ["hashed"]),
         ("deepseek_v3", {"n_group": 3}, ["n_group"]),
         ("deepseek_v3", {"num_experts_per_tok": 9}, ["9 experts"]),
-        ("kimi_linear", {"attn_res_block_size": 12}, ["attn_res_block_size"]),
+        ("llama", {"hidden_act": "situ"}, ["situ"]),
+        ("kimi_k3", {"latent_moe_use_norm": False}, ["latent_moe_use_norm"]),
+        ("kimi_k3", {"attn_res_block_size": 0}, ["attn_res_block_size"]),
+        ("kimi_k3", {"activation_situ_beta": -1}, ["activation_situ_beta"]),
+        ("kimi_k3", {"model_type": "kimi_k3"}, ["text_config"]),
+        ("kimi_k3", {"model_type": "kimi_k3", "text_config": {"model_type": "llama"}}, ["llama"]),
+        ("kimi_k25", {"model_type": "kimi_k25", "text_config": {}}, ["num_hidden_layers", "set it there"]),
         ("kimi_linear", {"mla_use_nope": False}, ["mla_use_nope"]),
         ("kimi_linear", {"num_hidden_layers": 5}, ["layer 5"]),
     ],
@@ -89,6 +95,21 @@ def test_plans_of_published_configs(build_dir, data_dir, tmp_path, name, paramet
     assert result["weight_bytes"] == pytest.approx(2 * parameters, rel=0.005)
     assert result["cache_bytes"] == result["cache_tokens"] * latent_layers * 576 * 2
     assert name != "DeepSeek-V2-Lite" or result["workspace_bytes"] < 2**30
+
+
+@pytest.mark.parametrize("ranks, memory", [(8, 268), (16, 140)])
+def test_the_plan_of_kimi_k3(build_dir, data_dir, tmp_path, ranks, memory):
+    """Its published index gives 1,560,860,324,864 bytes, with the vision tower."""
+    config, published = json.loads((data_dir / "configs" / "Kimi-K3.json").read_text()), 1454 * 2**30
+    flags = ["-tp", ranks, "-dcp", ranks, "--kv-cache-dtype", "fp8", "--device-memory"]
+    assert plan(build_dir, tmp_path, config, *flags, memory).returncode == 0
+    result = json.loads((tmp_path / "plan.json").read_text())
+    assert result["model_weight_bytes"] == pytest.approx(published, rel=0.001)
+    assert result["weight_bytes"] * ranks == pytest.approx(published, rel=0.02)
+    assert result["cache_bytes"] * ranks == result["cache_tokens"] * 24 * 576
+    assert result["state_bytes"] * ranks == 69 * 96 * 128 * (128 + 3 * 3) * 4
+    assert result["max_model_len"] == 2**20
+    assert_refused(plan(build_dir, tmp_path, config, *flags, 80), "does not fit", f"one of {ranks} ranks")
 
 
 @pytest.mark.parametrize(
@@ -162,11 +183,11 @@ def test_nan_fails_only_the_requests_that_meet_it(serve, oracle, tmp_path, name,
 
 @pytest.mark.device
 @pytest.mark.parametrize(
-    "name", ["deepseek_v2", "deepseek_v3", "kimi_linear", "qwen3", "hy_v4", "deepseek_v32-fp8"]
+    "name", ["deepseek_v2", "deepseek_v3", "kimi_linear", "kimi_k3", "qwen3", "hy_v4", "deepseek_v32-fp8"]
 )
 def test_dummy_weights_stay_finite_and_use_every_expert(build_dir, device, tmp_path, name):
     config = MODELS[name]["config"]
-    layers = config["num_hidden_layers"] if name in ("kimi_linear", "hy_v4") else 30
+    layers = config["num_hidden_layers"] if name in ("kimi_linear", "kimi_k3", "hy_v4") else 30
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     flags = [
         "--model",
