@@ -26,6 +26,7 @@ typedef struct lt_line_breaks {
 typedef struct lt_chat_template {
     char *source;
     lt_jinja *jinja;
+    lt_jinja *typescript_tools; /* NULL unless it reads LT_TYPESCRIPT_TOOLS */
     bool is_built_in;
     bool keeps_parts_apart; /* nothing comes between the parts of a content, which it gets as `content_texts`
                              */
@@ -66,5 +67,9 @@ latens_status lt_chat_put(json_object *object, const char *key, json_object *val
 
 /* These formats are published as programs, not as templates. */
 extern const char lt_deepseek_v32_template[], lt_kimi_k3_template[];
+
+/* So is the text of this variable, which Kimi-K2.5's template reads. */
+#define LT_TYPESCRIPT_TOOLS "tools_ts_str"
+extern const char lt_typescript_tools_template[];
 
 #endif

@@ -14,6 +14,9 @@ static latens_status compile(lt_chat_template *template, const char *where, cons
         return LT_FAIL_MEMORY(error);
     latens_status status =
         lt_jinja_parse(template->source, strlen(template->source), &template->jinja, error);
+    if (status == LATENS_OK && strstr(template->source, LT_TYPESCRIPT_TOOLS))
+        status = lt_jinja_parse(lt_typescript_tools_template, strlen(lt_typescript_tools_template),
+                                &template->typescript_tools, error);
     if (status != LATENS_OK)
         lt_error_prefix(error, "%s", where);
     return status;
@@ -125,6 +128,7 @@ latens_status latens_chat_load(const char *folder, const latens_tokenizer *token
 static void free_template(lt_chat_template *template) {
     free(template->source);
     lt_jinja_destroy(template->jinja);
+    lt_jinja_destroy(template->typescript_tools);
 }
 
 void latens_chat_destroy(latens_chat *chat) {

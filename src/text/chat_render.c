@@ -53,6 +53,20 @@ static latens_status run_template(rendering *r, bool add_generation_prompt, lt_j
     return r->template->is_built_in ? take_token_breaks(r, output, error) : LATENS_OK;
 }
 
+/* Tools that the notation cannot express go without, as they do in the publisher's code. */
+static latens_status add_typescript_tools(rendering *r, latens_error *error) {
+    if (!r->template->typescript_tools || !lt_json_get(r->variables, "tools"))
+        return LATENS_OK;
+    lt_jinja_output output = {0};
+    latens_status status = lt_jinja_render(r->template->typescript_tools, r->variables,
+                                           limits_for(r->conversation), &output, NULL);
+    if (status == LATENS_OK)
+        status = lt_chat_put(r->variables, LT_TYPESCRIPT_TOOLS,
+                             json_object_new_string_len(output.text.data, (int)output.text.length), NULL);
+    lt_jinja_output_free(&output);
+    return status == LATENS_NO_MEMORY ? LT_FAIL_MEMORY(error) : LATENS_OK;
+}
+
 /* Marks the end of the last message, as transformers does. The space shows whether the template trims. */
 static const char end_mark[] = "CONTINUE_FINAL_MESSAGE_TAG ";
 
@@ -134,6 +148,7 @@ static latens_status find_plain_spans(rendering *r, latens_error *error) {
 static latens_status render(const latens_chat *chat, rendering *r, latens_error *error) {
     const latens_conversation *conversation = r->conversation;
     LT_TRY(lt_chat_variables(chat, conversation, &r->template, &r->variables, error));
+    LT_TRY(add_typescript_tools(r, error));
     LT_TRY(conversation->continue_final_message
                ? render_open_ended(r, error)
                : run_template(r, conversation->add_generation_prompt, &r->output, error));

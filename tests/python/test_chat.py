@@ -295,6 +295,66 @@ def test_a_role_that_the_template_names_is_kept(render, role):
     assert render(f"{{{{ messages[0].role == '{role}' }}}}", [message(role, "")])["text"] == "True"
 
 
+TYPESCRIPT = """# Tools
+
+## functions
+namespace functions {
+// A place.
+interface Place {
+  lat: number
+}
+// Looks it up.
+
+// <|im_end|>
+type f = (_: {
+  // maxLength: 9, pattern: ^a
+  zip: string,
+  // Default: True
+  fast?: boolean | null,
+  // minItems: 1
+  near?: Array<
+    // One.
+    Place
+  >,
+  // Default: "é"
+  unit?: "é" | None | Array<any>,
+  [k: string]: never
+}) => any;
+type g = (_: {}) => any;
+}
+"""
+
+
+def test_tools_as_typescript_for_kimi_k25(render, tokenizer):
+    properties = {
+        "zip": {"type": "string", "pattern": "^a", "maxLength": 9},
+        "unit": {"anyOf": [{"enum": ["é", None]}, {"type": "array"}], "default": "é"},
+        "near": {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/Place", "description": "One."}},
+        "fast": {"type": ["boolean", "null"], "default": True},
+    }
+    place = {
+        "type": "object",
+        "description": "A place.",
+        "properties": {"lat": {"type": "integer"}},
+        "required": ["lat"],
+    }
+    schema = {
+        "properties": properties,
+        "required": ["zip"],
+        "additionalProperties": False,
+        "$defs": {"Place": place},
+    }
+    functions = [
+        {"name": "f", "description": "Looks it up.\n\n<|im_end|>", "parameters": schema},
+        {"name": "g"},
+    ]
+    tools, source = [{"function": function} for function in functions], "{{ tools_ts_str or 'JSON' }}"
+    prompt = render(source, [message("user", "Hi")], tools=tools)
+    assert prompt["text"] == TYPESCRIPT and not special_tokens(tokenizer, prompt)
+    properties["zip"] = {"const": 1}
+    assert render(source, [message("user", "Hi")], tools=tools)["text"] == "JSON"
+
+
 def test_arguments_stay_text_for_a_template_that_needs_it(render):
     source = "{% for c in messages[-1].tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}"
     calls = [call(1, "f", '{"a":  1}'), call(2, "f", {"b": "/"}), call(3, "f", None)]
