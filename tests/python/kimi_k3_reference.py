@@ -6,7 +6,7 @@ No release of transformers has it. This works on one sequence, on tensors under 
 from types import SimpleNamespace
 
 import torch
-from torch.nn.functional import conv1d, silu, softplus
+from torch.nn.functional import silu, softplus
 
 LATENT_EPSILON = 1e-6  # of MLA's two inner norms, whatever the config says
 
@@ -145,7 +145,7 @@ class KimiK3:
         taps, inputs = self.weights[f"{name}_conv1d.weight"], self.linear(f"{name}_proj", x)
         inputs = torch.cat([cache.get(name, torch.zeros(taps.shape[2] - 1, len(taps))), inputs])
         cache[name] = inputs[len(x) :]
-        return silu(conv1d(inputs.T, taps, groups=len(taps)).T)
+        return silu((inputs.unfold(0, taps.shape[2], 1) * taps[:, 0]).sum(2))
 
     def kda(self, module, x, cache):
         kda = self.config["linear_attn_config"]
@@ -158,10 +158,11 @@ class KimiK3:
         decays = (floor * (rate * raw).sigmoid() if floor else -rate * softplus(raw)).exp()
         writes = self.linear(f"{module}.b_proj", x).sigmoid()[..., None] * k
         state, reads = cache.get(module, torch.zeros(heads, dim, dim)), []
-        for t in range(len(x)):
-            state = state * decays[t, :, :, None]
-            state = state + writes[t, :, :, None] * (v[t, :, None] - k[t, :, None] @ state)
-            reads.append((q[t, :, None] @ state)[:, 0] / dim**0.5)
+        rows = (y[:, :, None] for y in (q / dim**0.5, k, v))
+        for query, key, value, decay, write in zip(*rows, decays[..., None], writes[..., None], strict=True):
+            state = state * decay
+            state.addcmul_(write, value.baddbmm(key, state, alpha=-1))
+            reads.append(query.bmm(state))
         cache[module] = state
         normed = self.norm(f"{module}.o_norm", torch.stack(reads)).flatten(1)
         return self.linear(f"{module}.o_proj", normed * self.linear(f"{module}.g_proj", x).sigmoid())

@@ -16,7 +16,7 @@ from redis_server import RedisServer
 
 pytestmark = pytest.mark.device
 OPTIONS = {
-    "family": ["dense", "sparse", "hybrid", "gqa"],
+    "family": ["dense", "sparse", "hybrid", "k3", "gqa"],
     "ranks": ["-tp 1", "-tp 2", "-tp 2 -dcp 2", "-pp 2"],
     "interleave": [1, 16],
     "page": [2, 16, 64],
@@ -27,17 +27,19 @@ OPTIONS = {
     "cancellations": ["none", "some"],
 }
 MODELS = {"dense": "glm4_moe_lite", "sparse": "glm_moe_dsa", "hybrid": "kimi_linear", "gqa": "qwen2-odd"}
+MODELS["k3"] = "kimi_k3"
+WITH_MTP, WITH_STATES = ["dense", "sparse", "hybrid"], ["hybrid", "k3"]
 MAX_LENGTH, CONVERSATIONS = 352, 3
 
 # In 16 and 8 bits, the mean error of the log-probabilities against one rank in the same formats. These are
 # the bounds of bf16 against fp32.
-NARROW_BOUNDS = {"dense": 0.15, "sparse": 0.7, "hybrid": 0.15, "gqa": 0.15}
+NARROW_BOUNDS = {"dense": 0.15, "sparse": 0.7, "hybrid": 0.15, "k3": 0.15, "gqa": 0.15}
 
 
 def draw_mix(rng):
     while True:
         mix = {name: rng.choice(choices) for name, choices in OPTIONS.items()}
-        if mix["page"] % mix["interleave"] == 0 and (mix["family"], mix["drafter"]) != ("gqa", "mtp"):
+        if mix["page"] % mix["interleave"] == 0 and (mix["drafter"] != "mtp" or mix["family"] in WITH_MTP):
             return mix
 
 
@@ -67,7 +69,7 @@ def pytest_generate_tests(metafunc):
 
 
 def model_of(mix):
-    predicts = mix["drafter"] in ("mtp", "dspark") and mix["family"] != "gqa"
+    predicts = mix["drafter"] in ("mtp", "dspark") and mix["family"] in WITH_MTP
     return f"{mix['family']}-mtp" if predicts else MODELS[mix["family"]]
 
 
@@ -142,8 +144,8 @@ class Conversation:
 def play(server, mix):
     rng = random.Random(str(mix))
     conversations = [Conversation(random.Random(rng.random()), f"user {i}") for i in range(CONVERSATIONS)]
-    lost = int(mix["drafter"] == "mtp" and mix["family"] != "hybrid")
-    is_exact = mix["memory"] == "ample" or (mix["pool"] != "none" and mix["family"] != "hybrid")
+    lost = int(mix["drafter"] == "mtp" and mix["family"] not in WITH_STATES)
+    is_exact = mix["memory"] == "ample" or (mix["pool"] != "none" and mix["family"] not in WITH_STATES)
 
     def take_turn(conversation, turn):
         if mix["cancellations"] == "some":

@@ -20,7 +20,8 @@ OF_LAYERS = """{input,post_attention}_layernorm.weight {self_attention,mlp}_res_
 self_attn.{A_log,dt_bias} self_attn.{q,k,v}_conv1d.weight self_attn.{q,k,v,b,f_a,f_b,g,o}_proj.weight
 self_attn.{o_norm,q_a_layernorm,kv_a_layernorm,q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj}.weight
 {mlp,block_sparse_moe.shared_experts}.{gate,up,down}_proj.weight
-block_sparse_moe.gate.{weight,e_score_correction_bias} block_sparse_moe.experts.N.w{1,2,3}.weight_{packed,scale}
+block_sparse_moe.gate.{weight,e_score_correction_bias}
+block_sparse_moe.experts.N.w{1,2,3}.weight_{packed,scale}
 block_sparse_moe.routed_expert_{down_proj,norm,up_proj}.weight"""
 PUBLISHED = ["lm_head.weight", "model.{embed_tokens,norm,output_attn_res_norm,output_attn_res_proj}.weight"]
 PUBLISHED += [f"model.layers.N.{pattern}" for pattern in OF_LAYERS.split()]
