@@ -98,7 +98,8 @@ def endless(item: Json) -> Json:
 
 def time_replies(server: Server, batch: int, tokens: int) -> Json:
     """Tokens a second, with the compiling of each request's schema and its empty cache of masks."""
-    server.time_streams(batch, 1, 8, **endless(TEXT))  # which indexes the vocabulary and captures graphs
+    for fields in ({}, endless(TEXT)):  # to index the vocabulary and capture graphs
+        server.time_streams(batch, 1, 8, **fields)
     speeds: Json = {}
     print(f"{f'Batch {batch}':26}{'Tokens/s':>10}{'Loss':>8}")
     for name, fields in {

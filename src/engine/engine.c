@@ -1,6 +1,7 @@
 /* The public functions of the engine. */
 #include "engine/engine.h"
 
+#include "device/cpu/host.h"
 #include "text/tokenizer.h"
 
 #include <errno.h>
@@ -176,6 +177,7 @@ void latens_engine_destroy(latens_engine *engine) {
         lt_couriers_set_alarm(engine->rank.pool.couriers, NULL, NULL);
     lt_rank_free(&engine->rank, engine->failure.status != LATENS_OK);
     lt_token_index_destroy(engine->rules.token_index);
+    lt_thread_pool_destroy(engine->mask_threads);
     if (engine->tokenizer)
         latens_tokenizer_destroy(engine->tokenizer);
 
@@ -224,12 +226,21 @@ latens_status latens_request_check(const latens_engine *engine, const latens_req
     return complete_request(engine, request, &whole, error);
 }
 
+/* Beside a GPU, half of the cores are spare. */
+static int mask_thread_count(const latens_engine *engine) {
+    enum { MOST = 8 };
+    return engine->rank.blueprint.device->kind == LT_DEVICE_CPU ? 1
+                                                                : LT_MIN((lt_host_threads("") + 1) / 2, MOST);
+}
+
 /* It takes tens of milliseconds, which engines that constrain nothing should not add to their start. */
-static latens_status index_tokens(latens_engine *engine, latens_error *error) {
+static latens_status prepare_for_masks(latens_engine *engine, latens_error *error) {
     lt_job_rules *rules = &engine->rules;
     latens_status status = LATENS_OK;
     pthread_mutex_lock(&engine->index_lock);
-    if (!rules->token_index)
+    if (!engine->mask_threads)
+        status = lt_thread_pool_create(mask_thread_count(engine), &engine->mask_threads, error);
+    if (status == LATENS_OK && !rules->token_index)
         status = lt_token_index_create(rules->tokenizer, rules->vocab, rules->generation.eos_tokens,
                                        (size_t)rules->generation.eos_count, &rules->token_index, error);
     pthread_mutex_unlock(&engine->index_lock);
@@ -242,7 +253,7 @@ latens_status latens_engine_submit(latens_engine *engine, const latens_request *
     lt_job *job;
     LT_TRY(complete_request(engine, request, &whole, error));
     if (whole.constraint)
-        LT_TRY(index_tokens(engine, error));
+        LT_TRY(prepare_for_masks(engine, error));
     uint64_t number = atomic_fetch_add(&engine->next_id, 1);
     LT_TRY(lt_job_create(&engine->rules, &whole, lt_mix64(lt_mix64(engine->seed) + number), &job, error));
     job->id = number;

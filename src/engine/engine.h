@@ -24,7 +24,8 @@ struct latens_engine {
     int output_fd;
 
     _Atomic uint64_t next_id;
-    pthread_mutex_t index_lock; /* guards the making of rules.token_index */
+    pthread_mutex_t index_lock; /* guards the making of rules.token_index, and of these */
+    lt_thread_pool *mask_threads;
 
     /* The loop's. */
     pthread_t thread;

@@ -19,6 +19,16 @@ static void wait_on(sem_t *semaphore) {
         continue;
 }
 
+static latens_status receive_masks(follower *f, lt_step *step, lt_message *message) {
+    LT_TRY(lt_world_receive(&f->rank.world, 0, message, &f->failure));
+    size_t words = message->count / sizeof *step->masks.items;
+    if (!LT_VEC_RESERVE(&step->masks, words))
+        return LT_FAIL_MEMORY(&f->failure);
+    memcpy(step->masks.items, message->items, words * sizeof *step->masks.items);
+    step->masks.count = words;
+    return LATENS_OK;
+}
+
 /* An empty message is the last. */
 static latens_status receive_steps(follower *f, lt_message *message) {
     lt_rank *rank = &f->rank;
@@ -31,6 +41,12 @@ static latens_status receive_steps(follower *f, lt_message *message) {
             lt_step_decode(message->items, message->count, lt_pipeline_vacant(rank->pipeline), &f->failure));
         lt_pipeline_submit(rank->pipeline);
         sem_post(&f->arrivals);
+        lt_step *masked = lt_pipeline_awaiting_masks(rank->pipeline);
+        if (!masked)
+            continue;
+        latens_status status = receive_masks(f, masked, message);
+        lt_pipeline_submit_masks(rank->pipeline); /* or a failure would leave the step waiting for ever */
+        LT_TRY(status);
     }
 }
 

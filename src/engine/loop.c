@@ -67,16 +67,25 @@ static void publish(latens_engine *engine) {
     pthread_cond_broadcast(&engine->has_outputs);
 }
 
+/* A step that waits for its masks holds up the next. */
 static latens_status fill_pipeline(latens_engine *engine, latens_error *error) {
-    while (lt_pipeline_in_flight(engine->rank.pipeline) <
-           lt_steps_in_flight(&engine->rank.blueprint.limits)) {
-        lt_step *step = lt_pipeline_vacant(engine->rank.pipeline);
+    lt_pipeline *pipeline = engine->rank.pipeline;
+    for (;;) {
+        lt_step *step = lt_pipeline_awaiting_masks(pipeline);
+        if (step && !lt_scheduler_can_write_masks(engine->scheduler))
+            return LATENS_OK;
+        if (step) {
+            lt_scheduler_write_masks(engine->scheduler, step, engine->mask_threads);
+            LT_TRY(lt_rank_submit_masks(&engine->rank, error));
+        }
+        if (lt_pipeline_in_flight(pipeline) == lt_steps_in_flight(&engine->rank.blueprint.limits))
+            return LATENS_OK;
+        step = lt_pipeline_vacant(pipeline);
         LT_TRY(lt_scheduler_schedule(engine->scheduler, step, error));
         if (lt_step_is_empty(step))
-            break;
+            return LATENS_OK;
         LT_TRY(lt_rank_submit(&engine->rank, error));
     }
-    return LATENS_OK;
 }
 
 /* Whoever has a producer's reply can count on finding the request in the store. */

@@ -14,9 +14,18 @@ struct lt_pipeline {
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
     uint64_t submitted, launched;
+    bool awaits_masks; /* the step submitted last */
     bool stopping;
     latens_error failure;
 };
+
+static void wait_for_masks(void *argument) {
+    lt_pipeline *p = argument;
+    pthread_mutex_lock(&p->lock);
+    while (p->awaits_masks && p->launched + 1 == p->submitted && !p->stopping)
+        pthread_cond_wait(&p->changed, &p->lock);
+    pthread_mutex_unlock(&p->lock);
+}
 
 static void *launch_steps(void *argument) {
     lt_pipeline *p = argument;
@@ -30,7 +39,7 @@ static void *launch_steps(void *argument) {
         }
         int lane = (int)(p->launched % p->lanes);
         pthread_mutex_unlock(&p->lock);
-        lt_runner_launch(p->runner, lane, &p->steps[lane], &failure);
+        lt_runner_launch(p->runner, lane, &p->steps[lane], (lt_mask_gate){wait_for_masks, p}, &failure);
         pthread_mutex_lock(&p->lock);
         if (failure.status)
             p->failure = failure;
@@ -90,7 +99,19 @@ lt_step *lt_pipeline_vacant(lt_pipeline *pipeline) {
 
 void lt_pipeline_submit(lt_pipeline *pipeline) {
     pthread_mutex_lock(&pipeline->lock);
+    pipeline->awaits_masks = lt_step_has_masks(lt_pipeline_vacant(pipeline));
     pipeline->submitted++;
+    pthread_cond_broadcast(&pipeline->changed);
+    pthread_mutex_unlock(&pipeline->lock);
+}
+
+lt_step *lt_pipeline_awaiting_masks(lt_pipeline *pipeline) {
+    return pipeline->awaits_masks ? &pipeline->steps[(pipeline->submitted - 1) % pipeline->lanes] : NULL;
+}
+
+void lt_pipeline_submit_masks(lt_pipeline *pipeline) {
+    pthread_mutex_lock(&pipeline->lock);
+    pipeline->awaits_masks = false;
     pthread_cond_broadcast(&pipeline->changed);
     pthread_mutex_unlock(&pipeline->lock);
 }

@@ -19,6 +19,11 @@ int lt_pipeline_in_flight(lt_pipeline *pipeline);
 lt_step *lt_pipeline_vacant(lt_pipeline *pipeline);
 void lt_pipeline_submit(lt_pipeline *pipeline);
 
+/* The step submitted last, if it waits for its masks; otherwise NULL. Write them and say so before submitting
+ * another. Only for the thread that submits. */
+lt_step *lt_pipeline_awaiting_masks(lt_pipeline *pipeline);
+void lt_pipeline_submit_masks(lt_pipeline *pipeline);
+
 const lt_step *lt_pipeline_oldest(const lt_pipeline *pipeline);
 
 /* Waits for the oldest step. Its result lasts until the next submission. */

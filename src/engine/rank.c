@@ -262,6 +262,12 @@ latens_status lt_rank_submit(lt_rank *rank, latens_error *error) {
     return LATENS_OK;
 }
 
+latens_status lt_rank_submit_masks(lt_rank *rank, latens_error *error) {
+    const lt_step *step = lt_pipeline_awaiting_masks(rank->pipeline);
+    lt_pipeline_submit_masks(rank->pipeline);
+    return tell_followers(rank, step->masks.items, step->masks.count * sizeof *step->masks.items, error);
+}
+
 latens_status lt_rank_end_step(lt_rank *rank, const lt_step_result **result, latens_error *error) {
     const lt_step *step = lt_pipeline_oldest(rank->pipeline);
     LT_TRY(lt_pipeline_collect(rank->pipeline, result, error));

@@ -39,8 +39,9 @@ latens_status lt_rank_load(lt_rank *rank, const latens_options *options, latens_
  * wait for them is freed. */
 void lt_rank_free(lt_rank *rank, bool failed);
 
-/* For rank 0: lt_pipeline_submit and lt_pipeline_collect, over all ranks. */
+/* For rank 0: the pipeline's functions of these names, over all ranks. */
 latens_status lt_rank_submit(lt_rank *rank, latens_error *error);
+latens_status lt_rank_submit_masks(lt_rank *rank, latens_error *error);
 latens_status lt_rank_collect(lt_rank *rank, const lt_step_result **result, latens_error *error);
 
 /* For every rank: waits for its own part of the oldest step, and starts that step's errands. */

@@ -23,6 +23,11 @@ typedef struct lane {
     lt_event *done;
 } lane;
 
+/* Of one size of decode step. One with masks is cut in two, so that they can be uploaded in between. */
+typedef struct step_graphs {
+    lt_graph *whole, *layers, *head;
+} step_graphs;
+
 struct lt_runner {
     lt_device *device;
     const lt_model *model, *drafter; /* the second only on the stage where it runs */
@@ -37,7 +42,7 @@ struct lt_runner {
     uint16_t *counts;     /* room for one seat's, on the host */
     lane lanes[LT_MAX_STEPS_IN_FLIGHT];
     size_t staging_bytes;
-    lt_graph **graphs; /* of decode steps, by their guesses and sequences; NULL to launch eagerly */
+    step_graphs *graphs; /* by their guesses and sequences; NULL to launch eagerly */
 };
 
 static size_t append(size_t *end, size_t count, size_t item_bytes) {
@@ -137,7 +142,7 @@ static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error 
     }
     runner->page_tables = calloc((size_t)limits->seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
     runner->counts = calloc((size_t)runner->model->vocab, sizeof *runner->counts);
-    runner->graphs = with_graphs ? calloc(graph_count(limits), sizeof(lt_graph *)) : NULL;
+    runner->graphs = with_graphs ? calloc(graph_count(limits), sizeof *runner->graphs) : NULL;
     return runner->page_tables && runner->counts && (runner->graphs || !with_graphs) ? LATENS_OK
                                                                                      : LT_FAIL_MEMORY(error);
 }
@@ -250,9 +255,11 @@ void lt_runner_destroy(lt_runner *runner) {
     lt_device *device = runner->device;
     device->ops->synchronize(device, NULL);
     lt_mover_destroy(runner->mover);
-    for (size_t i = 0; runner->graphs && i < graph_count(&runner->limits); i++)
-        if (runner->graphs[i])
-            device->ops->destroy_graph(device, runner->graphs[i]);
+    for (size_t i = 0; runner->graphs && i < graph_count(&runner->limits); i++) {
+        device->ops->destroy_graph(device, runner->graphs[i].whole);
+        device->ops->destroy_graph(device, runner->graphs[i].layers);
+        device->ops->destroy_graph(device, runner->graphs[i].head);
+    }
     for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
         if (l->staging)
             device->ops->release_staging(device, l->staging, runner->staging_bytes);
@@ -319,9 +326,6 @@ static void apply_changes(lt_runner *runner, lane *l, const lt_step *step) {
         runner->page_tables[step->page_changes.items[i].index] = step->page_changes.items[i].value;
     change_table(runner, l, runner->layout.page_tables, step->page_changes.items, step->page_changes.count);
     change_table(runner, l, runner->layout.slot_pages, step->slot_changes.items, step->slot_changes.count);
-    if (step->masks.count)
-        send(runner, l, runner->forward.sample.masks, step->masks.items,
-             step->masks.count * sizeof *step->masks.items);
     char *pages = runner->forward.pages;
     int64_t page_bytes = runner->forward.geometry.page_bytes;
     for (size_t i = 0; i < step->copies.count; i++)
@@ -359,9 +363,36 @@ static lt_forward forward_of(const lt_runner *runner, const lt_step *step, const
     return forward;
 }
 
-static void run_model(const lt_runner *runner, const lt_step *step, const lt_inputs *host) {
+/* One call of lt_runner_launch. */
+typedef struct launch {
+    lt_runner *runner;
+    lane *lane;
+    const lt_step *step;
+    lt_mask_gate gate;
+    bool awaits_masks;
+    lt_inputs host;
+    step_graphs *graphs; /* or NULL */
+    latens_error *error;
+    latens_status status; /* of capturing the graph of layers */
+} launch;
+
+static void take_masks(void *argument) {
+    launch *run = argument;
+    if (!run->awaits_masks)
+        return;
+    run->gate.wait(run->gate.argument);
+    run->awaits_masks = false;
+    send(run->runner, run->lane, run->runner->forward.sample.masks, run->step->masks.items,
+         run->step->masks.count * sizeof *run->step->masks.items);
+}
+
+static void run_model(launch *run, void (*before_head)(void *)) {
+    const lt_runner *runner = run->runner;
+    const lt_step *step = run->step;
     lt_inputs inputs = lt_inputs_at(in_workspace(runner, runner->layout.inputs), step);
-    lt_forward forward = forward_of(runner, step, &inputs, host);
+    lt_forward forward = forward_of(runner, step, &inputs, &run->host);
+    forward.before_head = before_head;
+    forward.before_head_argument = run;
     lt_exec exec = {runner->device, in_workspace(runner, runner->layout.scratch),
                     scratch_bytes(runner->model, runner->drafter)};
     if (!runner->drafter) {
@@ -380,7 +411,7 @@ static void run_model(const lt_runner *runner, const lt_step *step, const lt_inp
 /* A step of decodes that all bring as many guesses has a graph for its exact size, captured when that size
  * first comes up. Padding a batch instead would send the padding through experts that no real token needs.
  * All ranks must decide alike, since NCCL needs both ends of a transfer captured together. */
-static lt_graph **graph_of(const lt_runner *runner, const lt_step *step) {
+static step_graphs *graphs_of(const lt_runner *runner, const lt_step *step) {
     size_t sequences = step->sequences.count;
     int guesses = step->sequences.items[0].guesses;
     if (!runner->graphs || runner->forward.restored || (runner->has_drafter && step->plans.count < sequences))
@@ -391,36 +422,52 @@ static lt_graph **graph_of(const lt_runner *runner, const lt_step *step) {
     return &runner->graphs[(size_t)guesses * (size_t)runner->limits.seats + sequences - 1];
 }
 
-static latens_status replay_model(lt_runner *runner, const lt_step *step, const lt_inputs *host,
-                                  lt_graph **graph, latens_error *error) {
-    lt_device *device = runner->device;
-    if (!*graph) {
+static void cut_graph(void *argument) {
+    launch *run = argument;
+    lt_device *device = run->runner->device;
+    run->status = device->ops->end_graph(device, &run->graphs->layers, run->error);
+    device->ops->begin_graph(device);
+}
+
+/* Only the last stage has a head. */
+static latens_status replay_model(launch *run) {
+    lt_device *device = run->runner->device;
+    bool cut = run->awaits_masks && lt_layout_is_last_stage(run->runner->model->settings.layout);
+    lt_graph **last = cut ? &run->graphs->head : &run->graphs->whole;
+    if (!*last) {
         device->ops->begin_graph(device);
-        run_model(runner, step, host);
-        LT_TRY(device->ops->end_graph(device, graph, error));
+        run_model(run, cut ? cut_graph : NULL);
+        LT_TRY(device->ops->end_graph(device, last, run->error));
+        LT_TRY(run->status);
     }
-    device->ops->launch_graph(device, *graph);
+    if (cut) {
+        device->ops->launch_graph(device, run->graphs->layers);
+        take_masks(run);
+    }
+    device->ops->launch_graph(device, *last);
     return LATENS_OK;
 }
 
-static latens_status compute(lt_runner *runner, const lt_step *step, char *block, size_t input_bytes,
-                             latens_error *error) {
+static latens_status compute(launch *run, char *block, size_t input_bytes) {
+    const lt_runner *runner = run->runner;
+    const lt_step *step = run->step;
     lt_device *device = runner->device;
-    lt_inputs inputs = lt_inputs_at(block, step);
-    lt_inputs_write(&inputs, step,
+    run->host = lt_inputs_at(block, step);
+    lt_inputs_write(&run->host, step,
                     &(lt_inputs_context){runner->page_tables, runner->limits.pages_per_seat,
                                          runner->forward.geometry.page_size,
                                          runner->model->attention_limits.shard,
                                          hidden_slots(runner->drafter)});
     device->ops->upload(device, in_workspace(runner, runner->layout.inputs), block, input_bytes);
-    lt_graph **graph = graph_of(runner, step);
-    if (graph)
-        return replay_model(runner, step, &inputs, graph, error);
-    run_model(runner, step, &inputs);
+    run->graphs = graphs_of(runner, step);
+    if (run->graphs)
+        return replay_model(run);
+    run_model(run, take_masks);
     return LATENS_OK;
 }
 
-latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error) {
+latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, lt_mask_gate gate,
+                               latens_error *error) {
     lt_device *device = runner->device;
     lane *l = &runner->lanes[lane_index];
     size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step, &runner->limits));
@@ -432,8 +479,11 @@ latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step 
     runner->forward.restored = NULL;
     if (step->pool.moves.count)
         LT_TRY(lt_mover_start(runner->mover, lane_index, &step->pool, &runner->forward.restored, error));
+    launch run = {runner, l, step, gate, lt_step_has_masks(step), .error = error};
     if (step->sequences.count)
-        LT_TRY(compute(runner, step, block, input_bytes, error));
+        LT_TRY(compute(&run, block, input_bytes));
+    if (run.awaits_masks) /* this stage needs none, but the lane is in use until they have come */
+        gate.wait(gate.argument);
     if (step->pool.moves.count)
         lt_mover_join(runner->mover);
     device->ops->download(device, l->staging, in_workspace(runner, runner->layout.result), result_bytes);

@@ -27,9 +27,17 @@ latens_status lt_runner_use_frames(lt_runner *runner, const lt_frames *frames, l
 
 const char *lt_runner_backend_name(const lt_runner *runner);
 
+/* `wait` returns once the step's masks have been written. */
+typedef struct lt_mask_gate {
+    void (*wait)(void *argument);
+    void *argument;
+} lt_mask_gate;
+
 /* Steps take turns in lt_steps_in_flight lanes, and a lane is used again only after lt_runner_wait. One
- * thread may launch while another waits. On the CPU, launching runs the whole step. */
-latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, latens_error *error);
+ * thread may launch while another waits. On the CPU, launching runs the whole step. A step with masks
+ * passes the gate once, as late as it can. */
+latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step *step, lt_mask_gate gate,
+                               latens_error *error);
 
 typedef struct lt_step_result {
     uint64_t experts_read; /* by all steps so far */

@@ -309,7 +309,7 @@ static latens_status make_step(lt_scheduler *scheduler, lt_step *step, latens_er
 latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
     lt_step_clear(step);
     uint64_t in_flight = scheduler->stats.steps - scheduler->steps_completed;
-    if (in_flight == (uint64_t)lt_steps_in_flight(&scheduler->limits) || lt_scheduler_awaits_token(scheduler))
+    if (in_flight == (uint64_t)lt_steps_in_flight(&scheduler->limits))
         return LATENS_OK;
     LT_TRY(make_step(scheduler, step, error));
     bool has_work = scheduler->queues[LT_RUNNING].count || scheduler->queues[LT_WAITING].count;

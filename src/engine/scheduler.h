@@ -9,6 +9,7 @@
 #ifndef LT_ENGINE_SCHEDULER_H
 #define LT_ENGINE_SCHEDULER_H
 
+#include "base/thread_pool.h"
 #include "cache/registry.h"
 #include "engine/step.h"
 #include "pool/pool.h"
@@ -55,8 +56,7 @@ typedef struct lt_request_spec {
     int32_t max_tokens; /* at least 0; with the prompt, at most limits.max_length */
     const lt_sampling *sampling;
     int32_t logprobs, prompt_logprobs;
-    lt_matcher *matcher; /* or NULL. It is borrowed, and its owner gives it each token before the next step is
-                            made. */
+    lt_matcher *matcher; /* or NULL. It is borrowed, and its owner gives it each token as it comes. */
 } lt_request_spec;
 
 /* Queues a copy. Every request, however it ends, is given back by one call of lt_scheduler_finish. */
@@ -72,6 +72,11 @@ void lt_scheduler_finish(lt_scheduler *scheduler, lt_request *request);
  * nor complete it. That happens only while another is in flight, while requests wait for the pool, or when no
  * request has work left. */
 latens_status lt_scheduler_schedule(lt_scheduler *scheduler, lt_step *step, latens_error *error);
+
+/* A step with masks has only room for them at first. Write them as soon as that can be done, which is when
+ * the tokens before them are known, and before scheduling again. */
+bool lt_scheduler_can_write_masks(const lt_scheduler *scheduler);
+void lt_scheduler_write_masks(const lt_scheduler *scheduler, lt_step *step, lt_thread_pool *threads);
 
 /* After an empty step: schedule again by then, on the clock of lt_now, or when the pool's couriers report.
  * Infinite if no request waits for them. */

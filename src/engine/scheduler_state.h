@@ -79,6 +79,7 @@ typedef struct lt_part {
     int32_t guesses;     /* tokens after `end`, and draws after `draw_count` */
     int32_t draft_limit; /* of its lt_draft_plan; 0 without one */
     int32_t plan;
+    size_t first_mask_word, mask_words; /* of the step's masks */
 } lt_part;
 
 typedef struct lt_flight {
@@ -153,13 +154,9 @@ int32_t lt_request_reserve_for_drafter(lt_scheduler *scheduler, lt_request *requ
 latens_status lt_request_emit_guesses(const lt_scheduler *scheduler, lt_request *request, lt_part *part,
                                       lt_step *step, latens_error *error);
 
-/* Gives the draws of that part their masks. */
-latens_status lt_request_emit_masks(const lt_request *request, const lt_part *part, lt_step *step,
+/* Makes room for the masks of that part's draws. */
+latens_status lt_request_emit_masks(const lt_request *request, lt_part *part, lt_step *step,
                                     latens_error *error);
-
-/* Whether a step in flight is drawing a token that the next step's masks depend on. Going on without the
- * request would split the batch in two, unless the engine is a pipeline. */
-bool lt_scheduler_awaits_token(const lt_scheduler *scheduler);
 
 /* Counts the guesses that stand, and keeps the drafter's next. `results` are the whole step's. */
 void lt_request_read_guesses(lt_scheduler *scheduler, const lt_flight *flight, const lt_part *part,

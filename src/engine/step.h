@@ -58,15 +58,18 @@ typedef struct lt_step {
     LT_VEC(lt_state_save) saves;
     LT_VEC(lt_step_draw) draws;  /* by token number; the result is one latens_logprobs for each */
     LT_VEC(lt_draft_plan) plans; /* the drafter's results follow those, as [drafts][plans] */
-    LT_VEC(uint32_t) masks;      /* as in lt_sample_args; only draws that choose a token have one */
+
+    /* As in lt_sample_args; only draws that choose a token have one. They are written after the step has been
+     * submitted, and reach other ranks in a message of their own. */
+    LT_VEC(uint32_t) masks;
 } lt_step;
 
-/* All arrays but the seatings. */
+/* All arrays but the seatings and the masks. */
 #define LT_STEP_PLAIN_ARRAYS(X) \
     X(page_changes)             \
     X(slot_changes)             \
     X(copies)                   \
-    X(pool.moves) X(pool.errands) X(pool.frames) X(sequences) X(tokens) X(saves) X(draws) X(plans) X(masks)
+    X(pool.moves) X(pool.errands) X(pool.frames) X(sequences) X(tokens) X(saves) X(draws) X(plans)
 
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {
@@ -87,6 +90,13 @@ static inline int lt_steps_in_flight(const lt_step_limits *limits) {
 
 static inline size_t lt_step_result_count(const lt_step *step, const lt_step_limits *limits) {
     return step->draws.count + step->plans.count * (size_t)limits->drafts;
+}
+
+static inline bool lt_step_has_masks(const lt_step *step) {
+    for (size_t i = 0; i < step->draws.count; i++)
+        if (step->draws.items[i].draw.mask)
+            return true;
+    return false;
 }
 
 /* A step may have no sequence, and only do the pool's work. */

@@ -239,5 +239,7 @@ void lt_model_run(const lt_model *model, lt_exec exec, lt_forward forward) {
     if (forward.hidden.stride)
         forward.kernels->rms_norm(exec, &(lt_rms_norm_args){forward.tokens, model->spec.hidden, forward.input,
                                                             NULL, model->final_norm, forward.hidden});
+    if (forward.before_head && model->settings.role == LT_TARGET)
+        forward.before_head(forward.before_head_argument);
     run_heads(model, &forward, exec);
 }

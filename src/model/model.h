@@ -116,6 +116,9 @@ typedef struct lt_forward {
     const lt_draw *host_draws;  /* NULL if none checks a guess */
     lt_rows draft_masses;       /* as in lt_verify_args */
     uint64_t *experts_read;
+    /* Unless NULL, called with its argument once the target's layers are queued, and before its head is. */
+    void (*before_head)(void *argument);
+    void *before_head_argument;
 
     bool caches_only; /* nothing is wanted that no cache depends on */
     lt_rows hidden;   /* if it has a width, gets every token's vector after the final norm, in fp32 */

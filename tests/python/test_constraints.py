@@ -288,6 +288,16 @@ def test_preemption_and_free_neighbours_change_nothing(serve, toy_checkpoint):
         assert small.metric("vllm:num_preemptions_total") > 0
 
 
+@pytest.mark.device
+@pytest.mark.parametrize("layout", ["-tp 2", "-pp 3"])
+def test_masks_reach_every_rank(serve, toy_checkpoint, layout):
+    flags = ["--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 3}', "--max-model-len", 4096]
+    schemas = [LIST, TEXT | {"maxLength": 30}] * 3
+    with serve(toy_checkpoint, *layout.split(), "--threads", 1, *flags, *NO_REASONING) as ranks:
+        for schema, reply in zip(schemas, generate_all(ranks, schemas), strict=True):
+            validator(schema).validate(json.loads(reply))
+
+
 class Pet(pydantic.BaseModel):
     name: str = pydantic.Field(max_length=5)
     age: int | None = pydantic.Field(ge=0, le=30)
