@@ -23,10 +23,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(
-  "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wstrict-prototypes;-Wmissing-prototypes>"
-  "$<$<COMPILE_LANGUAGE:C>:-Wno-missing-field-initializers>"
-  "$<$<AND:$<COMPILE_LANGUAGE:C>,$<BOOL:${LATENS_WERROR}>>:-Werror>")
+include(cmake/warnings.cmake)
 if(LATENS_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:C>:-g;-fsanitize=${LATENS_SANITIZE};-fno-sanitize-recover=all;-fno-omit-frame-pointer>")

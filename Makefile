@@ -4,6 +4,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
+ARM64_FLAGS ?= -DCMAKE_C_FLAGS=-O2 -DLATENS_SHARDS=1
 PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences what a cache is.
@@ -13,7 +14,7 @@ SOURCES = $(shell find include src tests bench examples -name '*.[ch]' -o -name 
 PYTEST = $(VENV)/bin/pytest -q tests/python --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
-.PHONY: all deps run install package wheel test test-gpu lint tidy mypy format clean test-programs
+.PHONY: all deps run install package wheel test test-arm64 test-gpu lint tidy mypy format clean test-programs
 MAKEFLAGS += --no-print-directory
 
 all: deps
@@ -61,6 +62,14 @@ test:
 	$(CTEST) $(BUILD) --label-exclude gpu
 	$(CTEST) $(BUILD)/sanitized --label-exclude gpu
 	$(PYTEST) --junitxml $(BUILD)/pytest.xml
+	@[ "$$(uname -m)" != x86_64 ] || $(MAKE) test-arm64 ARM64_FLAGS='-DCMAKE_C_FLAGS=-O0 -DLATENS_SHARDS=53'
+
+# The small kernel cases for ARM64, under qemu-user. `make test` runs a few of them, from a quicker build.
+test-arm64:
+	@scripts/install-packages arm64
+	@cmake -S tests/arm64 -B $(BUILD)/arm64 -G Ninja --log-level WARNING $(CMAKE_FLAGS) $(ARM64_FLAGS)
+	cmake --build $(BUILD)/arm64 --parallel $(JOBS)
+	$(CTEST) $(BUILD)/arm64
 
 # The kernels and the parity cases on the GPU. Without one they are reported as skipped.
 test-gpu: test-programs $(VENV)/installed

@@ -1,23 +1,22 @@
 #include "base/status.h"
 
+#include "base/utf8.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <utf8proc.h>
 
 /* Replaces control characters and bytes that are not UTF-8, which truncation can also leave. */
 static void make_one_line(char *text) {
     size_t length = strlen(text);
     for (size_t i = 0; i < length;) {
-        utf8proc_int32_t code = 0;
-        utf8proc_ssize_t bytes =
-            utf8proc_iterate((const utf8proc_uint8_t *)text + i, (utf8proc_ssize_t)(length - i), &code);
-        if (bytes <= 0)
+        size_t bytes;
+        if (lt_utf8_next(text + i, length - i, &bytes) != LT_UTF8_VALID)
             text[i++] = '?';
-        else if (code < 0x20 || code == 0x7f)
+        else if ((unsigned char)text[i] < 0x20 || text[i] == 0x7f)
             text[i++] = ' ';
         else
-            i += (size_t)bytes;
+            i += bytes;
     }
 }
 

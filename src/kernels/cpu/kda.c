@@ -10,7 +10,7 @@
 
 #include <stdalign.h>
 
-enum { MAX_DIM = 128, MAX_TAPS = 4, MAX_RUN = 32, STRIP_VECTORS = 4 };
+enum { MIN_DIM = 32, MAX_DIM = 128, MAX_TAPS = 4, MAX_RUN = 32, STRIP_VECTORS = LT_MIN(4, MIN_DIM / LANES) };
 enum { Q, K, V, PARTS };
 
 typedef struct kda_job {

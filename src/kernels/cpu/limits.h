@@ -8,7 +8,7 @@ enum {
     /* The most tokens that one task multiplies. */
     LT_CPU_TOKEN_BLOCK = 192,
     /* Packing adds fewer than this many tokens, and columns, to a matrix of activations. */
-    LT_CPU_TOKEN_PADDING = 16,
+    LT_CPU_TOKEN_PADDING = 32,
     LT_CPU_COLUMN_PADDING = 64,
 };
 

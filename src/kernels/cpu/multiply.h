@@ -6,7 +6,7 @@
 #include "kernels/cpu/rounded.h"
 
 /* Tasks take a multiple of ROW_GRAIN rows of a weight, which is whole tiles and whole vectors. */
-enum { ROW_GRAIN = 24, ROW_BLOCK = 8 * ROW_GRAIN };
+enum { ROW_GRAIN = LANES > 8 ? 48 : 24, ROW_BLOCK = 192 };
 
 /* The rows for each task of a job that has `rows` in all. */
 static inline int lt_rows_per_task(const lt_device *device, int64_t rows) {

@@ -3,7 +3,7 @@
 #include "kernels/cpu/arrays.h"
 
 _Static_assert((int)PANEL_LANES <= LT_CPU_TOKEN_PADDING && LT_CPU_TOKEN_BLOCK % PANEL_LANES == 0,
-               "the scratch is planned for panels of at most 16 tokens");
+               "the scratch is planned for panels of at most 32 tokens");
 
 /* Fills one vector of each column from `count` rows, at most LANES. Spare lanes repeat the last. */
 static void pack_vectors(float *to, int columns, const lt_scaled_row *rows, int count, const float *gains) {

@@ -30,7 +30,7 @@ typedef struct lt_scaled_row {
 
 /* The faster layout for multiplying this many tokens by a weight. Wide panels must repay widening it. */
 static inline int lt_lanes_for(int tokens) {
-    return tokens <= 5 * LANES ? 1 : PANEL_LANES;
+    return tokens <= 5 * LT_MIN(LANES, 8) ? 1 : PANEL_LANES;
 }
 
 /* The tokens in each of the fewest, nearly equal blocks of at most `most`. Both are whole panels. */
@@ -38,10 +38,11 @@ static inline int lt_token_block(int tokens, int most) {
     return (int)lt_round_up(lt_ceil_div(tokens, lt_ceil_div(tokens, most)), PANEL_LANES);
 }
 
-/* At least `columns` + 8, and an odd number of cache lines, so that rows do not compete for a cache set. */
+/* At least `columns` and a vector or a tile, and an odd number of cache lines, so that rows do not compete
+ * for a cache set. */
 static inline int64_t lt_padded_columns(int columns) {
     enum { LINE = CACHE_LINE / sizeof(float) };
-    return (lt_ceil_div(columns + 8, LINE) | 1) * LINE;
+    return (lt_ceil_div(columns + LT_MAX(LANES, 8), LINE) | 1) * LINE;
 }
 
 static inline size_t lt_panels_bytes(int tokens, int lanes, int columns) {

@@ -35,7 +35,7 @@
 /* A function that is copied into each caller, so that its constant arguments shape its loops. Those over
  * arrays of vectors are UNROLLED, which lets the arrays live in registers. */
 #define SPECIALIZED static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 
 enum { CACHE_LINE = 64 };
 

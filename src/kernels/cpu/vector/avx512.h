@@ -1,0 +1,90 @@
+/* The primitives of kernels/cpu/vector.h for AVX-512 with BW, DQ, VL and VNNI. */
+#ifndef LT_KERNELS_CPU_VECTOR_AVX512_H
+#define LT_KERNELS_CPU_VECTOR_AVX512_H
+
+#include "base/dtype.h"
+
+#include <immintrin.h>
+
+enum { LANES = 16 };
+typedef float vec __attribute__((vector_size(64)));
+typedef int32_t ivec __attribute__((vector_size(64)));
+typedef int16_t code_int;
+
+static inline vec vec_splat(float x) {
+    return _mm512_set1_ps(x);
+}
+
+static inline vec vec_fma(vec a, vec b, vec c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_pin(vec x) {
+    return x;
+}
+
+static inline vec vec_max(vec a, vec b) {
+    return _mm512_max_ps(a, b);
+}
+
+static inline float vec_sum(vec x) {
+    return _mm512_reduce_add_ps(x);
+}
+
+static inline vec vec_load_bf16(const void *from) {
+    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+
+static inline vec vec_load_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+/* By way of half precision, as avx2.h explains. */
+#define VEC_HAS_E4M3
+static inline vec vec_load_e4m3(const void *from) {
+    __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    __m256i flip = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000);
+    return _mm512_cvtph_ps(bits ^ flip);
+}
+
+/* Interleaving the upper half of the rows with the lower rotates the bits of an element's index by one. Four
+ * times swaps its row and its lane. */
+static inline void vec_transpose(vec rows[LANES]) {
+    const ivec front = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, back = front + LANES / 2;
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) {
+        vec mixed[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            mixed[i] =
+                _mm512_permutex2var_ps(rows[i / 2], (__m512i)(i % 2 ? back : front), rows[i / 2 + LANES / 2]);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            rows[i] = mixed[i];
+    }
+}
+
+/* With the intrinsic, GCC 12 copies every sum of a loop to another register and back. */
+static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+static inline ivec vec_load_bytes(const void *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+static inline ivec vec_load_codes(const void *from) {
+    return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+}
+
+/* Each quarter of the register shifts one nibble down. The look-up takes five bits, so the table comes twice.
+ */
+static inline void vec_load_nibbles(ivec to[1], const void *from, const void *values) {
+    const ivec shifts = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+    __m512i nibbles = _mm512_srlv_epi32(_mm512_broadcast_i32x4(_mm_loadu_si128(from)), (__m512i)shifts);
+    __m512i table = _mm512_cvtepi8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(values)));
+    to[0] = (ivec)_mm512_permutexvar_epi16(nibbles, table);
+}
+
+#endif
