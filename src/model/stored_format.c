@@ -9,7 +9,7 @@
 /* An entry of `ignore` or of a group's `targets`: a class of modules, a module's name, or "re:" and a regular
  * expression for the start of its name. */
 typedef struct lt_packing_rule {
-    char *name;
+    char *text;
     pcre2_code *pattern;
     pcre2_match_data *match;
     bool ignores;
@@ -72,10 +72,11 @@ static latens_status add_rules(const json_object *object, const char *key, rule 
         if (!LT_VEC_PUSH(&format->rules, blank))
             return LT_FAIL_MEMORY(error);
         rule *added = &format->rules.items[format->rules.count - 1];
+        added->text = strdup(text);
+        if (!added->text)
+            return LT_FAIL_MEMORY(error);
         if (strncmp(text, "re:", 3) == 0)
             LT_TRY(compile(added, text + 3, error));
-        else if (!(added->name = strdup(text)))
-            return LT_FAIL_MEMORY(error);
     }
     return LATENS_OK;
 }
@@ -113,6 +114,20 @@ static latens_status read_group(const json_object *config, const json_object *gr
     return add_rules(group, "targets", target, format, error);
 }
 
+static bool names_class(const rule *r) {
+    return strcmp(r->text, "Linear") == 0;
+}
+
+static int precedence(const rule *r) {
+    return r->ignores ? 0 : names_class(r) ? 3 : r->pattern ? 2 : 1;
+}
+
+/* As in the package, the more specific target wins whatever the order of the groups. */
+static int by_precedence(const void *left, const void *right) {
+    const rule *a = left, *b = right;
+    return precedence(a) != precedence(b) ? precedence(a) - precedence(b) : strcmp(a->text, b->text);
+}
+
 static latens_status read_compressed(const json_object *config, lt_stored_format *format,
                                      latens_error *error) {
     json_object *groups = NULL;
@@ -128,6 +143,8 @@ static latens_status read_compressed(const json_object *config, lt_stored_format
     json_object_object_foreachC(groups, group) {
         LT_TRY(read_group(config, group.val, format, error));
     }
+    if (format->rules.count)
+        qsort(format->rules.items, format->rules.count, sizeof(rule), by_precedence);
     return LATENS_OK;
 }
 
@@ -151,7 +168,7 @@ latens_status lt_stored_format_read(const json_object *config, lt_stored_format 
 
 void lt_stored_format_free(lt_stored_format *format) {
     for (size_t i = 0; i < format->rules.count; i++) {
-        free(format->rules.items[i].name);
+        free(format->rules.items[i].text);
         pcre2_match_data_free(format->rules.items[i].match);
         pcre2_code_free(format->rules.items[i].pattern);
     }
@@ -171,7 +188,7 @@ static bool same_module(const char *a, size_t a_length, const char *b, size_t b_
 static bool matches(const rule *r, const char *module, size_t length) {
     if (r->pattern)
         return pcre2_match(r->pattern, (PCRE2_SPTR)module, length, 0, 0, r->match, NULL) >= 0;
-    return strcmp(r->name, "Linear") == 0 || same_module(module, length, r->name, strlen(r->name));
+    return names_class(r) || same_module(module, length, r->text, strlen(r->text));
 }
 
 const lt_packing *lt_stored_format_packing(const lt_stored_format *format, const char *tensor) {

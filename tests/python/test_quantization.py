@@ -1,5 +1,6 @@
 """Weights in int8, int4 and MXFP4: packed by compressed-tensors, or converted while loading."""
 
+import copy
 import json
 import shutil
 import statistics
@@ -143,6 +144,10 @@ def test_the_config_alone_tells_what_is_packed(build_dir, oracle, tmp_path):
     widened = sum(4 * t.nbytes for name, t in tensors.items() if "kv_b_proj.weight_packed" in name)
     planned = planned_bytes(build_dir, tmp_path, GROUPED[PACKED]["config"], "--device", "cpu")
     assert planned == pytest.approx(stored + widened, rel=0.005)
+    config = copy.deepcopy(GROUPED[PACKED]["config"])
+    groups = config["quantization_config"]["config_groups"]
+    config["quantization_config"]["config_groups"] = dict(reversed(groups.items()))
+    assert planned_bytes(build_dir, tmp_path, config, "--device", "cpu") == planned
 
 
 @pytest.mark.parametrize("gib, advice, bits", [(20, "int8", 8.125), (12, "int4", 4.5)])
