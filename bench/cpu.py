@@ -30,7 +30,7 @@ WORKLOADS = {
     "prefill": Workload(1, 0, 512, 1),
     "prefill-16k": Workload(1, 16384, 512, 1),
     "decode-8": Workload(8, 0, 1, 16),
-    BUSY: Workload(1, 0, 1, 16),
+    BUSY: Workload(1, 0, 1, 8),
 }
 PEERS = ("llama.cpp", "ik_llama.cpp")
 

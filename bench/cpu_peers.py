@@ -64,7 +64,10 @@ class Peer:
         return measured
 
     def choices(self, workload: Workload, bits: int) -> dict[str, tuple[Any, ...]]:
-        """The usual value of each setting comes first. llama.cpp repacks only where that helps."""
+        """The likeliest value of each setting comes first. llama.cpp repacks only where that helps."""
+        if workload.depth:  # the other settings concern the weights, whose work a context does not change
+            best = self.trials(workload._replace(depth=0), bits)[0]["settings"]
+            return {name: (value,) for name, value in best.items()} | {"flash_attention": (True, False)}
         return {
             "flash_attention": (True, False),
             "format": FORMATS[bits],

@@ -78,6 +78,10 @@ def test_a_peer_gets_its_fastest_settings_and_is_searched_once(load, tmp_path, m
     best = {"flash_attention": False, "format": "F16", "repack": True, "ubatch": 256}
     peer.run = lambda _, settings: {"tokens_per_second": len(settings.items() & best.items())}
     assert peer.trials(workload, 16)[0]["settings"] == best
+    assert [trial["settings"] for trial in peer.trials(workload._replace(depth=16384), 16)] == [
+        best,
+        best | {"flash_attention": True},
+    ]
     peer.run = None
     assert len(peer.trials(workload, 16)) == 4
 
