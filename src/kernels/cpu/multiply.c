@@ -20,7 +20,7 @@ typedef struct strip {
     const char *rows[STRIP_ROWS];
     const float *scales[STRIP_ROWS]; /* of an LT_E4M3 row's blocks */
     int columns;
-    int64_t ahead, ahead_step; /* as in lt_lookahead; the step is for each line read */
+    lt_lookahead ahead;
 } strip;
 
 typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
@@ -46,11 +46,11 @@ SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtyp
 SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int tokens, lt_panels sums) {
     dot_totals totals = {0};
     int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
-    for (; column + line <= weights->columns; column += line, weights->ahead += weights->ahead_step) {
+    for (; column + line <= weights->columns; column += line, weights->ahead.bytes += weights->ahead.step) {
         vec scales[STRIP_ROWS];
         UNROLLED
         for (int row = 0; row < STRIP_ROWS; row++) {
-            __builtin_prefetch(weights->rows[row] + weights->ahead);
+            __builtin_prefetch(weights->rows[row] + weights->ahead.bytes);
             scales[row] =
                 vec_splat(dtype == LT_E4M3 ? weights->scales[row][column / LT_BLOCK] * E4M3_SHRINK : 1);
         }
@@ -81,10 +81,11 @@ SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype
 SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_panels *input,
                                  const lt_panels *sums) {
     int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
-    strip weights = {.columns = part.whole->columns, .ahead_step = lt_ceil_div(CACHE_LINE, passes)};
+    strip weights = {.columns = part.whole->columns};
+    lt_lookahead ahead = lt_look_ahead(lt_array_bytes(dtype, weights.columns), CACHE_LINE, passes);
     for (int index = 0; index < lt_strip_count(part); index++) {
         choose_rows(&weights, part, dtype, index);
-        weights.ahead = lt_look_ahead(dtype, weights.columns, passes).bytes;
+        weights.ahead = ahead;
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)

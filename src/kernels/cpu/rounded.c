@@ -9,7 +9,7 @@ enum {
     /* Columns at a time for wide panels: as many bytes as the fp32 tile takes. */
     DEPTH_BLOCK = 1024,
     STEPS_PER_PREFETCH = 4,
-    FLOATS_PER_RUN = RUN / 2, /* the room that a token's rounded run takes */
+    COLUMNS_PER_FLOAT = 2, /* of a token, once they are rounded */
 };
 
 static inline int64_t run_bytes(bool nibbles) {
@@ -52,7 +52,7 @@ SPECIALIZED vec total_value(const total *sum) {
 typedef struct strip {
     const char *rows[STRIP_ROWS];
     float scales[STRIP_ROWS][SCALE_BLOCK];
-    int8_t values[16];
+    int8_t values[16]; /* from lt_nibble_values */
     int runs;
     int group_shift; /* log2 of the runs in a group */
     lt_lookahead ahead;
@@ -71,7 +71,7 @@ SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weight
             UNROLLED
             for (int64_t v = 0; v < RUN_VECTORS; v++)
                 add_products(&sums[row][t], codes[v],
-                             x + t * pitch + run * FLOATS_PER_RUN + v * DIGITS * LANES);
+                             x + t * pitch + run * (RUN / COLUMNS_PER_FLOAT) + v * DIGITS * LANES);
         }
     }
 }
@@ -81,13 +81,13 @@ SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weight
 SPECIALIZED void dot_tile(strip *weights, bool nibbles, const float *x, int64_t pitch, int tokens,
                           float (*results)[STRIP_ROWS]) {
     vec scaled[STRIP_ROWS][DOT_TOKENS] = {0};
-    int64_t ahead = weights->ahead.bytes, ahead_step = lt_ceil_div(run_bytes(nibbles), weights->ahead.passes);
+    int64_t ahead = weights->ahead.bytes;
     for (int64_t run = 0; run < weights->runs;) {
         total sums[STRIP_ROWS][DOT_TOKENS] = {0};
         int64_t group = run >> weights->group_shift, end = (group + 1) << weights->group_shift;
         do {
             dot_run(sums, weights, nibbles, run++, ahead, x, pitch, tokens);
-            ahead += ahead_step;
+            ahead += weights->ahead.step;
         } while (!nibbles && run < end);
         UNROLLED
         for (int row = 0; row < STRIP_ROWS; row++) {
@@ -109,7 +109,7 @@ SPECIALIZED void dot_tile(strip *weights, bool nibbles, const float *x, int64_t 
 SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input, int column,
                            float (*results)[STRIP_ROWS]) {
     for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
-        const float *x = input->data + t * input->pitch + column / 2;
+        const float *x = input->data + t * input->pitch + column / COLUMNS_PER_FLOAT;
         if (t + 1 == input->tokens)
             dot_tile(weights, nibbles, x, input->pitch, 1, results + t);
         else
@@ -117,11 +117,13 @@ SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input,
     }
 }
 
+/* Also requests the scales of the next strip, which follow these. */
 static void begin_strip(strip *weights, lt_weight_part part, int index, int column, int tokens) {
     const lt_weight *whole = part.whole;
     int columns = LT_MIN(SCALE_BLOCK * whole->groups.size, whole->columns - column);
     weights->runs = columns / RUN;
-    weights->ahead = lt_look_ahead(whole->dtype, columns, lt_ceil_div(tokens, DOT_TOKENS));
+    weights->ahead = lt_look_ahead(lt_array_bytes(whole->dtype, columns), lt_array_bytes(whole->dtype, RUN),
+                                   lt_ceil_div(tokens, DOT_TOKENS));
     int64_t groups = lt_groups_in(whole, columns), bytes = lt_array_bytes(whole->groups.dtype, groups);
     for (int i = 0; i < STRIP_ROWS; i++) {
         int row = part.first + lt_strip_row(part, index, i);
@@ -233,6 +235,7 @@ SPECIALIZED void add_group(const tile *weights, int64_t group, const float *pane
         }
     }
 }
+
 /* On its own, the compiler finds a register for every sum. Inlined in the loops below, it spills some. */
 __attribute__((noinline)) static void multiply_group(const tile *weights, int64_t group, const float *panel,
                                                      int tokens, float *results, lt_prefetch_queue *queue) {
@@ -245,14 +248,14 @@ __attribute__((noinline)) static void multiply_group(const tile *weights, int64_
 /* The tile begins at (row, column). */
 static void multiply_tile(const tile *weights, int row, int column, const lt_panels *input,
                           const lt_panels *sums, lt_prefetch_queue *queue) {
+    int64_t group_floats = (int64_t)weights->group_size / COLUMNS_PER_FLOAT * PANEL_LANES;
     for (int t = 0; t < input->tokens; t += PANEL_LANES) {
-        const float *panel = lt_panel_element(input, t, column / 2);
+        const float *panel = lt_panel_element(input, t, column / COLUMNS_PER_FLOAT);
         float *results = lt_panel_element(sums, t, row);
         if (!column)
             memset(results, 0, sizeof(float[TILE_ROWS][PANEL_LANES]));
         for (int64_t group = 0; group < weights->groups; group++) {
-            multiply_group(weights, group, panel + group * weights->group_size / 2 * PANEL_LANES,
-                           input->tokens - t, results, queue);
+            multiply_group(weights, group, panel + group * group_floats, input->tokens - t, results, queue);
         }
     }
 }

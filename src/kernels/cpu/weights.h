@@ -43,15 +43,15 @@ static inline int lt_strip_row(lt_weight_part part, int strip, int i) {
     return LT_MIN(strip + i * lt_strip_count(part), part.rows - 1);
 }
 
-/* Where a pass over a strip prefetches, in bytes from the start of each row. It moves on by what the pass
- * reads, divided by `passes`. */
+/* Where the passes over a strip prefetch, from the start of each row, and how far that moves at each step. */
 typedef struct lt_lookahead {
-    int64_t bytes, passes;
+    int64_t bytes, step;
 } lt_lookahead;
 
-/* Several passes bring in the next strip between them. A single one needs to look only a little ahead. */
-static inline lt_lookahead lt_look_ahead(lt_dtype dtype, int columns, int64_t passes) {
-    return (lt_lookahead){passes > 1 ? lt_array_bytes(dtype, columns) : STRIP_AHEAD_BYTES, passes};
+/* For passes that read `row_bytes` of each row, `step_bytes` at a time. Several bring in the next strip
+ * between them. A single one needs to look only a little ahead. */
+static inline lt_lookahead lt_look_ahead(int64_t row_bytes, int64_t step_bytes, int64_t passes) {
+    return (lt_lookahead){passes > 1 ? row_bytes : STRIP_AHEAD_BYTES, lt_ceil_div(step_bytes, passes)};
 }
 
 /* What the 16 codes of a 4-bit type stand for, as integers. Those of LT_E2M1 are doubled. */
