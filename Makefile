@@ -62,7 +62,7 @@ test:
 	$(CTEST) $(BUILD) --label-exclude gpu
 	$(CTEST) $(BUILD)/sanitized --label-exclude gpu
 	$(PYTEST) --junitxml $(BUILD)/pytest.xml
-	@[ "$$(uname -m)" != x86_64 ] || $(MAKE) test-arm64 ARM64_FLAGS='-DCMAKE_C_FLAGS=-O0 -DLATENS_SHARDS=53'
+	@[ "$$(uname -m)" != x86_64 ] || $(MAKE) test-arm64 ARM64_FLAGS='-DCMAKE_C_FLAGS=-O0 -DLATENS_SHARDS=83'
 
 # The small kernel cases for ARM64, under qemu-user. `make test` runs a few of them, from a quicker build.
 test-arm64:
