@@ -16,6 +16,12 @@
 
 enum { MAX_BATCH = 2048, MAX_EXPERTS = 1024, VOCABULARY = 100000 };
 
+#ifdef IK_LLAMA
+typedef int answer; /* of a callback */
+#else
+typedef bool answer;
+#endif
+
 typedef struct settings {
     int threads, flash_attention, ubatch, repack, sequences, depth, tokens, steps;
 } settings;
@@ -40,7 +46,7 @@ static int count_distinct(const struct ggml_tensor *choices) {
 }
 
 /* The library asks whether to stop at each node, and after computing such a node whether to go on. */
-static bool observe(struct ggml_tensor *node, bool ask, void *data) {
+static answer observe(struct ggml_tensor *node, bool ask, void *data) {
     static const char routing[] = "ffn_moe_topk";
     observer *o = data;
     if (o->mode != COUNT_EXPERTS)
