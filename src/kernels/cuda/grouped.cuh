@@ -24,55 +24,36 @@ LT_DEVICE uint32_t lt_select_bytes(uint32_t first, uint32_t second, uint32_t sel
     return first;
 }
 
-LT_DEVICE uint32_t lt_fma_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-}
-
-LT_DEVICE uint4 &lt_shared_piece(uint32_t address) {
-    return *(uint4 *)__cvta_shared_to_generic(address);
-}
-
-template <lt_dtype CODES> struct lt_strip {
-    static constexpr int PIECES = CODES == LT_INT8 ? 2 : 1; /* of 16 bytes */
-    uint32_t words[4 * PIECES];
+/* Widens pairs of codes that have one scale. An fp16 scale is first rounded to bf16. */
+template <lt_dtype CODES> struct lt_widener {
     uint32_t factors, offsets; /* two bf16 each */
 
-    /* piece(i) is the address of piece i in shared memory. An fp16 scale is first rounded to bf16. */
-    template <typename Piece> __device__ __forceinline__ void load(float scale, Piece piece) {
-#pragma unroll
-        for (int i = 0; i < PIECES; i++) {
-            uint4 four = lt_shared_piece(piece(i));
-            words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z,
-                      words[4 * i + 3] = four.w;
-        }
+    lt_widener() = default;
+    __device__ __forceinline__ explicit lt_widener(float scale) {
         float factor = scale * (CODES == LT_E2M1 ? 0x1p102f : 0x1p109f);
-        float offset = CODES == LT_E2M1 ? 0 : scale * ((CODES == LT_INT8 ? -128 : -8) / LT_WIDENED_GAIN);
-        /* The second int4 of a pair stays in the high half of its byte. */
+        float offset = scale * ((CODES == LT_INT8 ? -128 : -8) / LT_WIDENED_GAIN);
         factors = lt_pack_bf16(factor, CODES == LT_INT4 ? factor / 16 : factor);
-        offsets = lt_pack_bf16(offset, offset);
+        offsets = CODES == LT_E2M1 ? 0 : lt_pack_bf16(offset, offset);
     }
 
-    /* The bits of elements 2 * pair and 2 * pair + 1. */
-    __device__ __forceinline__ uint32_t bits(int pair) const {
-        if (CODES == LT_INT8)
-            return lt_select_bytes(words[pair / 2] ^ 0x80808080u, 0, pair % 2 ? 0x4342 : 0x4140);
-        uint32_t word = words[pair / 4], selectors = 0x8480 + pair % 4 * 0x0101;
-        if (CODES == LT_INT4)
-            return lt_select_bytes(word & 0x0f0f0f0fu, word & 0xf0f0f0f0u, selectors);
-        /* The product has one copy of each code where its magnitude belongs, and one for its sign. */
-        return lt_select_bytes(word & 0x0f0f0f0fu, word >> 4 & 0x0f0f0f0fu, selectors) * 0x1040 & 0x81c081c0u;
-    }
-
-    /* Elements 8 * octet and up. */
-    __device__ __forceinline__ uint4 widen(int octet) const {
-        auto pair = [&](int i) { return lt_fma_bf16_pairs(bits(4 * octet + i), factors, offsets); };
-        return {pair(0), pair(1), pair(2), pair(3)};
+    /* Each half of `pair` has a code in its low bits, and zeros above. An int8 comes plus 128. The second
+     * int4 comes four bits higher, where its byte has it. */
+    __device__ __forceinline__ uint32_t operator()(uint32_t pair) const {
+        if (CODES == LT_E2M1) /* one copy of the code goes where its magnitude belongs, and one to the sign */
+            pair = pair * 0x1040 & 0x81c081c0u;
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(offsets));
+        return pair;
     }
 };
 
-/* Where the scales of each of a tile's ROWS weight rows start. */
-template <int ROWS> struct lt_tile_group_scales {
+/* The scales of a tile's ROWS weight rows, for a kernel that takes COLUMNS columns a step.
+ *
+ * They travel through its ring like the codes: a plain load would queue behind the copies in flight, and
+ * stall each step for a trip to memory. A row's scales may start anywhere in a word, and copies move aligned
+ * words, so they keep that *skew* in a stage. */
+template <int ROWS, int COLUMNS> struct lt_tile_group_scales {
+    static_assert(COLUMNS % LT_MAX_GROUP == 0, "a step has whole groups");
+    static constexpr int PITCH = COLUMNS / LT_MIN_GROUP * 2 + 4; /* of rows in a stage, in bytes */
     lt_dtype dtype;
     unsigned group_shift, last_column;
     lt_tile_rows<ROWS> rows;
@@ -92,30 +73,36 @@ template <int ROWS> struct lt_tile_group_scales {
         return column >> group_shift << (dtype != LT_E8M0);
     }
 
-    /* Fetching is apart from unpacking, so that it can run ahead. */
-    __device__ __forceinline__ uint32_t fetch(const char *scale) const {
-        return dtype == LT_E8M0 ? __ldg((const uint8_t *)scale) : __ldg((const uint16_t *)scale);
+    /* LANES neighbouring threads copy a step's part of the row that starts at `row`. */
+    template <int LANES>
+    __device__ __forceinline__ void copy(uint32_t to, const char *row, unsigned step) const {
+        unsigned first = offset(step * COLUMNS), skew = (uintptr_t)(row + first) % 4;
+        unsigned bytes = skew + min(offset(COLUMNS), rows.row_bytes - first);
+#pragma unroll
+        for (unsigned done = 0; done < PITCH; done += 4 * LANES) {
+            unsigned byte = done + threadIdx.x % LANES * 4;
+            if (byte < bytes)
+                lt_copy_word_async(to + byte, row + first - skew + byte);
+        }
     }
 
-    /* Columns past the end repeat the last. */
-    __device__ __forceinline__ uint32_t fetch(const char *row, unsigned column) const {
-        return fetch(row + offset(min(column, last_column)));
+    /* That of the first step. Rows that lie a multiple of four apart have the same, as have a gate's and
+     * up's. */
+    __device__ __forceinline__ unsigned skew(unsigned row) const {
+        return (uintptr_t)rows(row) % 4;
     }
 
-    template <lt_dtype CODES> __device__ __forceinline__ float unpack(uint32_t bits) const {
+    /* Where the scale of a step's `column` is, within its row of the stage. Columns past the weight's end,
+     * which meet zeros, get the last. */
+    __device__ __forceinline__ unsigned place(unsigned skew, unsigned step, unsigned column) const {
+        return (skew + offset(step * COLUMNS)) % 4 + offset(min(column, last_column - step * COLUMNS));
+    }
+
+    template <lt_dtype CODES> __device__ __forceinline__ float unpack(const char *scale) const {
         if (CODES == LT_E2M1)
-            return lt_from_e8m0(bits);
+            return lt_from_e8m0(*scale);
+        uint16_t bits = *(const uint16_t *)scale;
         return dtype == LT_F16 ? __half2float(__ushort_as_half(bits)) : lt_from_bf16(bits);
-    }
-
-    /* Brings all of them to the L2 cache. Called by threads 0 to TEAM - 1. */
-    template <int TEAM> __device__ __forceinline__ void prefetch() const {
-        constexpr int SECTOR = 32, LANES = TEAM > ROWS ? TEAM / ROWS : 1; /* for a row */
-#pragma unroll 1
-        for (unsigned row = threadIdx.x / LANES; row < ROWS; row += TEAM / LANES)
-#pragma unroll 1
-            for (unsigned byte = threadIdx.x % LANES * SECTOR; byte < rows.row_bytes; byte += LANES * SECTOR)
-                lt_prefetch_to_l2(rows(row) + byte);
     }
 };
 

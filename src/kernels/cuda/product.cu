@@ -13,8 +13,10 @@ bool lt_suits_tensor_cores(const lt_product &product) {
         bool weights = part.weight.dtype == dtype && !part.transposed &&
                        lt_array_bytes(dtype, part.weight.columns) % 16 == 0 &&
                        ((uintptr_t)part.weight.data | (uintptr_t)part.up) % 16 == 0;
+        bool scales = !part.up || !lt_dtype_is_grouped(dtype) ||
+                      ((uintptr_t)part.weight.groups.scales ^ (uintptr_t)part.up_scales) % 4 == 0;
         bool inputs = part.input.dtype == LT_BF16 && lt_rows_aligned(part.input) && part.input_step % 8 == 0;
-        if (!weights || !(inputs || product.norm.weight))
+        if (!weights || !scales || !(inputs || product.norm.weight))
             return false;
     }
     return true;

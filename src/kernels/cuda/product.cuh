@@ -210,6 +210,11 @@ template <int ROWS> LT_DEVICE lt_tile_rows<ROWS> lt_tile_weights(const lt_tile &
     return {tile, part.weight.data, part.up, row_bytes, (uint64_t)lt_array_bytes(dtype, part.weight_step)};
 }
 
+/* How scales, whose rows are short, get to shared memory. */
+LT_DEVICE void lt_copy_word_async(uint32_t to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 /* The scales, block by block, of the first or second half of a tile of `rows` e4m3 weight rows. */
 LT_DEVICE const float *lt_tile_scales(const lt_tile &tile, int rows, bool second) {
     const lt_product_part &part = *tile.part;
@@ -232,17 +237,16 @@ LT_DEVICE float lt_situ_glu(float gate, float up, lt_situ situ) {
     return __fdividef(bounded(gate, situ.gate_bound), 1 + __expf(-gate)) * bounded(up, situ.up_bound);
 }
 
-/* For a part with `up`. The first COUNT sums are the gates, and become the results; the ups follow them.
- * Both are first multiplied by `gain`. */
-template <int COUNT> LT_DEVICE void lt_activate(const lt_product_part &part, float *sums, float gain = 1) {
+/* For a part with `up`. The first COUNT sums are the gates, and become the results; the ups follow them. */
+template <int COUNT> LT_DEVICE void lt_activate(const lt_product_part &part, float *sums) {
     if (part.situ.gate_bound > 0) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            sums[i] = lt_situ_glu(sums[i] * gain, sums[COUNT + i] * gain, part.situ);
+            sums[i] = lt_situ_glu(sums[i], sums[COUNT + i], part.situ);
     } else {
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            sums[i] = lt_swiglu(sums[i] * gain, sums[COUNT + i] * gain, part.limit);
+            sums[i] = lt_swiglu(sums[i], sums[COUNT + i], part.limit);
     }
 }
 

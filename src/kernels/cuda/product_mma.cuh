@@ -45,7 +45,10 @@ struct tiling {
                          SLICE_COLUMNS = COLUMNS / COLUMN_WARPS;
     static constexpr int ROW_FRAGMENTS = ROWS / ROW_WARPS / 16, TOKEN_FRAGMENTS = TOKENS / TOKEN_WARPS / 8;
     static constexpr int SUM_PITCH = ROWS + 4;
-    static constexpr bool FUSES_NORM = TOKENS == 8;
+    using tile_scales = lt_tile_group_scales<ROWS, GROUPED ? COLUMNS : LT_MAX_GROUP>;
+    static constexpr int SCALE_BYTES =
+        GROUPED ? (ROWS * tile_scales::PITCH + 127) / 128 * 128 : 0; /* in a stage */
+    static constexpr bool FUSES_NORM = TOKENS == 8 && (!GROUPED || ROWS == 16);
     /* That a multiprocessor should hold, which bounds registers. With FP8 a thread has two sets of sums. */
     static constexpr int BLOCKS = TOKENS <= 16 ? 4 : FP8 && ROW_FRAGMENTS * TOKEN_FRAGMENTS > 8 ? 1 : 2;
     using weight_rows = std::conditional_t<WEIGHTS == LT_INT4, stage_rows<COLUMNS, 4, 4>,
@@ -53,10 +56,11 @@ struct tiling {
     using input_rows = stage_rows<COLUMNS, 16, FP8 ? 2 : 1, GROUPED>;
 };
 
-/* Shared memory is the weights' ring, then the inputs'. A normalised input has a stage for every step. */
+/* Shared memory is the weights' ring, that of their scales, and the inputs'. A normalised input has a stage
+ * for every step. */
 struct ring_layout {
-    int input_offset; /* bytes */
-    int token_rows;   /* in a stage: no tile has more tokens */
+    int scale_offset, input_offset; /* bytes */
+    int token_rows;                 /* in a stage: no tile has more tokens */
 };
 
 LT_DEVICE uint64_t cache_policy(bool read_once) {
@@ -128,12 +132,14 @@ template <typename T> struct block_scale_reader {
     unsigned column, last_column;
     float2 ahead = {};
 
-    __device__ block_scale_reader(const lt_tile &tile, int first_row, int slice)
+    __device__ block_scale_reader(const lt_tile &tile, char *, int first_row, int slice)
         : upper(lt_tile_scales(tile, T::ROWS, first_row >= T::ROWS / 2)),
           lower(T::ROWS == 16 ? lt_tile_scales(tile, T::ROWS, true) : upper),
           column(slice * T::SLICE_COLUMNS), last_column(tile.part->weight.columns - 1) {
         next();
     }
+
+    __device__ __forceinline__ void fill(unsigned) const {} /* they need no ring */
 
     __device__ __forceinline__ float2 next() {
         float2 scales = ahead;
@@ -149,44 +155,64 @@ template <typename T> struct block_scale_reader {
  * and g + 8 of each fragment, so it needs no other lane's scales. */
 enum { BAND = 4 * LT_STRIP };
 
-/* A lane's scales in each step, fetched a step ahead. */
-template <typename T> struct group_scale_reader {
-    static_assert(T::SLICE_COLUMNS % BAND == 0, "a slice is made of bands");
-    static constexpr int BANDS = T::SLICE_COLUMNS / BAND, ROWS = 2 * T::ROW_FRAGMENTS;
-    struct step_scales {
-        lt_tile_group_scales<T::ROWS> of_tile;
-        unsigned column; /* where the lane's first strip starts */
-        uint32_t bits[BANDS][ROWS];
-    } ahead;
-    const char *places[ROWS]; /* of the scales of that strip */
+LT_DEVICE uint4 &shared_piece(uint32_t address) {
+    return *(uint4 *)__cvta_shared_to_generic(address);
+}
 
-    __device__ group_scale_reader(const lt_tile &tile, int first_row, int slice)
-        : ahead{lt_tile_group_scales<T::ROWS>(tile), slice * T::SLICE_COLUMNS + threadIdx.x % 4 * LT_STRIP} {
-#pragma unroll
-        for (int i = 0; i < ROWS; i++)
-            places[i] = ahead.of_tile.rows(first_row + 8 * i + threadIdx.x % LT_WARP / 4) +
-                        ahead.of_tile.offset(ahead.column);
-        fetch();
-        ahead.of_tile.template prefetch<THREADS>();
-    }
+/* A lane's strip of one row. */
+template <lt_dtype CODES> struct code_strip {
+    static constexpr int PIECES = CODES == LT_INT8 ? 2 : 1;
+    uint32_t words[4 * PIECES];
+    lt_widener<CODES> widen;
 
-    __device__ __forceinline__ void fetch() {
+    /* piece(i) is the address of piece i. */
+    template <typename Piece> __device__ __forceinline__ void load(float scale, Piece piece) {
+        widen = lt_widener<CODES>(scale);
 #pragma unroll
-        for (int i = 0; i < ROWS; i++) {
-#pragma unroll
-            for (int band = 0; band < BANDS; band++)
-                ahead.bits[band][i] = ahead.column + band * BAND <= ahead.of_tile.last_column
-                                          ? ahead.of_tile.fetch(places[i] + ahead.of_tile.offset(band * BAND))
-                                          : 0;
-            places[i] += ahead.of_tile.offset(T::COLUMNS);
+        for (int i = 0; i < PIECES; i++) {
+            uint4 four = shared_piece(piece(i));
+            memcpy(words + 4 * i, &four, sizeof four);
         }
     }
 
-    __device__ __forceinline__ step_scales next() {
-        step_scales scales = ahead;
-        ahead.column += T::COLUMNS;
-        fetch();
-        return scales;
+    /* Columns 2i and 2i + 1. */
+    __device__ __forceinline__ uint32_t pair(int i) const {
+        if (CODES == LT_INT8)
+            return widen(lt_select_bytes(words[i / 2] ^ 0x80808080u, 0, i % 2 ? 0x4342 : 0x4140));
+        uint32_t first = words[i / 4] & 0x0f0f0f0fu, second = words[i / 4] & 0xf0f0f0f0u;
+        return widen(
+            lt_select_bytes(first, CODES == LT_E2M1 ? second >> 4 : second, 0x8480 + i % 4 * 0x0101));
+    }
+};
+
+/* The ring of grouped weights' scales: a thread's share in filling it, and a lane's in reading it. */
+template <typename T> struct group_scale_reader {
+    static_assert(T::SLICE_COLUMNS % BAND == 0, "a slice is made of bands");
+    static constexpr int ROW_LANES = THREADS / T::ROWS, PITCH = T::tile_scales::PITCH;
+    typename T::tile_scales of_tile;
+    char *ring;
+    const char *source; /* the row that this thread helps to copy */
+    unsigned lane_row, skew;
+
+    __device__ group_scale_reader(const lt_tile &tile, char *ring, int first_row, int)
+        : of_tile(tile), ring(ring), source(of_tile.rows(threadIdx.x / ROW_LANES)),
+          lane_row(first_row + threadIdx.x % LT_WARP / 4), skew(of_tile.skew(lane_row)) {}
+
+    __device__ __forceinline__ char *row(unsigned step, unsigned i) const {
+        return ring + step % T::STAGES * T::SCALE_BYTES + i * PITCH;
+    }
+
+    __device__ __forceinline__ void fill(unsigned step) const {
+        if (step * T::COLUMNS <= of_tile.last_column)
+            of_tile.template copy<ROW_LANES>(lt_shared_address(row(step, threadIdx.x / ROW_LANES)), source,
+                                             step);
+    }
+
+    /* For a column of the stage, in the lane's ith row. */
+    template <lt_dtype CODES>
+    __device__ __forceinline__ float read(unsigned step, unsigned column, int i) const {
+        return of_tile.template unpack<CODES>(row(step, lane_row) + of_tile.place(skew, step, column) +
+                                              8 * i * PITCH);
     }
 };
 
@@ -203,7 +229,9 @@ template <typename T> struct warp_sums {
     int slice = warp / (T::ROW_WARPS * T::TOKEN_WARPS); /* of a stage's columns */
 
     /* Tokens past `count` read the last one's row. A token's sums depend on no other's. */
-    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, float2 scales) {
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, unsigned,
+                                        block_scale_reader<T> &reader) {
+        float2 scales = reader.next();
         if (first_token >= count)
             return;
         fragments unscaled = {};
@@ -218,14 +246,14 @@ template <typename T> struct warp_sums {
             add_scaled(unscaled, scales);
     }
 
-    template <typename Scales>
-    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, const Scales &scales) {
-        if (first_token >= count || scales.column / BAND * BAND > scales.of_tile.last_column)
+    __device__ __forceinline__ void add(uint32_t weights, uint32_t inputs, int count, unsigned step,
+                                        const group_scale_reader<T> &scales) {
+        if (first_token >= count || step * T::COLUMNS + slice * T::SLICE_COLUMNS > scales.of_tile.last_column)
             return;
         if (T::WEIGHTS == LT_INT4 && scales.of_tile.dtype == LT_E8M0)
-            add_bands<LT_E2M1>(weights, inputs, count, scales);
+            add_bands<LT_E2M1>(weights, inputs, count, step, scales);
         else
-            add_bands<T::WEIGHTS>(weights, inputs, count, scales);
+            add_bands<T::WEIGHTS>(weights, inputs, count, step, scales);
     }
 
     __device__ __forceinline__ void add_scaled(const fragments &unscaled, float2 scales) {
@@ -292,18 +320,18 @@ template <typename T> struct warp_sums {
     }
 
     /* As with e4m3, a lane takes the same columns of the weights and of the input: here its strip. */
-    template <lt_dtype CODES, typename Scales>
-    __device__ __forceinline__ void add_bands(uint32_t weights, uint32_t inputs, int count,
-                                              const Scales &scales) {
+    template <lt_dtype CODES>
+    __device__ __forceinline__ void add_bands(uint32_t weights, uint32_t inputs, int count, unsigned step,
+                                              const group_scale_reader<T> &scales) {
 #pragma unroll
         for (int band = 0; band < T::SLICE_COLUMNS / BAND; band++) {
             unsigned strip = (slice * T::SLICE_COLUMNS + band * BAND) / LT_STRIP + lane % 4;
-            lt_strip<CODES> strips[2 * T::ROW_FRAGMENTS];
+            code_strip<CODES> strips[2 * T::ROW_FRAGMENTS];
 #pragma unroll
             for (int i = 0; i < 2 * T::ROW_FRAGMENTS; i++)
-                strips[i].load(scales.of_tile.template unpack<CODES>(scales.bits[band][i]), [&](int piece) {
+                strips[i].load(scales.template read<CODES>(step, strip * LT_STRIP, i), [&](int piece) {
                     return weights + (first_row + 8 * i) * T::weight_rows::ROW_BYTES +
-                           T::weight_rows::offset(lane / 4, strip * lt_strip<CODES>::PIECES + piece);
+                           T::weight_rows::offset(lane / 4, strip * code_strip<CODES>::PIECES + piece);
                 });
 #pragma unroll
             for (int octet = 0; octet < LT_STRIP_OCTETS; octet++)
@@ -317,17 +345,18 @@ template <typename T> struct warp_sums {
         uint4 b[T::TOKEN_FRAGMENTS];
 #pragma unroll
         for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-            b[t] = lt_shared_piece(
-                inputs + T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1), piece));
+            b[t] = shared_piece(inputs +
+                                T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1), piece));
 #pragma unroll
         for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
-            uint4 upper = strips[2 * r].widen(octet), lower = strips[2 * r + 1].widen(octet);
+            const auto &upper = strips[2 * r], &lower = strips[2 * r + 1];
 #pragma unroll
-            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-                lt_mma(sums[r][t], {upper.x, lower.x, upper.y, lower.y}, b[t].x, b[t].y);
+            for (int i = 4 * octet; i < 4 * octet + 4; i += 2) {
+                uint32_t a[] = {upper.pair(i), lower.pair(i), upper.pair(i + 1), lower.pair(i + 1)};
 #pragma unroll
-            for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-                lt_mma(sums[r][t], {upper.z, lower.z, upper.w, lower.w}, b[t].z, b[t].w);
+                for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
+                    lt_mma(sums[r][t], a, i % 4 ? b[t].z : b[t].x, i % 4 ? b[t].w : b[t].y);
+            }
         }
     }
 
@@ -393,7 +422,10 @@ static __global__ void __launch_bounds__(THREADS, T::BLOCKS)
     for (int step = 0; step < T::STAGES; step++)
         weights.fill(step);
     warp_sums<T> own;
-    scale_reader<T> scales(tile, own.first_row, own.slice);
+    scale_reader<T> scales(tile, rings + layout.scale_offset, own.first_row, own.slice);
+#pragma unroll
+    for (int step = 0; step < T::STAGES; step++)
+        scales.fill(step);
     if (threadIdx.x < tile.count)
         targets[threadIdx.x] = lt_tile_target(product, tile, threadIdx.x);
     __syncthreads();
@@ -418,9 +450,10 @@ static __global__ void __launch_bounds__(THREADS, T::BLOCKS)
         lt_wait_for_copies<T::STAGES - 1>();
         __syncthreads();
         own.add(weights.ring + stage * weights.stage_bytes,
-                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count, scales.next());
+                inputs.ring + (normalized ? step : stage) * inputs.stage_bytes, tile.count, step, scales);
         __syncthreads();
         weights.fill(step + T::STAGES);
+        scales.fill(step + T::STAGES);
         inputs.fill(step + T::STAGES);
         lt_commit_copies();
     }
@@ -443,7 +476,9 @@ template <typename T> static void launch(lt_device *device, const lt_product &pr
     for (int p = 0; p < product.part_count; p++)
         steps = LT_MAX(steps, (int)lt_ceil_div(product.parts[p].weight.columns, T::COLUMNS));
     int stages = LT_MIN(steps, T::STAGES);
-    ring_layout layout = {stages * T::ROWS * T::weight_rows::ROW_BYTES, LT_MIN(product.tokens, T::TOKENS)};
+    int weight_bytes = stages * T::ROWS * T::weight_rows::ROW_BYTES;
+    ring_layout layout = {weight_bytes, weight_bytes + stages * T::SCALE_BYTES,
+                          LT_MIN(product.tokens, T::TOKENS)};
     size_t input_bytes =
         (product.norm.weight ? steps : stages) * layout.token_rows * T::input_rows::ROW_BYTES;
     size_t sum_bytes = T::COLUMN_WARPS * layout.token_rows * T::SUM_PITCH * sizeof(float);

@@ -13,9 +13,9 @@ LT_DEVICE float read_weight(const void *row, lt_dtype dtype, int64_t index) {
 
 /* Element `column` of the tile's row i. A code times its scale is exact. */
 LT_DEVICE float scale_code(const lt_tile &tile, int i, int column, float code) {
-    lt_tile_group_scales<ROWS> scales(tile);
-    uint32_t bits = scales.fetch(scales.rows(i), column);
-    return code * (scales.dtype == LT_E8M0 ? scales.unpack<LT_E2M1>(bits) : scales.unpack<LT_INT8>(bits));
+    lt_tile_group_scales<ROWS, LT_MAX_GROUP> scales(tile);
+    const char *scale = scales.rows(i) + scales.offset(min(column, scales.last_column));
+    return code * (scales.dtype == LT_E8M0 ? scales.unpack<LT_E2M1>(scale) : scales.unpack<LT_INT8>(scale));
 }
 
 static __global__ void __launch_bounds__(WARPS *LT_WARP)
