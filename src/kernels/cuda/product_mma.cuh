@@ -187,7 +187,7 @@ template <lt_dtype CODES> struct code_strip {
 
 /* The ring of grouped weights' scales: a thread's share in filling it, and a lane's in reading it. */
 template <typename T> struct group_scale_reader {
-    static_assert(T::SLICE_COLUMNS % BAND == 0, "a slice is made of bands");
+    static_assert(!T::GROUPED || T::SLICE_COLUMNS % BAND == 0, "a slice is made of bands");
     static constexpr int ROW_LANES = THREADS / T::ROWS, PITCH = T::tile_scales::PITCH;
     typename T::tile_scales of_tile;
     char *ring;
