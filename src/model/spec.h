@@ -74,6 +74,7 @@ typedef struct lt_dspark_spec {
     bool tap_norms;                /* each tap has a norm of its own */
     bool taps_mixture; /* of a target that mixes earlier residual blocks: that mix, and not the running sum */
     int mask_token;
+    int window;          /* of every layer, or 0; its rows are kept all the same */
     bool causal;         /* within the block */
     bool anchor_guesses; /* the newest token's own output is the first guess; otherwise the first mask's is */
     int markov_rank;     /* 0 without a Markov head */

@@ -19,7 +19,9 @@ class Drafter:
         self.config, self.latent = c, c["model_type"] == "k3_dspark"
         self.depths = c.get("aux_hidden_state_layer_ids") or [i + 1 for i in c["target_layer_ids"]]
         self.anchor_guesses = c.get("sample_from_anchor", "aux_hidden_state_layer_ids" not in c)
-        self.ends = ("context_proj", "context_norm", "final_norm") if self.latent else ("fc", "hidden_norm", "norm")
+        self.ends = (
+            ("context_proj", "context_norm", "final_norm") if self.latent else ("fc", "hidden_norm", "norm")
+        )
         self.weights = {}
 
     def attention_shapes(self):
@@ -41,26 +43,40 @@ class Drafter:
         hidden, width, rank = c["hidden_size"], c["intermediate_size"], c["markov_rank"]
         layer = {f"self_attn.{name}": shape for name, shape in self.attention_shapes().items()}
         layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        layer |= {f"mlp.{x}_proj": (width, hidden) for x in ("gate", "up")} | {"mlp.down_proj": (hidden, width)}
-        shapes = {f"layers.{i}.{n}": shape for i in range(c["num_hidden_layers"]) for n, shape in layer.items()}
+        layer |= {f"mlp.{x}_proj": (width, hidden) for x in ("gate", "up")} | {
+            "mlp.down_proj": (hidden, width)
+        }
+        shapes = {
+            f"layers.{i}.{n}": shape for i in range(c["num_hidden_layers"]) for n, shape in layer.items()
+        }
         shapes |= zip(self.ends, [(hidden, len(self.depths) * hidden), (hidden,), (hidden,)], strict=True)
         shapes |= {f"fc_norm.{i}": (hidden,) for i in range(len(self.depths)) if c.get("fc_norm")}
         shapes |= {f"markov_head.markov_w{i}": (c["vocab_size"], rank) for i in (1, 2) if rank}
         shapes["confidence_head.proj"] = (1, hidden + rank)
-        return {f"{name}.weight": shape for name, shape in shapes.items()} | {"confidence_head.proj.bias": (1,)}
+        return {f"{name}.weight": shape for name, shape in shapes.items()} | {
+            "confidence_head.proj.bias": (1,)
+        }
 
     def apply(self, name, x):
         weight = self.weights[f"{name}.weight"]
-        return x @ weight.T if weight.dim() == 2 else rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
+        return (
+            x @ weight.T
+            if weight.dim() == 2
+            else rms_norm(x, weight.shape, weight, self.config["rms_norm_eps"])
+        )
 
     def rotate(self, x):
         """[rows, heads, dim], where row i is at position i."""
         rope = dict(self.config["rope_parameters"])
         factor = rope.pop("attn_factor", 1)
         config = Qwen3Config(
-            head_dim=x.shape[-1], rope_parameters=rope, max_position_embeddings=self.config["max_position_embeddings"]
+            head_dim=x.shape[-1],
+            rope_parameters=rope,
+            max_position_embeddings=self.config["max_position_embeddings"],
         )
-        cos, sin = (factor * y[0, :, None] for y in Qwen3RotaryEmbedding(config)(x, torch.arange(len(x))[None]))
+        cos, sin = (
+            factor * y[0, :, None] for y in Qwen3RotaryEmbedding(config)(x, torch.arange(len(x))[None])
+        )
         a, b = (x[..., 0::2], x[..., 1::2]) if self.latent else x.chunk(2, -1)
         return torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin
 
@@ -85,20 +101,30 @@ class Drafter:
         def apply(name, x):
             return self.apply(f"layers.{layer}.self_attn.{name}", x)
 
-        q, k, v = (self.latent_heads if self.latent else self.grouped_heads)(apply, torch.cat([context, block]))
+        q, k, v = (self.latent_heads if self.latent else self.grouped_heads)(
+            apply, torch.cat([context, block])
+        )
         scores = torch.einsum("qhd,khd->hqk", q[len(context) :], k) / math.sqrt(k.shape[-1])
         ahead = torch.arange(len(k)) - torch.arange(len(context), len(k))[:, None]
-        if self.config.get("causal"):
+        window = self.config.get("sliding_window")
+        if window:
+            scores = scores.masked_fill(ahead <= -window, -torch.inf)
+        if self.config.get("causal", window):
             scores = scores.masked_fill(ahead > 0, -torch.inf)
         return apply("o_proj", torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
 
     def guess(self, streams, token, count):
-        """The logits of `count` greedy guesses after `token`. streams[n] has the target's residual stream after
-        n layers, for each earlier token."""
+        """The logits of `count` greedy guesses after `token`. streams[n] has the target's residual stream
+        after n layers, for each earlier token."""
         c, (projection, context_norm, final_norm) = self.config, self.ends
-        taps = [self.apply(f"fc_norm.{i}", streams[n]) if c.get("fc_norm") else streams[n] for i, n in enumerate(self.depths)]
+        taps = [
+            self.apply(f"fc_norm.{i}", streams[n]) if c.get("fc_norm") else streams[n]
+            for i, n in enumerate(self.depths)
+        ]
         context = self.apply(context_norm, self.apply(projection, torch.cat(taps, 1)))
-        x = self.weights["embed_tokens.weight"][[token] + [c["mask_token_id"]] * (count - self.anchor_guesses)]
+        x = self.weights["embed_tokens.weight"][
+            [token] + [c["mask_token_id"]] * (count - self.anchor_guesses)
+        ]
         for i in range(c["num_hidden_layers"]):
             x = x + self.attend(i, context, self.apply(f"layers.{i}.input_layernorm", x))
             h = self.apply(f"layers.{i}.post_attention_layernorm", x)

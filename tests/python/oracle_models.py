@@ -366,7 +366,7 @@ DSPARKS |= dspark(
     MASK,
     markov_rank=20,
     speculators_model_type="dspark",
-    transformer_layer_config=QWEN_DRAFT,
+    transformer_layer_config=QWEN_DRAFT | dict(layer_types=2 * ["sliding_attention"], sliding_window=21),
     aux_hidden_state_layer_ids=[1, 2, 3],
     tables=["embed_tokens", "lm_head"],
 )

@@ -83,6 +83,7 @@ void lt_add_gqa(const lt_builder *builder) {
     b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
     b->attention.shape =
         (lt_attention_shape){heads.count, kv_heads.count, gqa.head_dim, gqa.head_dim, kv_width.count};
+    b->attention.options.window = builder->spec->dspark.window;
     b->attention.scale = 1 / sqrtf((float)gqa.head_dim);
     b->attention.query_transform = load_transform(builder, heads.count, "self_attn.q_norm");
     b->attention.row_transform = load_transform(builder, kv_heads.count, "self_attn.k_norm");

@@ -113,12 +113,36 @@ static latens_status read_latent_layers(const json_object *config, lt_model_spec
     return read_yarn_factor(lt_json_get(config, key), &spec->rope, error);
 }
 
+/* Takes the keys of the window out of `flat`. Sliding layers are causal within the block and others are not,
+ * and a pass has one mask, so all must be of one kind. */
+static latens_status take_window(json_object *flat, lt_dspark_spec *dspark, latens_error *error) {
+    bool sliding[LT_MAX_LAYERS] = {false};
+    int layers = 0;
+    LT_TRY(lt_read_size(flat, "num_hidden_layers", LT_MAX_LAYERS, &layers, error));
+    LT_TRY(lt_read_layer_list(flat, "layer_types", "full_attention", "sliding_attention", layers, sliding,
+                              error));
+    if (memchr(sliding, !sliding[0], (size_t)layers))
+        return LT_FAIL_PARAM(
+            error, LATENS_UNSUPPORTED, "layer_types",
+            "'layer_types' that mixes sliding and full layers is not supported in a DSpark drafter");
+    if (!lt_json_get(flat, "layer_types"))
+        return lt_refuse_switch(flat, "use_sliding_window", error);
+    json_object_object_del(flat, "layer_types");
+    json_object_object_del(flat, "use_sliding_window");
+    if (!sliding[0])
+        return LATENS_OK;
+    LT_TRY(lt_json_require(flat, "sliding_window", error)); /* which covers any block */
+    return lt_json_get_int(flat, "sliding_window", 1 + LT_MAX_DRAFTS, 1 << 30, &dspark->window, error);
+}
+
 static latens_status read_layers(const json_object *config, lt_model_spec *spec, latens_error *error) {
-    bool sliding[LT_MAX_LAYERS];
     if (lt_json_is(lt_json_get(config, "model_type"), "k3_dspark")) {
         spec->model_type = "k3_dspark";
         spec->dspark.names = (lt_dspark_names){"context_proj", "context_norm", "final_norm"};
         LT_TRY(require_word(config, "attention_mode", "mla", error));
+        if (spec->dspark.window)
+            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "layer_types",
+                                 "sliding layers are not supported in k3_dspark");
         LT_TRY(read_latent_layers(config, spec, error));
     } else {
         spec->model_type = "qwen3";
@@ -128,8 +152,7 @@ static latens_status read_layers(const json_object *config, lt_model_spec *spec,
         LT_TRY(lt_read_qwen3(config, spec, error));
     }
     spec->tied_embeddings = false;
-    LT_TRY(lt_refuse_switch(config, "use_sliding_window", error));
-    return lt_read_layer_list(config, "layer_types", "full_attention", NULL, spec->layers, sliding, error);
+    return LATENS_OK;
 }
 
 /* `first` is the list's number for the input of layer 0. */
@@ -175,8 +198,14 @@ static latens_status read_block(const json_object *config, bool of_speculators, 
     lt_dspark_spec *dspark = &spec->dspark;
     dspark->anchor_guesses = !of_speculators;
     LT_TRY(lt_json_get_bool(config, "sample_from_anchor", &dspark->anchor_guesses, error));
+    bool looks_ahead = !dspark->window;
+    if (dspark->window)
+        LT_TRY(lt_json_get_bool(config, "sliding_window_non_causal", &looks_ahead, error));
+    dspark->causal = !looks_ahead;
     LT_TRY(lt_json_get_bool(config, "causal", &dspark->causal, error));
     LT_TRY(lt_json_get_bool(config, "is_causal", &dspark->causal, error));
+    if (!dspark->causal && !dspark->window)
+        LT_TRY(lt_refuse_switch(config, "full_attention_causal", error));
     LT_TRY(lt_json_require(config, "mask_token_id", error));
     return lt_json_get_int(config, "mask_token_id", 0, spec->vocab - 1, &dspark->mask_token, error);
 }
@@ -196,6 +225,7 @@ static latens_status read_dspark(const json_object *config, json_object *flat, l
     bool of_speculators = lt_json_get(config, "transformer_layer_config") != NULL;
     LT_TRY(check_architecture(config, error));
     LT_TRY(flatten(config, flat, error));
+    LT_TRY(take_window(flat, &spec->dspark, error));
     LT_TRY(read_layers(flat, spec, error));
     LT_TRY(read_taps(flat, of_speculators, spec, error));
     LT_TRY(read_block(flat, of_speculators, spec, error));
