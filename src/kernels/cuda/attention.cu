@@ -30,7 +30,9 @@ static lt_attention_problem over_cache(const Args &args, lt_key_source source,
 }
 
 void lt_cuda_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
-    attend(exec, over_cache(*args, LT_FROM_PAGES, args->batch));
+    lt_attention_problem problem = over_cache(*args, LT_FROM_PAGES, args->batch);
+    problem.options = args->options;
+    attend(exec, problem);
 }
 
 void lt_cuda_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
@@ -72,6 +74,7 @@ void lt_cuda_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) 
     problem.key_dim = args->nope_dim + args->rope_dim;
     problem.value_dim = args->value_dim;
     problem.scale = args->scale;
+    problem.options = args->options;
     problem.source = LT_FROM_SLICE;
     problem.batch = batch_of(args->slice, args->visible);
     problem.segments = segments;
@@ -170,9 +173,7 @@ void lt_cuda_merge(lt_exec exec, const lt_merge_args *args) {
               *args);
 }
 
-const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attention_needs *needs) {
-    if (needs->window || needs->soft_cap || needs->alibi)
-        return "it has no sliding window, soft cap or ALiBi";
+const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attention_needs *) {
     return device->kind == LT_DEVICE_CUDA ? NULL : "it needs a CUDA device";
 }
 

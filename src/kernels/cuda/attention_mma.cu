@@ -21,12 +21,44 @@ struct tiling {
     static constexpr int STAGE_BYTES = TILE * ROW_BYTES;
     static constexpr int EXCHANGE_BYTES = TEAM_WARPS > 1 ? THREADS *TILE / 8 * sizeof(float4) : 0;
     static constexpr int SHARED_BYTES = STAGES * STAGE_BYTES + EXCHANGE_BYTES;
-    static_assert(WARP_KEY % 16 == 0 && WARP_VALUE % 16 == 0 && SHARED_BYTES <= 99 * 1024);
+    static_assert(WARP_KEY % 16 == 0 && WARP_VALUE % 16 == 0 &&
+                  SHARED_BYTES + sizeof(lt_block_work) <= 99 * 1024);
 };
 
 /* What the elements of a layer's FP8 rows, from `column` on, must still be multiplied by. */
 LT_INLINE float layer_scale(const lt_paged_rows &cache, int column) {
     return cache.format == LT_ROWS_FP8 ? lt_layer_scale(&cache, column) : 1;
+}
+
+/* From a query's product with a key, as that is stored, to their score. */
+LT_INLINE float product_scale(const lt_attention_problem &problem) {
+    return problem.scale * layer_scale(problem.cache, 0);
+}
+
+/* Good to 11 bits, which is three more than the queries have. */
+LT_DEVICE float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* A row has dozens of loads and stores, each with a condition. As branches, they are slow to compile. */
+LT_DEVICE uint32_t load_pair_if(bool wanted, const lt_bf16 *from) {
+    uint32_t pair = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+                 : "+r"(pair)
+                 : "r"((int)wanted), "l"(from));
+    return pair;
+}
+
+LT_DEVICE void store_pair_if(bool wanted, float *to, float first, float second) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"((int)wanted),
+        "l"(to), "f"(first), "f"(second));
+}
+
+LT_DEVICE void store_pair_if(bool wanted, lt_bf16 *to, float first, float second) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"((int)wanted),
+                 "l"(to), "r"(lt_pack_bf16(first, second)));
 }
 
 /* A warp's share of its team's rows. A lane has two of them, its `halves`: lane / 4 and eight further. */
@@ -50,6 +82,11 @@ template <typename T> struct warp_rows {
         return team() * TEAM_ROWS + half * 8 + lane() / 4;
     }
 
+    /* In the tile, of a row's i-th score. */
+    static __device__ int key_of(int i) {
+        return i / 2 * 8 + lane() % 4 * 2 + i % 2;
+    }
+
     __device__ void begin(const lt_attention_problem &problem, const lt_block_work &work, int half) {
         int row = row_of(half), own = member() * T::WARP_KEY + lane() % 4 * 2;
         int width = row < work.rows.count ? problem.key_dim : 0;
@@ -58,7 +95,7 @@ template <typename T> struct warp_rows {
                                work.rows.head(row) * problem.key_dim;
 #pragma unroll
         for (int i = 0; i < T::WARP_KEY / 8; i++)
-            queries[i / 2][i % 2 * 2 + half] = own + 8 * i < width ? *(const uint32_t *)(query + 8 * i) : 0;
+            queries[i / 2][i % 2 * 2 + half] = load_pair_if(8 * i < width - own, query + 8 * i);
         top[half] = -INFINITY;
         visible[half] = lt_row_visible(problem, work, row);
     }
@@ -99,6 +136,28 @@ template <typename T> struct warp_rows {
         }
     }
 
+    /* Applies the soft cap and ALiBi. Before and after, the scores have yet to be scaled. */
+    __device__ void adjust_scores(const lt_attention_problem &problem, const lt_block_rows &rows, int start) {
+        const lt_attention_options &options = problem.options;
+        float unit = __fdividef(1, product_scale(problem));
+        if (options.soft_cap) {
+            float limit = options.soft_cap * unit, inverse = __fdividef(1, limit);
+#pragma unroll
+            for (int i = 0; i < T::TILE / 2; i++)
+                scores[i / 4][i % 4] = limit * fast_tanh(scores[i / 4][i % 4] * inverse);
+        }
+        if (!options.slopes)
+            return;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            lt_row_bias bias = lt_bias_of(options, rows, row_of(half));
+            bias.slope *= unit;
+#pragma unroll
+            for (int i = 0; i < T::TILE / 4; i++)
+                scores[i / 2][2 * half + i % 2] += bias.of_key(options.shard, start + key_of(i));
+        }
+    }
+
     /* `present` has a bit for each of the tile's keys. */
     __device__ void skip_absent(unsigned present) {
         static_assert(T::TILE == LT_WARP);
@@ -117,7 +176,7 @@ template <typename T> struct warp_rows {
         if (start < visible[half].first || start + T::TILE > visible[half].end) {
 #pragma unroll
             for (int i = 0; i < KEYS; i++) {
-                int position = start + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+                int position = start + key_of(i);
                 score(i) =
                     position >= visible[half].first && position < visible[half].end ? score(i) : -INFINITY;
             }
@@ -164,6 +223,12 @@ template <typename T> struct warp_rows {
         }
     }
 
+    template <typename Element> __device__ void store(Element *to, int width, int half) const {
+#pragma unroll
+        for (int i = 0; i < T::WARP_VALUE / 8; i++)
+            store_pair_if(8 * i < width, to + 8 * i, output[i][2 * half], output[i][2 * half + 1]);
+    }
+
     __device__ void finish(const lt_attention_problem &problem, const lt_attention_plan &plan,
                            const lt_block_work &work, int half) {
         float total = lt_warp_sum(sum[half], 4),
@@ -175,15 +240,12 @@ template <typename T> struct warp_rows {
         if (own == 0 && result.lse)
             *result.lse = top[half] * (float)M_LN2 + logf(total);
 #pragma unroll
-        for (int i = 0; i < T::WARP_VALUE / 8; i++) {
-            float2 pair = {output[i][2 * half] * normalizer, output[i][2 * half + 1] * normalizer};
-            if (own + 8 * i >= problem.value_dim)
-                break;
-            if (result.output.dtype == LT_F32)
-                ((float2 *)result.output.data + own / 2)[4 * i] = pair;
-            else
-                ((uint32_t *)result.output.data + own / 2)[4 * i] = lt_pack_bf16(pair.x, pair.y);
-        }
+        for (int i = 0; i < T::WARP_VALUE / 4; i++)
+            output[i / 2][2 * half + i % 2] *= normalizer;
+        if (result.output.dtype == LT_F32)
+            store((float *)result.output.data + own, problem.value_dim - own, half);
+        else
+            store((lt_bf16 *)result.output.data + own, problem.value_dim - own, half);
     }
 };
 
@@ -191,11 +253,14 @@ template <typename T>
 static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
     attend(const lt_attention_problem problem, const lt_attention_plan plan) {
     extern __shared__ float4 shared[];
+    __shared__ lt_block_work kept; /* for what the loop seldom needs, and has no registers for */
     lt_let_next_start();
     lt_wait_for_inputs();
     lt_block_work work;
     if (!lt_find_work(problem, plan, T::TILE, &work))
         return;
+    if (threadIdx.x == 0)
+        kept = work;
     uint32_t stages = lt_shared_address(shared);
     lt_tile_copier<T> copier = {problem, work, work.first, {}};
     copier.read_table();
@@ -218,16 +283,19 @@ static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
             rows.score(stages + stage * T::STAGE_BYTES);
             if constexpr (T::TEAM_WARPS > 1)
                 rows.add_team_scores(shared + T::STAGES * T::STAGE_BYTES / sizeof(float4));
+            if (__builtin_expect(problem.options.soft_cap || problem.options.slopes, false))
+                rows.adjust_scores(problem, kept.rows, start);
             if constexpr (T::VALUE_AT == 0)
                 rows.skip_absent(__ballot_sync(LT_ALL_LANES, entry >= 0));
-            rows.softmax(start, problem.scale * layer_scale(problem.cache, 0) * (float)M_LOG2E);
+            rows.softmax(start, product_scale(problem) * (float)M_LOG2E);
             rows.add_values(stages + stage * T::STAGE_BYTES);
         }
         free_stage = stage;
         stage = stage + 1 == T::STAGES ? 0 : stage + 1;
     }
-    rows.finish(problem, plan, work, 0);
-    rows.finish(problem, plan, work, 1);
+    __syncthreads();
+    rows.finish(problem, plan, kept, 0);
+    rows.finish(problem, plan, kept, 1);
 }
 
 template <int... parameters> static lt_attention_launch launch_of() {
@@ -290,7 +358,7 @@ static bool takes_rows(const lt_attention_problem &problem) {
 lt_attention_launch lt_tensor_core_attention(const lt_attention_problem &problem) {
     /* The kernel finds the largest score before scaling, so the scale must keep their order. */
     if (!takes_rows(problem) || !in_bf16_vectors(problem.queries) || !lt_rows_aligned(problem.output) ||
-        !(problem.scale * layer_scale(problem.cache, 0) > 0))
+        !(product_scale(problem) > 0))
         return {};
     int64_t rows = (int64_t)problem.batch.max_queries * (problem.heads / problem.kv_heads);
     bool latent = problem.source != LT_FROM_SLICE && problem.kv_heads == 1 && problem.value_offset == 0 &&

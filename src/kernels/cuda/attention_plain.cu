@@ -12,6 +12,7 @@ struct plain_shared {
 
 struct plain_row {
     lt_visible visible;
+    lt_row_bias bias;
     float top, sum;
     float weight; /* first the score, then the weight, of this lane's key */
     float output[OUTPUT_SLABS][LANE_COLUMNS];
@@ -71,9 +72,11 @@ LT_DEVICE void score_tile(const lt_attention_problem &problem, const lt_block_wo
     }
 }
 
-LT_DEVICE void weigh_tile(plain_row &row, int position, bool present, float scale) {
+LT_DEVICE void weigh_tile(const lt_attention_problem &problem, plain_row &row, int position, bool present) {
+    float score = row.weight * problem.scale, cap = problem.options.soft_cap;
+    score = (cap ? cap * tanhf(score / cap) : score) + row.bias.of_key(problem.options.shard, position);
     bool seen = present && position >= row.visible.first && position < row.visible.end;
-    float score = seen ? row.weight * scale : -INFINITY;
+    score = seen ? score : -INFINITY;
     float top = fmaxf(row.top, lt_warp_max(score)), shift = lt_softmax_shift(top);
     float fade = expf(row.top - shift);
     row.top = top;
@@ -117,12 +120,17 @@ LT_DEVICE void attend_columns(const lt_attention_problem &problem, const lt_atte
     int first_row = threadIdx.x / LT_WARP * WARP_ROWS;
     plain_row rows[WARP_ROWS];
     for (int r = 0; r < WARP_ROWS; r++)
-        rows[r] = {lt_row_visible(problem, work, first_row + r), -INFINITY, 0, 0, {}};
+        rows[r] = {lt_row_visible(problem, work, first_row + r),
+                   lt_bias_of(problem.options, work.rows, first_row + r),
+                   -INFINITY,
+                   0,
+                   0,
+                   {}};
     for (int start = work.first; start < work.end; start += TILE) {
         score_tile(problem, work, start, shared, rows);
         int position = start + threadIdx.x % LT_WARP;
         for (plain_row &row : rows)
-            weigh_tile(row, position, lt_table_entry(problem, work, position) >= 0, problem.scale);
+            weigh_tile(problem, row, position, lt_table_entry(problem, work, position) >= 0);
 #pragma unroll
         for (int slab = 0; slab < OUTPUT_SLABS; slab++) {
             if (first_column + slab * SLAB >= problem.value_dim)

@@ -135,6 +135,14 @@ static void place_parts(lt_exec exec, lt_attention_plan *plan) {
     plan->part_outputs = (float *)exec.scratch;
 }
 
+/* Of a window's positions a rank has its share, and part of a turn more. */
+static int most_keys_for(const lt_attention_options &options, int job_tokens) {
+    if (!options.window)
+        return INT32_MAX;
+    int64_t positions = (int64_t)options.window + job_tokens - 1;
+    return (int)LT_MIN(positions / options.shard.ranks + options.shard.interleave - 1, INT32_MAX);
+}
+
 static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &problem,
                                    const lt_attention_launch &launch) {
     const lt_attention_batch &batch = problem.batch;
@@ -147,6 +155,7 @@ static lt_attention_plan make_plan(lt_exec exec, const lt_attention_problem &pro
     plan.band_heads = (int)lt_ceil_div(group, plan.bands_per_kv_head);
     plan.bands = problem.kv_heads * plan.bands_per_kv_head;
     plan.job_tokens = launch.block_rows / plan.band_heads;
+    plan.most_keys = most_keys_for(problem.options, LT_MIN(plan.job_tokens, batch.max_queries));
 
     int sequences = LT_MIN(batch.sequences, batch.tokens);
     int most_jobs = (int)LT_MIN(sequences + (batch.tokens - sequences) / plan.job_tokens,

@@ -23,6 +23,7 @@ enum lt_key_source { LT_FROM_PAGES, LT_FROM_SLICE, LT_FROM_LISTS };
 struct lt_attention_problem {
     int heads, kv_heads, key_dim, value_dim;
     float scale;
+    lt_attention_options options;
     lt_key_source source;
     /* A slice has only the sizes and `visible`. Lists are the tables, and their counts the lengths. */
     lt_attention_batch batch;
@@ -44,6 +45,7 @@ struct __align__(16) lt_attention_part {
 struct lt_attention_plan {
     int block_rows, job_tokens;
     int band_heads, bands_per_kv_head, bands;
+    int most_keys;            /* about how many a window leaves a job */
     int items;                /* launched: more than there can be */
     int aim;                  /* the items that fill whole waves of blocks */
     int bins;                 /* the most items that may be parts; at least `aim` */
@@ -123,6 +125,10 @@ LT_DEVICE int lt_job_count(const lt_attention_plan &plan, const lt_segment &sequ
     return (sequence.query_count + plan.job_tokens - 1) / plan.job_tokens;
 }
 
+LT_DEVICE int lt_job_keys(const lt_attention_plan &plan, const lt_segment &sequence) {
+    return min(sequence.key_count, plan.most_keys);
+}
+
 LT_DEVICE int lt_part_count(int keys, float parts_per_key) {
     return max(1, __float2int_ru((float)keys * parts_per_key));
 }
@@ -131,10 +137,10 @@ LT_DEVICE int lt_part_count(int keys, float parts_per_key) {
 template <typename Visit>
 LT_DEVICE void lt_visit_sequences(const lt_attention_problem &problem, const lt_attention_plan &plan,
                                   Visit visit) {
-#pragma unroll 4
+#pragma unroll 1
     for (int s = threadIdx.x % LT_WARP; s < problem.batch.sequences; s += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, s);
-        visit(lt_job_count(plan, sequence), sequence.key_count);
+        visit(lt_job_count(plan, sequence), lt_job_keys(plan, sequence));
     }
 }
 
@@ -203,13 +209,15 @@ LT_DEVICE lt_item_place lt_place_item(const lt_attention_problem &problem, const
         return {item < problem.batch.sequences ? item : -1, 0, 1, 0};
     float parts_per_key = lt_parts_per_key(problem, plan);
     int lane = threadIdx.x % LT_WARP, bin = 0;
+#pragma unroll 1
     for (int base = 0; base < problem.batch.sequences; base += LT_WARP) {
         lt_segment sequence = lt_sequence_at(problem, base + lane);
-        int parts = lt_part_count(sequence.key_count, parts_per_key);
+        int parts = lt_part_count(lt_job_keys(plan, sequence), parts_per_key);
         int items = lt_job_count(plan, sequence) * parts, bins = parts > 1 ? items : 0;
         int all_items = lt_sum_before(items, LT_WARP);
         if (item < all_items) {
             int owner = 0;
+#pragma unroll
             for (int step = LT_WARP / 2; step; step /= 2)
                 owner += lt_sum_before(items, owner + step) <= item ? step : 0;
             return {base + owner, item - lt_sum_before(items, owner), __shfl_sync(LT_ALL_LANES, parts, owner),
@@ -230,7 +238,8 @@ LT_DEVICE const int32_t *lt_table_of(const lt_attention_problem &problem, int s)
 }
 
 LT_DEVICE lt_visible lt_token_visible(const lt_attention_problem &problem, int token) {
-    return problem.source == LT_FROM_LISTS ? lt_visible{0, INT32_MAX} : problem.batch.visible[token];
+    return problem.source == LT_FROM_LISTS ? lt_visible{0, INT32_MAX}
+                                           : lt_rows_seen(&problem.options, problem.batch.visible, token);
 }
 
 /* Finds this block's work, in whole tiles of keys, and records what the merge needs. False if it has none.
@@ -278,6 +287,24 @@ LT_DEVICE lt_visible lt_row_visible(const lt_attention_problem &problem, const l
         return {work.first, work.end};
     lt_visible visible = lt_token_visible(problem, work.rows.token(row));
     return {visible.first, min(visible.end, work.end)};
+}
+
+/* A row's ALiBi, which is zero without slopes and for a row that only pads its block. */
+struct lt_row_bias {
+    float slope;
+    int position; /* of the query */
+
+    /* The interleave is a power of two, so this is lt_shard_position without its divisions. */
+    __device__ float of_key(const lt_shard &shard, int key) const {
+        int others = (key & -shard.interleave) * (shard.ranks - 1) + shard.rank * shard.interleave;
+        return -slope * fabsf((float)(position - (key + others)));
+    }
+};
+
+LT_DEVICE lt_row_bias lt_bias_of(const lt_attention_options &options, const lt_block_rows &rows, int row) {
+    if (!options.slopes || row >= rows.count)
+        return {};
+    return {options.slopes[rows.head(row)], options.positions[rows.token(row)]};
 }
 
 LT_DEVICE int lt_page_bits(const lt_attention_problem &problem) {
