@@ -115,7 +115,8 @@ typedef struct latens_batch {
     const int32_t *query_starts;
     const int32_t *lengths; /* [sequences]: rows in the cache, this step's included */
     /* [sequences][table_width]: position p is in page table[p / page_size]. A sequence's rows end where its
-     * table does, or at its first page that is outside the cache. Entries past its length are never read. */
+     * table does, or at its first page that is outside the cache. Entries past its length are never read, nor
+     * are those of pages that lie wholly behind the window of its first query. */
     const int32_t *page_tables;
     int32_t table_width;
     bool non_causal; /* every query sees all of its sequence, and not only up to itself */
@@ -153,6 +154,17 @@ typedef struct latens_attend_args {
     void *stream;
     void *workspace;
     size_t workspace_bytes;
+
+    /* Variants of dense attention, in any combination; `indices` take none. For a query at position p and a
+     * key at position k, as in FlashAttention:
+     *
+     *     score = soft_cap * tanh(scale * query . key / soft_cap) - alibi_slopes[head] * |p - k|
+     *
+     * A sink is neither capped nor biased. */
+    int32_t
+        window; /* if set, a query sees only keys with |p - k| < window: FlashAttention's sizes plus one */
+    float soft_cap;
+    const float *alibi_slopes; /* [heads], or NULL */
 } latens_attend_args;
 
 /* As latens_cache_update_check. *backend, unless that is NULL, gets the constant name of the one chosen. */

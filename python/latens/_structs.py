@@ -140,3 +140,4 @@ class AttendArgs(ctypes.Structure):
     _fields_ += _fields(indices=c_void_p, index_counts=c_void_p, top_k=c_int32)
     _fields_ += _fields(positive_empty_lse=c_bool, backend=c_char_p)
     _fields_ += _fields(stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
+    _fields_ += _fields(window=c_int32, soft_cap=c_float, alibi_slopes=c_void_p)

@@ -25,6 +25,8 @@ __all__ = ["Attention", "Batch", "KVCache", "LatentAttention", "forward_context"
 Backend = Literal["auto", "hopper", "cuda", "cpu", "reference"]
 _FORMATS = _tensors.DTYPES | {torch.float8_e4m3fn: _tensors.FP8, torch.uint8: _tensors.FP8_DS_MLA}
 
+_LEAST_CAP, _MOST_CAP = 1e-9, 1e9
+
 
 def _row_width(kv_heads: int, key_dim: int, value_dim: int, latent: bool, dtype: torch.dtype) -> int:
     if dtype == torch.uint8:
@@ -175,6 +177,9 @@ def _attention(
     indices: Tensor | None = None,
     index_counts: Tensor | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sliding_window: int | None = None,
+    logits_soft_cap: float | None = None,
 ) -> None:
     found = _find(layer_name)
     if not found:
@@ -204,6 +209,19 @@ def _attention(
         args.index_counts = address("index_counts", index_counts, (tokens,), torch.int32, device)
     if sinks is not None:
         args.sinks = address("sinks", sinks, (heads,), torch.float32, device)
+    if alibi_slopes is not None:
+        args.alibi_slopes = address("alibi_slopes", alibi_slopes, (heads,), torch.float32, device)
+    if sliding_window is not None:
+        if not 0 < sliding_window < 2**31:
+            raise refuse("sliding_window", f"must be a positive 32-bit integer or None, not {sliding_window}")
+        args.window = sliding_window
+    if logits_soft_cap:
+        if not _LEAST_CAP <= logits_soft_cap <= _MOST_CAP:
+            raise refuse(
+                "logits_soft_cap",
+                f"must be from {_LEAST_CAP:g} to {_MOST_CAP:g}, 0 or None, not {logits_soft_cap}",
+            )
+        args.soft_cap = logits_soft_cap
     cache._device.attend(args)
 
 
@@ -214,7 +232,8 @@ _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
 _library.define("cache_update(Tensor key, Tensor value, str layer_name) -> Tensor", tags=_TAGS)
 _library.define(
     "attention(Tensor query, Tensor(a!) output, str layer_name, float scale, Tensor? order=None,"
-    " Tensor? indices=None, Tensor? index_counts=None, Tensor? sinks=None) -> ()",
+    " Tensor? indices=None, Tensor? index_counts=None, Tensor? sinks=None, Tensor? alibi_slopes=None,"
+    " int? sliding_window=None, float? logits_soft_cap=None) -> ()",
     tags=_TAGS,
 )
 _library.impl("cache_update", _cache_update, "CompositeExplicitAutograd")
@@ -225,13 +244,26 @@ torch.fx.node.has_side_effect(torch.ops.latens.cache_update.default)
 
 
 class _Layer(torch.nn.Module):
-    """A layer has no weights and no state: `name` finds its cache in the forward context."""
+    """A layer has no weights and no state: `name` finds its cache in the forward context.
+
+    With `sliding_window`, a query sees only keys fewer than so many positions away. With `logits_soft_cap`, a
+    score becomes cap * tanh(score / cap). Then `alibi_slopes` times the distance is subtracted.
+    """
 
     def __init__(
-        self, name: str, scale: float, kv_heads: int, key_dim: int, value_dim: int, latent: bool
+        self,
+        name: str,
+        scale: float,
+        kv_heads: int,
+        key_dim: int,
+        value_dim: int,
+        latent: bool,
+        sliding_window: int | None,
+        logits_soft_cap: float | None,
     ) -> None:
         super().__init__()
         self.name, self.scale = name, scale
+        self.sliding_window, self.logits_soft_cap = sliding_window, logits_soft_cap
         self.kv_heads, self.key_dim, self.value_dim, self.latent = kv_heads, key_dim, value_dim, latent
 
     def allocate_cache(
@@ -244,10 +276,12 @@ class _Layer(torch.nn.Module):
             pages, key_dim=self.key_dim, value_dim=self.value_dim, kv_heads=self.kv_heads, latent=self.latent
         )
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *options: Tensor | None) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *tensors: Tensor | None) -> Tensor:
         output = query.new_empty(*query.shape[:-1], self.value_dim)
         order = torch.ops.latens.cache_update.default(key, value, self.name)
-        torch.ops.latens.attention.default(query, output, self.name, self.scale, order, *options)
+        torch.ops.latens.attention.default(
+            query, output, self.name, self.scale, order, *tensors, self.sliding_window, self.logits_soft_cap
+        )
         return output
 
 
@@ -262,22 +296,44 @@ class Attention(_Layer):
         key_dim: int,
         value_dim: int | None = None,
         scale: float | None = None,
+        sliding_window: int | None = None,
+        logits_soft_cap: float | None = None,
     ) -> None:
+        scale = key_dim**-0.5 if scale is None else scale
         super().__init__(
-            name, key_dim**-0.5 if scale is None else scale, kv_heads, key_dim, value_dim or key_dim, False
+            name, scale, kv_heads, key_dim, value_dim or key_dim, False, sliding_window, logits_soft_cap
         )
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *, sinks: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+    ) -> Tensor:
         """Takes [tokens, heads, key_dim], [tokens, kv_heads, key_dim] and [tokens, kv_heads, value_dim],
-        rotated already. Gives [tokens, heads, value_dim]."""
-        return self._attend(query, key, value, None, None, sinks)
+        rotated already. `sinks` and `alibi_slopes` are float32 [heads]. Gives [tokens, heads, value_dim]."""
+        return self._attend(query, key, value, None, None, sinks, alibi_slopes)
 
 
 class LatentAttention(_Layer):
     """MLA, dense or sparse, in its absorbed form."""
 
-    def __init__(self, name: str, *, latent_dim: int, rope_dim: int, scale: float) -> None:
-        super().__init__(name, scale, 1, latent_dim + rope_dim, latent_dim, True)
+    def __init__(
+        self,
+        name: str,
+        *,
+        latent_dim: int,
+        rope_dim: int,
+        scale: float,
+        sliding_window: int | None = None,
+        logits_soft_cap: float | None = None,
+    ) -> None:
+        super().__init__(
+            name, scale, 1, latent_dim + rope_dim, latent_dim, True, sliding_window, logits_soft_cap
+        )
 
     def forward(
         self,
@@ -289,6 +345,7 @@ class LatentAttention(_Layer):
         indices: Tensor | None = None,
         index_counts: Tensor | None = None,
         sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> Tensor:
         """Gives [tokens, heads, value_dim].
 
@@ -299,6 +356,7 @@ class LatentAttention(_Layer):
         indices        int32 [tokens, top_k]: makes it sparse, over these positions of the token's sequence
         index_counts   int32 [tokens]: only so many leading indices count
         sinks          float32 [heads]
+        alibi_slopes   float32 [heads]. These, a window and a soft cap are refused with `indices`.
         """
         _, heads, head_dim = shape_of("query", query, "tokens", "heads", "nope_dim + rope_dim")
         rows, columns = shape_of(
@@ -316,5 +374,5 @@ class LatentAttention(_Layer):
         maps = torch.unflatten(up_projection, 0, (heads, -1))
         absorbed = (query[..., :nope_dim].transpose(0, 1) @ maps[:, :nope_dim]).transpose(0, 1)
         query = torch.cat([absorbed, query[..., nope_dim:]], -1).contiguous()
-        latents = self._attend(query, rope_key, latent, indices, index_counts, sinks)
+        latents = self._attend(query, rope_key, latent, indices, index_counts, sinks, alibi_slopes)
         return (latents.transpose(0, 1) @ maps[:, nope_dim:].mT).transpose(0, 1).contiguous()

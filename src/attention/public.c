@@ -153,8 +153,9 @@ typedef struct attend_layout {
 } attend_layout;
 
 static lt_screen_batch_args lay_out_batch(const lt_attend_call *call, workspace *space) {
-    lt_screen_batch_args batch = {call->batch, call->args.tokens, call->batch.sequences,
-                                  call->cache.page_count, call->cache.page_size};
+    lt_screen_batch_args batch = {call->batch,           call->args.tokens,
+                                  call->batch.sequences, call->cache.page_count,
+                                  call->cache.page_size, call->options.window};
     if (call->batch.query_starts)
         batch.sequences += (int)lt_ceil_div(batch.tokens, call->batch.max_queries);
     int64_t most_sequences =
@@ -163,6 +164,8 @@ static lt_screen_batch_args lay_out_batch(const lt_attend_call *call, workspace 
     batch.lengths = take_integers(space, most_sequences);
     batch.seats = take_integers(space, most_sequences);
     batch.visible = take(space, (size_t)batch.tokens * sizeof *batch.visible);
+    if (call->options.window || call->options.slopes)
+        batch.positions = take_integers(space, batch.tokens);
     return batch;
 }
 
@@ -234,9 +237,10 @@ static void attend_to_lists(const latens_device *device, const lt_attend_call *c
 }
 
 static void attend_to_pages(const lt_attend_call *call, const attend_layout *layout) {
-    lt_attend_paged_args paged = {call->shape,        call->args.scale, screened_batch(&layout->batch),
-                                  call->cache,        layout->queries,  layout->deliver.result,
-                                  layout->deliver.lse};
+    lt_attend_paged_args paged = {call->shape,         call->args.scale, screened_batch(&layout->batch),
+                                  call->cache,         layout->queries,  layout->deliver.result,
+                                  layout->deliver.lse, call->options};
+    paged.options.positions = layout->batch.positions;
     call->backend->attend_paged(layout->exec, &paged);
 }
 

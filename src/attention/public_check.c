@@ -18,6 +18,9 @@ enum {
     GPU_PAGE_ALIGNMENT = 128,
 };
 
+/* Kernels multiply by the ratio of the scale to the cap, and by its inverse. */
+static const float LEAST_SOFT_CAP = 1e-9f, MOST_SOFT_CAP = 1e9f;
+
 /* An array without elements may be NULL. */
 static latens_status check_array(const char *field, const void *array, int64_t count, size_t alignment,
                                  latens_error *error) {
@@ -176,6 +179,11 @@ static latens_status check_indices(const lt_attend_call *call, latens_error *err
     const latens_attend_args *args = &call->args;
     if (call->shape.value_offset)
         return REFUSE("indices", "need a latent cache");
+    if (args->window || args->soft_cap || args->alibi_slopes)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "indices", "'indices' cannot be combined with '%s'",
+                             args->window     ? "window"
+                             : args->soft_cap ? "soft_cap"
+                                              : "alibi_slopes");
     LT_TRY(lt_check_between("top_k", args->top_k, 1, MOST_INDICES, error));
     LT_TRY(check_array("indices", args->indices, args->tokens, sizeof(int32_t), error));
     return check_array("index_counts", args->index_counts, 0, sizeof(int32_t), error);
@@ -200,6 +208,17 @@ static latens_status read_heads(lt_attend_call *call, latens_error *error) {
     return check_array("sinks", args->sinks, 0, sizeof(float), error);
 }
 
+static latens_status read_options(lt_attend_call *call, latens_error *error) {
+    const latens_attend_args *args = &call->args;
+    LT_TRY(lt_check_between("window", args->window, 0, INT32_MAX, error));
+    if (args->soft_cap != 0 && !(args->soft_cap >= LEAST_SOFT_CAP && args->soft_cap <= MOST_SOFT_CAP))
+        return REFUSE("soft_cap", "must be 0 for none, or from %g to %g, not %g", (double)LEAST_SOFT_CAP,
+                      (double)MOST_SOFT_CAP, (double)args->soft_cap);
+    call->options = (lt_attention_options){args->window, args->soft_cap, args->alibi_slopes,
+                                           .shard = {.ranks = 1, .interleave = 1}};
+    return check_array("alibi_slopes", args->alibi_slopes, 0, sizeof(float), error);
+}
+
 static latens_status choose_backend(const lt_device *device, lt_attend_call *call, latens_error *error) {
     static const char *const names[] = {"auto", "hopper", "cuda", "cpu", "reference"};
     size_t i = 0;
@@ -209,7 +228,8 @@ static latens_status choose_backend(const lt_device *device, lt_attend_call *cal
         return REFUSE("backend", "must be auto, hopper, cuda, cpu or reference, not '%s'",
                       call->args.backend);
     call->dtype = lt_target_of(device, call->dtype).dtype;
-    lt_attention_layer layer = {.shape = call->shape, .sparse = call->args.top_k > 0};
+    lt_attention_layer layer = {
+        .shape = call->shape, .sparse = call->args.top_k > 0, .options = call->options};
     latens_error refusal;
     if (lt_attention_choose(device, i ? names[i] : NULL, &layer, call->dtype, call->cache, &call->backend,
                             &refusal) != LATENS_OK)
@@ -224,6 +244,7 @@ latens_status lt_check_attend(const lt_device *device, const latens_attend_args 
     LT_TRY(read_cache(device, args->cache, &call->cache, &call->shape, error));
     LT_TRY(read_heads(call, error));
     LT_TRY(check_scale("scale", args->scale, error));
+    LT_TRY(read_options(call, error));
     bool sparse = args->indices || args->index_counts || args->top_k;
     if (sparse)
         LT_TRY(check_indices(call, error));

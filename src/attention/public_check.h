@@ -16,6 +16,7 @@ typedef struct lt_attend_call {
     latens_batch batch; /* if there is one */
     lt_paged_rows cache;
     lt_attention_shape shape;
+    lt_attention_options options; /* without the positions */
     lt_rows queries, output;
     lt_dtype dtype; /* that the back end works in */
     const lt_attention_backend *backend;

@@ -41,7 +41,7 @@ typedef struct lt_attention_options {
     float soft_cap;
     const float *slopes; /* [heads] */
     /* Only a window and slopes need these two. Row r of a sequence is at lt_shard_position(shard, r). */
-    const int32_t *positions; /* [tokens], never negative; in all else like a batch's `visible` */
+    const int32_t *positions; /* [tokens], rising in a sequence; read as a batch's arrays are */
     lt_shard shard;
 } lt_attention_options;
 

@@ -18,8 +18,10 @@ typedef struct lt_screen_batch_args {
     latens_batch given; /* its max_queries and table_stride are set */
     int tokens, sequences;
     int page_count, page_size;
+    int window;                              /* or 0 */
     int32_t *query_starts, *lengths, *seats; /* these and `visible` are as in lt_attention_batch */
     lt_visible *visible;
+    int32_t *positions; /* as in lt_attention_options, or NULL */
 } lt_screen_batch_args;
 
 LT_INLINE bool lt_starts_are_sound(const lt_screen_batch_args *args, int first, int step) {
@@ -45,11 +47,19 @@ LT_INLINE int lt_given_length(const lt_screen_batch_args *args, int s) {
     return s < args->given.sequences ? LT_MAX(args->given.lengths[s], 0) : 0;
 }
 
-/* Sequence s's rows before its first page that does not exist. The answer is the least of all shares. */
-LT_INLINE int lt_rows_in_pages(const lt_screen_batch_args *args, int s, int first, int step) {
+/* Of a sequence's query that has `later` others after it. It is negative if the rows are too few. */
+LT_INLINE int lt_query_position(const lt_screen_batch_args *args, int s, int later) {
+    return lt_given_length(args, s) - 1 - later;
+}
+
+/* Sequence s's rows before the first page that it needs and that does not exist. The answer is the least of
+ * all shares. */
+LT_INLINE int lt_rows_in_pages(const lt_screen_batch_args *args, bool sound, int s, int first, int step) {
     const latens_batch *given = &args->given;
     int rows = LT_MIN(lt_given_length(args, s), given->table_width * args->page_size);
-    for (int64_t i = first; i * args->page_size < rows; i += step)
+    int queries = lt_screened_start(args, sound, s + 1) - lt_screened_start(args, sound, s);
+    int behind = lt_window_start(args->window, lt_query_position(args, s, queries - 1));
+    for (int64_t i = (int64_t)first + behind / args->page_size; i * args->page_size < rows; i += step)
         if ((uint32_t)given->page_tables[s * given->table_stride + i] >= (uint32_t)args->page_count)
             return (int)i * args->page_size;
     return rows;
@@ -59,9 +69,14 @@ LT_INLINE void lt_write_screened(const lt_screen_batch_args *args, bool sound, i
                                  int step) {
     int start = lt_screened_start(args, sound, s), end = lt_screened_start(args, sound, s + 1);
     for (int t = start + first; t < end; t += step) {
-        int seen = lt_given_length(args, s) - (args->given.non_causal ? 0 : end - 1 - t);
+        int position = lt_query_position(args, s, end - 1 - t);
+        int64_t seen = (int64_t)position + (!args->given.non_causal ? 1
+                                            : args->window          ? args->window
+                                                                    : end - t);
         args->visible[t].first = 0;
-        args->visible[t].end = LT_MIN(LT_MAX(seen, 0), rows);
+        args->visible[t].end = (int32_t)LT_MIN(LT_MAX(seen, 0), rows);
+        if (args->positions)
+            args->positions[t] = position;
     }
     if (first)
         return;

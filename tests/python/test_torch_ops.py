@@ -15,7 +15,9 @@ pytestmark = pytest.mark.device
 
 PAGES, PAGE_SIZE, HEADS, NOPE, ROPE, LATENT, TOP_K = 12, 16, 4, 32, 64, 512, 8
 TABLES = [[7, 2, 9, 4], [1, 11, 5, 3], [10, 6, 8, -1]]
-KINDS = ["grouped", "dense", "sparse"]
+KINDS = ["grouped", "grouped with options", "dense with options", "dense", "sparse"]
+HOPPER_KINDS = KINDS[-2:]
+WINDOW, SOFT_CAP = 7, 0.5
 
 
 @pytest.fixture(autouse=True)
@@ -55,15 +57,17 @@ def step_fields(spans, device, padding=0):
 class Block(torch.nn.Module):
     def __init__(self, kind, name):
         super().__init__()
-        self.kind = kind
-        if kind == "grouped":
-            self.attention, self.widths = Attention(name, kv_heads=2, key_dim=64), [HEADS * 64, 128, 128]
+        self.kind, _, self.varied = kind.partition(" ")
+        options = dict(sliding_window=WINDOW, logits_soft_cap=SOFT_CAP) if self.varied else {}
+        if self.kind == "grouped":
+            self.attention = Attention(name, kv_heads=2, key_dim=64, **options)
+            self.widths = [HEADS * 64, 128, 128]
         else:
-            self.attention = LatentAttention(name, latent_dim=LATENT, rope_dim=ROPE, scale=0.1)
+            self.attention = LatentAttention(name, latent_dim=LATENT, rope_dim=ROPE, scale=0.1, **options)
             self.widths = [HEADS * (NOPE + ROPE), ROPE, LATENT]
         self.project = torch.nn.Linear(HEADS * 64, sum(self.widths))
         self.up = torch.nn.Parameter(torch.randn(HEADS * (NOPE + 64), LATENT) * LATENT**-0.5)
-        self.sinks = torch.randn(HEADS)
+        self.sinks, self.slopes = torch.randn(HEADS), torch.rand(HEADS)
 
     def parts(self, x):
         query, key, value = self.project(x).split(self.widths, 1)
@@ -73,23 +77,28 @@ class Block(torch.nn.Module):
 
     def forward(self, x, indices):
         query, key, value = self.parts(x)
+        options = dict(sinks=self.sinks, alibi_slopes=self.slopes) if self.varied else {}
         if self.kind == "grouped":
-            return self.attention(query, key, value).flatten(1)
-        options = dict(indices=indices, sinks=self.sinks) if self.kind == "sparse" else {}
+            return self.attention(query, key, value, **options).flatten(1)
+        if self.kind == "sparse":
+            options = dict(indices=indices, sinks=self.sinks)
         return self.attention(query, value, key, self.up, **options).flatten(1)
 
     def whole_sequence(self, x, indices):
         """In the expanded form, without a cache."""
         query, key, value = self.parts(x)
-        seen, sinks = reference.causal(len(x), len(x)), None
+        seen, options = reference.causal(len(x), len(x)), ()
         if self.kind != "grouped":
             nope, value = (
                 (value.double() @ self.up.double().T).unflatten(1, (HEADS, -1)).split([NOPE, 64], -1)
             )
             key = torch.cat([nope, key[:, None].expand(-1, HEADS, -1)], -1)
         if self.kind == "sparse":
-            seen, sinks = seen & reference.listed(indices, torch.tensor([TOP_K]), len(x)), self.sinks
-        return reference.attend(query, key, value, seen, self.attention.scale, sinks)[0].flatten(1)
+            seen, options = seen & reference.listed(indices, torch.tensor([TOP_K]), len(x)), [self.sinks]
+        if self.varied:
+            seen &= reference.distances(len(x), len(x)) < WINDOW
+            options = self.sinks, SOFT_CAP, reference.alibi(self.slopes, len(x), len(x))
+        return reference.attend(query, key, value, seen, self.attention.scale, *options)[0].flatten(1)
 
 
 class Model(torch.nn.Module):
@@ -99,7 +108,7 @@ class Model(torch.nn.Module):
         self.to(device, dtype)
         self.device, self.dtype = device, dtype
         for block in self.blocks:
-            block.sinks = block.sinks.to(device)
+            block.sinks, block.slopes = block.sinks.to(device), block.slopes.to(device)
 
     def forward(self, x, indices):
         for block in self.blocks:
@@ -123,7 +132,7 @@ class Model(torch.nn.Module):
 
 def model_for(backend, device):
     return Model(
-        KINDS[1:] if backend == "hopper" else KINDS,
+        HOPPER_KINDS if backend == "hopper" else KINDS,
         device,
         torch.bfloat16 if device == "cuda" else torch.float32,
     )
@@ -140,7 +149,7 @@ STEPS = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_chunks_equal_whole_sequences(device, backend, kind, dtype):
-    if backend == "hopper" and (kind == "grouped" or dtype == torch.float32):
+    if backend == "hopper" and (kind not in HOPPER_KINDS or dtype == torch.float32):
         backend = "auto"
     model = Model([kind], device, dtype)
     (block,), caches, sequences = model.blocks, model.caches(), [model.inputs(41) for _ in TABLES]
@@ -155,6 +164,59 @@ def test_chunks_equal_whole_sequences(device, backend, kind, dtype):
         batch = Batch(**step_fields(spans, device, padding), max_queries=max(map(len, spans)))
         with forward_context(caches, batch, backend):
             assert_close(block(*map(new, zip(*sequences, strict=True))), new(expected))
+
+
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "both ways"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "window, alibi", [(1, False), (12, False), (None, True), (5, True), (2**31 - 1, True)]
+)
+def test_window_and_alibi_equal_sdpa_with_freed_pages(device, window, alibi, dtype, causal):
+    rows, queries = 60, 9
+    query, (key, value) = torch.randn(queries, HEADS, 64).to(dtype), torch.randn(2, rows, 2, 64).to(dtype)
+    slopes = 2 ** -torch.arange(1.0, HEADS + 1) if alibi else torch.zeros(HEADS)
+    seen = (reference.distances(queries, rows) < (window or rows)) & (
+        reference.causal(queries, rows) | (not causal)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double().transpose(0, 1) for x in (query, key, value)),
+        attn_mask=reference.alibi(slopes, queries, rows).transpose(0, 1).masked_fill(~seen, -torch.inf),
+        enable_gqa=True,
+    )
+
+    layer = Attention("a", kv_heads=2, key_dim=64, sliding_window=window)
+    cache, fields = layer.allocate_cache(PAGES, PAGE_SIZE, dtype, device), step_fields([range(rows)], device)
+    behind = int(seen.any(0).int().argmax())
+    stored = torch.cat([key, value], 1).flatten(1).to(device)
+    cache.pages.fill_(torch.nan).flatten(0, 1)[fields["slots"][behind:]] = stored[behind:]
+    fields["page_tables"][0, : behind // PAGE_SIZE] = -1
+    with forward_context({"a": cache}, Batch(**fields | dict(slots=None, query_starts=None), causal=causal)):
+        output = layer(
+            *(x[-queries:].to(device) for x in (query, key, value)),
+            alibi_slopes=slopes.to(device) if alibi else None,
+        )
+    assert_close(output, expected.transpose(0, 1))
+
+
+def test_wrong_options_are_named(device):
+    layer = LatentAttention("a", latent_dim=LATENT, rope_dim=ROPE, scale=0.1)
+    caches = {"a": layer.allocate_cache(PAGES, PAGE_SIZE, torch.bfloat16, device)}
+    query, output = (torch.zeros(3, HEADS, dim, dtype=torch.bfloat16, device=device) for dim in (576, 512))
+    indices, slopes = integers([[0]] * 3, device), torch.ones(HEADS, device=device)
+    faults = [(dict(sliding_window=window), "'sliding_window'") for window in (0, -1, 2**32 + 4)]
+    faults += [(dict(logits_soft_cap=cap), "'logits_soft_cap'") for cap in (-1, 1e-60, torch.inf, torch.nan)]
+    faults += [(dict(alibi_slopes=wrong), "'alibi_slopes'") for wrong in (slopes[1:], slopes.bfloat16())]
+    faults += [
+        (dict(indices=indices, sliding_window=4), "'indices'.*'window'"),
+        (dict(indices=indices, logits_soft_cap=30), "'indices'.*'soft_cap'"),
+        (dict(indices=indices, alibi_slopes=slopes), "'indices'.*'alibi_slopes'"),
+    ]
+    batch = Batch(**step_fields([range(3)], device))
+    for options, message in faults:
+        with forward_context(caches, batch), pytest.raises(latens.ArgumentError, match=message):
+            torch.ops.latens.attention(query, output, "a", 0.1, **options)
+    with forward_context(caches, batch, "hopper"), pytest.raises(latens.ArgumentError, match="'backend'"):
+        torch.ops.latens.attention(query, output, "a", 0.1, logits_soft_cap=30)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn], ids=str)
@@ -178,7 +240,7 @@ def test_fp8_rows_are_vllms(device, backend, dtype):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", HOPPER_KINDS)
 def test_values_out_of_range_stay_inside_the_cache(device, backend, kind):
     model = Model([kind], device, torch.bfloat16)
     (block,), (x, indices) = model.blocks, model.inputs(20)
@@ -297,6 +359,8 @@ def test_opcheck(device):
         torch.library.opcheck(
             torch.ops.latens.attention, (query, output, "a", 0.1, key.new_empty(0), *sparse)
         )
+        options = dict(alibi_slopes=torch.rand(HEADS, device=device), sliding_window=2, logits_soft_cap=30.0)
+        torch.library.opcheck(torch.ops.latens.attention, (query, output, "a", 0.1), options)
 
 
 def test_compiles_once_and_equals_eager(device, backend):
@@ -315,7 +379,7 @@ def test_compiles_once_and_equals_eager(device, backend):
 
 
 def test_inductor_keeps_the_order_and_a_lone_update(device):
-    layer = Attention("a", kv_heads=1, key_dim=64)
+    layer = Attention("a", kv_heads=1, key_dim=64, logits_soft_cap=SOFT_CAP)
     caches = {name: layer.allocate_cache(PAGES, PAGE_SIZE, torch.float32, device) for name in "ab"}
     for cache in caches.values():
         cache.pages.fill_(torch.nan)
@@ -328,7 +392,8 @@ def test_inductor_keeps_the_order_and_a_lone_update(device):
     query, key, value = torch.randn(3, 5, 1, 64, device=device)
     with forward_context(caches, Batch(**step_fields([range(5)], device))):
         assert_close(
-            step(query, key, value), reference.attend(query, key, value, reference.causal(5, 5), 1 / 8)[0]
+            step(query, key, value),
+            reference.attend(query, key, value, reference.causal(5, 5), 1 / 8, soft_cap=SOFT_CAP)[0],
         )
     torch.testing.assert_close(caches["a"].pages, caches["b"].pages, equal_nan=True)
 
@@ -339,7 +404,8 @@ def test_replays_in_a_cuda_graph(device, backend):
     torch.compiler.reset()
     model = model_for(backend, device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    steps = [[range(n, n + 1)] * 3 for n in range(3)] + [[range(3, 6), range(3, 3), range(3, 4)]]
+    steps = [[range(n, n + 1)] * 3 for n in range(WINDOW)]
+    steps += [[range(WINDOW, WINDOW + queries) for queries in (3, 0, 1)]]
     fields, inputs = step_fields(steps[0], device, padding=1), model.inputs(4)
     caches, eager_caches, graph = model.caches(), model.caches(), torch.cuda.CUDAGraph()
     with forward_context(caches, Batch(**fields, max_queries=3), backend):

@@ -5,14 +5,16 @@ import torch
 TOLERANCES = {torch.float32: dict(atol=2e-5, rtol=2e-5), torch.bfloat16: dict(atol=2e-2, rtol=2e-2)}
 
 
-def attend(query, keys, values, seen, scale, sinks=None):
+def attend(query, keys, values, seen, scale, sinks=None, soft_cap=None, bias=0):
     """Takes [queries, heads, dim], [rows, kv_heads, dim] twice, and a mask [queries, rows]. Gives the
     output, the LSE and the largest logit."""
     keys, values = (
         x.double().cpu().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values)
     )
     scores = scale * torch.einsum("qhd,khd->qhk", query.double().cpu(), keys)
-    scores = scores.masked_fill(~seen[:, None], -torch.inf)
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    scores = (scores + bias).masked_fill(~seen[:, None], -torch.inf)
     lse = scores.logsumexp(-1)
     denominator = lse if sinks is None else torch.logaddexp(lse, sinks.double().cpu())
     output = torch.einsum("qhk,khd->qhd", (scores - denominator[..., None]).exp().nan_to_num(), values)
@@ -21,6 +23,15 @@ def attend(query, keys, values, seen, scale, sinks=None):
 
 def causal(queries, rows):
     return torch.ones(queries, rows, dtype=torch.bool).tril(rows - queries)
+
+
+def distances(queries, rows):
+    """[queries, rows], for queries that are the last rows."""
+    return (torch.arange(rows - queries, rows)[:, None] - torch.arange(rows)).abs()
+
+
+def alibi(slopes, queries, rows):
+    return -slopes.double().cpu()[:, None] * distances(queries, rows)[:, None]
 
 
 def listed(indices, counts, rows):

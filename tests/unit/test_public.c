@@ -64,6 +64,14 @@ static int attend_to_ones(latens_device *device, latens_attend_args args) {
     return seeing / DIM;
 }
 
+static void vary(latens_attend_args *args, uint64_t *seed) {
+    static const int32_t windows[] = {0, 1, 2, PAGE_SIZE + 1, INT32_MAX};
+    static const float slope = 0.5f;
+    args->window = windows[below(seed, LT_COUNT(windows))];
+    args->soft_cap = (float)below(seed, 2);
+    args->alibi_slopes = below(seed, 2) ? &slope : NULL;
+}
+
 static void no_value_reaches_outside_the_arrays(void **state) {
     (void)state;
     latens_device *device;
@@ -77,7 +85,7 @@ static void no_value_reaches_outside_the_arrays(void **state) {
                              DIM,
                              true,
                              .data = filled(PAGES * PAGE_SIZE * DIM, 1)};
-    int seeing = 0, rounds = 240;
+    int seeing = 0, rounds = 600;
     uint64_t seed = 0;
     for (int round = 0; round < rounds; round++) {
         int32_t *starts = hostile(&seed, SEQUENCES + 1, 2),
@@ -88,9 +96,8 @@ static void no_value_reaches_outside_the_arrays(void **state) {
         for (int s = 0; s <= SEQUENCES; s++)
             starts[s] =
                 starts[s] >= 0 && starts[s] <= 2 ? (s ? starts[s - 1] % 8 + starts[s] : 0) : starts[s];
-        latens_batch batch = {
-            sizeof batch, SEQUENCES, below(&seed, 3), below(&seed, 3) ? starts : NULL, lengths,
-            tables,       WIDTH};
+        latens_batch batch = {sizeof batch, SEQUENCES, below(&seed, 3), below(&seed, 3) ? starts : NULL,
+                              lengths,      tables,    WIDTH,           .non_causal = !below(&seed, 4)};
         latens_attend_args args = {sizeof args,
                                    &cache,
                                    round % 3 ? &batch : NULL,
@@ -101,11 +108,51 @@ static void no_value_reaches_outside_the_arrays(void **state) {
                                    .backend = round % 2 ? "cpu" : "reference"};
         if (round % 3 < 2)
             args.indices = indices, args.index_counts = counts, args.top_k = TOP_K;
+        else
+            vary(&args, &seed);
         update_with_ones(device, &cache, &seed);
         seeing += attend_to_ones(device, args);
         free(starts), free(lengths), free(tables), free(counts), free(indices);
     }
     assert_in_range(seeing, rounds, rounds * (TOKENS - 1));
+    free(cache.data);
+    latens_device_destroy(device);
+}
+
+static void options_are_checked_unless_the_struct_is_older(void **state) {
+    (void)state;
+    latens_device *device;
+    assert_int_equal(latens_device_create_cpu(1, &device, NULL), LATENS_OK);
+    const int32_t length = TOKENS, table[WIDTH] = {0, 1};
+    latens_kv_cache cache = {sizeof cache,
+                             LATENS_ROWS_FLOAT32,
+                             PAGES,
+                             PAGE_SIZE,
+                             1,
+                             DIM,
+                             DIM,
+                             true,
+                             .data = filled(PAGES * PAGE_SIZE * DIM, 1)};
+    latens_batch batch = {sizeof batch, 1, .lengths = &length, table, WIDTH};
+    const struct {
+        latens_attend_args args;
+        const char *param;
+    } wrong[] = {{{.window = -1}, "window"},
+                 {{.soft_cap = -30}, "soft_cap"},
+                 {{.soft_cap = NAN}, "soft_cap"},
+                 {{.soft_cap = INFINITY}, "soft_cap"},
+                 {{.alibi_slopes = (void *)((char *)cache.data + 1)}, "alibi_slopes"}};
+    for (size_t i = 0; i < LT_COUNT(wrong); i++) {
+        latens_attend_args args = {sizeof args,    &cache, &batch,     TOKENS,    1,
+                                   LATENS_FLOAT32, 1,      cache.data, cache.data};
+        size_t older = offsetof(latens_attend_args, window), bytes;
+        memcpy((char *)&args + older, (const char *)&wrong[i].args + older, sizeof args - older);
+        latens_error error;
+        assert_int_equal(latens_attend_check(device, &args, &bytes, NULL, &error), LATENS_INVALID);
+        assert_string_equal(error.param, wrong[i].param);
+        args.size = older;
+        assert_int_equal(attend_to_ones(device, args), TOKENS);
+    }
     free(cache.data);
     latens_device_destroy(device);
 }
@@ -217,6 +264,7 @@ static void leases_read_only_their_own_prefixes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_value_reaches_outside_the_arrays),
+        cmocka_unit_test(options_are_checked_unless_the_struct_is_older),
         cmocka_unit_test(structs_of_other_releases),
         cmocka_unit_test(leases_read_only_their_own_prefixes),
     };

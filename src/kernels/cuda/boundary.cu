@@ -11,7 +11,7 @@ static __global__ void __launch_bounds__(THREADS) screen_batch(const lt_screen_b
     if (threadIdx.x == 0)
         rows = INT32_MAX;
     bool sound = __syncthreads_and(lt_starts_are_sound(&args, threadIdx.x, THREADS));
-    atomicMin(&rows, lt_rows_in_pages(&args, blockIdx.x, threadIdx.x, THREADS));
+    atomicMin(&rows, lt_rows_in_pages(&args, sound, blockIdx.x, threadIdx.x, THREADS));
     __syncthreads();
     lt_write_screened(&args, sound, blockIdx.x, rows, threadIdx.x, THREADS);
 }

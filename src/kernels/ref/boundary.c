@@ -5,7 +5,7 @@ static void screen_batch(lt_device *device, const lt_screen_batch_args *args) {
     (void)device;
     bool sound = lt_starts_are_sound(args, 0, 1);
     for (int s = 0; s < args->sequences; s++)
-        lt_write_screened(args, sound, s, lt_rows_in_pages(args, s, 0, 1), 0, 1);
+        lt_write_screened(args, sound, s, lt_rows_in_pages(args, sound, s, 0, 1), 0, 1);
 }
 
 static void screen_lists(lt_device *device, const lt_screen_lists_args *args) {
