@@ -3,10 +3,12 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 from parity import AS_IDS, drafting
 from serving import Server
+from test_kimi_k3_chat import write_tokenizer
 
 VLLM_OPTIONS = """--tensor-parallel-size 8 --decode-context-parallel-size 8 --kv-cache-dtype fp8
 --enable-prefix-caching --enforce-eager --max-num-seqs 20 --max-model-len 1048576
@@ -42,16 +44,21 @@ def test_the_tensors_have_the_published_names(oracle):
 
 
 @pytest.mark.device
-def test_a_long_prompt_is_hit_under_all_of_vllms_options(build_dir, oracle, device):
+def test_a_long_prompt_is_hit_under_all_of_vllms_options(build_dir, oracle, device, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(oracle / "kimi_k3" / name, tmp_path)
+    write_tokenizer(tmp_path)
     flags = [*VLLM_OPTIONS.split(), "--device", device]
     flags += drafting("dspark", 2, model=str(oracle / "kimi_k3-dspark"), **DRAFTER_OPTIONS)
     prompt = random.Random(0).choices(range(5, 512), k=14000)
-    with Server(build_dir, oracle / "kimi_k3", *flags) as server:
+    with Server(build_dir, tmp_path, *flags) as server:
         fields = dict(max_tokens=6, temperature=1, seed=1, logprobs=1, ignore_eos=True) | AS_IDS
         replies = [server.complete(prompt, **fields) for _ in range(3)]
         assert server.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-        chat = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=4)
+        chat = server.post(
+            "/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=8, seed=1
+        )
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 13999, 13999]
     first, *resent = (max(r["choices"][0]["logprobs"]["top_logprobs"][0].values()) for r in replies)
     assert resent == 2 * [pytest.approx(first, abs=0.05)]
-    assert chat["usage"]["completion_tokens"] > 0
+    assert chat["choices"][0]["message"]["reasoning"]  # the chat format leaves the model thinking

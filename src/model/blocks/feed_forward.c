@@ -79,8 +79,8 @@ static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, 
                                  .input = x[HIDDEN],
                                  .shared = b->shared,
                                  .output = forward->residual,
-                                 .may_round = forward->may_round};
-    args.situ = b->situ;
+                                 .may_round = forward->may_round,
+                                 .situ = b->situ};
     if (b->experts) {
         int32_t *ids = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
         float *shares = lt_scratch_take(&exec, choices_bytes(tokens, b->router.chosen));
@@ -204,7 +204,8 @@ static void load_routed(const lt_builder *builder, lt_mlp *experts) {
     builder->model->sparse_bytes += builder->loader->bytes - before;
 }
 
-/* The published checkpoint leaves both projections unpacked, although its config does not exempt them. */
+/* The published checkpoint leaves both projections unpacked, although its config does not exempt them.
+ * Their buffers come on top of the scratch that the block needs already. */
 static void load_space(const lt_builder *builder, feed_forward_block *b) {
     const lt_model_spec *spec = builder->spec;
     const lt_model_settings *settings = &builder->model->settings;
@@ -262,19 +263,17 @@ void lt_add_feed_forward(const lt_builder *builder) {
     b->base.widths[HIDDEN] = spec->hidden;
     b->situ = spec->situ;
     b->norm = lt_load_norm(builder->loader, spec->hidden, spec->epsilon, "post_attention_layernorm");
-    if (!spec->routed[builder->layer]) {
+    if (spec->routed[builder->layer])
+        load_experts(builder, b);
+    else
         b->shared = load_mlp(builder, spec->dense_width, "mlp", "");
-        lt_block_needs(&b->base,
-                       lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows, 0, 0, 0));
+    int shared = b->shared.gate.rows;
+    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, spec->hidden, shared, 0, 0, 0));
+    if (!b->experts)
         return;
-    }
-    load_experts(builder, b);
     lt_block_needs(&b->base, lt_route_scratch(target, tokens, spec->hidden, spec->experts.count));
-    int inner = own_expert_width(builder).count;
-    lt_block_needs(&b->base,
-                   lt_feed_forward_scratch(target, tokens, spec->hidden, b->shared.gate.rows, 0, 0, 0));
-    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, expert_input_width(spec),
-                                                     b->shared.gate.rows, inner, b->own.count, chosen));
+    lt_block_needs(&b->base, lt_feed_forward_scratch(target, tokens, expert_input_width(spec), shared,
+                                                     own_expert_width(builder).count, b->own.count, chosen));
     if (spec->experts.latent)
         load_space(builder, b);
     b->base.scratch_bytes += 2 * choices_bytes(tokens, chosen);
