@@ -1,14 +1,12 @@
 """Options and fixtures shared by the Python tests."""
 
-import fcntl
-import hashlib
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import toy_model
+from oracle_cache import Oracle
 from oracle_models import MODELS
 from serving import Server
 
@@ -73,17 +71,7 @@ def device(request, build_dir, toy_checkpoint):
 
 @pytest.fixture(scope="session")
 def oracle(build_dir):
-    """The folder of the oracle's checkpoints, kept for as long as their recipe stays the same."""
-    script = Path(__file__).with_name("oracle.py")
-    recipe = hashlib.sha256(script.read_bytes() + script.with_name("oracle_models.py").read_bytes())
-    folder = Path(os.environ.get("LATENS_TEST_CACHE", build_dir / "oracle")) / recipe.hexdigest()[:12]
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "complete").exists():
-            subprocess.run([sys.executable, script, folder], check=True)
-            (folder / "complete").touch()
-    return folder
+    return Oracle(os.environ.get("LATENS_TEST_CACHE", build_dir / "oracle"))
 
 
 @pytest.fixture(scope="session")

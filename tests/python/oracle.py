@@ -1,17 +1,14 @@
 """Tiny random checkpoints, spelled as their publishers spell real ones, and what transformers makes of them.
 
-    oracle.py FOLDER [NAME...]
+    oracle.py FOLDER NAME...
 
 FOLDER/NAME gets the checkpoint and expected.json: greedy tokens and top log-probabilities, computed in fp32
-from the files as reloaded. Whichever of the two is there already is kept, as both follow from a seed.
-A model's DSpark drafter, if it has one, goes to FOLDER/NAME-dspark.
+from the files as reloaded. Both follow from a seed. A DSpark drafter, TARGET-dspark, comes after its target.
 """
 
 import copy
 import json
 import math
-import multiprocessing
-import os
 import random
 import re
 import sys
@@ -236,7 +233,7 @@ def write_checkpoint(spec, out):
         weights = {LANGUAGE_MODEL + name: tensor for name, tensor in weights.items()}
         weights |= {name: torch.zeros(4, 4) for name in FOR_IMAGES}
         architecture = f"{spec['wrapper'].title().replace('_', '')}ForConditionalGeneration"
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
     if spec["shards"] > 1:
         save_shards(weights, out, spec["shards"])
@@ -244,7 +241,6 @@ def write_checkpoint(spec, out):
     (out / "config.json").write_text(
         json.dumps({"architectures": [architecture]} | published_config(spec), indent=2)
     )
-    (out / "complete").touch()
 
 
 def load(config, weights):
@@ -414,7 +410,7 @@ def write_dspark(spec, folder, out):
     """expected.json has two of the target's cases, with the guesses after each of the first output tokens."""
     target, drafter = SPECS[spec["target"]], Drafter(spec["config"])
     weights = {n: t for n, t in effective_weights(folder).items() if not n.startswith(mtp_prefix(target))}
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     save_file(dspark_weights(spec, drafter, weights), out / "model.safetensors", metadata={"format": "pt"})
     (out / "config.json").write_text(json.dumps(spec["config"], indent=2))
     drafter.weights = target_tables(weights) | effective_weights(out)
@@ -429,25 +425,21 @@ def write_dspark(spec, folder, out):
         )
         case["guesses"] = [list(map(likeliest, run)) for run in runs]
     (out / "expected.json").write_text(json.dumps(cases))
-    (out / "complete").touch()
 
 
-def write(folder, name):
-    torch.set_grad_enabled(False)
+@torch.no_grad()
+def write(out, target=None):
+    """Writes the model that `out` is named after. A drafter needs the folder of its target."""
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if not (folder / name / "complete").exists():
-        write_checkpoint(SPECS[name], folder / name)
-    if not (folder / name / "expected.json").exists():
-        write_expected(SPECS[name], folder / name)
-    if f"{name}-dspark" in DSPARKS and not (folder / f"{name}-dspark" / "complete").exists():
-        write_dspark(DSPARKS[f"{name}-dspark"], folder / name, folder / f"{name}-dspark")
+    if target:
+        write_dspark(DSPARKS[out.name], target, out)
+    else:
+        write_checkpoint(SPECS[out.name], out)
+        write_expected(SPECS[out.name], out)
 
 
 if __name__ == "__main__":
-    slowest_first = sorted(
-        sys.argv[2:] or SPECS, key=lambda name: -SPECS[name]["config"]["num_attention_heads"]
-    )
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
-        pool.starmap(write, [(Path(sys.argv[1]), name) for name in slowest_first], chunksize=1)
+    for name in sys.argv[2:]:
+        write(Path(sys.argv[1], name), name in DSPARKS and Path(sys.argv[1], DSPARKS[name]["target"]))

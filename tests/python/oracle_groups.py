@@ -1,13 +1,9 @@
 """Grouped weights for the oracle: packed and unpacked by the compressed-tensors package, and rounded as
-docs/quantization.md says that --quantization does."""
+docs/quantization.md says that --quantization does. Only packed models need that package."""
 
 import re
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
-from compressed_tensors.quantization.utils import calculate_qparams
-from compressed_tensors.utils.match import is_match
 
 # Kimi K3's config does not exempt the last two, but its checkpoint does.
 NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_|_res_proj|routed_expert_"
@@ -17,6 +13,10 @@ NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj"
 
 def packed_modules(names, quantization_config):
     """Each module that the config packs, with its scheme and its compressor."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import is_match
+
     config, linear = QuantizationConfig.model_validate(quantization_config), torch.nn.Linear(1, 1)
     for module in names:
         for scheme in config.config_groups.values():
@@ -27,6 +27,8 @@ def packed_modules(names, quantization_config):
 
 def pack(weights, quantization_config):
     """Replaces the matrices that the config targets by their packed tensors."""
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     linear = [n for n, t in weights.items() if t.ndim == 2 and not re.search(NOT_LINEAR, n)]
     modules = [name.removesuffix(".weight") for name in linear]
     for module, scheme, compressor in packed_modules(modules, quantization_config):

@@ -1,0 +1,39 @@
+"""The oracle's checkpoints, each written when a test first asks for it."""
+
+import fcntl
+import hashlib
+from pathlib import Path
+
+from oracle_models import DRAFTS, DSPARKS, GROUPED, MODELS, PREDICTING, STEPS, TOP, VOCAB, published_config
+
+SOURCES = ["oracle.py", "oracle_dspark.py", "oracle_groups.py", "kimi_k3_reference.py"]
+CODE = hashlib.sha256(b"".join(Path(__file__).with_name(name).read_bytes() for name in SOURCES)).hexdigest()
+
+
+def recipe(name):
+    """All that a checkpoint and its expected answers follow from."""
+    if name in DSPARKS:
+        return DSPARKS[name], recipe(DSPARKS[name]["target"])
+    spec = (MODELS | PREDICTING | GROUPED)[name]
+    return CODE, spec, published_config(spec), name in GROUPED, name in PREDICTING, DRAFTS, STEPS, TOP, VOCAB
+
+
+class Oracle:
+    """`oracle / NAME` is a checkpoint's folder, ROOT/KEY/NAME. Processes may share the root."""
+
+    def __init__(self, root):
+        self.root = Path(root)
+
+    def __truediv__(self, name):
+        home = self.root / hashlib.sha256(repr((name, recipe(name))).encode()).hexdigest()[:12]
+        if not (home / "done").exists():
+            import oracle  # which imports torch and transformers
+
+            target = self / DSPARKS[name]["target"] if name in DSPARKS else None
+            home.mkdir(parents=True, exist_ok=True)
+            with (home / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not (home / "done").exists():
+                    oracle.write(home / name, target)
+                    (home / "done").touch()
+        return home / name
