@@ -243,6 +243,22 @@ def write_checkpoint(spec, out):
     )
 
 
+class GrowingLinear(torch.nn.Module):
+    """transformers expands all of a context's latents in every step. This skips those of the last call."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.linear, self.inputs, self.outputs = linear, torch.empty(0), None
+
+    def forward(self, x):
+        if torch.equal(x[..., :-1, :], self.inputs):
+            self.outputs = torch.cat([self.outputs, self.linear(x[..., -1:, :])], -2)
+        else:
+            self.outputs = self.linear(x)
+        self.inputs = x
+        return self.outputs
+
+
 def load(config, weights):
     if is_k3(config):
         return KimiK3(config, weights)
@@ -258,6 +274,9 @@ def load(config, weights):
             output_loading_info=True,
         )
     assert not any(info.values()), info
+    for layer in model.model.layers:
+        if hasattr(layer.self_attn, "kv_b_proj"):
+            layer.self_attn.kv_b_proj = GrowingLinear(layer.self_attn.kv_b_proj)
     return model.eval()
 
 
@@ -274,10 +293,11 @@ def continue_clearly(model, prompt):
         result = model(torch.tensor([tokens]), past_key_values=cache, use_cache=True, logits_to_keep=1)
         steps.append(likeliest(result.logits[0, -1]))
         values, ids = steps[-1]["top_logprobs"], steps[-1]["top_ids"]
-        if values[0] - values[1] < MIN_MARGIN or ids[0] < len(SPECIALS):
+        repeats = len(steps) - len({step["top_ids"][0] for step in steps})
+        if values[0] - values[1] < MIN_MARGIN or ids[0] < len(SPECIALS) or repeats > count // 2:
             return None
         tokens, cache = ids[:1], result.past_key_values
-    return steps if len({step["top_ids"][0] for step in steps}) >= count // 2 else None
+    return steps
 
 
 def draw_case(model, draw):
