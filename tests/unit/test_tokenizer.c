@@ -95,7 +95,8 @@ static bool exercise(const char *folder) {
     latens_tokenizer *tokenizer;
     if (latens_tokenizer_load(folder, &tokenizer, NULL) != LATENS_OK)
         return false;
-    lt_encode_options options = {LATENS_ADD_SPECIAL_TOKENS, &(lt_span){7, 15}, 1, 7};
+    lt_encode_options options = {
+        .flags = LATENS_ADD_SPECIAL_TOKENS, .plain = &(lt_span){7, 15}, .plain_count = 1, .mark = 7};
     lt_encoding encoding;
     assert_int_equal(lt_tokenizer_encode(tokenizer, sample, sizeof sample - 1, &options, &encoding, NULL),
                      LATENS_OK);
