@@ -63,8 +63,10 @@ static latens_status encode(session *state, const json_object *request) {
         return LT_FAIL_MEMORY(&state->error);
     for (size_t i = 0; i < plain_count; i++)
         plain[i] = (lt_span){(size_t)item(bounds, 2 * i), (size_t)item(bounds, 2 * i + 1)};
-    lt_encode_options options = {flag(request, "add_special", LATENS_ADD_SPECIAL_TOKENS), plain, plain_count,
-                                 (size_t)json_object_get_int(lt_json_get(request, "mark"))};
+    lt_encode_options options = {.flags = flag(request, "add_special", LATENS_ADD_SPECIAL_TOKENS),
+                                 .plain = plain,
+                                 .plain_count = plain_count,
+                                 .mark = (size_t)json_object_get_int(lt_json_get(request, "mark"))};
     lt_encoding encoding;
     double start = cpu_seconds();
     LT_TRY(lt_tokenizer_encode(state->tokenizer, text, length, &options, &encoding, &state->error));
