@@ -62,6 +62,10 @@ typedef struct latens_plan {
     int32_t attended_tokens;        /* the most that a sparse model attends to; 0 for a dense one */
     uint64_t attended_bytes;        /* the part of `token_bytes` that it reads for those alone */
     uint64_t model_weight_bytes; /* of the whole model, without a drafter; the other bytes are one rank's */
+    /* A token's rows in the layers with a sliding window, and that window. `token_bytes` and `cache_tokens`
+     * leave those layers out. Both are 0 for a model without. */
+    uint64_t window_bytes;
+    int32_t window_tokens;
 } latens_plan;
 
 /* Plans from the model's config alone. `model` is a folder or a Hub repository name. With `device_bytes` 0

@@ -4,7 +4,8 @@
  *
  * A lease has a page for every position that it has computed or is about to. Its *published* positions are in
  * the tree, and their whole pages are the tree's own. It writes only to pages that it was given fresh, and
- * only past what is published. */
+ * only past what is published. The same goes for its panes, but it has none behind its published window, and
+ * gets the others a step at a time. */
 #ifndef LT_CACHE_CACHE_H
 #define LT_CACHE_CACHE_H
 
@@ -24,7 +25,15 @@ latens_status lt_cache_init(lt_cache *cache, const lt_geometry *geometry, int32_
 void lt_cache_free(lt_cache *cache);
 
 static inline bool lt_cache_has_states(const lt_cache *cache) {
-    return cache->memory.pages_per_state > 0;
+    return cache->memory.slots.size > 0;
+}
+
+static inline bool lt_cache_has_window(const lt_cache *cache) {
+    return cache->tree.window.tokens > 0;
+}
+
+static inline bool lt_cache_has_checkpoints(const lt_cache *cache) {
+    return lt_cache_has_states(cache) || lt_cache_has_window(cache);
 }
 
 /* The pages that are unheld or that eviction could free. */
@@ -50,7 +59,8 @@ typedef struct lt_state {
     int32_t position; /* -1 until a step is to write it */
 } lt_state;
 
-/* A checkpoint that a lease means to publish. It gets its slot when its position is scheduled. */
+/* A checkpoint that a lease means to publish. With states, it gets its slot when its position is scheduled.
+ */
 typedef struct lt_mark {
     lt_state state;
     lt_checkpoint_kind kind;
@@ -66,6 +76,8 @@ typedef struct lt_lease {
     int32_t pages_sent; /* the runner's table agrees with `pages` up to here */
     /* After a hit that ends within a page: that page, to be copied before the first step. Otherwise -1. */
     int32_t copy_source;
+    lt_stretch stretch;
+    int32_t panes_sent, source_pane; /* as for pages */
     /* Each step reads `state` and writes `spare`, and the two then trade places. */
     lt_state state, spare;
     LT_VEC(lt_mark) marks; /* by position */
@@ -92,6 +104,13 @@ latens_status lt_lease_skip_to(lt_cache *cache, lt_lease *lease, int32_t positio
  * False if the cache has no room. */
 bool lt_lease_reserve(lt_cache *cache, lt_lease *lease, int32_t length);
 
+/* How many of `length` positions the lease has panes for, once it has taken those that leave `spare` pages
+ * available. */
+int32_t lt_lease_reserve_panes(lt_cache *cache, lt_lease *lease, int32_t length, int32_t spare);
+
+/* Lets go of the panes that it does not take to go on from `position`. */
+void lt_lease_slide(lt_cache *cache, lt_lease *lease, int32_t position);
+
 /* Gets pages for `length` positions and, with states, the first `count` trial slots. False if the cache has
  * no room. lt_lease_reserve takes the slots back when it has none. */
 bool lt_lease_reserve_trials(lt_cache *cache, lt_lease *lease, int32_t length, int count);
@@ -99,7 +118,7 @@ bool lt_lease_reserve_trials(lt_cache *cache, lt_lease *lease, int32_t length, i
 /* The trial slot has the state one token past the lease's, and becomes it. Does nothing without states. */
 void lt_lease_accept_trial(const lt_cache *cache, lt_lease *lease, int index);
 
-/* Asks for a checkpoint at a position that is not scheduled yet. Does nothing without states. */
+/* Asks for a checkpoint at a position that is not scheduled yet, if the cache has any. */
 latens_status lt_lease_mark(const lt_cache *cache, lt_lease *lease, int32_t position, lt_checkpoint_kind kind,
                             latens_error *error);
 

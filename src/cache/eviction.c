@@ -16,9 +16,10 @@ static int64_t history_tokens(const lt_tree *tree) {
     return LT_MIN(capacity * HISTORY_FACTOR, capacity + MAX_GHOST_TOKENS);
 }
 
-/* The memory of one state, in tokens' rows. */
-static double state_tokens(const lt_tree *tree) {
-    return (double)tree->memory->pages_per_state * tree->page_tokens;
+/* The memory of one checkpoint, in tokens' rows. */
+static double checkpoint_tokens(const lt_tree *tree) {
+    double panes = tree->window.tokens ? lt_window_end(tree->window, tree->window.tokens) : 0;
+    return (tree->memory->slots.size + panes * tree->memory->panes.size) * tree->page_tokens;
 }
 
 /* Measuring. */
@@ -63,12 +64,12 @@ void lt_eviction_keep_checkpoint(lt_eviction *eviction, lt_node *node, lt_checkp
     lt_checkpoint *checkpoint = &node->checkpoint;
     checkpoint->kind = LT_MAX(checkpoint->kind, kind);
     count_use(eviction, &checkpoint->usage);
-    tally_use(eviction, &eviction->checkpoints[checkpoint->kind], state_tokens(eviction->tree));
+    tally_use(eviction, &eviction->checkpoints[checkpoint->kind], checkpoint_tokens(eviction->tree));
     lt_eviction_update(eviction, node);
 }
 
 void lt_eviction_use_checkpoint(lt_eviction *eviction, lt_node *node) {
-    eviction->checkpoints[node->checkpoint.kind].reused += state_tokens(eviction->tree);
+    eviction->checkpoints[node->checkpoint.kind].reused += checkpoint_tokens(eviction->tree);
     /* Its writer and the next turn make two uses. A third shows that several sequences go on from here. */
     bool forks = node->checkpoint.usage.count >= 2;
     lt_eviction_keep_checkpoint(eviction, node, forks ? LT_CHECKPOINT_FORK : LT_CHECKPOINT_TURN);
@@ -90,19 +91,27 @@ static bool can_lose_rows(const lt_node *node) {
     return lt_node_is_leaf(node) && !node->pins;
 }
 
+bool lt_eviction_can_take_from(const lt_node *node) {
+    return can_lose_rows(node) || lt_node_has_checkpoint(node) || node->stretch.panes.count;
+}
+
 static double worth(const lt_eviction *eviction, const lt_node *node) {
     const lt_tree *tree = eviction->tree;
     const lt_checkpoint *checkpoint = &node->checkpoint;
+    if (lt_node_surplus(tree, node))
+        return (double)node->usage.last - 0x1p52;
     /* Without this node, or its checkpoint, a hit falls back to the resume point before it. */
     double saved = node->end - lt_tree_resume_point(tree, node->parent, node->start);
     if (can_lose_rows(node)) {
         bool resumable = lt_tree_resume_point(tree, node, node->end) == node->end;
-        return resumable ? rank_rows(eviction, node, saved / (saved + state_tokens(tree))) : -INFINITY;
+        return resumable ? rank_rows(eviction, node, saved / (saved + checkpoint_tokens(tree))) : -INFINITY;
     }
+    if (node->pins && !lt_node_has_checkpoint(node)) /* its request has those panes too, as a rule */
+        return INFINITY;
     if (checkpoint->kind == LT_CHECKPOINT_SUPERSEDED)
         return -INFINITY;
     return rank(eviction, checkpoint->usage, eviction->checkpoints[checkpoint->kind],
-                saved / state_tokens(tree));
+                saved / checkpoint_tokens(tree));
 }
 
 void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
@@ -110,7 +119,7 @@ void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
     if (!node->parent) {
         if (!node->children.count && !node->pins)
             lt_tree_remove(eviction->tree, node);
-    } else if (can_lose_rows(node) || node->checkpoint.slot >= 0) {
+    } else if (lt_eviction_can_take_from(node)) {
         lt_heap_insert(&eviction->residents, &node->link, worth(eviction, node));
     } else if (!node->resident && !node->children.count) {
         lt_heap_insert(&eviction->ghosts, &node->link, rank_rows(eviction, node, 1));
@@ -142,6 +151,14 @@ static void evict_rows(lt_eviction *eviction, lt_node *leaf, int32_t pages) {
     lt_tree_merge_down(tree, leaf);
 }
 
+static void evict_surplus(lt_eviction *eviction, lt_node *node, int32_t pages) {
+    lt_tree *tree = eviction->tree;
+    int32_t panes =
+        LT_MIN(lt_node_surplus(tree, node), (int32_t)lt_ceil_div(pages, tree->memory->panes.size));
+    lt_stretch_trim(&node->stretch, node->stretch.first + panes, tree->memory, LT_HELD_BY_TREE);
+    lt_eviction_update(eviction, node);
+}
+
 bool lt_eviction_make_room(lt_eviction *eviction, int32_t pages) {
     const lt_pages *memory = eviction->tree->memory;
     if (pages > memory->pages.count - lt_pages_in_use(memory))
@@ -150,6 +167,8 @@ bool lt_eviction_make_room(lt_eviction *eviction, int32_t pages) {
         lt_node *node = (lt_node *)eviction->residents.least;
         if (worth(eviction, node) > node->link.key) { /* as when the checkpoint before it has gone */
             lt_eviction_update(eviction, node);
+        } else if (lt_node_surplus(eviction->tree, node)) {
+            evict_surplus(eviction, node, pages - lt_pages_unheld(memory));
         } else if (can_lose_rows(node)) {
             evict_rows(eviction, node, pages - lt_pages_unheld(memory));
             forget_ghosts(eviction);

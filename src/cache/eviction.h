@@ -11,7 +11,10 @@
  *
  * T and the odds are measured as requests come. Rows have odds for each number of uses so far, which the
  * tree's ghosts remember after eviction; checkpoints have odds for each kind. Where the number of uses
- * predicts nothing, the odds come out equal and this is LRU. */
+ * predicts nothing, the odds come out equal and this is LRU.
+ *
+ * Surplus panes serve only a request that parts where none has before. They go first, the oldest node's
+ * foremost. */
 #ifndef LT_CACHE_EVICTION_H
 #define LT_CACHE_EVICTION_H
 
@@ -26,7 +29,7 @@ enum { LT_USE_CLASSES = 16 };
 
 typedef struct lt_eviction {
     lt_tree *tree;
-    lt_heap residents; /* leaves that are not pinned, and other nodes for their checkpoints */
+    lt_heap residents; /* leaves that are not pinned, and other nodes for their checkpoints and panes */
     lt_heap ghosts;    /* those without children */
 
     int64_t clock;      /* counts admitted requests */
@@ -42,6 +45,9 @@ void lt_eviction_grow_rows(lt_eviction *eviction, int32_t tokens);
 /* A request has written the node's checkpoint, or has resumed from it. Both update the node. */
 void lt_eviction_keep_checkpoint(lt_eviction *eviction, lt_node *node, lt_checkpoint_kind kind);
 void lt_eviction_use_checkpoint(lt_eviction *eviction, lt_node *node);
+
+/* Whether the node belongs among the `residents`. */
+bool lt_eviction_can_take_from(const lt_node *node);
 
 /* Files the node under its present worth. Call it after any change to a node; it frees a root that nothing
  * needs any more. */

@@ -36,31 +36,66 @@ static int64_t entry_bytes(const lt_cache_entry *entry) {
     return lt_row_bytes(entry->format, entry->dtype, entry->elements);
 }
 
-/* The room that the entries before `end`, of the stage and kind of `like`, take in a page or in a state. With
- * a page size of 0, that of one token's rows. */
-static int64_t bytes_before(const lt_registry *registry, size_t end, const lt_cache_entry *like,
-                            int page_size) {
-    int64_t bytes = 0;
-    for (const lt_cache_entry *entry = registry->entries.items; entry < registry->entries.items + end;
-         entry++) {
-        if (entry->kind != like->kind || entry->stage != like->stage)
-            continue;
-        bytes += entry->kind == LT_CACHE_STATE ? lt_round_up(entry_bytes(entry), LT_STATE_GRAIN)
-                 : page_size                   ? lt_round_up(entry_bytes(entry) * page_size, ROW_ALIGNMENT)
-                                               : entry_bytes(entry);
-    }
-    return bytes;
+/* In a page or in a state. With a page size of 0, one token's. */
+static int64_t room_of(const lt_cache_entry *entry, int page_size) {
+    return entry->kind == LT_CACHE_STATE ? lt_round_up(entry_bytes(entry), LT_STATE_GRAIN)
+           : page_size                   ? lt_round_up(entry_bytes(entry) * page_size, ROW_ALIGNMENT)
+                                         : entry_bytes(entry);
 }
 
-static int64_t most_in_a_stage(const lt_registry *registry, lt_cache_kind kind, int page_size) {
+static bool lie_together(const lt_cache_entry *a, const lt_cache_entry *b) {
+    return a->kind == b->kind && a->stage == b->stage && !a->window == !b->window;
+}
+
+static int64_t most_in_a_stage(const lt_registry *registry, lt_cache_entry like, int page_size) {
+    const lt_cache_entry *entries = registry->entries.items;
     size_t count = registry->entries.count;
     int64_t most = 0;
-    for (int stage = 0; count && stage <= registry->entries.items[count - 1].stage; stage++) {
-        int64_t bytes =
-            bytes_before(registry, count, &(lt_cache_entry){.kind = kind, .stage = stage}, page_size);
+    for (like.stage = 0; count && like.stage <= entries[count - 1].stage; like.stage++) {
+        int64_t bytes = 0;
+        for (size_t i = 0; i < count; i++)
+            bytes += lie_together(&entries[i], &like) ? room_of(&entries[i], page_size) : 0;
         most = LT_MAX(most, bytes);
     }
     return most;
+}
+
+lt_place lt_registry_place(const lt_registry *registry, const lt_geometry *geometry, int index) {
+    const lt_cache_entry *own = &registry->entries.items[index];
+    lt_place place = {own->window > 0};
+    for (const lt_cache_entry *entry = registry->entries.items;; entry++) {
+        int64_t room =
+            lie_together(entry, own) ? room_of(entry, lt_group_page_size(geometry, place.group)) : 0;
+        if (own->window && place.offset + room > geometry->page_bytes)
+            place = (lt_place){place.group + 1};
+        if (entry == own)
+            return place;
+        place.offset += room;
+    }
+}
+
+/* Windowed entries that would leave most of a page empty get more tokens in it. */
+static void lay_out_panes(const lt_registry *registry, lt_geometry *geometry) {
+    static const lt_cache_entry windowed = {.kind = LT_CACHE_ROWS, .window = 1};
+    const lt_cache_entry *entries = registry->entries.items;
+    int window = 0, size = geometry->page_size;
+    for (size_t i = 0; i < registry->entries.count; i++) {
+        window = LT_MAX(window, entries[i].window);
+        if (entries[i].window)
+            geometry->page_bytes = LT_MAX(geometry->page_bytes, room_of(&entries[i], size));
+    }
+    if (!window)
+        return;
+    while (size * geometry->row_ranks <= window / 2 &&
+           most_in_a_stage(registry, windowed, 2 * size) <= geometry->page_bytes)
+        size *= 2;
+    geometry->window = (lt_window){window, size * geometry->row_ranks};
+    geometry->window_token_bytes = most_in_a_stage(registry, windowed, 0);
+    geometry->pane_size = size;
+    for (size_t i = 0; i < registry->entries.count; i++) {
+        int group = lt_registry_place(registry, geometry, (int)i).group;
+        geometry->pages_per_pane = LT_MAX(geometry->pages_per_pane, group);
+    }
 }
 
 static latens_status check_splits(const lt_registry *registry, int row_ranks, latens_error *error) {
@@ -84,37 +119,36 @@ latens_status lt_geometry_make(const lt_registry *registry, int page_size, int r
                              "a page cannot cover %d tokens on each of %d ranks; lower --block-size",
                              page_size, row_ranks);
     LT_TRY(check_splits(registry, row_ranks, error));
+    static const lt_cache_entry rows = {.kind = LT_CACHE_ROWS}, states = {.kind = LT_CACHE_STATE};
     *geometry = (lt_geometry){.page_size = page_size,
                               .row_ranks = row_ranks,
                               .page_tokens = page_size * row_ranks,
-                              .page_bytes = most_in_a_stage(registry, LT_CACHE_ROWS, page_size),
-                              .token_bytes = most_in_a_stage(registry, LT_CACHE_ROWS, 0),
-                              .state_bytes = most_in_a_stage(registry, LT_CACHE_STATE, 0)};
+                              .page_bytes = most_in_a_stage(registry, rows, page_size),
+                              .token_bytes = most_in_a_stage(registry, rows, 0),
+                              .state_bytes = most_in_a_stage(registry, states, 0)};
+    if (geometry->state_bytes)
+        geometry->page_bytes = LT_MAX(geometry->page_bytes, LT_STATE_GRAIN);
+    lay_out_panes(registry, geometry);
     if (!geometry->state_bytes)
         return geometry->page_bytes ? LATENS_OK : LT_FAIL(error, LATENS_INVALID, "the model has no cache");
     if (geometry->state_bytes > UINT32_MAX)
         return LT_FAIL(error, LATENS_UNSUPPORTED,
                        "a recurrent state of %" PRId64 " bytes is over the 4 GiB limit",
                        geometry->state_bytes);
-    geometry->page_bytes = LT_MAX(geometry->page_bytes, LT_STATE_GRAIN);
     geometry->page_payload =
         (uint32_t)LT_MIN(geometry->page_bytes / LT_STATE_GRAIN * LT_STATE_GRAIN, geometry->state_bytes);
     geometry->pages_per_state = (int)lt_ceil_div(geometry->state_bytes, geometry->page_payload);
     return LATENS_OK;
 }
 
-int64_t lt_registry_offset(const lt_registry *registry, const lt_geometry *geometry, int index) {
-    return bytes_before(registry, (size_t)index, &registry->entries.items[index], geometry->page_size);
-}
-
 lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,
                                void *pages, int page_count) {
     const lt_cache_entry *entry = &registry->entries.items[index];
-    int64_t offset = lt_registry_offset(registry, geometry, index);
-    return (lt_paged_rows){.data = (char *)pages + offset,
+    lt_place place = lt_registry_place(registry, geometry, index);
+    return (lt_paged_rows){.data = (char *)pages + place.offset,
                            .dtype = entry->dtype,
                            .width = (int)entry->elements,
-                           .page_size = geometry->page_size,
+                           .page_size = lt_group_page_size(geometry, place.group),
                            .page_count = page_count,
                            .page_bytes = geometry->page_bytes,
                            .format = entry->format,
@@ -123,7 +157,7 @@ lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *g
 
 lt_paged_states lt_registry_states(const lt_registry *registry, const lt_geometry *geometry, int index,
                                    void *pages, const int32_t *slot_pages) {
-    int64_t offset = lt_registry_offset(registry, geometry, index);
+    int64_t offset = lt_registry_place(registry, geometry, index).offset;
     return (lt_paged_states){.data = pages,
                              .page_bytes = geometry->page_bytes,
                              .page_payload = geometry->page_payload,

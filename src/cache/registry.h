@@ -1,10 +1,12 @@
 /* The registry: what every layer keeps between steps. The memory plan, the layout of pages, the prefix tree
  * and the metrics all derive from it, never from the model's config.
  *
- * Cache memory is one array of equal pages. A page holds either the rows of `page_size` tokens for every
- * entry, or a piece of one state:
+ * Cache memory is one array of equal pages. A page holds either the rows of some tokens for one *group* of
+ * entries, or a piece of one state. Group 0 is the entries without a window. The others fill as many groups
+ * as they need, and one page of each of those makes a pane (window.h):
  *
  *     row page     | entry 0: page_size rows | entry 2: page_size rows | ... |
+ *     pane         | entry 4: pane_size rows | entry 5: pane_size rows |   | entry 6: pane_size rows | ... |
  *     state slot   | entry 1 | entry 3 | ... |   cut into pages_per_state pieces of page_payload bytes
  *
  * So a page is copied or moved as one run of bytes, and memory passes between rows and states without
@@ -13,7 +15,7 @@
 #ifndef LT_CACHE_REGISTRY_H
 #define LT_CACHE_REGISTRY_H
 
-#include "base/containers.h"
+#include "cache/window.h"
 #include "kernels/rows.h"
 
 typedef enum lt_cache_kind {
@@ -42,6 +44,7 @@ typedef struct lt_cache_entry {
     lt_layer_scales scales;
     int stage; /* the pipeline stage that keeps it */
     lt_head_split heads;
+    int window; /* unless 0, a token reads only the rows of this many positions, which end with its own */
 } lt_cache_entry;
 
 typedef struct lt_registry {
@@ -61,17 +64,34 @@ typedef struct lt_geometry {
     int row_ranks;   /* ranks that share out the rows by token; states are never split that way */
     int page_tokens; /* consecutive positions that a page covers: page_size * row_ranks */
     int64_t page_bytes;
-    int64_t token_bytes; /* one token's rows, on the rank that keeps them */
+    int64_t token_bytes; /* one token's rows in group 0, on the rank that keeps them */
     int64_t state_bytes; /* 0 for a model without states */
     uint32_t page_payload;
     int pages_per_state;
+    /* Of the windowed entries, or all 0. */
+    lt_window window; /* the widest, at least */
+    int64_t window_token_bytes;
+    int pane_size, pages_per_pane;
 } lt_geometry;
+
+static inline int lt_group_count(const lt_geometry *geometry) {
+    return 1 + geometry->pages_per_pane;
+}
+
+/* The rows that a rank keeps in a page of the group. */
+static inline int lt_group_page_size(const lt_geometry *geometry, int group) {
+    return group ? geometry->pane_size : geometry->page_size;
+}
 
 latens_status lt_geometry_make(const lt_registry *registry, int page_size, int row_ranks,
                                lt_geometry *geometry, latens_error *error);
 
-/* Where an entry begins within a page, or within a state. */
-int64_t lt_registry_offset(const lt_registry *registry, const lt_geometry *geometry, int index);
+typedef struct lt_place {
+    int group;
+    int64_t offset; /* within a page of that group, or within a state */
+} lt_place;
+
+lt_place lt_registry_place(const lt_registry *registry, const lt_geometry *geometry, int index);
 
 /* The views of entry `index` in the cache memory at `pages`. */
 lt_paged_rows lt_registry_rows(const lt_registry *registry, const lt_geometry *geometry, int index,

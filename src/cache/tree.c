@@ -76,10 +76,17 @@ int32_t lt_node_match(const lt_node *node, const int32_t *tokens, int32_t count)
     return node->start + lt_common_prefix(tokens_of(node), tokens + node->start, length);
 }
 
+static bool can_resume(const lt_tree *tree, const lt_node *node, int32_t position) {
+    if (tree->memory->slots.size && (node->checkpoint.slot < 0 || position < node->end))
+        return false;
+    if (tree->window.tokens)
+        return position > node->start && lt_stretch_serves(&node->stretch, tree->window, position);
+    return node->resident;
+}
+
 int32_t lt_tree_resume_point(const lt_tree *tree, const lt_node *node, int32_t limit) {
-    bool has_states = tree->memory->pages_per_state > 0;
     for (; node; node = node->parent) {
-        if (has_states ? node->checkpoint.slot >= 0 && node->end <= limit : node->resident)
+        if (can_resume(tree, node, LT_MIN(node->end, limit)))
             return LT_MIN(node->end, limit);
     }
     return 0;
@@ -166,6 +173,7 @@ static lt_node *new_node(lt_tree *tree, size_t salt_length) {
 
 static void free_node(lt_tree *tree, lt_node *node) {
     lt_heap_remove(&node->link);
+    lt_stretch_free(&node->stretch, tree->memory, LT_HELD_BY_TREE);
     free(node->children.items);
     free(node);
     tree->node_count--;
@@ -215,6 +223,17 @@ lt_node *lt_tree_add_ghost(lt_tree *tree, lt_node *parent, const int32_t *tokens
     return node;
 }
 
+/* The first pane that a hit within the node could need. */
+static int32_t first_useful_pane(const lt_tree *tree, const lt_node *node) {
+    return lt_window_first(tree->window, node->start + 1);
+}
+
+void lt_tree_take_panes(lt_tree *tree, lt_node *node, const lt_stretch *from) {
+    if (lt_stretch_serves(from, tree->window, node->end))
+        lt_stretch_fill(&node->stretch, from, first_useful_pane(tree, node),
+                        lt_window_end(tree->window, node->end), tree->memory, LT_HELD_BY_TREE);
+}
+
 lt_node *lt_tree_split(lt_tree *tree, lt_node *node, int32_t position) {
     if (position == node->end)
         return node;
@@ -235,11 +254,15 @@ lt_node *lt_tree_split(lt_tree *tree, lt_node *node, int32_t position) {
     upper->usage = node->usage;
     node->parent = upper;
     node->start = position;
+    if (node->stretch.panes.count) {
+        lt_tree_take_panes(tree, upper, &node->stretch);
+        lt_stretch_trim(&node->stretch, first_useful_pane(tree, node), tree->memory, LT_HELD_BY_TREE);
+    }
     return upper;
 }
 
 void lt_tree_merge_down(lt_tree *tree, lt_node *node) {
-    if (node->children.count != 1 || node->pins || node->checkpoint.slot >= 0)
+    if (node->children.count != 1 || node->pins || lt_node_has_checkpoint(node))
         return;
     lt_node *child = node->children.items[0].node;
     if (child->run != node->run || child->resident != node->resident ||
@@ -249,6 +272,10 @@ void lt_tree_merge_down(lt_tree *tree, lt_node *node) {
     child->parent = node->parent;
     child->start = node->start;
     child->usage.last = LT_MAX(child->usage.last, node->usage.last);
+    /* The node's last pane may lack the child's first rows, so the child must have that one itself. */
+    if (node->stretch.panes.count && child->stretch.panes.count &&
+        child->stretch.first <= node->end / tree->window.pane_tokens)
+        lt_stretch_fill(&child->stretch, &node->stretch, 0, 0, tree->memory, LT_HELD_BY_TREE);
     free_node(tree, node);
 }
 
@@ -302,6 +329,7 @@ void lt_tree_drop_checkpoint(lt_tree *tree, lt_node *node) {
     if (node->checkpoint.slot >= 0)
         lt_slot_drop(tree->memory, node->checkpoint.slot, LT_HELD_BY_TREE);
     node->checkpoint = (lt_checkpoint){.slot = -1};
+    lt_stretch_free(&node->stretch, tree->memory, LT_HELD_BY_TREE);
 }
 
 void lt_tree_evict(lt_tree *tree, lt_node *leaf) {

@@ -1,6 +1,6 @@
 /* The prefix tree: a radix tree over tokens, with one root for each salt.
  *
- *                                  [6,11) -- [11,13)*          * has a checkpoint: the state at its end
+ *                                  [6,11) -- [11,13)*          * has a checkpoint at its end
  *     root -- [0,4)* -- [4,6) -- <
  *                                  [6,9)* -- (9,20)            ( ) a ghost
  *
@@ -10,13 +10,16 @@
  *
  * Nodes end anywhere, and a page has one owner: the node that holds the page's last position. A leaf also
  * owns the page that it ends within, its *tail*. With pages of 4 tokens, [4,6) above owns none, since each
- * child has its own copy of positions 4 and 5. */
+ * child has its own copy of positions 4 and 5.
+ *
+ * Panes have no one owner. A resident may hold a stretch of them that goes up to its end, and reaches back at
+ * least a window from there, also into its ancestors' positions. So it says by itself where a hit can resume
+ * within it. What it holds beyond that window is its *surplus*. */
 #ifndef LT_CACHE_TREE_H
 #define LT_CACHE_TREE_H
 
-#include "base/containers.h"
 #include "cache/heap.h"
-#include "cache/pages.h"
+#include "cache/window.h"
 
 /* The text of a salt. */
 typedef struct lt_salt {
@@ -37,8 +40,9 @@ typedef enum lt_checkpoint_kind {
     LT_CHECKPOINT_FORK /* requests have parted here */
 } lt_checkpoint_kind;
 
+/* What it takes, besides the rows, to resume at a node's end: a state, the last window's panes, or both. */
 typedef struct lt_checkpoint {
-    int32_t slot; /* -1 if there is none */
+    int32_t slot; /* -1 without a state */
     lt_checkpoint_kind kind;
     lt_usage usage; /* by requests that resumed here, not those that passed by */
 } lt_checkpoint;
@@ -66,6 +70,7 @@ typedef struct lt_node {
     int32_t pins; /* requests whose published tokens end here */
     lt_usage usage;
     lt_checkpoint checkpoint;
+    lt_stretch stretch;
     size_t salt_length; /* of a root */
     char salt[];
 } lt_node;
@@ -73,6 +78,7 @@ typedef struct lt_node {
 typedef struct lt_tree {
     lt_pages *memory;
     int page_tokens;
+    lt_window window;
     LT_VEC(lt_node *) roots; /* by salt */
     int64_t node_count, token_count;
 } lt_tree;
@@ -93,6 +99,15 @@ static inline bool lt_node_is_leaf(const lt_node *node) {
     return node->resident && !node->resident_children;
 }
 
+static inline bool lt_node_has_checkpoint(const lt_node *node) {
+    return node->checkpoint.usage.count > 0;
+}
+
+/* In panes. */
+static inline int32_t lt_node_surplus(const lt_tree *tree, const lt_node *node) {
+    return node->stretch.panes.count ? lt_window_first(tree->window, node->end) - node->stretch.first : 0;
+}
+
 /* Where the node records the page with this number in the sequence. */
 static inline int32_t *lt_node_page(const lt_tree *tree, const lt_node *node, int32_t number) {
     return &node->run->pages.items[number - node->run->start / tree->page_tokens];
@@ -111,7 +126,8 @@ lt_node *lt_node_child(const lt_node *node, int32_t token);
 int32_t lt_node_match(const lt_node *node, const int32_t *tokens, int32_t count);
 
 /* The resume point: the last position, up to `limit` on the path that ends with `node`, at which every cache
- * can resume. Rows can at any resident position, and states only at checkpoints. */
+ * can resume. Rows can at any resident position, states only at checkpoints, and windowed rows where a node
+ * has the panes. */
 int32_t lt_tree_resume_point(const lt_tree *tree, const lt_node *node, int32_t limit);
 
 /* A page that has the rows of a resident's last, partial page. */
@@ -140,9 +156,13 @@ void lt_tree_merge_down(lt_tree *tree, lt_node *node);
 /* Makes a resident of a ghost whose parent is one. `pages` is a whole sequence's table. */
 void lt_tree_revive(lt_tree *tree, lt_node *node, const int32_t *pages);
 
+/* Gives a resident the panes that it lacks and has a use for, from a sequence that has passed its end. */
+void lt_tree_take_panes(lt_tree *tree, lt_node *node, const lt_stretch *from);
+
 /* Makes a ghost of a leaf. */
 void lt_tree_evict(lt_tree *tree, lt_node *leaf);
 
+/* And all of its panes. */
 void lt_tree_drop_checkpoint(lt_tree *tree, lt_node *node);
 
 /* Frees a ghost or a root that has no children. */

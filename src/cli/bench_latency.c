@@ -273,6 +273,12 @@ static latens_status summarise_latencies(const bench *b, results *r, latens_erro
     return LATENS_OK;
 }
 
+/* What a sequence of `length` tokens keeps in the cache. */
+static double kept_bytes(const latens_plan *plan, double length) {
+    return length * (double)plan->token_bytes +
+           LT_MIN(length, plan->window_tokens) * (double)plan->window_bytes + (double)plan->state_bytes;
+}
+
 static void summarise_speeds(const bench *b, results *r) {
     const settings *s = &b->settings;
     const totals *t = &b->totals;
@@ -282,13 +288,12 @@ static void summarise_speeds(const bench *b, results *r) {
     r->prefill_tokens_per_second = requests * (double)s->input_len / t->prefill_seconds;
     if (s->restore)
         r->restore_rate = (s->shared_prefix ? (double)s->iterations : requests) *
-                          (double)(s->depth * b->plan.token_bytes + b->plan.state_bytes) / t->prefill_seconds;
+                          kept_bytes(&b->plan, (double)s->depth) / t->prefill_seconds;
     if (t->decode_seconds <= 0)
         return;
     double sequences = t->decode_requests / (double)s->iterations; /* in a step */
     double rows = t->rows_read / t->decode_tokens, unread = LT_MAX(rows - b->plan.attended_tokens, 0);
-    double sequence_bytes = rows * (double)b->plan.token_bytes - unread * (double)b->plan.attended_bytes +
-                            (double)b->plan.state_bytes;
+    double sequence_bytes = kept_bytes(&b->plan, rows) - unread * (double)b->plan.attended_bytes;
     double turns = LT_MAX(t->routed_tokens - t->accepted, 1); /* of a sequence in a step */
     r->acceptance_length = 1 + t->accepted / LT_MAX(t->drafts, 1);
     r->step_seconds = t->decode_seconds / t->decode_tokens * (1 + t->accepted / turns);

@@ -19,6 +19,9 @@ static void print_plan(const latens_plan *plan) {
            cli_format_bytes(plan->token_bytes).text, plan->block_size);
     if (plan->state_bytes)
         printf("Each recurrent state takes %s of the cache.\n", cli_format_bytes(plan->state_bytes).text);
+    if (plan->window_tokens)
+        printf("Windowed layers take %s more for each of a sequence's last %d tokens.\n",
+               cli_format_bytes(plan->window_bytes).text, plan->window_tokens);
     printf("A sequence may have %d tokens; the cache holds the rows of %.1f such sequences.\n",
            plan->max_model_len, (double)plan->cache_tokens / plan->max_model_len);
 }
@@ -35,6 +38,8 @@ static latens_status save_plan(const latens_plan *plan, const char *path, latens
                   {"cache_tokens", plan->cache_tokens},
                   {"token_bytes", plan->token_bytes},
                   {"state_bytes", plan->state_bytes},
+                  {"window_bytes", plan->window_bytes},
+                  {"window_tokens", (uint64_t)plan->window_tokens},
                   {"block_size", (uint64_t)plan->block_size},
                   {"max_model_len", (uint64_t)plan->max_model_len},
                   {"max_num_seqs", (uint64_t)plan->max_num_seqs},

@@ -1,14 +1,15 @@
 #include "engine/inputs.h"
 
 /* With `block` NULL it only counts. */
-static size_t lay_out(char *block, size_t tokens, size_t sequences, size_t draws, lt_inputs *inputs) {
+static size_t lay_out(char *block, const lt_geometry *geometry, size_t tokens, size_t sequences, size_t draws,
+                      lt_inputs *inputs) {
     size_t bytes = 0;
 #define PLACE(name, count)                                 \
     inputs->name = block ? (void *)(block + bytes) : NULL; \
     bytes += lt_device_align((count) * sizeof *inputs->name)
     PLACE(ids, tokens);
     PLACE(positions, tokens);
-    PLACE(slots, tokens);
+    PLACE(slots, (size_t)lt_group_count(geometry) * tokens);
     PLACE(save_slots, tokens);
     PLACE(hidden_from, tokens);
     PLACE(hidden_to, tokens);
@@ -25,24 +26,31 @@ static size_t lay_out(char *block, size_t tokens, size_t sequences, size_t draws
     return bytes;
 }
 
-size_t lt_inputs_bytes(size_t tokens, size_t sequences, size_t draws) {
-    return lay_out(NULL, tokens, sequences, draws, &(lt_inputs){0});
+size_t lt_inputs_bytes(const lt_geometry *geometry, size_t tokens, size_t sequences, size_t draws) {
+    return lay_out(NULL, geometry, tokens, sequences, draws, &(lt_inputs){0});
 }
 
-lt_inputs lt_inputs_at(void *block, const lt_step *step) {
+lt_inputs lt_inputs_at(void *block, const lt_geometry *geometry, const lt_step *step) {
     lt_inputs inputs;
-    lay_out(block, step->tokens.count, step->sequences.count, step->draws.count, &inputs);
+    lay_out(block, geometry, step->tokens.count, step->sequences.count, step->draws.count, &inputs);
     return inputs;
+}
+
+static void write_slots(int32_t *slots, const lt_step_sequence *sequence, int group,
+                        const lt_inputs_context *context) {
+    const int32_t *pages = context->page_tables + lt_page_table_at(context->limits, group, sequence->seat);
+    int size = lt_group_page_size(context->geometry, group);
+    for (int i = 0; i < sequence->count; i++) {
+        int row = i == 0 && sequence->repeats ? -1 : lt_shard_row(context->shard, sequence->start + i);
+        slots[i] = row < 0 ? -1 : pages[row / size] * size + row % size;
+    }
 }
 
 static void write_sequence(const lt_inputs *to, const lt_step_sequence *sequence, int first,
                            const lt_inputs_context *context) {
-    const int32_t *pages = context->page_tables + (int64_t)sequence->seat * context->pages_per_seat;
     for (int i = 0, t = first; i < sequence->count; i++, t++) {
-        int position = sequence->start + i, size = context->page_size;
-        int row = i == 0 && sequence->repeats ? -1 : lt_shard_row(context->shard, position);
+        int position = sequence->start + i;
         to->positions[t] = position;
-        to->slots[t] = row < 0 ? -1 : pages[row / size] * size + row % size;
         to->save_slots[t] = -1;
         to->visible[t] = (lt_visible){0, position + 1};
         to->own_visible[t] = (lt_visible){0, lt_shard_length(context->shard, position + 1)};
@@ -74,6 +82,9 @@ void lt_inputs_write(const lt_inputs *inputs, const lt_step *step, const lt_inpu
         inputs->seats[s] = sequence->seat;
         inputs->resume_slots[s] = sequence->resume_slot;
         write_sequence(inputs, sequence, inputs->query_starts[s], context);
+        for (int group = 0; group < lt_group_count(context->geometry); group++)
+            write_slots(inputs->slots + (size_t)group * step->tokens.count + inputs->query_starts[s],
+                        sequence, group, context);
     }
     for (size_t t = 0; t < step->tokens.count; t++)
         inputs->ids[t] = step->tokens.items[t];

@@ -94,7 +94,8 @@ static uint64_t step_bytes(const lt_blueprint *blueprint) {
 
 static lt_step_limits limits_for(const lt_blueprint *blueprint, int max_length, int64_t pages) {
     const lt_geometry *geometry = &blueprint->geometry;
-    pages = LT_MIN(pages, INT32_MAX / geometry->page_tokens); /* slots are numbered in 32 bits */
+    /* Slots are numbered in 32 bits. */
+    pages = LT_MIN(pages, INT32_MAX / LT_MAX(geometry->page_tokens, geometry->window.pane_tokens));
     return (lt_step_limits){.seats = blueprint->model->settings.max_sequences,
                             .tokens = blueprint->model->settings.max_tokens,
                             .max_length = max_length,
@@ -203,7 +204,7 @@ static latens_status count_pages(lt_blueprint *blueprint, const latens_options *
     /* The tables grow with the cache, so bound them by a cache of the whole device. */
     lt_step_limits most =
         limits_for(blueprint, wanted, (int64_t)(blueprint->plan.device_bytes / geometry->page_bytes));
-    if ((int64_t)most.seats * most.pages_per_seat > INT32_MAX)
+    if (lt_page_table_at(&most, lt_group_count(geometry), 0) > INT32_MAX)
         return LT_FAIL(
             error, LATENS_INVALID,
             "the page tables would be too large; lower --max-num-seqs or --max-model-len, or raise "
@@ -251,6 +252,8 @@ static void summarize(lt_blueprint *blueprint) {
         .attended_tokens = model->spec.indexer.k,
         .attended_bytes = attended_bytes(blueprint),
         .model_weight_bytes = model_weight_bytes(blueprint),
+        .window_bytes = (uint64_t)geometry->window_token_bytes,
+        .window_tokens = model->attention->options.window,
     };
 }
 
@@ -322,6 +325,9 @@ static latens_status plan_model(lt_blueprint *blueprint, const latens_options *o
     int page_size = options->block_size ? options->block_size : LT_MAX(usual, shard.interleave);
     LT_TRY(lt_geometry_make(lt_blueprint_registry(blueprint), page_size, shard.ranks, &blueprint->geometry,
                             error));
+    lt_window *window = &blueprint->geometry.window;
+    if (window->tokens && lt_has_pool(options)) /* which saves a chunk when it is whole */
+        window->tokens = LT_MAX(window->tokens, LT_CHUNK);
     return count_pages(blueprint, options, error);
 }
 

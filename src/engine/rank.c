@@ -39,6 +39,8 @@ static uint64_t fingerprint(const lt_rank *rank) {
                                b->geometry.page_size,
                                b->geometry.page_bytes,
                                b->geometry.state_bytes,
+                               b->geometry.window.tokens,
+                               b->geometry.pages_per_pane,
                                rank->pool.frames.count,
                                rank->pool.retains};
     return XXH3_64bits_withSeed(planned, sizeof planned, hash);

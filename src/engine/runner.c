@@ -51,8 +51,12 @@ static size_t append(size_t *end, size_t count, size_t item_bytes) {
     return offset;
 }
 
-static size_t largest_inputs(const lt_step_limits *limits) {
-    return lt_inputs_bytes((size_t)limits->tokens, (size_t)limits->seats, (size_t)limits->tokens);
+static size_t page_table_entries(const lt_geometry *geometry, const lt_step_limits *limits) {
+    return (size_t)lt_page_table_at(limits, lt_group_count(geometry), 0);
+}
+
+static size_t largest_inputs(const lt_geometry *geometry, const lt_step_limits *limits) {
+    return lt_inputs_bytes(geometry, (size_t)limits->tokens, (size_t)limits->seats, (size_t)limits->tokens);
 }
 
 static size_t largest_result(const lt_step_limits *limits) {
@@ -88,10 +92,10 @@ static workspace_layout lay_out_workspace(const lt_model *model, const lt_model 
     int random_guesses = drafter && drafter->settings.drafting.at_random ? limits->seats * limits->drafts : 0;
     workspace_layout at = {0};
     at.scratch = append(&at.bytes, 1, scratch_bytes(model, drafter));
-    at.inputs = append(&at.bytes, 1, largest_inputs(limits));
+    at.inputs = append(&at.bytes, 1, largest_inputs(geometry, limits));
     at.result = append(&at.bytes, 1, largest_result(limits));
     at.changes = append(&at.bytes, CHANGES_AT_ONCE, sizeof(lt_table_change));
-    at.page_tables = append(&at.bytes, seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
+    at.page_tables = append(&at.bytes, page_table_entries(geometry, limits), sizeof(int32_t));
     at.slot_pages =
         append(&at.bytes, (size_t)limits->slots * (size_t)geometry->pages_per_state, sizeof(int32_t));
     at.settings = append(&at.bytes, seats, sizeof(lt_sampling));
@@ -126,6 +130,7 @@ static void *in_workspace(const lt_runner *runner, size_t offset) {
 static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error *error) {
     lt_device *device = runner->device;
     const lt_step_limits *limits = &runner->limits;
+    const lt_geometry *geometry = &runner->forward.geometry;
     runner->workspace = device->ops->allocate(device, runner->layout.bytes);
     runner->forward.pages = device->ops->allocate(device, cache_bytes(runner));
     if (!runner->workspace || !runner->forward.pages)
@@ -133,14 +138,14 @@ static latens_status allocate(lt_runner *runner, bool with_graphs, latens_error 
                        "%s has no room for %.2f GiB of cache and workspace; lower --kv-cache-memory-bytes",
                        device->name, (double)(cache_bytes(runner) + runner->layout.bytes) / LT_GIB);
     runner->staging_bytes =
-        lt_device_align(largest_result(limits)) + largest_inputs(limits) + SPARE_STAGING_BYTES;
+        lt_device_align(largest_result(limits)) + largest_inputs(geometry, limits) + SPARE_STAGING_BYTES;
     for (lane *l = runner->lanes; l < runner->lanes + lt_steps_in_flight(&runner->limits); l++) {
         l->staging = device->ops->allocate_staging(device, runner->staging_bytes);
         l->done = device->ops->create_event(device);
         if (!l->staging || !l->done)
             return LT_FAIL_MEMORY(error);
     }
-    runner->page_tables = calloc((size_t)limits->seats * (size_t)limits->pages_per_seat, sizeof(int32_t));
+    runner->page_tables = calloc(page_table_entries(geometry, limits), sizeof(int32_t));
     runner->counts = calloc((size_t)runner->model->vocab, sizeof *runner->counts);
     runner->graphs = with_graphs ? calloc(graph_count(limits), sizeof *runner->graphs) : NULL;
     return runner->page_tables && runner->counts && (runner->graphs || !with_graphs) ? LATENS_OK
@@ -153,6 +158,7 @@ static void bind_workspace(lt_runner *runner) {
     lt_step_result *result = in_workspace(runner, at->result);
     forward->attention.batch.page_tables = in_workspace(runner, at->page_tables);
     forward->attention.batch.table_stride = runner->limits.pages_per_seat;
+    forward->group_tables_stride = lt_page_table_at(&runner->limits, 1, 0);
     forward->slot_pages = in_workspace(runner, at->slot_pages);
     forward->sample = (lt_sample_args){.vocab = runner->model->vocab,
                                        .settings = in_workspace(runner, at->settings),
@@ -389,7 +395,8 @@ static void take_masks(void *argument) {
 static void run_model(launch *run, void (*before_head)(void *)) {
     const lt_runner *runner = run->runner;
     const lt_step *step = run->step;
-    lt_inputs inputs = lt_inputs_at(in_workspace(runner, runner->layout.inputs), step);
+    lt_inputs inputs =
+        lt_inputs_at(in_workspace(runner, runner->layout.inputs), &runner->forward.geometry, step);
     lt_forward forward = forward_of(runner, step, &inputs, &run->host);
     forward.before_head = before_head;
     forward.before_head_argument = run;
@@ -452,10 +459,9 @@ static latens_status compute(launch *run, char *block, size_t input_bytes) {
     const lt_runner *runner = run->runner;
     const lt_step *step = run->step;
     lt_device *device = runner->device;
-    run->host = lt_inputs_at(block, step);
+    run->host = lt_inputs_at(block, &runner->forward.geometry, step);
     lt_inputs_write(&run->host, step,
-                    &(lt_inputs_context){runner->page_tables, runner->limits.pages_per_seat,
-                                         runner->forward.geometry.page_size,
+                    &(lt_inputs_context){runner->page_tables, &runner->limits, &runner->forward.geometry,
                                          runner->model->attention_limits.shard,
                                          hidden_slots(runner->drafter)});
     device->ops->upload(device, in_workspace(runner, runner->layout.inputs), block, input_bytes);
@@ -471,7 +477,8 @@ latens_status lt_runner_launch(lt_runner *runner, int lane_index, const lt_step 
     lt_device *device = runner->device;
     lane *l = &runner->lanes[lane_index];
     size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step, &runner->limits));
-    size_t input_bytes = lt_inputs_bytes(step->tokens.count, step->sequences.count, step->draws.count);
+    size_t input_bytes = lt_inputs_bytes(&runner->forward.geometry, step->tokens.count, step->sequences.count,
+                                         step->draws.count);
     l->staged = lt_device_align(result_bytes);
     char *block = l->staging + append(&l->staged, 1, input_bytes);
 

@@ -8,7 +8,8 @@
  *    prompts may pass those that wait.
  * 3. Tokens. Every decode gets one. Half of the rest goes to the oldest prefill, so that none starves.
  *    What remains goes to those with the least to do, so that a short turn never waits for a long one.
- *    Guesses come before prefills, but leave them half.
+ *    Guesses come before prefills, but leave them half. Windowed layers get their memory only now, and a
+ *    chunk is as short as that makes it.
  *
  * In a pipeline the first stage cannot see what the last has drawn, so a decode waits for its step to
  * complete. A step then takes only its share of the decodes, which keeps every stage busy. */
@@ -147,10 +148,14 @@ static void count_lookup(lt_scheduler *scheduler, lt_request *request, const lt_
     stats->missed_unseen += (uint64_t)(request->prompt_count - match->seen);
 }
 
-/* By the request's last lookup. A page is kept back for each running request, or the newcomer would soon be
- * preempted. A prompt is short if one step can compute what it misses. */
+/* A page of each group is kept back for each running request, or one would soon be preempted. */
+static int32_t pages_kept_back(const lt_scheduler *scheduler) {
+    return (int32_t)scheduler->queues[LT_RUNNING].count * (1 + scheduler->cache.memory.panes.size);
+}
+
+/* By the request's last lookup. A prompt is short if one step can compute what it misses. */
 static bool may_enter(const lt_scheduler *scheduler, const lt_request *request, bool only_short) {
-    int32_t spare = lt_cache_available(&scheduler->cache) - (int32_t)scheduler->queues[LT_RUNNING].count;
+    int32_t spare = lt_cache_available(&scheduler->cache) - pages_kept_back(scheduler);
     return request->pages_wanted <= spare &&
            (!only_short || request->tokens_missing <= scheduler->limits.tokens);
 }
@@ -247,17 +252,21 @@ static int by_size(const void *left, const void *right) {
 }
 
 /* Adds up to `tokens` to the request's chunk, and says how many. */
-static int32_t grant(lt_request *request, int32_t tokens) {
-    int32_t granted = LT_MIN(tokens, tokens_ready(request) - request->chunk);
+static int32_t grant(lt_scheduler *scheduler, lt_request *request, int32_t tokens) {
+    int32_t start = request->scheduled + request->chunk;
+    int32_t end = start + LT_MIN(tokens, tokens_ready(request) - request->chunk);
+    int32_t granted =
+        lt_lease_reserve_panes(&scheduler->cache, &request->lease, end, pages_kept_back(scheduler)) - start;
     request->chunk += granted;
     return granted;
 }
 
-static void divide_among_prefills(lt_queue *prefills, int32_t budget) {
-    budget -= grant(prefills->items[0], (budget + 1) / 2);
+static void divide_among_prefills(lt_scheduler *scheduler, int32_t budget) {
+    lt_queue *prefills = &scheduler->prefills;
+    budget -= grant(scheduler, prefills->items[0], (budget + 1) / 2);
     qsort(prefills->items, prefills->count, sizeof *prefills->items, by_work_left);
     for (size_t i = 0; i < prefills->count; i++)
-        budget -= grant(prefills->items[i], budget);
+        budget -= grant(scheduler, prefills->items[i], budget);
 }
 
 static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_error *error) {
@@ -283,7 +292,7 @@ static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_er
     for (size_t i = 0; i < guessers->count; i++)
         budget -= lt_request_take_guesses(scheduler, guessers->items[i], budget - for_prefills);
     if (prefills->count)
-        divide_among_prefills(prefills, budget);
+        divide_among_prefills(scheduler, budget);
 
     lt_queue *rest = guessers;
     for (size_t i = 0; i < prefills->count; i++)

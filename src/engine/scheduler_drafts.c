@@ -105,6 +105,7 @@ latens_status lt_scheduler_accept(lt_scheduler *scheduler, lt_request *request, 
         if (interval && end % interval == 0)
             lt_lease_keep_state(cache, &request->lease, LT_CHECKPOINT_PERIODIC);
         lt_request_offer(scheduler, request, false);
+        lt_lease_slide(cache, &request->lease, end);
         LT_TRY(lt_request_take_token(scheduler, request, result, update, error));
     }
     if (update->at_length || update->not_finite)

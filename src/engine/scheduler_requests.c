@@ -6,8 +6,13 @@
 /* At this interval Kimi-Linear's checkpoints take less memory than the rows between them. */
 enum { DEFAULT_RETENTION_INTERVAL = 8192 };
 
+/* One window and a pane would do. The second lets a prompt be read in chunks of a useful size. */
 int64_t lt_scheduler_pages_needed(const lt_geometry *geometry, int64_t length) {
-    return lt_ceil_div(length, geometry->page_tokens) + 2 * (int64_t)geometry->pages_per_state;
+    lt_window window = geometry->window;
+    int64_t held = LT_MIN(length, 2 * (int64_t)window.tokens + window.pane_tokens);
+    int64_t panes = window.tokens ? lt_ceil_div(held, window.pane_tokens) : 0;
+    return lt_ceil_div(length, geometry->page_tokens) + 2 * (int64_t)geometry->pages_per_state +
+           panes * geometry->pages_per_pane;
 }
 
 static latens_status check_limits(const lt_geometry *geometry, const lt_step_limits *limits,
@@ -21,7 +26,7 @@ static latens_status check_limits(const lt_geometry *geometry, const lt_step_lim
     if (limits->pages_per_seat < lt_ceil_div(limits->max_length, geometry->page_tokens) ||
         (geometry->pages_per_state && limits->slots < limits->pages / geometry->pages_per_state))
         return LT_FAIL(error, LATENS_INVALID, "the tables of pages are too small for the cache");
-    if ((int64_t)limits->seats * limits->pages_per_seat > INT32_MAX)
+    if (lt_page_table_at(limits, lt_group_count(geometry), 0) > INT32_MAX)
         return LT_FAIL(error, LATENS_INVALID,
                        "%d requests of %d pages are too many; lower --max-num-seqs or raise --block-size",
                        limits->seats, limits->pages_per_seat);

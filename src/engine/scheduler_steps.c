@@ -24,24 +24,55 @@ static latens_status emit_seating(lt_request *request, lt_step *step, latens_err
     return LATENS_OK;
 }
 
+/* Entries behind the window stay as they were, since no kernel looks them up. */
+static latens_status emit_panes(const lt_scheduler *scheduler, lt_request *request, int32_t end,
+                                lt_step *step, latens_error *error) {
+    const lt_bundles *panes = &scheduler->cache.memory.panes;
+    lt_window window = scheduler->cache.tree.window;
+    lt_lease *lease = &request->lease;
+    int32_t *sent = &lease->panes_sent;
+    for (*sent = LT_MAX(*sent, lease->stretch.first); *sent < lt_window_end(window, end); ++*sent) {
+        const int32_t *pages = lt_bundle_pages(panes, lt_stretch_pane(&lease->stretch, *sent));
+        for (int i = 0; i < panes->size; i++) {
+            int32_t table = (int32_t)lt_page_table_at(&scheduler->limits, 1 + i, request->seat);
+            LT_PUSH(&step->page_changes, (lt_table_change){table + *sent, pages[i]});
+        }
+    }
+    for (int i = 0; i < panes->size && !request->seated && lease->source_pane >= 0; i++) {
+        int32_t own = lt_stretch_pane(&lease->stretch, request->resumed / window.pane_tokens);
+        LT_PUSH(&step->copies, (lt_page_copy){lt_bundle_pages(panes, lease->source_pane)[i],
+                                              lt_bundle_pages(panes, own)[i]});
+    }
+    return LATENS_OK;
+}
+
 static latens_status emit_pages(const lt_scheduler *scheduler, lt_request *request, int32_t end,
                                 lt_step *step, latens_error *error) {
     lt_lease *lease = &request->lease;
     int page_tokens = scheduler->cache.tree.page_tokens;
-    int32_t table = request->seat * scheduler->limits.pages_per_seat;
+    int32_t table = (int32_t)lt_page_table_at(&scheduler->limits, 0, request->seat);
     for (; lease->pages_sent * page_tokens < end; lease->pages_sent++)
         LT_PUSH(&step->page_changes,
                 (lt_table_change){table + lease->pages_sent, lease->pages.items[lease->pages_sent]});
     if (!request->seated && lease->copy_source >= 0)
         LT_PUSH(&step->copies,
                 (lt_page_copy){lease->copy_source, lease->pages.items[request->resumed / page_tokens]});
-    return LATENS_OK;
+    return lt_cache_has_window(&scheduler->cache) ? emit_panes(scheduler, request, end, step, error)
+                                                  : LATENS_OK;
 }
 
 latens_status lt_emit_slot_pages(const lt_pages *memory, int32_t slot, lt_step *step, latens_error *error) {
-    const int32_t *pages = lt_slot_pages(memory, slot);
-    for (int piece = 0; piece < memory->pages_per_state; piece++)
-        LT_PUSH(&step->slot_changes, (lt_table_change){slot * memory->pages_per_state + piece, pages[piece]});
+    const int32_t *pages = lt_bundle_pages(&memory->slots, slot);
+    for (int piece = 0; piece < memory->slots.size; piece++)
+        LT_PUSH(&step->slot_changes, (lt_table_change){slot * memory->slots.size + piece, pages[piece]});
+    return LATENS_OK;
+}
+
+static latens_status mark_intervals(const lt_scheduler *scheduler, lt_request *request, latens_error *error) {
+    int32_t start = request->scheduled, end = start + request->chunk;
+    int64_t interval = scheduler->retention_interval;
+    for (int64_t at = interval ? lt_round_up(start + 1, interval) : INT64_MAX; at <= end; at += interval)
+        LT_TRY(lt_lease_mark(&scheduler->cache, &request->lease, (int32_t)at, LT_CHECKPOINT_PERIODIC, error));
     return LATENS_OK;
 }
 
@@ -51,10 +82,6 @@ static latens_status emit_saves(lt_scheduler *scheduler, lt_request *request, in
     lt_cache *cache = &scheduler->cache;
     lt_lease *lease = &request->lease;
     int32_t start = request->scheduled, end = start + request->chunk;
-    int64_t interval = scheduler->retention_interval;
-    for (int64_t at = interval ? lt_round_up(start + 1, interval) : INT64_MAX; at <= end; at += interval)
-        LT_TRY(lt_lease_mark(cache, lease, (int32_t)at, LT_CHECKPOINT_PERIODIC, error));
-
     for (size_t i = 0; i < lease->marks.count && lease->node; i++) {
         lt_state *snapshot = &lease->marks.items[i].state;
         if (snapshot->position == end) {
@@ -115,6 +142,8 @@ latens_status lt_request_emit(lt_scheduler *scheduler, lt_request *request, lt_s
     for (int32_t at = start; at < part.end; at++)
         LT_PUSH(&step->tokens,
                 at < (int32_t)request->tokens.count ? request->tokens.items[at] : ~request->seat);
+    if (lt_cache_has_checkpoints(&scheduler->cache))
+        LT_TRY(mark_intervals(scheduler, request, error));
     if (lt_cache_has_states(&scheduler->cache))
         LT_TRY(emit_saves(scheduler, request, offset, step, error));
     LT_TRY(emit_draws(request, offset, &part, step, error));
@@ -158,6 +187,7 @@ static latens_status complete_part(lt_scheduler *scheduler, const lt_part *part,
         return LATENS_OK;
     LT_TRY(lt_lease_publish(&scheduler->cache, &request->lease, request->tokens.items, part->end, error));
     lt_request_offer(scheduler, request, false);
+    lt_lease_slide(&scheduler->cache, &request->lease, part->end);
     update->scores = part->score_count ? results : NULL;
     update->score_count = part->score_count;
     request->scored += part->score_count;

@@ -2,9 +2,9 @@
  * runner reads it; they share nothing else.
  *
  * The runner keeps three tables from step to step, and a descriptor carries only their changes: the pages of
- * each seat, the pages of each state slot, and each seat's sampling state. It applies the parts in the order
- * of the fields below, and steps in the order that they were made. So a page or a slot that one step frees
- * may be given out by the next, even while the first is still running. */
+ * each seat in each group of rows, the pages of each state slot, and each seat's sampling state. It applies
+ * the parts in the order of the fields below, and steps in the order that they were made. So a page or a slot
+ * that one step frees may be given out by the next, even while the first is still running. */
 #ifndef LT_ENGINE_STEP_H
 #define LT_ENGINE_STEP_H
 
@@ -48,7 +48,7 @@ typedef struct lt_step_draw {
 
 typedef struct lt_step {
     LT_VEC(lt_seating) seatings;
-    LT_VEC(lt_table_change) page_changes; /* index: seat * pages_per_seat + page number in the sequence */
+    LT_VEC(lt_table_change) page_changes; /* index: lt_page_table_at + page number in the sequence */
     LT_VEC(lt_table_change) slot_changes; /* index: slot * pages_per_state + piece */
     LT_VEC(lt_page_copy) copies;
     lt_pool_orders pool;
@@ -79,6 +79,10 @@ typedef struct lt_step_limits {
     int stages; /* of the pipeline; 0 means 1 */
     int drafts; /* the most guesses of a sequence in a step */
 } lt_step_limits;
+
+static inline int64_t lt_page_table_at(const lt_step_limits *limits, int group, int seat) {
+    return ((int64_t)group * limits->seats + seat) * limits->pages_per_seat;
+}
 
 enum { LT_MAX_STEPS_IN_FLIGHT = LT_MAX_STAGES };
 

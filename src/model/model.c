@@ -11,6 +11,7 @@ static void forget_blocks(lt_model *model) {
     lt_arena_free(&model->arena);
     lt_registry_free(&model->registry);
     model->registry = (lt_registry){0};
+    model->attention = NULL;
     model->block_count = 0;
     model->sparse_bytes = 0;
 }

@@ -49,7 +49,8 @@ typedef struct lt_model {
     uint64_t sparse_bytes; /* of which a step reads only part: routed experts, and an untied embedding */
     uint64_t expert_bytes; /* one routed expert */
     size_t scratch_bytes;  /* for lt_model_run */
-    /* One attention layer and its rows. All are alike, so it chooses the back end. */
+    /* One attention layer and its rows. It has a window if any has, and all are otherwise alike, so it
+     * chooses the back end. */
     const lt_attention_layer *attention;
     int attention_entry;
     int hidden_entry; /* the state in which checkpoints keep an MTP layer's input, or -1 */
@@ -108,6 +109,7 @@ typedef struct lt_forward {
     lt_geometry geometry;
     void *pages;
     int page_count;
+    int64_t group_tables_stride; /* from the page tables of one group of rows to the next group's */
     const int32_t *slot_pages;
     lt_event *const *restored; /* by entry: the pool is still writing it until then; NULL if it writes none */
 
@@ -155,6 +157,15 @@ size_t lt_model_run_scratch(const lt_model *model);
 static inline lt_paged_rows lt_forward_rows(const lt_forward *forward, int entry) {
     return lt_registry_rows(forward->registry, &forward->geometry, entry, forward->pages,
                             forward->page_count);
+}
+
+/* The step, with the slots and the page tables of the entry's group. */
+static inline lt_attention_step lt_forward_attention(const lt_forward *forward, int entry) {
+    int64_t group = lt_registry_place(forward->registry, &forward->geometry, entry).group;
+    lt_attention_step step = forward->attention;
+    step.slots += group * step.batch.tokens;
+    step.batch.page_tables += group * forward->group_tables_stride;
+    return step;
 }
 
 static inline lt_paged_states lt_forward_states(const lt_forward *forward, int entry) {

@@ -20,6 +20,7 @@ typedef struct lt_rope_spec {
 typedef struct lt_gqa_spec {
     int heads, kv_heads, head_dim;
     bool input_bias, output_bias, head_norms;
+    int windows[LT_MAX_LAYERS]; /* 0 for a layer that sees everything */
 } lt_gqa_spec;
 
 typedef struct lt_mla_spec {

@@ -10,22 +10,23 @@ lt_frame_geometry lt_frame_geometry_make(const lt_registry *registry, const lt_g
     int rows = LT_CHUNK % round ? LT_MIN((LT_CHUNK / round + 2) * shard.interleave, LT_CHUNK)
                                 : LT_CHUNK / shard.ranks;
     int64_t padding = 2 * (int64_t)registry->entries.count * PLANE_ALIGNMENT;
-    int64_t bytes = lt_round_up(rows * geometry->token_bytes + padding, LT_STATE_GRAIN);
+    int64_t bytes =
+        lt_round_up(rows * (geometry->token_bytes + geometry->window_token_bytes) + padding, LT_STATE_GRAIN);
     return (lt_frame_geometry){rows, bytes, (int)lt_ceil_div(geometry->state_bytes, bytes)};
 }
 
 static bool add_planes(lt_frames *frames, const lt_geometry *pages, int index, int64_t *in_frame) {
     const lt_cache_entry *entry = &frames->registry->entries.items[index];
     int64_t bytes = lt_row_bytes(entry->format, entry->dtype, entry->elements);
-    int64_t offset = lt_registry_offset(frames->registry, pages, index);
+    lt_place place = lt_registry_place(frames->registry, pages, index);
     if (entry->kind == LT_CACHE_STATE)
-        return LT_VEC_PUSH(&frames->planes, (lt_plane){index, bytes, offset, offset});
+        return LT_VEC_PUSH(&frames->planes, (lt_plane){index, 0, bytes, place.offset, place.offset});
     int64_t scales = entry->format == LT_ROWS_FP8_KEYS ? KEY_SCALE_BYTES : 0,
             sizes[] = {bytes - scales, scales};
     for (size_t i = 0; i < LT_COUNT(sizes) && sizes[i]; i++) {
-        if (!LT_VEC_PUSH(&frames->planes, (lt_plane){index, sizes[i], offset, *in_frame}))
+        if (!LT_VEC_PUSH(&frames->planes, (lt_plane){index, place.group, sizes[i], place.offset, *in_frame}))
             return false;
-        offset += sizes[i] * pages->page_size;
+        place.offset += sizes[i] * lt_group_page_size(pages, place.group);
         *in_frame += lt_round_up(sizes[i] * frames->geometry.rows, PLANE_ALIGNMENT);
     }
     return true;

@@ -31,7 +31,7 @@ static inline int lt_frames_of(const lt_frame_geometry *frames, const lt_parcel 
 /* Rows of equal size that lie back to back. An entry has one plane, or two if its scales lie apart. A state
  * is a plane of one row. */
 typedef struct lt_plane {
-    int entry;
+    int entry, group;
     int64_t row_bytes;
     int64_t in_page, in_frame; /* offsets; for a state, both are that within the state */
 } lt_plane;

@@ -14,6 +14,7 @@ struct lt_mover {
     lt_geometry geometry;
     char *pages;
     move_list lanes[LT_MAX_STAGES];
+    lt_move_rows_args *groups; /* scratch */
     size_t event_count;
     lt_event *events[]; /* by entry, and one more for the end of all moves */
 };
@@ -24,7 +25,10 @@ latens_status lt_mover_create(const lt_frames *frames, const lt_geometry *geomet
     lt_mover *m = *mover = calloc(1, sizeof *m + events * sizeof(lt_event *));
     if (!m)
         return LT_FAIL_MEMORY(error);
-    *m = (lt_mover){frames, *geometry, pages};
+    *m = (lt_mover){frames, *geometry, pages,
+                    .groups = calloc((size_t)lt_group_count(geometry), sizeof *m->groups)};
+    if (!m->groups)
+        return LT_FAIL_MEMORY(error);
     for (; m->event_count < events; m->event_count++) {
         m->events[m->event_count] = frames->device->ops->create_event(frames->device);
         if (!m->events[m->event_count])
@@ -47,6 +51,7 @@ void lt_mover_destroy(lt_mover *mover) {
         device->ops->destroy_event(device, mover->events[i]);
     for (int lane = 0; lane < LT_MAX_STAGES; lane++)
         release_list(device, &mover->lanes[lane]);
+    free(mover->groups);
     free(mover);
 }
 
@@ -60,13 +65,13 @@ static lt_row_move own_part(const lt_mover *mover, const lt_move *move) {
     lt_shard shard = lt_layout_shard(mover->frames->layout);
     int row = lt_shard_length(shard, move->start);
     return (lt_row_move){move->frame, row - lt_shard_length(shard, move->start / LT_CHUNK * LT_CHUNK),
-                         move->page, row % mover->geometry.page_size,
+                         move->page, row % lt_group_page_size(&mover->geometry, move->group),
                          lt_shard_length(shard, move->start + move->count) - row};
 }
 
 /* Appends the moves of one kind to the list, and returns the call for them, but for the plane. */
 static lt_move_rows_args select_moves(const lt_mover *mover, move_list *list, const lt_pool_orders *orders,
-                                      bool is_state, bool restores) {
+                                      int group, bool is_state, bool restores) {
     lt_move_rows_args args = {0,
                               list->items + list->count,
                               mover->frames->memory,
@@ -76,7 +81,7 @@ static lt_move_rows_args select_moves(const lt_mover *mover, move_list *list, co
                               LT_STATE_GRAIN,
                               restores};
     for (const lt_move *move = orders->moves.items; move < orders->moves.items + orders->moves.count; move++)
-        if (move->is_state == is_state && move->restores == restores)
+        if (move->group == group && move->is_state == is_state && move->restores == restores)
             list->items[list->count + (size_t)args.count++] = own_part(mover, move);
     list->count += (size_t)args.count;
     return args;
@@ -87,14 +92,16 @@ static bool queue_moves(lt_mover *mover, move_list *list, const lt_pool_orders *
     const lt_frames *frames = mover->frames;
     lt_exec exec = {frames->device};
     const lt_kernels *kernels = lt_device_kernels(exec.device);
-    lt_move_rows_args states = select_moves(mover, list, orders, true, restores);
-    lt_move_rows_args rows = select_moves(mover, list, orders, false, restores);
-    if (!states.count && !rows.count)
+    size_t before = list->count;
+    lt_move_rows_args states = select_moves(mover, list, orders, 0, true, restores);
+    for (int group = 0; group < lt_group_count(&mover->geometry); group++)
+        mover->groups[group] = select_moves(mover, list, orders, group, false, restores);
+    if (list->count == before)
         return false;
     kernels->move_rows(exec, &states);
     for (const lt_plane *plane = frames->planes.items; plane < frames->planes.items + frames->planes.count;
          plane++) {
-        lt_move_rows_args args = rows;
+        lt_move_rows_args args = mover->groups[plane->group];
         args.frames += plane->in_frame;
         args.pages += plane->in_page;
         args.row_bytes = plane->row_bytes;

@@ -9,6 +9,7 @@
 typedef struct lt_move {
     int32_t frame, page;
     int32_t start, count; /* positions; for a state, multiples of LT_STATE_GRAIN bytes within it */
+    int16_t group;        /* of rows */
     bool is_state, restores;
 } lt_move;
 

@@ -19,6 +19,7 @@ void lt_pool_destroy(lt_pool *pool) {
     free(pool->orders.errands.items);
     free(pool->orders.frames.items);
     free(pool->savings.items);
+    free(pool->held.items);
     free(pool);
 }
 
@@ -31,25 +32,52 @@ bool lt_claim_extend_chain(lt_claim *claim, const int32_t *tokens, int32_t count
     return true;
 }
 
-bool lt_pool_order_moves(lt_pool *pool, const lt_shelved *item, const int32_t *pages, int32_t start,
-                         int32_t end, bool restores) {
+static int32_t page_in_group(const lt_pool *pool, const lt_lease *lease, int group, int32_t number) {
+    return group ? lt_bundle_pages(&pool->cache->memory.panes,
+                                   lt_stretch_pane(&lease->stretch, number))[group - 1]
+                 : lease->pages.items[number];
+}
+
+bool lt_pool_order_rows(lt_pool *pool, const lt_shelved *item, const lt_lease *lease, int32_t start,
+                        int32_t end, bool restores) {
     const lt_geometry *geometry = &pool->settings.geometry;
-    bool is_state = item->parcel.is_state;
-    int32_t in_page = is_state ? (int32_t)(geometry->page_payload / LT_STATE_GRAIN) : geometry->page_tokens;
-    int32_t in_frame = is_state ? (int32_t)(pool->shelf.geometry.bytes / LT_STATE_GRAIN) : LT_CHUNK;
-    if (is_state) {
-        start = 0;
-        end = (int32_t)(geometry->state_bytes / LT_STATE_GRAIN);
-    }
-    size_t before = pool->orders.moves.count;
-    for (int32_t at = start, count; at < end; at += count) {
-        count = LT_MIN(LT_MIN(in_page - at % in_page, in_frame - at % in_frame), end - at);
-        lt_move move = {
-            item->frames[is_state ? at / in_frame : 0], pages[at / in_page], at, count, is_state, restores};
-        if (!LT_VEC_PUSH(&pool->orders.moves, move)) {
-            pool->orders.moves.count = before;
-            return false;
+    lt_pool_orders *orders = &pool->orders;
+    size_t most = (size_t)lt_group_count(geometry) * (LT_CHUNK / (size_t)geometry->page_tokens + 2);
+    if (!LT_VEC_RESERVE(&orders->moves, orders->moves.count + most))
+        return false;
+    for (int group = 0; group < lt_group_count(geometry); group++) {
+        int32_t in_page = lt_group_page_size(geometry, group) * geometry->row_ranks;
+        for (int32_t at = LT_MAX(start, group ? lease->stretch.first * in_page : 0), count; at < end;
+             at += count) {
+            count = LT_MIN(in_page - at % in_page, end - at);
+            orders->moves.items[orders->moves.count++] =
+                (lt_move){item->frames[0],
+                          page_in_group(pool, lease, group, at / in_page),
+                          at,
+                          count,
+                          (int16_t)group,
+                          false,
+                          restores};
         }
+    }
+    return true;
+}
+
+bool lt_pool_order_state(lt_pool *pool, const lt_shelved *item, int32_t slot, bool restores) {
+    const lt_geometry *geometry = &pool->settings.geometry;
+    const lt_frame_geometry *frames = &pool->shelf.geometry;
+    lt_pool_orders *orders = &pool->orders;
+    if (!LT_VEC_RESERVE(&orders->moves,
+                        orders->moves.count + (size_t)(geometry->pages_per_state + frames->frames_per_state)))
+        return false;
+    const int32_t *pages = lt_bundle_pages(&pool->cache->memory.slots, slot);
+    int32_t in_page = (int32_t)(geometry->page_payload / LT_STATE_GRAIN),
+            in_frame = (int32_t)(frames->bytes / LT_STATE_GRAIN);
+    for (int32_t at = 0, end = (int32_t)(geometry->state_bytes / LT_STATE_GRAIN), count; at < end;
+         at += count) {
+        count = LT_MIN(LT_MIN(in_page - at % in_page, in_frame - at % in_frame), end - at);
+        orders->moves.items[orders->moves.count++] =
+            (lt_move){item->frames[at / in_frame], pages[at / in_page], at, count, 0, true, restores};
     }
     return true;
 }
@@ -108,17 +136,15 @@ void lt_pool_listen(lt_pool *pool) {
 
 /* Later steps follow this one on every rank, so its frames count as filled at once. */
 void lt_pool_give_orders(lt_pool *pool, lt_pool_orders *orders) {
-    lt_pages *memory = &pool->cache->memory;
-    for (size_t i = pool->savings.count; i-- > 0;) {
-        const lt_saving *saving = &pool->savings.items[i];
-        if (saving->slot >= 0)
-            lt_slot_drop(memory, saving->slot, LT_HELD_BY_REQUEST);
-        for (size_t j = 0; saving->slot < 0 && j < saving->move_count; j++)
-            lt_page_drop(memory, pool->orders.moves.items[saving->first_move + j].page, LT_HELD_BY_REQUEST);
-        saving->item->filling = LT_FILLED;
-        lt_shelf_unpin(&pool->shelf, saving->item);
+    while (pool->held.count) {
+        lt_held held = pool->held.items[--pool->held.count];
+        held.drop(&pool->cache->memory, held.id, LT_HELD_BY_REQUEST);
     }
-    pool->savings.count = 0;
+    while (pool->savings.count) {
+        lt_shelved *item = pool->savings.items[--pool->savings.count];
+        item->filling = LT_FILLED;
+        lt_shelf_unpin(&pool->shelf, item);
+    }
     lt_pool_orders empty = *orders;
     *orders = pool->orders;
     pool->orders = empty;

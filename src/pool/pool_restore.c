@@ -179,10 +179,10 @@ int32_t lt_claim_reach(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
 bool lt_claim_restore(lt_pool *pool, lt_claim *claim, const lt_lease *lease, int32_t from, int32_t end) {
     for (size_t i = 0; i < claim->pinned.count; i++) {
         const lt_shelved *item = claim->pinned.items[i];
-        const int32_t *pages = item->parcel.is_state ? lt_slot_pages(&pool->cache->memory, lease->state.slot)
-                                                     : lease->pages.items;
-        if (!lt_pool_order_moves(pool, item, pages, LT_MAX(lt_chunk_start(item->parcel.end), from),
-                                 LT_MIN(item->parcel.end, end), true))
+        int32_t start = LT_MAX(lt_chunk_start(item->parcel.end), from);
+        if (!(item->parcel.is_state
+                  ? lt_pool_order_state(pool, item, lease->state.slot, true)
+                  : lt_pool_order_rows(pool, item, lease, start, LT_MIN(item->parcel.end, end), true)))
             return false;
     }
     return true;

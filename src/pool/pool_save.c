@@ -1,28 +1,49 @@
 /* From a lease into frames, and on to the store. */
 #include "pool/pool_state.h"
 
-/* Orders the copy off the device, whose pages or slot are held until a step has that order. */
+static void hold_rows(lt_pool *pool, const lt_lease *lease, int32_t start, int32_t end) {
+    lt_cache *cache = pool->cache;
+    int page_tokens = cache->tree.page_tokens, pane_tokens = cache->tree.window.pane_tokens;
+    for (int32_t number = start / page_tokens; number * page_tokens < end; number++) {
+        lt_page_hold(&cache->memory, lease->pages.items[number], LT_HELD_BY_REQUEST);
+        pool->held.items[pool->held.count++] = (lt_held){lt_page_drop, lease->pages.items[number]};
+    }
+    for (int32_t number = pane_tokens ? start / pane_tokens : 0; pane_tokens && number * pane_tokens < end;
+         number++) {
+        lt_pane_hold(&cache->memory, lt_stretch_pane(&lease->stretch, number), LT_HELD_BY_REQUEST);
+        pool->held.items[pool->held.count++] =
+            (lt_held){lt_pane_drop, lt_stretch_pane(&lease->stretch, number)};
+    }
+}
+
+/* Orders the copy off the device, whose memory is held until a step has that order. */
 static lt_shelved *take_from_device(lt_pool *pool, const lt_parcel *parcel, const lt_lease *lease,
                                     int32_t slot) {
-    lt_pages *memory = &pool->cache->memory;
-    bool listed = LT_VEC_RESERVE(&pool->savings, pool->savings.count + 1);
+    bool listed = LT_VEC_RESERVE(&pool->savings, pool->savings.count + 1) &&
+                  LT_VEC_RESERVE(&pool->held, pool->held.count + (size_t)2 * LT_CHUNK);
     lt_shelved *item = listed ? lt_shelf_add(&pool->shelf, parcel, LT_SAVING) : NULL;
     if (!item)
         return NULL;
-    size_t first = pool->orders.moves.count;
-    const int32_t *pages = parcel->is_state ? lt_slot_pages(memory, slot) : lease->pages.items;
-    if (!lt_pool_order_moves(pool, item, pages, lt_chunk_start(parcel->end), parcel->end, false)) {
+    int32_t start = lt_chunk_start(parcel->end);
+    if (!(parcel->is_state ? lt_pool_order_state(pool, item, slot, false)
+                           : lt_pool_order_rows(pool, item, lease, start, parcel->end, false))) {
         item->filling = LT_LOST;
         lt_shelf_unpin(&pool->shelf, item);
         return NULL;
     }
-    pool->savings.items[pool->savings.count++] =
-        (lt_saving){item, slot, first, pool->orders.moves.count - first};
-    if (parcel->is_state)
-        lt_slot_hold(memory, slot, LT_HELD_BY_REQUEST);
-    for (size_t i = first; !parcel->is_state && i < pool->orders.moves.count; i++)
-        lt_page_hold(memory, pool->orders.moves.items[i].page, LT_HELD_BY_REQUEST);
+    pool->savings.items[pool->savings.count++] = item;
+    if (parcel->is_state) {
+        lt_slot_hold(&pool->cache->memory, slot, LT_HELD_BY_REQUEST);
+        pool->held.items[pool->held.count++] = (lt_held){lt_slot_drop, slot};
+    } else {
+        hold_rows(pool, lease, start, parcel->end);
+    }
     return item;
+}
+
+static bool is_behind_window(const lt_pool *pool, const lt_lease *lease, const lt_parcel *parcel) {
+    return !parcel->is_state &&
+           lt_chunk_start(parcel->end) < lease->stretch.first * pool->cache->tree.window.pane_tokens;
 }
 
 /* False if there is no frame for it now. `slot` is -1 for rows. */
@@ -34,6 +55,8 @@ static bool save(lt_pool *pool, lt_parcel parcel, const lt_lease *lease, int32_t
     if (!to_store && !to_host)
         return true;
     lt_shelved *item = lt_shelf_find(&pool->shelf, &parcel);
+    if (!item && is_behind_window(pool, lease, &parcel))
+        return true;
     if (!item && !(item = take_from_device(pool, &parcel, lease, slot)))
         return false;
     if (to_store && !item->storing && item->filling != LT_LOADING)

@@ -29,13 +29,23 @@ static int or_default(int value, int fallback) {
     return value ? value : fallback;
 }
 
+lt_geometry sim_geometry(sim_config config) {
+    lt_geometry geometry = {.page_size = or_default(config.page_size, 16),
+                            .row_ranks = or_default(config.row_ranks, 1),
+                            .pages_per_state = config.pages_per_state};
+    geometry.page_tokens = geometry.page_size * geometry.row_ranks;
+    if (config.window) {
+        geometry.pane_size = geometry.page_size * or_default(config.pages_in_pane, 1);
+        geometry.window = (lt_window){config.window, geometry.pane_size * geometry.row_ranks};
+        geometry.pages_per_pane = or_default(config.pages_per_pane, 1);
+    }
+    return geometry;
+}
+
 simulator *sim_create(sim_config config) {
     simulator *sim = zeroed(1, sizeof *sim);
     lt_geometry *geometry = &sim->config.geometry;
-    *geometry = (lt_geometry){.page_size = or_default(config.page_size, 16),
-                              .row_ranks = or_default(config.row_ranks, 1),
-                              .pages_per_state = config.pages_per_state};
-    geometry->page_tokens = geometry->page_size * geometry->row_ranks;
+    *geometry = sim_geometry(config);
     lt_step_limits *limits = &sim->config.limits;
     *limits = (lt_step_limits){.seats = or_default(config.seats, 16),
                                .tokens = or_default(config.tokens, 256),
@@ -50,9 +60,11 @@ simulator *sim_create(sim_config config) {
     sim->config.retention_interval = config.retention_interval;
     EXPECT(lt_scheduler_create(&sim->config, &sim->scheduler, NULL) == LATENS_OK);
 
-    sim->cells = zeroed((size_t)limits->pages * geometry->page_tokens, sizeof *sim->cells);
+    sim->page_cells = LT_MAX(geometry->page_tokens, geometry->window.pane_tokens);
+    sim->cells = zeroed((size_t)limits->pages * sim->page_cells, sizeof *sim->cells);
     sim->writers = zeroed((size_t)limits->pages, sizeof *sim->writers);
-    sim->page_table = zeroed((size_t)limits->seats * limits->pages_per_seat, sizeof *sim->page_table);
+    sim->page_table =
+        zeroed((size_t)lt_page_table_at(limits, lt_group_count(geometry), 0), sizeof *sim->page_table);
     sim->slot_table = zeroed((size_t)limits->pages, sizeof *sim->slot_table);
     sim->latest = zeroed((size_t)limits->seats, sizeof *sim->latest);
     sim->seated = zeroed((size_t)limits->seats, sizeof *sim->seated);
@@ -175,7 +187,7 @@ static void change_table(int32_t *table, int64_t size, const lt_table_change *ch
 
 static uint64_t *page_at(const simulator *sim, int32_t page) {
     EXPECT(page >= 0 && page < sim->config.limits.pages);
-    return sim->cells + (int64_t)page * sim->config.geometry.page_tokens;
+    return sim->cells + (int64_t)page * sim->page_cells;
 }
 
 static void copy_pages(simulator *sim, const lt_step *step) {
@@ -183,14 +195,17 @@ static void copy_pages(simulator *sim, const lt_step *step) {
         lt_page_copy copy = step->copies.items[i];
         for (size_t j = 0; j < step->copies.count; j++) /* a device makes them all at once */
             EXPECT(copy.to != step->copies.items[j].from && (i == j || copy.to != step->copies.items[j].to));
-        memcpy(page_at(sim, copy.to), page_at(sim, copy.from),
-               sizeof(uint64_t) * sim->config.geometry.page_tokens);
+        memcpy(page_at(sim, copy.to), page_at(sim, copy.from), sizeof(uint64_t) * sim->page_cells);
     }
 }
 
-static int32_t page_of(const simulator *sim, int32_t seat, int32_t position) {
-    return sim
-        ->page_table[seat * sim->config.limits.pages_per_seat + position / sim->config.geometry.page_tokens];
+static int32_t tokens_in_page(const simulator *sim, int group) {
+    return group ? sim->config.geometry.window.pane_tokens : sim->config.geometry.page_tokens;
+}
+
+static int32_t page_of(const simulator *sim, int group, int32_t seat, int32_t position) {
+    return sim->page_table[lt_page_table_at(&sim->config.limits, group, seat) +
+                           position / tokens_in_page(sim, group)];
 }
 
 /* What the request's caches should hold after `count` tokens. */
@@ -229,9 +244,11 @@ static void write_rows(simulator *sim, lt_step_sequence sequence, const int32_t 
             request->poisoned_from = sequence.start + sequence.repeats;
     }
     request->right = sequence.start + count_right(request, sequence, tokens);
-    for (int32_t at = sequence.start + sequence.repeats; at < end; at++) {
-        uint64_t *cells = write_page(sim, page_of(sim, sequence.seat, at), sim->sequences, first);
-        cells[at % sim->config.geometry.page_tokens] = symbol(request, at + 1);
+    for (int group = 0; group < lt_group_count(&sim->config.geometry); group++) {
+        for (int32_t at = sequence.start + sequence.repeats; at < end; at++) {
+            uint64_t *cells = write_page(sim, page_of(sim, group, sequence.seat, at), sim->sequences, first);
+            cells[at % tokens_in_page(sim, group)] = symbol(request, at + 1) + (uint64_t)group;
+        }
     }
 }
 
@@ -266,12 +283,16 @@ static void check_reads(const simulator *sim, lt_step_sequence sequence, int64_t
     const lt_geometry *geometry = &sim->config.geometry;
     const sim_request *request = sim->seated[sequence.seat];
     int32_t end = sequence.start + sequence.count;
-    for (int32_t at = 0; at < end; at += geometry->page_tokens) {
-        int32_t page = page_of(sim, sequence.seat, at);
-        const uint64_t *cells = page_at(sim, page);
-        EXPECT(sim->writers[page] < first || sim->writers[page] == number); /* no write to a shared page */
-        for (int32_t i = 0; i < geometry->page_tokens && at + i < end; i++)
-            EXPECT(cells[i] == symbol(request, at + i + 1));
+    for (int group = 0; group < lt_group_count(geometry); group++) {
+        int32_t size = tokens_in_page(sim, group);
+        for (int32_t at = group ? LT_MAX(sequence.start - geometry->window.tokens + 1, 0) : 0; at < end;) {
+            int32_t page = page_of(sim, group, sequence.seat, at);
+            const uint64_t *cells = page_at(sim, page);
+            EXPECT(sim->writers[page] < first ||
+                   sim->writers[page] == number); /* no write to a shared page */
+            for (int32_t i = at % size; i < size && at < end; i++, at++)
+                EXPECT(cells[i] == symbol(request, at + 1) + (uint64_t)group);
+        }
     }
     EXPECT((sequence.resume_slot >= 0) == (geometry->pages_per_state && sequence.start));
     for (int piece = 0; sequence.resume_slot >= 0 && piece < geometry->pages_per_state; piece++) {
@@ -315,7 +336,7 @@ static void guess(simulator *sim, sim_flight *flight, int pass, const lt_draft_p
     const sim_request *request = sim->seated[seat];
     int32_t at = request->right + pass, token = 0;
     if (at < plan->limit) {
-        page_at(sim, page_of(sim, seat, at))[at % page_tokens] = GARBAGE;
+        page_at(sim, page_of(sim, 0, seat, at))[at % page_tokens] = GARBAGE;
         token = request->prompt.tokens[at + 1];
     }
     for (int piece = 0;
@@ -331,8 +352,8 @@ static void run_step(simulator *sim, sim_flight *flight) {
     EXPECT(step->tokens.count <= (size_t)limits->tokens);
     for (size_t i = 0; i < step->seatings.count; i++)
         take_seat(sim, &step->seatings.items[i]);
-    change_table(sim->page_table, (int64_t)limits->seats * limits->pages_per_seat, step->page_changes.items,
-                 step->page_changes.count);
+    change_table(sim->page_table, lt_page_table_at(limits, lt_group_count(&sim->config.geometry), 0),
+                 step->page_changes.items, step->page_changes.count);
     change_table(sim->slot_table, limits->pages, step->slot_changes.items, step->slot_changes.count);
     copy_pages(sim, step);
 

@@ -12,6 +12,7 @@ enum { SIM_VOCAB = 3, SIM_POISON = 1 << 30 };
 /* A 0 takes a roomy default. */
 typedef struct sim_config {
     int page_size, row_ranks, pages_per_state; /* without states by default */
+    int window, pages_per_pane, pages_in_pane; /* without a window by default; the last is in length */
     int pages, seats, tokens, max_length;
     int retention_interval, stages;
     int drafts; /* guessed by a drafter that is right two times in three, unless it looks them up */
@@ -55,7 +56,8 @@ typedef struct simulator {
     int64_t tokens_computed;
 
     /* The runner's memory. */
-    uint64_t *cells;  /* [pages][page_tokens] */
+    uint64_t *cells; /* [pages][page_cells] */
+    int page_cells;
     int64_t *writers; /* [pages]: the sequence that wrote it last, numbered over all steps */
     int64_t sequences;
     int32_t *page_table, *slot_table, *latest;
@@ -74,6 +76,7 @@ static inline int32_t sim_token(int text, int position) {
 /* The first `shared` tokens of one text, then `count` of another. */
 sim_text sim_text_of(int prefix, int shared, int text, int count);
 
+lt_geometry sim_geometry(sim_config config);
 simulator *sim_create(sim_config config);
 
 /* Checks that nothing is in use if every request has ended. */

@@ -222,6 +222,51 @@ static void checkpoints_that_save_little_go_first(void **state) {
     sim_destroy(sim);
 }
 
+/* Windows. The rows of 2,000 tokens take 125 pages, and would take 500 more in the windowed layers. */
+
+static simulator *windowed(int pages) {
+    return sim_create((sim_config){
+        .window = 64, .pages_per_pane = 4, .pages = pages, .tokens = 48, .retention_interval = 1000});
+}
+
+static void a_request_lets_go_of_panes_behind_its_window(void **state) {
+    (void)state;
+    simulator *sim = windowed(4096);
+    sim_text text = sim_text_of(0, 0, 1, 1600);
+    sim_add(sim, (sim_prompt){text.tokens, text.count, .max_tokens = 400});
+    uint64_t most = 0;
+    while (sim_advance(sim))
+        most = LT_MAX(most, sim_stats(sim).pages_in_use);
+    assert_in_range(most, 125, 125 + 4 * 6);
+    sim_destroy(sim);
+}
+
+static void with_room_a_windowed_model_hits_anywhere(void **state) {
+    (void)state;
+    simulator *sim = windowed(4096);
+    read_prompt(sim, sim_text_of(0, 0, 1, 2000));
+    for (int shared = 1999; shared > 0; shared -= 37)
+        assert_int_equal(read_prompt(sim, sim_text_of(1, shared, 2 + shared, 9)), shared);
+    sim_destroy(sim);
+}
+
+static void without_room_a_windowed_model_hits_at_its_checkpoints(void **state) {
+    (void)state;
+    simulator *sim = windowed(300);
+    sim_text text = sim_text_of(0, 0, 1, 1800);
+    const sim_request *first =
+        sim_run(sim, (sim_prompt){text.tokens, text.count, .stable_count = 1500, .max_tokens = 100});
+    read_prompt(sim, sim_text_of(0, 0, 2, 600)); /* whose panes replace the surplus */
+    assert_int_equal(sim_run(sim, (sim_prompt){first->prompt.tokens, 1900})->cached, 1899);
+    assert_int_equal(read_prompt(sim, text), 1799);
+    assert_int_equal(read_prompt(sim, sim_text_of(1, 1500, 3, 5)), 1500);
+    assert_int_equal(read_prompt(sim, sim_text_of(1, 1300, 4, 5)), 1000);
+    assert_int_equal(read_prompt(sim, sim_text_of(1, 1300, 5, 5)), 1300);
+    assert_int_equal(sim_stats(sim).missed_no_state, 300);
+    assert_int_equal(sim_stats(sim).missed_evicted, 0);
+    sim_destroy(sim);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shared_prefixes_of_every_length_hit_exactly),
@@ -239,6 +284,9 @@ int main(void) {
         cmocka_unit_test(what_was_popular_gives_way),
         cmocka_unit_test(superseded_checkpoints_go_first),
         cmocka_unit_test(checkpoints_that_save_little_go_first),
+        cmocka_unit_test(a_request_lets_go_of_panes_behind_its_window),
+        cmocka_unit_test(with_room_a_windowed_model_hits_anywhere),
+        cmocka_unit_test(without_room_a_windowed_model_hits_at_its_checkpoints),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

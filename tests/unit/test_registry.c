@@ -85,6 +85,39 @@ static void odd_entries_are_aligned_and_never_overlap(void **state) {
     lt_registry_free(&registry);
 }
 
+static void windowed_layers_fill_groups_of_their_own(void **state) {
+    (void)state;
+    const struct {
+        int full, windowed, window, pages_per_pane, pane_size;
+    } cases[] = {
+        {2, 10, 512, 5, 16}, {2, 3, 512, 2, 16}, {0, 3, 512, 3, 16}, {9, 2, 512, 1, 64}, {9, 1, 40, 1, 32}};
+    for (size_t c = 0; c < LT_COUNT(cases); c++) {
+        lt_registry registry = {0};
+        int layers = cases[c].full + cases[c].windowed;
+        for (int layer = 0; layer < layers; layer++) {
+            add(&registry, LT_CACHE_ROWS, LT_BF16, 64);
+            registry.entries.items[layer].window =
+                (layer + 1) % layers < cases[c].windowed ? cases[c].window : 0;
+        }
+        lt_geometry geometry;
+        assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_OK);
+        assert_int_equal(geometry.token_bytes, 128 * cases[c].full);
+        assert_int_equal(geometry.window_token_bytes, 128 * cases[c].windowed);
+        assert_int_equal(geometry.pages_per_pane, cases[c].pages_per_pane);
+        assert_int_equal(geometry.pane_size, cases[c].pane_size);
+        char *pages = calloc((size_t)lt_group_count(&geometry), (size_t)geometry.page_bytes);
+        for (int layer = 0; layer < layers; layer++) {
+            lt_place place = lt_registry_place(&registry, &geometry, layer);
+            lt_paged_rows rows = lt_registry_rows(&registry, &geometry, layer, pages, 1);
+            assert_int_equal(place.group > 0, registry.entries.items[layer].window > 0);
+            assert_true(place.offset + (int64_t)128 * rows.page_size <= geometry.page_bytes);
+            claim(lt_paged_row(&rows, place.group, 0), (int64_t)128 * rows.page_size);
+        }
+        free(pages);
+        lt_registry_free(&registry);
+    }
+}
+
 static void impossible_layouts_are_refused(void **state) {
     (void)state;
     lt_registry registry = {0};
@@ -104,6 +137,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_widen_pages_and_leave_states_alone),
         cmocka_unit_test(odd_entries_are_aligned_and_never_overlap),
+        cmocka_unit_test(windowed_layers_fill_groups_of_their_own),
         cmocka_unit_test(impossible_layouts_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,6 +11,9 @@
 
 enum { REQUESTS = 48, MAX_LENGTH = 160, SEEDS = 150 };
 
+/* What a model keeps besides plain rows. */
+enum { STATES = 1, WINDOW = 2 };
+
 /* What the naive model knows of a request. */
 typedef struct record {
     bool admitted;
@@ -32,7 +35,8 @@ static int below(trial *t, int bound) {
 
 #define ONE_OF(t, ...) ((const int[]){__VA_ARGS__})[below(t, (int)LT_COUNT(((const int[]){__VA_ARGS__})))]
 
-static sim_config random_config(trial *t, bool states) {
+static sim_config random_config(trial *t, int caches) {
+    bool states = caches & STATES;
     sim_config config = {.max_length = MAX_LENGTH};
     config.page_size = ONE_OF(t, 1, 2, 4, 16);
     config.row_ranks = ONE_OF(t, 1, 2, 4, 8);
@@ -45,10 +49,14 @@ static sim_config random_config(trial *t, bool states) {
     int kind = config.drafts ? below(t, 3) : -1; /* a lookup, an MTP layer, or a model of the target's kind */
     config.drafter = (lt_drafter_traits){kind == 0, 3, states && kind == 2, !states && kind == 1};
     config.no_prefix_caching = below(t, 16) == 0;
-    lt_geometry geometry = {.page_tokens = config.page_size * config.row_ranks,
-                            .pages_per_state = config.pages_per_state};
+    if (caches & WINDOW) {
+        config.window = ONE_OF(t, 1, 3, 16, 41);
+        config.pages_per_pane = ONE_OF(t, 1, 1, 3);
+        config.pages_in_pane = ONE_OF(t, 1, 1, 4);
+    }
+    lt_geometry geometry = sim_geometry(config);
     int least = (int)lt_scheduler_pages_needed(&geometry, MAX_LENGTH);
-    config.pages = t->tight ? least + below(t, 3) * below(t, least) : 16384;
+    config.pages = t->tight ? least + below(t, 3) * below(t, least) : 16384 * lt_group_count(&geometry);
     return config;
 }
 
@@ -165,7 +173,19 @@ static void check_private_pages(const simulator *sim) {
     }
 }
 
+/* With nothing in flight, a request has only its window's panes, and those that it has reserved. */
+static void check_windows(const simulator *sim) {
+    const lt_queue *running = &sim->scheduler->queues[LT_RUNNING];
+    lt_window window = sim->config.geometry.window;
+    for (size_t i = 0; i < running->count && window.tokens && sim->scheduled == sim->completed; i++) {
+        const lt_request *request = running->items[i];
+        assert_true((request->lease.stretch.first + 1) * window.pane_tokens >
+                    request->scheduled - window.tokens);
+    }
+}
+
 static bool schedule(trial *t) {
+    check_windows(t->sim);
     bool made = sim_schedule(t->sim);
     for (size_t i = 0; i < t->sim->requests.count; i++) {
         const lt_request *handle = t->sim->requests.items[i]->handle;
@@ -202,10 +222,10 @@ static void add_arrivals(trial *t) {
         add_request(t);
 }
 
-static latens_stats run_trial(uint64_t seed, bool states, bool tight) {
-    trial t = {.seed = seed, .random = lt_mix64(seed * 4 + (uint64_t)(states * 2 + tight)), .tight = tight};
+static latens_stats run_trial(uint64_t seed, int caches, bool tight) {
+    trial t = {.seed = seed, .random = lt_mix64(seed * 8 + (uint64_t)(caches * 2 + tight)), .tight = tight};
     t.serial = seed % 4 == 0;
-    t.sim = sim_create(random_config(&t, states));
+    t.sim = sim_create(random_config(&t, caches));
     for (int turn = 0;; turn++) {
         assert_true(turn < REQUESTS * MAX_LENGTH * 4); /* it makes progress */
         add_arrivals(&t);
@@ -227,15 +247,16 @@ static latens_stats run_trial(uint64_t seed, bool states, bool tight) {
     assert_int_equal(stats.running + stats.waiting, 0);
     assert_int_equal(stats.prefix_queries,
                      stats.prefix_hits + stats.missed_unseen + stats.missed_evicted + stats.missed_no_state);
-    assert_true(states || t.sim->config.drafter.repeats_token || !stats.missed_no_state);
+    assert_true((caches & STATES) || (caches && tight) || t.sim->config.drafter.repeats_token ||
+                !stats.missed_no_state);
     sim_destroy(t.sim);
     return stats;
 }
 
-static void run_trials(bool states, bool tight) {
+static void run_trials(int caches, bool tight) {
     latens_stats sum = {0};
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
-        latens_stats stats = run_trial(seed, states, tight);
+        latens_stats stats = run_trial(seed, caches, tight);
         sum.prefix_hits += stats.prefix_hits;
         sum.preemptions += stats.preemptions;
         sum.missed_evicted += stats.missed_evicted;
@@ -250,29 +271,22 @@ static void run_trials(bool states, bool tight) {
     assert_in_range(sum.draft_tokens_accepted, sum.draft_tokens / 10, sum.draft_tokens * 9 / 10);
 }
 
-static void rows_in_ample_memory(void **state) {
-    (void)state;
-    run_trials(false, false);
+static void in_ample_memory(void **state) {
+    run_trials(*(const int *)*state, false);
 }
 
-static void rows_in_tight_memory(void **state) {
-    (void)state;
-    run_trials(false, true);
-}
-
-static void states_in_ample_memory(void **state) {
-    (void)state;
-    run_trials(true, false);
-}
-
-static void states_in_tight_memory(void **state) {
-    (void)state;
-    run_trials(true, true);
+static void in_tight_memory(void **state) {
+    run_trials(*(const int *)*state, true);
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(rows_in_ample_memory), cmocka_unit_test(rows_in_tight_memory),
-        cmocka_unit_test(states_in_ample_memory), cmocka_unit_test(states_in_tight_memory)};
+#define BOTH(name, caches)                                                         \
+    {name " in ample memory", in_ample_memory, .initial_state = &(int){caches}}, { \
+        name " in tight memory", in_tight_memory, .initial_state = &(int) {        \
+            caches                                                                 \
+        }                                                                          \
+    }
+    const struct CMUnitTest tests[] = {BOTH("rows", 0), BOTH("states", STATES), BOTH("a window", WINDOW),
+                                       BOTH("states and a window", STATES | WINDOW)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -61,9 +61,14 @@ int lt_register_attention(const lt_builder *builder, lt_block *block, const lt_a
             "64; use fp8");
     entry.scales = load_scales(builder->loader, shape);
     lt_block_needs(block, lt_attend_scratch(&model->attention_limits, attention));
-    model->attention = attention;
-    model->attention_entry = lt_register_rows(builder, entry);
-    return model->attention_entry;
+    /* A drafter's passes find their slots on the device, in group 0. */
+    entry.window = model->settings.role == LT_TARGET ? attention->options.window : 0;
+    int index = lt_register_rows(builder, entry);
+    if (!model->attention || !model->attention->options.window) {
+        model->attention = attention;
+        model->attention_entry = index;
+    }
+    return index;
 }
 
 void lt_block_needs(lt_block *block, size_t bytes) {

@@ -14,13 +14,14 @@ typedef struct gqa_block {
 static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
     const gqa_block *b = (const gqa_block *)block;
     lt_paged_rows cache = lt_forward_rows(forward, b->cache);
+    lt_attention_step step = lt_forward_attention(forward, b->cache);
     LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[QUERIES]),
                lt_into(b->key, x[ROWS]),
                lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
-    lt_cache_update(exec, &forward->attention, b->attention.row_transform, cache, x[ROWS]);
+    lt_cache_update(exec, &step, b->attention.row_transform, cache, x[ROWS]);
     if (forward->caches_only)
         return;
-    lt_attend(exec, &forward->attention, &b->attention, cache, x[QUERIES], x[HEADS]);
+    lt_attend(exec, &step, &b->attention, cache, x[QUERIES], x[HEADS]);
     lt_add_projected(forward, exec, x[HEADS], b->output);
 }
 
@@ -83,7 +84,7 @@ void lt_add_gqa(const lt_builder *builder) {
     b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
     b->attention.shape =
         (lt_attention_shape){heads.count, kv_heads.count, gqa.head_dim, gqa.head_dim, kv_width.count};
-    b->attention.options.window = builder->spec->dspark.window;
+    b->attention.options.window = gqa.windows[builder->layer];
     b->attention.scale = 1 / sqrtf((float)gqa.head_dim);
     b->attention.query_transform = load_transform(builder, heads.count, "self_attn.q_norm");
     b->attention.row_transform = load_transform(builder, kv_heads.count, "self_attn.k_norm");

@@ -150,6 +150,8 @@ static latens_status read_layers(const json_object *config, lt_model_spec *spec,
         LT_TRY(require_word(config, "model_type", "qwen3", error));
         LT_TRY(require_word(config, "attention_mode", "gqa", error));
         LT_TRY(lt_read_qwen3(config, spec, error));
+        for (int layer = 0; layer < spec->layers; layer++)
+            spec->gqa.windows[layer] = spec->dspark.window;
     }
     spec->tied_embeddings = false;
     return LATENS_OK;

@@ -3,10 +3,7 @@
 
 static latens_status read_grouped(const json_object *config, lt_model_spec *spec, latens_error *error) {
     lt_gqa_spec *gqa = &spec->gqa;
-    bool sliding[LT_MAX_LAYERS];
     LT_TRY(lt_read_decoder(config, spec, error));
-    LT_TRY(lt_refuse_switch(config, "use_sliding_window", error));
-    LT_TRY(lt_read_layer_list(config, "layer_types", "full_attention", NULL, spec->layers, sliding, error));
     LT_TRY(lt_read_size(config, "num_attention_heads", 512, &gqa->heads, error));
     gqa->kv_heads = gqa->heads;
     if (!gqa->head_dim)
@@ -23,6 +20,30 @@ static latens_status read_grouped(const json_object *config, lt_model_spec *spec
     return lt_read_rope(config, gqa->head_dim, false, spec, error);
 }
 
+/* `layer_types` says which layers slide, and without it those from `max_window_layers` on do. */
+static latens_status read_windows(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    bool used = false, sliding[LT_MAX_LAYERS];
+    int window = 0, full_layers = 28;
+    LT_TRY(lt_json_get_bool(config, "use_sliding_window", &used, error));
+    if (used) {
+        window = json_object_object_get_ex(config, "sliding_window", NULL) ? 0 : 4096; /* null means none */
+        LT_TRY(lt_json_get_int(config, "sliding_window", 1, INT32_MAX, &window, error));
+        LT_TRY(lt_json_get_int(config, "max_window_layers", 0, INT32_MAX, &full_layers, error));
+    }
+    for (int layer = 0; layer < spec->layers; layer++)
+        sliding[layer] = window && layer >= full_layers;
+    LT_TRY(lt_read_layer_list(config, "layer_types", "full_attention", "sliding_attention", spec->layers,
+                              sliding, error));
+    for (int layer = 0; layer < spec->layers; layer++) {
+        if (sliding[layer] && !window)
+            return LT_FAIL_PARAM(error, LATENS_INVALID, "layer_types",
+                                 "'sliding_attention' in 'layer_types' needs 'use_sliding_window' and a "
+                                 "'sliding_window'");
+        spec->gqa.windows[layer] = sliding[layer] && window < spec->max_length ? window : 0;
+    }
+    return LATENS_OK;
+}
+
 static latens_status read_attention_bias(const json_object *config, lt_gqa_spec *gqa, latens_error *error) {
     LT_TRY(lt_json_get_bool(config, "attention_bias", &gqa->input_bias, error));
     gqa->output_bias = gqa->input_bias;
@@ -31,19 +52,24 @@ static latens_status read_attention_bias(const json_object *config, lt_gqa_spec 
 
 latens_status lt_read_llama(const json_object *config, lt_model_spec *spec, latens_error *error) {
     spec->max_length = 2048;
+    bool sliding[LT_MAX_LAYERS];
     LT_TRY(read_attention_bias(config, &spec->gqa, error));
-    return read_grouped(config, spec, error);
+    LT_TRY(read_grouped(config, spec, error));
+    LT_TRY(lt_refuse_switch(config, "use_sliding_window", error));
+    return lt_read_layer_list(config, "layer_types", "full_attention", NULL, spec->layers, sliding, error);
 }
 
 latens_status lt_read_qwen2(const json_object *config, lt_model_spec *spec, latens_error *error) {
     spec->max_length = 32768;
     spec->gqa.input_bias = true;
-    return read_grouped(config, spec, error);
+    LT_TRY(read_grouped(config, spec, error));
+    return read_windows(config, spec, error);
 }
 
 latens_status lt_read_qwen3(const json_object *config, lt_model_spec *spec, latens_error *error) {
     spec->max_length = 32768;
     spec->gqa = (lt_gqa_spec){.head_dim = 128, .head_norms = true};
     LT_TRY(read_attention_bias(config, &spec->gqa, error));
-    return read_grouped(config, spec, error);
+    LT_TRY(read_grouped(config, spec, error));
+    return read_windows(config, spec, error);
 }
