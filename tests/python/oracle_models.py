@@ -67,6 +67,7 @@ LLAMA3 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_fa
 LLAMA3 |= dict(original_max_position_embeddings=256)
 QWEN_YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=2048, rope_theta=1e6)
 PLAIN_ROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1600000))
+WINDOWS = dict(use_sliding_window=True, hidden_size=128, intermediate_size=256, rope_theta=1e6)
 
 DSA = dict(index_topk=64, index_n_heads=32, index_head_dim=128, num_nextn_predict_layers=0)
 SHARED_DSA = DSA | heads(4) | dict(num_hidden_layers=4, indexer_types=["full", "shared", "full", "shared"])
@@ -196,6 +197,16 @@ MODELS = {
         intermediate_size=333,
         rope_parameters=QWEN_YARN,
         torch_dtype="float32",
+    ),
+    "qwen2-windows": model("qwen2", heads(4, 2), WINDOWS, sliding_window=33, max_window_layers=2),
+    "qwen3-windows": model(
+        "qwen3",
+        heads(4, 1),
+        WINDOWS,
+        head_dim=64,
+        sliding_window=20,
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"],
     ),
     "deepseek_v2-40-heads": model(
         "deepseek_v2",
@@ -389,6 +400,7 @@ DSPARKS |= dspark(
     MARKOV,
     dflash_config=MASK | dict(target_layer_ids=[0, 1, 2]),
 )
+DSPARKS |= dspark("qwen3-windows", "Qwen3DSparkModel", QWEN_DRAFT, MARKOV, MASK, target_layer_ids=[0, 2])
 HYBRID = [name for name, spec in MODELS.items() if "linear_attn_config" in spec["config"]]
 SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]

@@ -16,7 +16,7 @@ from redis_server import RedisServer
 
 pytestmark = pytest.mark.device
 OPTIONS = {
-    "family": ["dense", "sparse", "hybrid", "k3", "gqa"],
+    "family": ["dense", "sparse", "hybrid", "k3", "gqa", "windows"],
     "ranks": ["-tp 1", "-tp 2", "-tp 2 -dcp 2", "-pp 2"],
     "interleave": [1, 16],
     "page": [2, 16, 64],
@@ -27,13 +27,13 @@ OPTIONS = {
     "cancellations": ["none", "some"],
 }
 MODELS = {"dense": "glm4_moe_lite", "sparse": "glm_moe_dsa", "hybrid": "kimi_linear", "gqa": "qwen2-odd"}
-MODELS["k3"] = "kimi_k3"
+MODELS |= {"k3": "kimi_k3", "windows": "qwen3-windows"}
 WITH_MTP, WITH_STATES = ["dense", "sparse", "hybrid"], ["hybrid", "k3"]
 MAX_LENGTH, CONVERSATIONS = 352, 3
 
 # In 16 and 8 bits, the mean error of the log-probabilities against one rank in the same formats. These are
 # the bounds of bf16 against fp32.
-NARROW_BOUNDS = {"dense": 0.15, "sparse": 0.7, "hybrid": 0.15, "k3": 0.15, "gqa": 0.15}
+NARROW_BOUNDS = dict.fromkeys(MODELS, 0.15) | {"sparse": 0.7}
 
 
 def draw_mix(rng):
@@ -110,7 +110,8 @@ def tight_memory(build_dir, model, flags, tmp_path):
     ]
     subprocess.run([*map(str, command)], check=True, capture_output=True)
     plan = json.loads((tmp_path / "plan").read_text())
-    return int(1.5 * MAX_LENGTH * plan["cache_bytes"] / plan["cache_tokens"] + 6 * plan["state_bytes"])
+    rows = MAX_LENGTH * plan["cache_bytes"] / plan["cache_tokens"]
+    return int(1.5 * (rows + MAX_LENGTH * plan["window_bytes"]) + 6 * plan["state_bytes"])
 
 
 class Conversation:

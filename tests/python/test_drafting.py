@@ -148,6 +148,8 @@ def test_random_guesses_keep_the_distribution(serve, oracle, rule):
         ("deepseek_v3", "deepseek_v3", "-tp 2 -pp 2"),
         ("kimi_linear", "kimi_linear", ""),
         ("hy_v4", "hy_v4", ""),
+        ("qwen3-windows", "qwen3-windows", ""),
+        ("qwen3-windows", "kimi_linear", ""),
         ("kimi_linear", "qwen3", ""),
     ],
 )

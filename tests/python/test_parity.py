@@ -50,7 +50,7 @@ def test_after_preemption(serve, oracle, build_dir, tmp_path, name):
     plan = json.loads((tmp_path / "plan.json").read_text())
     page_bytes = plan["cache_bytes"] * 4 // plan["cache_tokens"]
     state_pages = math.ceil(plan["state_bytes"] / (page_bytes // 512 * 512))
-    memory = (11 + 4 * state_pages) * page_bytes
+    memory = (11 + 11 * plan["window_bytes"] // plan["token_bytes"] + 4 * state_pages) * page_bytes
     with serve(oracle / name, *flags, "--max-model-len", 32, "--kv-cache-memory-bytes", memory) as server:
         for _ in range(20):  # until they have overlapped
             check_together(server, 6 * [load_cases(oracle / name)["len7"]])
@@ -75,6 +75,7 @@ def test_bfloat16_fed_the_expected_tokens(serve, oracle, fast_backend, name):
 
 FP8_CACHES = [
     ("qwen3", "fp8"),
+    ("qwen3-windows", "fp8"),
     ("kimi_linear-odd", "fp8"),
     ("deepseek_v3", "fp8"),
     ("youtu", "fp8_ds_mla"),

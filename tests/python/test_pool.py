@@ -42,6 +42,8 @@ def failures(server):
         ("glm_moe_dsa", False, "-tp 2 -dcp 2 --block-size 256", "-pp 2 --block-size 1"),
         ("kimi_linear-odd", False, "-tp 2 -dcp 2", ""),
         ("llama", False, "-tp 4 -dcp 2", "-tp 2"),
+        ("qwen3-windows", False, "-tp 2 -dcp 2 --block-size 256", "-pp 2"),
+        ("qwen2-windows", False, "--block-size 2", "--max-num-batched-tokens 5"),
         ("dense-mtp", True, "", ""),
         ("sparse-mtp", True, "", "-tp 2 -dcp 2"),
         ("hybrid-mtp", True, "-pp 2", "-pp 2 -tp 2"),

@@ -11,6 +11,7 @@ LAYOUTS = {
     "qwen2": ["-tp 4 -dcp 2"],
     "qwen3": ["-tp 2 -pp 2"],
     "qwen2-odd": ["-tp 2 -dcp 2", "-tp 4 -dcp 4 {i} 16"],
+    "qwen3-windows": ["-tp 3 -dcp 3", "-pp 3"],
     "deepseek_v2": ["-tp 2 -dcp 2", "-tp 3 -dcp 3 -ep"],
     "deepseek_v3": ["-tp 4 -dcp 2 {i} 16 -ep", "-pp 3"],
     "youtu": ["-tp 4 -dcp 4", "-pp 2"],

@@ -257,9 +257,9 @@ static void without_room_a_windowed_model_hits_at_its_checkpoints(void **state) 
     const sim_request *first =
         sim_run(sim, (sim_prompt){text.tokens, text.count, .stable_count = 1500, .max_tokens = 100});
     read_prompt(sim, sim_text_of(0, 0, 2, 600)); /* whose panes replace the surplus */
-    assert_int_equal(sim_run(sim, (sim_prompt){first->prompt.tokens, 1900})->cached, 1899);
-    assert_int_equal(read_prompt(sim, text), 1799);
     assert_int_equal(read_prompt(sim, sim_text_of(1, 1500, 3, 5)), 1500);
+    assert_int_equal(read_prompt(sim, text), 1799);
+    assert_int_equal(sim_run(sim, (sim_prompt){first->prompt.tokens, 1900})->cached, 1899);
     assert_int_equal(read_prompt(sim, sim_text_of(1, 1300, 4, 5)), 1000);
     assert_int_equal(read_prompt(sim, sim_text_of(1, 1300, 5, 5)), 1300);
     assert_int_equal(sim_stats(sim).missed_no_state, 300);
