@@ -96,8 +96,8 @@ def flags_of(mix, oracle, stack, tmp_path):
     return flags
 
 
-def tight_memory(build_dir, model, flags, tmp_path):
-    """Room for one and a half requests."""
+def tight_memory(mix, build_dir, model, flags, tmp_path):
+    """Room for one and a half requests. With a pool, a window is as long as a chunk."""
     command = [
         build_dir / "latens",
         "plan",
@@ -111,7 +111,8 @@ def tight_memory(build_dir, model, flags, tmp_path):
     subprocess.run([*map(str, command)], check=True, capture_output=True)
     plan = json.loads((tmp_path / "plan").read_text())
     rows = MAX_LENGTH * plan["cache_bytes"] / plan["cache_tokens"]
-    return int(1.5 * (rows + MAX_LENGTH * plan["window_bytes"]) + 6 * plan["state_bytes"])
+    in_windows = MAX_LENGTH if mix["pool"] != "none" else 2 * (plan["window_tokens"] + 2 * mix["page"])
+    return int(1.5 * (rows + in_windows * plan["window_bytes"]) + 6 * plan["state_bytes"])
 
 
 class Conversation:
@@ -178,28 +179,35 @@ def reference(serve, oracle):
 
 
 def compare(mix, formats, serve, reference, oracle, build_dir, tmp_path):
-    """For each reply: the errors of its log-probabilities, and how much the reference prefers others."""
+    """For each reply: all its tokens, the errors of its log-probabilities, and how much the reference prefers
+    other tokens."""
     model = oracle / model_of(mix)
     with contextlib.ExitStack() as stack:
         flags = [*flags_of(mix, oracle, stack, tmp_path), *formats]
         if mix["memory"] == "tight":
-            flags += ["--kv-cache-memory-bytes", tight_memory(build_dir, model, flags, tmp_path)]
+            flags += ["--kv-cache-memory-bytes", tight_memory(mix, build_dir, model, flags, tmp_path)]
         with serve(model, *flags) as server:
             replies = play(server, mix)
     prompts = [prompt + tokens for prompt, tokens, _ in replies]
     choices = reference(model.name, *formats).complete(
         prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS
     )["choices"]
-    for (_, tokens, logprobs), choice in zip(replies, choices, strict=True):
+    for (prompt, tokens, logprobs), choice in zip(replies, choices, strict=True):
         expected, tops = (
             choice["logprobs"][key][-len(tokens) :] for key in ("token_logprobs", "top_logprobs")
         )
         errors = [abs(a - b) for a, b in zip(logprobs, expected, strict=True)]
-        yield errors, [max(top.values()) - own for top, own in zip(tops, expected, strict=True)]
+        yield (
+            prompt + tokens,
+            errors,
+            [max(top.values()) - own for top, own in zip(tops, expected, strict=True)],
+        )
 
 
 def test_in_float32(mix, serve, reference, oracle, build_dir, tmp_path):
-    for errors, gaps in compare(mix, ["--dtype", "float32"], serve, reference, oracle, build_dir, tmp_path):
+    for _, errors, gaps in compare(
+        mix, ["--dtype", "float32"], serve, reference, oracle, build_dir, tmp_path
+    ):
         if max(gaps):
             print(f"a near-tie: the reference prefers another token by {max(gaps):.1e}")
         assert max(errors + gaps) < TOLERANCE
@@ -210,6 +218,6 @@ def test_in_bfloat16_and_fp8(mix, serve, reference, oracle, build_dir, tmp_path,
         pytest.skip("it is for the GPU's fastest kernels and its graphs")
     formats = ["--dtype", "bfloat16", "--kv-cache-dtype", ["auto", "fp8"][every_pair().index(mix) % 2]]
     results = list(compare(mix, formats, serve, reference, oracle, build_dir, tmp_path))
-    errors, gaps = ([x for result in results for x in result[i]] for i in range(2))
+    errors, gaps = ([x for result in results for x in result[i]] for i in (1, 2))
     print(f"mean error {statistics.mean(errors):.3f}; near-ties by {[round(gap, 3) for gap in gaps if gap]}")
     assert max(statistics.mean(errors), statistics.mean(gaps)) < NARROW_BOUNDS[mix["family"]]
