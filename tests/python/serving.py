@@ -48,7 +48,8 @@ class Server:
             self.process.kill()
             raise
         self.port = int(port)
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        # There is no TLS, and loading the certificates would take longer than starting a small model.
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
 
     def _ready_line(self):
         assert self.process.poll() is None, self.log()
