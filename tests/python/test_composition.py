@@ -82,10 +82,13 @@ def flags_of(mix, oracle, stack, tmp_path):
         mix["page"],
     ]
     flags += ["--max-num-batched-tokens", mix["chunk"], "--max-model-len", MAX_LENGTH, "--threads", 1]
-    more = {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(oracle / "qwen2-odd")}}
-    more["dspark"] = {"model": str(oracle / f"{model_of(mix)}-dspark")}
-    if mix["drafter"] != "none":
-        flags += drafting(mix["drafter"], **more.get(mix["drafter"], {}))
+    drafters = {"draft_model": "qwen2-odd", "dspark": f"{model_of(mix)}-dspark"}
+    if mix["drafter"] in drafters:
+        flags += drafting(mix["drafter"], model=str(oracle / drafters[mix["drafter"]]))
+    elif mix["drafter"] == "ngram":
+        flags += drafting("ngram", prompt_lookup_min=1)
+    elif mix["drafter"] == "mtp":
+        flags += drafting("mtp")
     if mix["pool"] == "host":
         flags += ["--kv-offloading-size", 0.25]
     elif mix["pool"] != "none":
