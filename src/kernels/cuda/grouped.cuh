@@ -48,9 +48,8 @@ template <lt_dtype CODES> struct lt_widener {
 
 /* The scales of a tile's ROWS weight rows, for a kernel that takes COLUMNS columns a step.
  *
- * They travel through its ring like the codes: a plain load would queue behind the copies in flight, and
- * stall each step for a trip to memory. A row's scales may start anywhere in a word, and copies move aligned
- * words, so they keep that *skew* in a stage. */
+ * They travel through its ring like the codes. A row's scales may start anywhere in a word, and copies move
+ * aligned words, so they keep that *skew* in a stage. */
 template <int ROWS, int COLUMNS> struct lt_tile_group_scales {
     static_assert(COLUMNS % LT_MAX_GROUP == 0, "a step has whole groups");
     static constexpr int PITCH = COLUMNS / LT_MIN_GROUP * 2 + 4; /* of rows in a stage, in bytes */

@@ -1,38 +1,52 @@
-/* The tilings for int8, int4 and MXFP4 weights, and the choice among them and Hopper's kernel. Shapes and
- * thresholds were measured on an H100. */
+/* The tilings for int8, int4 and MXFP4 weights, and the choice among them and Hopper's kernel. With four bits
+ * instructions are the limit before memory is, so tiles fit the tokens closely, even where that reads a
+ * weight twice. Shapes and thresholds were measured on an H100. */
 #include "kernels/cuda/product_mma.cuh"
 
 template <lt_dtype CODES> struct tilings {
-    static constexpr int EXTRA = CODES == LT_INT4; /* stages, since they are smaller */
+    static constexpr bool NARROW = CODES == LT_INT4; /* smaller stages, so one more */
     using short_8 = tiling<CODES, 16, 8, 1024, 2, 1, 1>;
-    using tall_8 = tiling<CODES, 64, 8, 256, 3 + EXTRA, 4, 1>;
-    using short_16 = tiling<CODES, 32, 16, 512, 2, 2, 1>;
-    using tall_64 = tiling<CODES, 128, 64, 128, 2 + EXTRA, 4, 2>;
+    using middle_8 = std::conditional_t<NARROW, tiling<CODES, 32, 8, 512, 4, 2, 1>, short_8>;
+    using tall_8 = tiling<CODES, 64, 8, 256, 3 + NARROW, 4, 1>;
+    using tall_16 = tiling<CODES, 64, 16, 256, 2 + NARROW, 4, 1>;
+    using tall_64 = tiling<CODES, 128, 64, 128, 2 + NARROW, 4, 2>;
 };
+
+static float tiles_per_processor(const lt_device *device, const lt_product &product,
+                                 lt_product_kernel kernel) {
+    return (float)lt_count_tiles(product, kernel) / (float)device->processors;
+}
 
 template <typename T>
 static lt_product_kernel choose_for_experts(const lt_device *device, const lt_product &product) {
     int mean = product.routing.mean_pairs;
-    if (product.tokens == 1)
-        return kernel_for<typename T::short_8>();
-    if (mean <= 9)
+    if (product.tokens <= 8 && tiles_per_processor(device, product, kernel_for<typename T::tall_8>()) < 4)
+        return kernel_for<typename T::middle_8>();
+    if (mean <= (T::NARROW ? 6 : 3))
         return kernel_for<typename T::tall_8>();
-    return mean > 12 && lt_suits_wgmma(device, product) ? lt_wgmma_grouped_kernel()
-                                                        : kernel_for<typename T::tall_64>();
+    if (mean <= 10)
+        return kernel_for<typename T::tall_16>();
+    return lt_suits_wgmma(device, product) ? lt_wgmma_grouped_kernel() : kernel_for<typename T::tall_64>();
 }
 
+/* The largest tile of which there are enough. */
 template <typename T> static lt_product_kernel choose(const lt_device *device, const lt_product &product) {
+    auto enough = [&](lt_product_kernel kernel, float tiles) {
+        return tiles_per_processor(device, product, kernel) >= tiles;
+    };
     if (product.routing.pairs)
         return choose_for_experts<T>(device, product);
-    if (product.tokens <= 8)
-        return product.norm.weight ? kernel_for<typename T::short_8>()
-                                   : tall_or_short<typename T::tall_8, typename T::short_8>(device, product);
-    if (product.tokens > 64 && lt_suits_wgmma(device, product) &&
-        3 * lt_count_tiles(product, lt_wgmma_grouped_kernel()) >= (unsigned)device->processors)
+    if (product.norm.weight) /* no other tiling fuses it */
+        return kernel_for<typename T::short_8>();
+    if (product.tokens > 16 && lt_suits_wgmma(device, product) && enough(lt_wgmma_grouped_kernel(), 0.2f))
         return lt_wgmma_grouped_kernel();
-    if (product.tokens <= 16)
-        return kernel_for<typename T::short_16>();
-    return tall_or_short<typename T::tall_64, typename T::short_16>(device, product);
+    if (product.tokens > 32 && enough(kernel_for<typename T::tall_64>(), 0.9f))
+        return kernel_for<typename T::tall_64>();
+    if (product.tokens > 8 && enough(kernel_for<typename T::tall_16>(), 3))
+        return kernel_for<typename T::tall_16>();
+    if (enough(kernel_for<typename T::tall_8>(), 1.5f))
+        return kernel_for<typename T::tall_8>();
+    return product.tokens > 8 ? kernel_for<typename T::middle_8>() : kernel_for<typename T::short_8>();
 }
 
 lt_product_kernel lt_choose_grouped_kernel(const lt_device *device, const lt_product &product) {

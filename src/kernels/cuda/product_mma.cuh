@@ -335,18 +335,19 @@ template <typename T> struct warp_sums {
                 });
 #pragma unroll
             for (int octet = 0; octet < LT_STRIP_OCTETS; octet++)
-                add_octets(strips, octet, inputs, count, strip * LT_STRIP_OCTETS + octet);
+                add_octets(strips, octet, inputs, count, strip * LT_STRIP_OCTETS);
         }
     }
 
     template <typename Strips>
     __device__ __forceinline__ void add_octets(const Strips &strips, int octet, uint32_t inputs, int count,
-                                               unsigned piece) {
+                                               unsigned first_piece) {
         uint4 b[T::TOKEN_FRAGMENTS];
 #pragma unroll
         for (int t = 0; t < T::TOKEN_FRAGMENTS; t++)
-            b[t] = shared_piece(inputs +
-                                T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1), piece));
+            b[t] = shared_piece(
+                inputs + (T::input_rows::offset(min(first_token + 8 * t + lane / 4, count - 1), first_piece) ^
+                          16 * octet));
 #pragma unroll
         for (int r = 0; r < T::ROW_FRAGMENTS; r++) {
             const auto &upper = strips[2 * r], &lower = strips[2 * r + 1];

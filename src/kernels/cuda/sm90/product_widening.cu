@@ -181,8 +181,12 @@ LT_DEVICE void write_token(const lt_product &product, const lt_tile &tile, int t
 
 /* In each round two lanes write a token. The loop stays rolled, and registers are picked by comparison. */
 LT_DEVICE void write_tile(const lt_product &product, const lt_tile &tile, warp_rows own,
-                          const warp_sums &sums, const int (&targets)[ROUNDS], turned_sums &turned) {
+                          const warp_sums &sums, turned_sums &turned) {
     unsigned lane = threadIdx.x % LT_WARP, octet = lane % 2 * LT_OCTET;
+    int targets[ROUNDS];
+#pragma unroll
+    for (int r = 0; r < ROUNDS; r++)
+        targets[r] = lt_tile_target(product, tile, min(r * ROUND_TOKENS + lane / 2, tile.count - 1));
 #pragma unroll 1
     for (int round = 0; round * ROUND_TOKENS < tile.count; round++) {
         int target = 0;
@@ -206,24 +210,14 @@ LT_DEVICE void write_tile(const lt_product &product, const lt_tile &tile, warp_r
     }
 }
 
-LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int warp) {
-    lt_dtype codes = product.parts[0].weight.dtype;
+/* Each type has its own loop over tiles. If they share the sums, ptxas 13.0 waits after every product. */
+template <lt_dtype CODES> LT_DEVICE void consume(const lt_product &product, shared_memory &shared, int warp) {
     lt_ring<STAGES> ring;
     for_each_tile<ROWS>(product, [&](const lt_tile &tile) {
         warp_rows own(*tile.part, warp);
-        int targets[ROUNDS];
-#pragma unroll
-        for (int r = 0; r < ROUNDS; r++)
-            targets[r] = lt_tile_target(product, tile,
-                                        min(r * ROUND_TOKENS + threadIdx.x % LT_WARP / 2, tile.count - 1));
         warp_sums sums = {};
-        if (codes == LT_INT8)
-            sum_tile<LT_INT8>(sums, shared, ring, tile, own);
-        else if (codes == LT_INT4)
-            sum_tile<LT_INT4>(sums, shared, ring, tile, own);
-        else
-            sum_tile<LT_E2M1>(sums, shared, ring, tile, own);
-        write_tile(product, tile, own, sums, targets, shared.outputs[warp]);
+        sum_tile<CODES>(sums, shared, ring, tile, own);
+        write_tile(product, tile, own, sums, shared.outputs[warp]);
     });
 }
 
@@ -234,11 +228,17 @@ static __global__ void __launch_bounds__(THREADS, 1)
     shared.barriers.begin_kernel();
     int warp = lt_warp_index();
     if (warp < LT_WARPGROUP_WARPS) {
-        lt_give_registers<72>();
+        lt_give_registers<56>();
         produce(product, maps, shared);
     } else {
-        lt_take_registers<216>();
-        consume(product, shared, warp - LT_WARPGROUP_WARPS);
+        lt_take_registers<224>();
+        lt_dtype codes = product.parts[0].weight.dtype;
+        if (codes == LT_INT8)
+            consume<LT_INT8>(product, shared, warp - LT_WARPGROUP_WARPS);
+        else if (codes == LT_INT4)
+            consume<LT_INT4>(product, shared, warp - LT_WARPGROUP_WARPS);
+        else
+            consume<LT_E2M1>(product, shared, warp - LT_WARPGROUP_WARPS);
     }
 }
 
