@@ -36,7 +36,7 @@ LT_DEVICE void lt_copy_columns(uint32_t to, const char *from, int width, int spl
 LT_DEVICE float2 lt_e4m3_pair_over_256(uint32_t pair) {
     uint32_t magnitude = pair >> 1 & 0x3f803f80u;
     uint32_t halves = (pair & 0x80008000u) | magnitude | ((magnitude + 0x00800080u) & 0x40004000u);
-    return __half22float2(*(const __half2 *)&halves);
+    return {lt_widen_f16((uint16_t)halves), lt_widen_f16((uint16_t)(halves >> 16))};
 }
 
 /* Turns the e4m3 in vectors[0] into bf16 in vectors[0] and vectors[1]. */

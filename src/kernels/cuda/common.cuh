@@ -10,12 +10,12 @@
 #include "device/cuda/cuda_device.h"
 #include "kernels/rows.h"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #define LT_DEVICE static __device__ __forceinline__
 
-typedef __nv_bfloat16 lt_bf16;
+/* The toolkit's headers for 16-bit types would add a second to the compiling of every file. */
+struct lt_bf16 {
+    uint16_t bits;
+};
 
 enum { LT_WARP = 32 };
 constexpr unsigned LT_ALL_LANES = 0xffffffffu;
@@ -92,18 +92,30 @@ LT_DEVICE bool lt_last_block_to_arrive(unsigned *counter, unsigned blocks) {
 
 /* Elements. */
 
+LT_DEVICE float lt_widen_f16(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+LT_DEVICE lt_bf16 lt_round_to_bf16(float value) {
+    lt_bf16 rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    return rounded;
+}
+
 LT_DEVICE float lt_read(const void *data, lt_dtype dtype, int64_t index) {
     if (dtype == LT_F32)
         return ((const float *)data)[index];
-    return dtype == LT_BF16 ? __bfloat162float(((const lt_bf16 *)data)[index])
-                            : __half2float(((const __half *)data)[index]);
+    uint16_t bits = ((const uint16_t *)data)[index];
+    return dtype == LT_BF16 ? lt_from_bf16(bits) : lt_widen_f16(bits);
 }
 
 LT_DEVICE void lt_write(void *data, lt_dtype dtype, int64_t index, float value) {
     if (dtype == LT_F32)
         ((float *)data)[index] = value;
     else
-        ((lt_bf16 *)data)[index] = __float2bfloat16(value);
+        ((lt_bf16 *)data)[index] = lt_round_to_bf16(value);
 }
 
 LT_DEVICE float lt_read(const lt_rows &rows, int64_t row, int64_t column) {

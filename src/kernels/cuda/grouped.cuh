@@ -101,7 +101,7 @@ template <int ROWS, int COLUMNS> struct lt_tile_group_scales {
         if (CODES == LT_E2M1)
             return lt_from_e8m0(*scale);
         uint16_t bits = *(const uint16_t *)scale;
-        return dtype == LT_F16 ? __half2float(__ushort_as_half(bits)) : lt_from_bf16(bits);
+        return dtype == LT_F16 ? lt_widen_f16(bits) : lt_from_bf16(bits);
     }
 };
 

@@ -233,14 +233,14 @@ LT_DEVICE void store_solve(const prepare_shared &shared, int j, int count, lt_kd
             rest -= shared.key_products[t][i] * column[i];
         column[t] = shared.beta[t] * rest;
         if (t < count)
-            records[t].solve[j] = __float2bfloat16(column[t]);
+            records[t].solve[j] = lt_round_to_bf16(column[t]);
     }
 }
 
 LT_DEVICE void store_mix(const prepare_shared &shared, int j, int count, lt_kda_record *records) {
     float own = shared.dots[LT_KDA_QUERY][j] * shared.dots[LT_KDA_KEY][j] * shared.dots[2][j];
     for (int t = 0; t < count; t++)
-        records[t].mix[j] = __float2bfloat16(t > j ? shared.query_products[t][j] : t == j ? own : 0);
+        records[t].mix[j] = lt_round_to_bf16(t > j ? shared.query_products[t][j] : t == j ? own : 0);
 }
 
 /* Stores v, and returns the others. All loads are issued before the first is used. */

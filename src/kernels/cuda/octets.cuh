@@ -42,7 +42,7 @@ LT_DEVICE void lt_unpack_octet(const lt_octet &octet, lt_dtype dtype, float (&va
 #pragma unroll
     for (int i = 0; i < LT_OCTET; i++) {
         uint16_t half = (uint16_t)(words[i / 2] >> i % 2 * 16);
-        values[i] = dtype == LT_F16 ? __half2float(__ushort_as_half(half))
+        values[i] = dtype == LT_F16 ? lt_widen_f16(half)
                                     : __uint_as_float(dtype == LT_F32 ? words[i] : (uint32_t)half << 16);
     }
 }
