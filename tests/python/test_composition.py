@@ -31,9 +31,9 @@ MODELS |= {"k3": "kimi_k3", "windows": "qwen3-windows"}
 WITH_MTP, WITH_STATES = ["dense", "sparse", "hybrid"], ["hybrid", "k3"]
 MAX_LENGTH, CONVERSATIONS = 352, 3
 
-# In 16 and 8 bits, the mean error of the log-probabilities against one rank in the same formats. These are
-# the bounds of bf16 against fp32.
-NARROW_BOUNDS = dict.fromkeys(MODELS, 0.15) | {"sparse": 0.7}
+# In 16 and 8 bits, errors of log-probabilities against one rank in the same formats.
+MEAN_BOUND, TOKEN_BOUND = 0.15, 0.25
+NEAR_TIE = {"auto": 0.03, "fp8": 0.1}  # by cache format, in standard deviations of the scores
 
 
 def draw_mix(rng):
@@ -170,18 +170,7 @@ def play(server, mix):
     return [reply for conversation in conversations for reply in conversation.replies]
 
 
-@pytest.fixture(scope="module")
-def reference(serve, oracle):
-    """Plain servers on one rank, started when first wanted."""
-    with contextlib.ExitStack() as stack:
-        yield functools.cache(
-            lambda name, *flags: stack.enter_context(
-                serve(oracle / name, "--no-enable-prefix-caching", *flags)
-            )
-        )
-
-
-def compare(mix, formats, serve, reference, oracle, build_dir, tmp_path):
+def compare(mix, formats, serve, oracle, build_dir, tmp_path):
     """For each reply: all its tokens, the errors of its log-probabilities, and how much the reference prefers
     other tokens."""
     model = oracle / model_of(mix)
@@ -192,9 +181,8 @@ def compare(mix, formats, serve, reference, oracle, build_dir, tmp_path):
         with serve(model, *flags) as server:
             replies = play(server, mix)
     prompts = [prompt + tokens for prompt, tokens, _ in replies]
-    choices = reference(model.name, *formats).complete(
-        prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS
-    )["choices"]
+    with serve(model, "--no-enable-prefix-caching", *formats) as reference:
+        choices = reference.complete(prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS)["choices"]
     for (prompt, tokens, logprobs), choice in zip(replies, choices, strict=True):
         expected, tops = (
             choice["logprobs"][key][-len(tokens) :] for key in ("token_logprobs", "top_logprobs")
@@ -207,20 +195,34 @@ def compare(mix, formats, serve, reference, oracle, build_dir, tmp_path):
         )
 
 
-def test_in_float32(mix, serve, reference, oracle, build_dir, tmp_path):
-    for _, errors, gaps in compare(
-        mix, ["--dtype", "float32"], serve, reference, oracle, build_dir, tmp_path
-    ):
+def test_in_float32(mix, serve, oracle, build_dir, tmp_path):
+    for _, errors, gaps in compare(mix, ["--dtype", "float32"], serve, oracle, build_dir, tmp_path):
         if max(gaps):
             print(f"a near-tie: the reference prefers another token by {max(gaps):.1e}")
         assert max(errors + gaps) < TOLERANCE
 
 
-def test_in_bfloat16_and_fp8(mix, serve, reference, oracle, build_dir, tmp_path, device):
+def check_narrow(model, cache_format, results):
+    """A token may be further off only where rounding can have tipped a choice of experts or of positions."""
+    import near_ties  # which imports torch and transformers
+
+    for tokens, errors, gaps in results:
+        for back, error, gap in zip(range(-len(errors), 0), errors, gaps, strict=True):
+            where = f"position {len(tokens) + back}"
+            if gap:
+                print(f"{where}: the reference prefers another token by {gap:.3f}")
+            if max(error, gap) >= TOKEN_BOUND:
+                margin = near_ties.margins(model, tokens[:back])[-1]
+                print(f"{where}: an error of {error:.3f}, where a top-k hangs by {margin:.3f} deviations")
+                assert margin < NEAR_TIE[cache_format]
+    for kind in (1, 2):
+        assert statistics.mean(x for result in results for x in result[kind]) < MEAN_BOUND
+
+
+def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
     if device != "cuda":
         pytest.skip("it is for the GPU's fastest kernels and its graphs")
-    formats = ["--dtype", "bfloat16", "--kv-cache-dtype", ["auto", "fp8"][every_pair().index(mix) % 2]]
-    results = list(compare(mix, formats, serve, reference, oracle, build_dir, tmp_path))
-    errors, gaps = ([x for result in results for x in result[i]] for i in (1, 2))
-    print(f"mean error {statistics.mean(errors):.3f}; near-ties by {[round(gap, 3) for gap in gaps if gap]}")
-    assert max(statistics.mean(errors), statistics.mean(gaps)) < NARROW_BOUNDS[mix["family"]]
+    cache_format = ["auto", "fp8"][every_pair().index(mix) % 2]
+    formats = ["--dtype", "bfloat16", "--kv-cache-dtype", cache_format]
+    results = list(compare(mix, formats, serve, oracle, build_dir, tmp_path))
+    check_narrow(oracle / model_of(mix), cache_format, results)
