@@ -97,7 +97,7 @@ bool lt_pool_order_errand(lt_pool *pool, lt_shelved *item, bool loads, double se
     return true;
 }
 
-static void hear_answer(const lt_inquiry *inquiry) {
+static void hear_answer(const lt_pool *pool, const lt_inquiry *inquiry) {
     lt_claim *claim = inquiry->asker;
     if (!claim)
         return;
@@ -105,13 +105,14 @@ static void hear_answer(const lt_inquiry *inquiry) {
     claim->phase = LT_ANSWERED;
     claim->store_reach = inquiry->reach;
     claim->stored = inquiry->stored;
-    claim->seconds_left = inquiry->deadline - inquiry->answered;
+    claim->spent = pool->settings.timeout - (inquiry->deadline - inquiry->answered);
 }
 
 static void hear_errand(lt_pool *pool, const lt_report *report) {
     lt_shelved *item = lt_shelf_find(&pool->shelf, &report->errand.parcel);
     if (report->errand.loads) {
         item->filling = report->done ? LT_FILLED : LT_LOST;
+        item->loaded = lt_now();
         pool->stats.pool_store_bytes_read += report->bytes;
     } else {
         item->storing = false;
@@ -127,7 +128,7 @@ void lt_pool_listen(lt_pool *pool) {
          pool->settings.couriers && lt_couriers_take_report(pool->settings.couriers, &report);) {
         pool->stats.pool_store_failures += report.failed || (!report.inquiry && !report.done);
         if (report.inquiry)
-            hear_answer(report.inquiry);
+            hear_answer(pool, report.inquiry);
         else
             hear_errand(pool, &report);
         lt_inquiry_destroy(report.inquiry);

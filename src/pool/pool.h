@@ -48,17 +48,25 @@ double lt_pool_next_deadline(const lt_pool *pool);
 /* Fills the fields whose names begin with `pool`. */
 void lt_pool_stats(const lt_pool *pool, latens_stats *stats);
 
-typedef enum lt_claim_phase { LT_UNASKED, LT_ASKING, LT_ANSWERED, LT_FETCHING, LT_SETTLED } lt_claim_phase;
+typedef enum lt_claim_phase {
+    LT_UNASKED,
+    LT_ASKING,
+    LT_ANSWERED,
+    LT_FINDING_ROOM,
+    LT_FETCHING,
+    LT_SETTLED
+} lt_claim_phase;
 
 /* Ready when zeroed. */
 typedef struct lt_claim {
     LT_VEC(lt_key) chain;
     lt_claim_phase phase;
-    double deadline, seconds_left;
+    double deadline, spent; /* of the timeout, which leaves out the time spent behind other requests */
     lt_inquiry *inquiry;
-    int32_t from, store_reach, host_reach; /* when it asked: of the device, and of the two tiers */
-    LT_VEC(lt_shelved *) pinned;           /* being loaded, or about to be restored */
-    int32_t stored, offered;               /* whole chunks, as positions */
+    int32_t from;                    /* up to here it counts on the device */
+    int32_t store_reach, host_reach; /* when it asked */
+    LT_VEC(lt_shelved *) pinned;     /* being loaded, or about to be restored */
+    int32_t stored, offered;         /* whole chunks, as positions */
 } lt_claim;
 
 /* A request's tokens, of which a hit may cover `limit`, and the device has `from`. There is one more than
@@ -69,7 +77,8 @@ typedef struct lt_wish {
     int32_t from, limit;
 } lt_wish;
 
-/* Brings what the store has into frames. Call it until it is true, which takes the timeout at most. */
+/* Brings what the store has into frames. Call it until it is true. If the device has since lost what the
+ * claim counted on, the store is asked again. All of its waits together take the timeout at most. */
 bool lt_claim_prepare(lt_pool *pool, lt_claim *claim, const lt_wish *wish);
 
 /* The same, for free, while the couriers are at work: false if lt_claim_prepare is sure to be. */

@@ -41,12 +41,16 @@ static bool has_keys(const lt_pool *pool, lt_claim *claim, const lt_wish *wish) 
     return lt_claim_extend_chain(claim, wish->tokens, wish->limit + 1);
 }
 
+static void start_clock(const lt_pool *pool, lt_claim *claim) {
+    claim->deadline = lt_now() + pool->settings.timeout - claim->spent;
+}
+
 static bool ask(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
     lt_inquiry *inquiry = malloc(sizeof *inquiry);
     if (!inquiry)
         return false;
     int32_t limit = pool->settings.loads ? search_limit(pool, wish) : wish->from;
-    claim->deadline = lt_now() + pool->settings.timeout;
+    start_clock(pool, claim);
     *inquiry = (lt_inquiry){.from = wish->from, .limit = limit, .deadline = claim->deadline, .asker = claim};
     inquiry->tokens = malloc(((size_t)limit + 1) * sizeof *inquiry->tokens);
     inquiry->chain = malloc(claim->chain.count * sizeof *inquiry->chain);
@@ -126,40 +130,66 @@ bool lt_claim_may_be_ready(lt_pool *pool, const lt_claim *claim) {
 }
 
 /* What has not arrived is saved again when it has been computed. */
-static void settle(lt_claim *claim) {
-    for (size_t i = 0; i < claim->pinned.count; i++)
-        if (claim->pinned.items[i]->filling != LT_FILLED)
-            claim->stored = LT_MIN(claim->stored, lt_chunk_start(claim->pinned.items[i]->parcel.end));
+static void settle(const lt_pool *pool, lt_claim *claim) {
+    double timeout = pool->settings.timeout;
+    for (size_t i = 0; i < claim->pinned.count; i++) {
+        const lt_shelved *item = claim->pinned.items[i];
+        if (item->filling != LT_FILLED)
+            claim->stored = LT_MIN(claim->stored, lt_chunk_start(item->parcel.end));
+        if (claim->phase == LT_FETCHING)
+            claim->spent = fmax(claim->spent, timeout - (claim->deadline - item->loaded));
+    }
+    if (claim->phase == LT_FINDING_ROOM || is_waiting(claim))
+        claim->spent = timeout - (claim->deadline - lt_now());
     if (claim->inquiry)
         claim->inquiry->asker = NULL;
     claim->inquiry = NULL;
     claim->phase = LT_SETTLED;
 }
 
-bool lt_claim_prepare(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
-    if (claim->phase == LT_SETTLED || !has_keys(pool, claim, wish))
-        return true;
+/* Asks, finds room and fetches, as far as that goes now. True once the claim is settled. */
+static bool advance(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
     if (claim->phase == LT_UNASKED) {
         claim->from = wish->from;
         claim->host_reach = search_shelf(pool, claim, wish);
         claim->phase = pool->settings.couriers && ask(pool, claim, wish) ? LT_ASKING : LT_SETTLED;
     }
-    if (claim->phase == LT_ANSWERED &&
+    if ((claim->phase == LT_ANSWERED || claim->phase == LT_FINDING_ROOM) &&
         claim->store_reach > LT_MAX(wish->from, search_shelf(pool, claim, wish))) {
-        if (claim->seconds_left > 0) /* the time spent behind other requests is not the store's */
-            claim->deadline = lt_now() + claim->seconds_left;
-        claim->seconds_left = 0;
+        if (claim->phase == LT_ANSWERED)
+            start_clock(pool, claim);
+        claim->phase = LT_FINDING_ROOM;
         if (has_room(pool, claim, keyed(claim, wish)) && lt_now() < claim->deadline) {
             pin_all(pool, claim, keyed(claim, wish), claim->from, claim->store_reach, true);
             claim->phase = LT_FETCHING;
         } else if (keeps_waiting(pool, claim)) {
+            lt_claim_unpin(pool, claim);
             return false;
         }
     }
     if (!lt_claim_may_be_ready(pool, claim))
         return false;
-    settle(claim);
+    settle(pool, claim);
     return true;
+}
+
+/* A request holds no pages while it waits, so others can evict the part of its prefix that it did not fetch.
+ */
+static bool should_ask_again(lt_pool *pool, const lt_claim *claim, const lt_wish *wish) {
+    const lt_pool_settings *settings = &pool->settings;
+    return settings->couriers && settings->loads && claim->spent < settings->timeout &&
+           wish->from < claim->from && search_shelf(pool, claim, wish) < claim->from;
+}
+
+bool lt_claim_prepare(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
+    if (!has_keys(pool, claim, wish))
+        return true;
+    if (claim->phase != LT_SETTLED && !advance(pool, claim, wish))
+        return false;
+    if (!should_ask_again(pool, claim, wish))
+        return true;
+    claim->phase = LT_UNASKED;
+    return advance(pool, claim, wish);
 }
 
 int32_t lt_claim_reach(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
@@ -173,10 +203,12 @@ int32_t lt_claim_reach(lt_pool *pool, lt_claim *claim, const lt_wish *wish) {
             claim->pinned.items[i - loaded] = claim->pinned.items[i];
     }
     claim->pinned.count = pinned ? claim->pinned.count - loaded : 0;
+    claim->from = wish->from;
     return pinned ? LT_MIN(reach, wish->limit) : wish->from;
 }
 
 bool lt_claim_restore(lt_pool *pool, lt_claim *claim, const lt_lease *lease, int32_t from, int32_t end) {
+    claim->from = end;
     for (size_t i = 0; i < claim->pinned.count; i++) {
         const lt_shelved *item = claim->pinned.items[i];
         int32_t start = LT_MAX(lt_chunk_start(item->parcel.end), from);

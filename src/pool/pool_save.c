@@ -76,6 +76,7 @@ void lt_claim_offer(lt_pool *pool, lt_claim *claim, const lt_lease *lease, const
     int32_t published = lease->node->end;
     if ((claim->offered + LT_CHUNK > published && !mark) || !lt_claim_extend_chain(claim, tokens, published))
         return;
+    claim->from = LT_MAX(claim->from, published);
     lt_keyed_tokens sequence = {tokens, claim->chain.items};
     for (int32_t end = claim->offered + LT_CHUNK; end <= published; claim->offered = end, end += LT_CHUNK)
         if (!save(pool, lt_parcel_at(sequence, end, false), lease, -1, end <= claim->stored))

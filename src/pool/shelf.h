@@ -16,6 +16,7 @@ typedef struct lt_shelved {
     lt_filling filling;
     bool storing; /* an errand is writing it to the store */
     int pins;
+    double loaded; /* when the store's answer came, on the clock of lt_now */
     struct lt_shelved *next_in_bucket, *older, *newer;
     int32_t frames[];
 } lt_shelved;

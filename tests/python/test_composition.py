@@ -157,7 +157,7 @@ def play(server, mix):
             conversation.interrupt(server)
         cached, promised = conversation.take_turn(server, turn >= 2)
         promised = max(promised - lost, 0)
-        assert cached == promised if is_exact else cached <= promised
+        assert cached == promised if is_exact else cached <= promised, f"{cached} of {promised}, turn {turn}"
 
     with ThreadPoolExecutor(CONVERSATIONS) as threads:
         for turn in range(4):

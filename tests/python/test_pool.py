@@ -117,6 +117,36 @@ def test_little_host_memory_keeps_the_beginning(serve, oracle):
         assert check(server, case) == 3 * 256
 
 
+def small_cache(build_dir, model, tmp_path):
+    """Flags for a cache of 1,024 tokens."""
+    flags = ["--max-model-len", "1000", "--block-size", "16", "--dtype", "float32"]
+    plan = [build_dir / "latens", "plan", model, "--device-memory", "8", "--output-json", tmp_path / "plan"]
+    subprocess.run([*plan, *flags], check=True, capture_output=True)
+    made = json.loads((tmp_path / "plan").read_text())
+    return [*flags, "--kv-cache-memory-bytes", 1024 * made["cache_bytes"] // made["cache_tokens"]]
+
+
+def test_a_prefix_evicted_while_its_request_waits_comes_from_the_store(serve, oracle, build_dir, tmp_path):
+    model, prompt = oracle / "qwen2", load_cases(oracle / "qwen2")["len1300"]["prompt"]
+    with serve(model, *small_cache(build_dir, model, tmp_path), *folder_pool(tmp_path / "pool")) as server:
+        server.complete(prompt[:520], max_tokens=1)
+        server.settle_pool()
+        # The first leaves no room for the second, and then grows into its prefix.
+        usage = server.complete([prompt[700:1200], prompt[:540]], max_tokens=400, ignore_eos=True)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 520
+
+
+def test_a_preempted_request_comes_back_from_the_store(serve, oracle, build_dir, tmp_path):
+    model, prompt = oracle / "qwen2", load_cases(oracle / "qwen2")["len1300"]["prompt"]
+    prompts, fields = [prompt[:400], prompt[400:800]], {"max_tokens": 500, "ignore_eos": True} | AS_IDS
+    with serve(model, *small_cache(build_dir, model, tmp_path), *folder_pool(tmp_path / "pool")) as server:
+        second = server.complete(prompts, **fields)["choices"][1]
+        assert server.metric("vllm:num_preemptions_total") > 0
+        assert server.metric("latens:kv_pool_store_read_bytes_total") > 0
+        alone = server.complete(prompts[1], cache_salt="alone", **fields)["choices"][0]
+    assert second["token_ids"] == alone["token_ids"]
+
+
 def test_a_chat_s_generation_prefix_is_a_mark(serve, oracle, tmp_path):
     messages = load_cases(oracle / "kimi_linear")["chat"]["messages"]
     with serve(oracle / "kimi_linear", *folder_pool(tmp_path)) as server:
