@@ -33,7 +33,7 @@ MAX_LENGTH, CONVERSATIONS = 352, 3
 
 # In 16 and 8 bits, errors of log-probabilities against one rank in the same formats.
 MEAN_BOUND, TOKEN_BOUND = 0.15, 0.25
-NEAR_TIE = {"auto": 0.03, "fp8": 0.1}  # by cache format, in standard deviations of the scores
+NEAR_TIE = {"float32": 1e-5, "auto": 0.03, "fp8": 0.1}  # by format, in standard deviations of the scores
 
 
 def draw_mix(rng):
@@ -195,28 +195,24 @@ def compare(mix, formats, serve, oracle, build_dir, tmp_path):
         )
 
 
-def test_in_float32(mix, serve, oracle, build_dir, tmp_path):
-    for _, errors, gaps in compare(mix, ["--dtype", "float32"], serve, oracle, build_dir, tmp_path):
-        if max(gaps):
-            print(f"a near-tie: the reference prefers another token by {max(gaps):.1e}")
-        assert max(errors + gaps) < TOLERANCE
-
-
-def check_narrow(model, cache_format, results):
-    """A token may be further off only where rounding can have tipped a choice of experts or of positions."""
-    import near_ties  # which imports torch and transformers
-
+def check_tokens(model, results, bound, near_tie):
+    """A token may be further off only where rounding can have tipped its experts or positions."""
     for tokens, errors, gaps in results:
         for back, error, gap in zip(range(-len(errors), 0), errors, gaps, strict=True):
             where = f"position {len(tokens) + back}"
             if gap:
-                print(f"{where}: the reference prefers another token by {gap:.3f}")
-            if max(error, gap) >= TOKEN_BOUND:
+                print(f"{where}: the reference prefers another token by {gap:.2g}")
+            if max(error, gap) >= bound:
+                import near_ties  # which imports torch and transformers
+
                 margin = near_ties.margins(model, tokens[:back])[-1]
-                print(f"{where}: an error of {error:.3f}, where a top-k hangs by {margin:.3f} deviations")
-                assert margin < NEAR_TIE[cache_format]
-    for kind in (1, 2):
-        assert statistics.mean(x for result in results for x in result[kind]) < MEAN_BOUND
+                print(f"{where}: an error of {error:.2g}, where a top-k hangs by {margin:.2g} deviations")
+                assert margin < near_tie
+
+
+def test_in_float32(mix, serve, oracle, build_dir, tmp_path):
+    results = compare(mix, ["--dtype", "float32"], serve, oracle, build_dir, tmp_path)
+    check_tokens(oracle / model_of(mix), results, TOLERANCE, NEAR_TIE["float32"])
 
 
 def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
@@ -225,4 +221,6 @@ def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
     cache_format = ["auto", "fp8"][every_pair().index(mix) % 2]
     formats = ["--dtype", "bfloat16", "--kv-cache-dtype", cache_format]
     results = list(compare(mix, formats, serve, oracle, build_dir, tmp_path))
-    check_narrow(oracle / model_of(mix), cache_format, results)
+    check_tokens(oracle / model_of(mix), results, TOKEN_BOUND, NEAR_TIE[cache_format])
+    for kind in (1, 2):
+        assert statistics.mean(x for result in results for x in result[kind]) < MEAN_BOUND
