@@ -1,6 +1,7 @@
 """Runs llama.cpp and ik_llama.cpp through llama_driver.c, and finds their best settings."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Peer:
         library = folder_with(root, "libllama.so")
         flags = [f"-I{folder_with(root, header)}" for header in ("llama.h", "ggml.h")]
         flags += [f"-L{library}", f"-Wl,-rpath,{library}", "-lllama", *["-DIK_LLAMA"] * self.is_ik]
+        flags.append("-Wno-deprecated-declarations")  # llama_decode is the call that both peers have
         self.driver = compile_program("llama_driver.c", work / f"{name}-driver", *flags)
 
     def model(self, format_name: str) -> Path:
@@ -54,10 +56,15 @@ class Peer:
             settings["flash_attention"],
             settings["ubatch"],
             settings["repack"],
+            not settings["huge_pages"],
             *workload,
         ]
         command = [str(self.driver), str(self.model(settings["format"])), *(str(int(n)) for n in numbers)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        # Latens keeps dummy weights in huge pages. A peer gets them from malloc, if it does not map its file.
+        environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={settings['huge_pages']:d}"}
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", check=False
+        )
         if result.returncode:
             raise SystemExit(f"{self.name} failed with {settings}:\n{result.stderr[-1000:]}")
         measured: Json = json.loads(result.stdout.splitlines()[-1])
@@ -72,6 +79,7 @@ class Peer:
             "flash_attention": (True, False),
             "format": FORMATS[bits],
             "repack": (True, False) if self.is_ik else (True,),
+            "huge_pages": (True, False),
             "ubatch": (512, 256) if workload.tokens > 256 else (512,),
         }
 

@@ -1,7 +1,7 @@
 /* Times llama.cpp, or ik_llama.cpp if IK_LLAMA is defined, on the work that their llama-bench times: random
  * tokens, logits for the last token of each sequence, and no sampling. bench/cpu.py compiles it.
  *
- *     llama_driver MODEL THREADS FLASH_ATTENTION UBATCH REPACK SEQUENCES DEPTH TOKENS STEPS
+ *     llama_driver MODEL THREADS FLASH_ATTENTION UBATCH REPACK MMAP SEQUENCES DEPTH TOKENS STEPS
  *
  * Each of STEPS steps gives every sequence TOKENS tokens. The result is one line of JSON.
  *
@@ -23,7 +23,7 @@ typedef bool answer;
 #endif
 
 typedef struct settings {
-    int threads, flash_attention, ubatch, repack, sequences, depth, tokens, steps;
+    int threads, flash_attention, ubatch, repack, mmap, sequences, depth, tokens, steps;
 } settings;
 
 typedef struct observer {
@@ -72,10 +72,11 @@ static struct llama_context *open_context(const char *path, const settings *s, o
     load.mla = run.mla_attn = 3;
     load.flash_attn = run.flash_attn = s->flash_attention;
     load.repack_tensors = s->repack;
-    load.use_mmap = !s->repack;
+    load.use_mmap = s->mmap && !s->repack;
 #else
     run.flash_attn_type = s->flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     load.use_extra_bufts = s->repack;
+    load.load_mode = s->mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
 #endif
     struct llama_model *model = llama_model_load_from_file(path, load);
     return model ? llama_init_from_model(model, run) : NULL;
@@ -128,12 +129,13 @@ static void fill_cache(struct llama_context *context, const settings *s, observe
 }
 
 int main(int count, char **arguments) {
-    if (count != 10) {
-        fputs("llama_driver takes a model and eight numbers\n", stderr);
+    if (count != 11) {
+        fputs("llama_driver takes a model and nine numbers\n", stderr);
         return EXIT_FAILURE;
     }
-    settings s = {atoi(arguments[2]), atoi(arguments[3]), atoi(arguments[4]), atoi(arguments[5]),
-                  atoi(arguments[6]), atoi(arguments[7]), atoi(arguments[8]), atoi(arguments[9])};
+    settings s = {atoi(arguments[2]), atoi(arguments[3]), atoi(arguments[4]),
+                  atoi(arguments[5]), atoi(arguments[6]), atoi(arguments[7]),
+                  atoi(arguments[8]), atoi(arguments[9]), atoi(arguments[10])};
     observer o = {RUN, 0};
     llama_backend_init();
     struct llama_context *context = open_context(arguments[1], &s, &o);

@@ -75,7 +75,7 @@ def test_a_peer_gets_its_fastest_settings_and_is_searched_once(load, tmp_path, m
         (tmp_path / name).touch()
     monkeypatch.setattr(peers, "compile_program", lambda *_: None)
     peer, workload = peers.Peer("llama.cpp", tmp_path, tmp_path, TINY, 2), peers.Workload(1, 0, 512, 1)
-    best = {"flash_attention": False, "format": "F16", "repack": True, "ubatch": 256}
+    best = {"flash_attention": False, "format": "F16", "repack": True, "huge_pages": False, "ubatch": 256}
     peer.run = lambda _, settings: {"tokens_per_second": len(settings.items() & best.items())}
     assert peer.trials(workload, 16)[0]["settings"] == best
     assert [trial["settings"] for trial in peer.trials(workload._replace(depth=16384), 16)] == [
@@ -83,7 +83,7 @@ def test_a_peer_gets_its_fastest_settings_and_is_searched_once(load, tmp_path, m
         best | {"flash_attention": True},
     ]
     peer.run = None
-    assert len(peer.trials(workload, 16)) == 4
+    assert len(peer.trials(workload, 16)) == 5
 
 
 def test_the_script_reports_a_share_of_the_limit(build_dir, tmp_path):
