@@ -110,6 +110,11 @@ def distribution(name, fan_in, config):
         gain = SCORE_STD / mscale**2
     elif ".experts.down_proj" in name:
         gain = 1 / config["routed_scaling_factor"]
+    # Kimi K3's. With gains of 1, rounding to bf16 in PyTorch moves one token in ten by more than 0.25.
+    elif "routed_expert_up_proj" in name:
+        gain = 1 / 3
+    elif "_res_proj" in name:
+        gain = 1 / 4
     return 0.0, gain / math.sqrt(fan_in)
 
 
