@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 from parity import AS_IDS, TOLERANCE, drafting
@@ -114,7 +115,8 @@ def tight_memory(mix, build_dir, model, flags, tmp_path):
     subprocess.run([*map(str, command)], check=True, capture_output=True)
     plan = json.loads((tmp_path / "plan").read_text())
     rows = MAX_LENGTH * plan["cache_bytes"] / plan["cache_tokens"]
-    in_windows = MAX_LENGTH if mix["pool"] != "none" else 2 * (plan["window_tokens"] + 2 * mix["page"])
+    window = MAX_LENGTH if mix["pool"] != "none" else 2 * plan["window_tokens"] + 2 * mix["page"]
+    in_windows = window + 2 * mix["page"]
     return int(1.5 * (rows + in_windows * plan["window_bytes"]) + 6 * plan["state_bytes"])
 
 
@@ -170,9 +172,16 @@ def play(server, mix):
     return [reply for conversation in conversations for reply in conversation.replies]
 
 
+class Answer(NamedTuple):
+    """A generated token, beside the plain run that was fed the same ones."""
+
+    tokens: list  # up to and with it
+    logprob: float
+    error: float
+    gap: float  # by which the plain run prefers another token
+
+
 def compare(mix, formats, serve, oracle, build_dir, tmp_path):
-    """For each reply: all its tokens, the errors of its log-probabilities, and how much the reference prefers
-    other tokens."""
     model = oracle / model_of(mix)
     with contextlib.ExitStack() as stack:
         flags = [*flags_of(mix, oracle, stack, tmp_path), *formats]
@@ -184,43 +193,39 @@ def compare(mix, formats, serve, oracle, build_dir, tmp_path):
     with serve(model, "--no-enable-prefix-caching", *formats) as reference:
         choices = reference.complete(prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS)["choices"]
     for (prompt, tokens, logprobs), choice in zip(replies, choices, strict=True):
-        expected, tops = (
-            choice["logprobs"][key][-len(tokens) :] for key in ("token_logprobs", "top_logprobs")
-        )
-        errors = [abs(a - b) for a, b in zip(logprobs, expected, strict=True)]
-        yield (
-            prompt + tokens,
-            errors,
-            [max(top.values()) - own for top, own in zip(tops, expected, strict=True)],
-        )
-
-
-def check_tokens(model, results, bound, near_tie):
-    """A token may be further off only where rounding can have tipped its experts or positions."""
-    for tokens, errors, gaps in results:
-        for back, error, gap in zip(range(-len(errors), 0), errors, gaps, strict=True):
-            where = f"position {len(tokens) + back}"
-            if gap:
-                print(f"{where}: the reference prefers another token by {gap:.2g}")
-            if max(error, gap) >= bound:
-                import near_ties  # which imports torch and transformers
-
-                margin = near_ties.margins(model, tokens[:back])[-1]
-                print(f"{where}: an error of {error:.2g}, where a top-k hangs by {margin:.2g} deviations")
-                assert margin < near_tie
+        for end, logprob in enumerate(logprobs, len(prompt) + 1):
+            expected, top = (choice["logprobs"][key][end - 1] for key in ("token_logprobs", "top_logprobs"))
+            if gap := max(top.values()) - expected:
+                print(f"position {end - 1}: the reference prefers another token by {gap:.2g}")
+            yield Answer((prompt + tokens)[:end], logprob, abs(logprob - expected), gap)
 
 
 def test_in_float32(mix, serve, oracle, build_dir, tmp_path):
-    results = compare(mix, ["--dtype", "float32"], serve, oracle, build_dir, tmp_path)
-    check_tokens(oracle / model_of(mix), results, TOLERANCE, NEAR_TIE["float32"])
+    """The order of a sum can tip a choice of experts or positions. Then transformers, tipped, must agree."""
+    for answer in compare(mix, ["--dtype", "float32"], serve, oracle, build_dir, tmp_path):
+        if max(answer.error, answer.gap) >= TOLERANCE:
+            import near_ties  # which imports torch and transformers
+
+            outcomes = dict(near_ties.outcomes(oracle / model_of(mix), answer.tokens, NEAR_TIE["float32"]))
+            print(f"position {len(answer.tokens) - 1}: {answer.logprob}, where transformers has {outcomes}")
+            assert max(outcomes.values()) - min(outcomes.values()) > answer.error - TOLERANCE
+            assert min(abs(answer.logprob - logprob) for logprob in outcomes.values()) < TOLERANCE
+            assert answer.gap < TOLERANCE or answer.error >= TOLERANCE
 
 
 def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
+    """A token may be far off only where rounding can have tipped its experts or positions."""
     if device != "cuda":
         pytest.skip("it is for the GPU's fastest kernels and its graphs")
+    import near_ties
+
     cache_format = ["auto", "fp8"][every_pair().index(mix) % 2]
     formats = ["--dtype", "bfloat16", "--kv-cache-dtype", cache_format]
-    results = list(compare(mix, formats, serve, oracle, build_dir, tmp_path))
-    check_tokens(oracle / model_of(mix), results, TOKEN_BOUND, NEAR_TIE[cache_format])
-    for kind in (1, 2):
-        assert statistics.mean(x for result in results for x in result[kind]) < MEAN_BOUND
+    answers = list(compare(mix, formats, serve, oracle, build_dir, tmp_path))
+    for tokens, _, error, gap in answers:
+        if max(error, gap) >= TOKEN_BOUND:
+            margin = near_ties.last_margin(oracle / model_of(mix), tokens)
+            print(f"position {len(tokens) - 1}: off by {error:.2g}, at a gap of {margin:.2g} deviations")
+            assert margin < NEAR_TIE[cache_format]
+    assert statistics.mean(answer.error for answer in answers) < MEAN_BOUND
+    assert statistics.mean(answer.gap for answer in answers) < MEAN_BOUND
