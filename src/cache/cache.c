@@ -55,7 +55,7 @@ static int32_t panes_wanted(const lt_cache *cache, const lt_match *match, int32_
     int32_t first = lt_window_first(window, match->resume), whole = match->resume / window.pane_tokens;
     int32_t count = lt_window_end(window, opening_length(cache, match->resume, length)) - first +
                     (match->resume % window.pane_tokens != 0);
-    for (int32_t number = first; number < whole; number++)
+    for (int32_t number = first; match->node && number < whole; number++)
         count -= lt_is_in_use(&cache->memory.panes.ids, lt_stretch_pane(&match->node->stretch, number));
     return count;
 }
