@@ -103,7 +103,7 @@ def test_the_manual_lists_every_option(latens, commands):
         ("plan m --attention-backend FLASHY", "--attention-backend takes"),
         ("plan m --enforce-eager=maybe", "true or false"),
         ("plan m -dcp 2", "must divide --tensor-parallel-size 1"),
-        ("plan m --speculative-config {}", "must be mtp, draft_model or ngram"),
+        ("plan m --speculative-config {}", "must be mtp, dspark, draft_model or ngram"),
         ("serve m --tool-call-parser kimi", "no tool-call-parser 'kimi'; use deepseek_v3, "),
         ("serve m --reasoning-parser r1", "no reasoning-parser 'r1'; use deepseek_r1, "),
         ("bench latency --model m --depth 5 --no-enable-prefix-caching", "--depth needs the prefix cache"),

@@ -85,11 +85,11 @@ def test_a_launcher_must_start_as_many_ranks_as_the_flags_ask_for(build_dir, ora
 
 @pytest.mark.parametrize(
     "name, flags, complaint",
-    [("missing", [], "rank 1: "), ("llama", ["--dtype", "float32"], "ranks 0 and 1 differ")],
+    [(None, [], "rank 1: "), ("llama", ["--dtype", "float32"], "ranks 0 and 1 differ")],
 )
-def test_a_rank_that_cannot_start_stops_all(build_dir, oracle, name, flags, complaint):
-    common = ["a", "-tp", 2, "--device", "cpu"]
-    second = [":", "-n", 1, build_dir / "latens", "run", oracle / name, *common, *flags]
+def test_a_rank_that_cannot_start_stops_all(build_dir, oracle, tmp_path, name, flags, complaint):
+    model, common = oracle / name if name else tmp_path / "missing", ["a", "-tp", 2, "--device", "cpu"]
+    second = [":", "-n", 1, build_dir / "latens", "run", model, *common, *flags]
     result = latens(build_dir, "run", oracle / "llama", *common, *second, launcher=[*MPIRUN, "-n", "1"])
     assert result.returncode and complaint in result.stderr
 
