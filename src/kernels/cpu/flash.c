@@ -10,7 +10,7 @@ enum {
     /* Together these stay within a second-level cache of 512 KiB. */
     LANE_BYTES = 256 << 10, /* for a block's queries and outputs */
     ROW_BYTES = 128 << 10,  /* for the rows that are widened at a time */
-    MAX_ROWS = 16 * TILE_ROWS,
+    MAX_ROWS = 96,          /* whole tiles */
 };
 
 /* The keys that are taken at one time. */
@@ -58,7 +58,7 @@ static void take_buffers(running *r, lt_exec *workspace) {
     for (int i = 0; i < flash->run_count; i++)
         width += flash->runs[i].count;
     int rows = (int)(ROW_BYTES / sizeof(float) / lt_padded_columns(width)) / TILE_ROWS * TILE_ROWS;
-    r->rows = lt_take_panels(workspace, LT_MIN(rows, MAX_ROWS), 1, width);
+    r->rows = lt_take_panels(workspace, LT_MAX(TILE_ROWS, LT_MIN(rows, MAX_ROWS)), 1, width);
     r->scores = lt_take_panels(workspace, PANEL_LANES, PANEL_LANES, r->rows.tokens);
     r->queries = lt_take_panels(workspace, lanes, PANEL_LANES, flash->key_dim);
     r->outputs = lt_take_panels(workspace, lanes, PANEL_LANES, flash->value_dim);

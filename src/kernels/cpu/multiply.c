@@ -5,8 +5,8 @@
 #include <stdalign.h>
 
 enum {
-    /* The tile of dot products: 12 sums, 3 inputs and a weight fill 16 registers. */
-    DOT_TOKENS = 3,
+    /* The tile of dot products: 12 sums, 3 inputs and a weight fill 16 registers. AVX-512 has more. */
+    DOT_TOKENS = LANES > 8 ? 4 : 3,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
     DEPTH_BLOCK = 512,
@@ -92,6 +92,8 @@ SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_p
                 dot_tile(&weights, dtype, x, 1, to);
             else if (x.tokens == 2)
                 dot_tile(&weights, dtype, x, 2, to);
+            else if (x.tokens == 3 && x.tokens < DOT_TOKENS)
+                dot_tile(&weights, dtype, x, 3, to);
             else
                 dot_tile(&weights, dtype, x, DOT_TOKENS, to);
         }

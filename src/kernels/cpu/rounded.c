@@ -3,12 +3,11 @@
 #include <stdalign.h>
 
 enum {
-    /* The tile of dot products: 8 sums, and room to unpack the weights. */
-    DOT_TOKENS = 2,
+    /* The tile of dot products: its sums take half of the registers. */
+    DOT_TOKENS = LANES > 8 ? 4 : 2,
     SCALE_BLOCK = 128, /* groups at a time for narrow panels */
     /* Columns at a time for wide panels: as many bytes as the fp32 tile takes. */
     DEPTH_BLOCK = 1024,
-    STEPS_PER_PREFETCH = 4,
     COLUMNS_PER_FLOAT = 2, /* of a token, once they are rounded */
 };
 
@@ -110,8 +109,13 @@ SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input,
                            float (*results)[STRIP_ROWS]) {
     for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
         const float *x = input->data + t * input->pitch + column / COLUMNS_PER_FLOAT;
-        if (t + 1 == input->tokens)
+        int tokens = LT_MIN(DOT_TOKENS, input->tokens - t);
+        if (tokens == 1)
             dot_tile(weights, nibbles, x, input->pitch, 1, results + t);
+        else if (tokens == 2 && tokens < DOT_TOKENS)
+            dot_tile(weights, nibbles, x, input->pitch, 2, results + t);
+        else if (tokens == 3 && tokens < DOT_TOKENS)
+            dot_tile(weights, nibbles, x, input->pitch, 3, results + t);
         else
             dot_tile(weights, nibbles, x, input->pitch, DOT_TOKENS, results + t);
     }
@@ -215,8 +219,7 @@ SPECIALIZED void add_group(const tile *weights, int64_t group, const float *pane
     const code_int *codes = weights->codes[0] + group * weights->group_size,
                    *end = codes + weights->group_size;
     do {
-        if (line < lines_end)
-            __builtin_prefetch(*line++, 0, 2);
+        line = lt_prefetch_some(line, lines_end);
         UNROLLED
         for (int i = 0; i < STEPS_PER_PREFETCH; i++) {
             add_outer_product(sums, codes, panel, vectors);

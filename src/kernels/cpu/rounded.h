@@ -21,7 +21,7 @@ enum {
     DIGITS = 16 / CODE_BITS,
     RUN = LT_MIN_GROUP,
     RUN_VECTORS = RUN / CODES_PER_LANE / LANES,
-    ROUNDED_NARROW_TOKENS = LANES, /* the most in narrow panels */
+    ROUNDED_NARROW_TOKENS = LANES > 8 ? 12 : LANES, /* the most in narrow panels */
 };
 
 /* Rounds packed panels for products with weights of this width and type. A token with a NaN or an infinity

@@ -1,7 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-enum { STEPS_PER_PREFETCH = 4 };
-
 /* A tile's progress along k. */
 typedef struct tile {
     vec totals[TILE_ROWS][PANEL_VECTORS];
@@ -30,8 +28,7 @@ SPECIALIZED void add_products(tile *t, int vectors, int depth, lt_prefetch_queue
     const float *groups_end = end - (int64_t)(depth % STEPS_PER_PREFETCH) * PANEL_LANES;
     const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
     while (t->column < groups_end) {
-        if (line < lines_end)
-            __builtin_prefetch(*line++, 0, 2);
+        line = lt_prefetch_some(line, lines_end);
         UNROLLED
         for (int i = 0; i < STEPS_PER_PREFETCH; i++)
             add_outer_product(t, vectors);

@@ -1,12 +1,17 @@
 /* The register tile that does nearly all arithmetic on many tokens: for weights, and for attention's keys and
  * values. TILE_ROWS broadcast numbers meet the two vectors of a wide panel's column, which takes 15 of 16
- * registers and makes 12 multiply-adds for 8 loads. */
+ * registers and makes 12 multiply-adds for 8 loads. AVX-512 has the registers for twice the rows, and needs
+ * them: the second-level cache could not deliver its wider panels as fast as six rows use them. */
 #ifndef LT_KERNELS_CPU_TILE_H
 #define LT_KERNELS_CPU_TILE_H
 
 #include "kernels/cpu/panels.h"
 
-enum { TILE_ROWS = 6, PREFETCH_CAPACITY = 2048 };
+enum {
+    TILE_ROWS = LANES > 8 ? 12 : 6,
+    STEPS_PER_PREFETCH = 4, /* along the depth */
+    PREFETCH_CAPACITY = 2048,
+};
 
 /* Cache lines that will be needed next. The tile requests them a few at a time while it computes: requested
  * at once, they would fill the processor's miss buffers and stall it. */
@@ -26,6 +31,15 @@ static inline void lt_prefetch_add(lt_prefetch_queue *queue, const char *from, i
          at += CACHE_LINE)
         queue->lines[count++] = from + at;
     queue->count = count;
+}
+
+/* Requests the lines that are due in STEPS_PER_PREFETCH steps of a tile. Returns the next. */
+static inline const char **lt_prefetch_some(const char **line, const char **end) {
+    UNROLLED
+    for (int i = 0; i < TILE_ROWS / 6; i++)
+        if (line < end)
+            __builtin_prefetch(*line++, 0, 2);
+    return line;
 }
 
 /* A matrix whose element (row, k) is data[row * pitch + k], or data[k * pitch + row] if transposed. Rows are
