@@ -15,6 +15,8 @@ enum {
     TRANSPOSED_NARROW_DEPTH = 4,
 };
 
+_Static_assert((int)DEPTH_BLOCK <= TILE_PITCH, "a widened row must fit its pitch");
+
 typedef struct strip {
     int indices[STRIP_ROWS];
     const char *rows[STRIP_ROWS];
@@ -123,10 +125,10 @@ static void multiply_narrow(lt_weight_part part, const lt_panels *input, const l
 
 /* Each tile of weights is widened once, and then meets every panel. */
 static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
-    alignas(CACHE_LINE) float widened[TILE_ROWS][DEPTH_BLOCK];
+    alignas(CACHE_LINE) float widened[TILE_ROWS][TILE_PITCH];
     lt_prefetch_queue queue;
     for (int column = 0; column < part.whole->columns; column += DEPTH_BLOCK) {
-        lt_operand tile = {widened[0], DEPTH_BLOCK, false, TILE_ROWS,
+        lt_operand tile = {widened[0], TILE_PITCH, false, TILE_ROWS,
                            LT_MIN(DEPTH_BLOCK, part.whole->columns - column)};
         for (int first = 0; first < part.rows; first += TILE_ROWS) {
             for (int row = 0; row < TILE_ROWS; row++)

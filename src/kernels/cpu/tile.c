@@ -38,9 +38,9 @@ SPECIALIZED void add_products(tile *t, int vectors, int depth, lt_prefetch_queue
     queue->next = (int)(line - queue->lines);
 }
 
-SPECIALIZED void multiply_tiles(const lt_operand *matrix, bool transposed, const float *panel, int vectors,
-                                float *sums, bool accumulate, lt_prefetch_queue *queue) {
-    int64_t row_stride = transposed ? 1 : matrix->pitch, step = transposed ? matrix->pitch : 1;
+SPECIALIZED void multiply_tiles(const lt_operand *matrix, bool transposed, int64_t pitch, const float *panel,
+                                int vectors, float *sums, bool accumulate, lt_prefetch_queue *queue) {
+    int64_t row_stride = transposed ? 1 : pitch, step = transposed ? pitch : 1;
     for (int first = 0; first < matrix->rows; first += TILE_ROWS) {
         tile t = {.numbers = matrix->data + first * row_stride,
                   .column = panel,
@@ -58,14 +58,19 @@ SPECIALIZED void multiply_tiles(const lt_operand *matrix, bool transposed, const
     }
 }
 
+/* With a constant pitch, one register addresses every row. */
 void lt_multiply_panel(const lt_operand *matrix, const float *panel, int tokens, float *sums, bool accumulate,
                        lt_prefetch_queue *queue) {
     if (matrix->transposed && tokens > LANES)
-        multiply_tiles(matrix, true, panel, PANEL_VECTORS, sums, accumulate, queue);
+        multiply_tiles(matrix, true, matrix->pitch, panel, PANEL_VECTORS, sums, accumulate, queue);
     else if (matrix->transposed)
-        multiply_tiles(matrix, true, panel, 1, sums, accumulate, queue);
+        multiply_tiles(matrix, true, matrix->pitch, panel, 1, sums, accumulate, queue);
+    else if (matrix->pitch == TILE_PITCH && tokens > LANES)
+        multiply_tiles(matrix, false, TILE_PITCH, panel, PANEL_VECTORS, sums, accumulate, queue);
+    else if (matrix->pitch == TILE_PITCH)
+        multiply_tiles(matrix, false, TILE_PITCH, panel, 1, sums, accumulate, queue);
     else if (tokens > LANES)
-        multiply_tiles(matrix, false, panel, PANEL_VECTORS, sums, accumulate, queue);
+        multiply_tiles(matrix, false, matrix->pitch, panel, PANEL_VECTORS, sums, accumulate, queue);
     else
-        multiply_tiles(matrix, false, panel, 1, sums, accumulate, queue);
+        multiply_tiles(matrix, false, matrix->pitch, panel, 1, sums, accumulate, queue);
 }

@@ -10,6 +10,7 @@
 enum {
     TILE_ROWS = LANES > 8 ? 12 : 6,
     STEPS_PER_PREFETCH = 4, /* along the depth */
+    TILE_PITCH = 528,       /* the fastest for a matrix that is not transposed */
     PREFETCH_CAPACITY = 2048,
 };
 
