@@ -79,6 +79,7 @@ test-gpu: test-programs $(VENV)/installed
 lint: test-programs $(VENV)/installed
 	@scripts/install-packages lint
 	@clang-format-14 --dry-run --Werror $(SOURCES)
+	@! git grep -nE '^(<{7}|>{7}) '
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	@$(MAKE) --jobs 2 --output-sync tidy mypy
