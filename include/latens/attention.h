@@ -161,8 +161,7 @@ typedef struct latens_attend_args {
      *     score = soft_cap * tanh(scale * query . key / soft_cap) - alibi_slopes[head] * |p - k|
      *
      * A sink is neither capped nor biased. */
-    int32_t
-        window; /* if set, a query sees only keys with |p - k| < window: FlashAttention's sizes plus one */
+    int32_t window; /* if set, only keys with |p - k| < window are seen: FlashAttention's sizes plus one */
     float soft_cap;
     const float *alibi_slopes; /* [heads], or NULL */
 } latens_attend_args;

@@ -61,7 +61,4 @@ void *lt_arena_alloc(lt_arena *arena, size_t count, size_t item_bytes);
 char *lt_arena_strndup(lt_arena *arena, const char *text, size_t length);
 void lt_arena_free(lt_arena *arena);
 
-/* `words` has bars between them. */
-bool lt_is_one_of(const char *value, const char *words);
-
 #endif
