@@ -8,14 +8,30 @@
 
 static const char ARCHITECTURES[] = "Qwen3DSparkModel|DSparkDraftModel|K3DSparkModel";
 
-static latens_status check_architecture(const json_object *config, latens_error *error) {
+static latens_status read_architecture(const json_object *config, const char **architecture,
+                                       latens_error *error) {
     json_object *list = NULL;
-    const char *architecture =
-        lt_json_is(lt_json_get(config, "model_type"), "k3_dspark") ? "K3DSparkModel" : "";
+    *architecture = lt_json_is(lt_json_get(config, "model_type"), "k3_dspark") ? "K3DSparkModel" : "";
     LT_TRY(lt_json_get_array(config, "architectures", &list, error));
-    if (list && json_object_array_length(list))
-        LT_TRY(lt_json_as_string(json_object_array_get_idx(list, 0), "architectures", &architecture, NULL,
-                                 error));
+    if (!list || !json_object_array_length(list))
+        return LATENS_OK;
+    return lt_json_as_string(json_object_array_get_idx(list, 0), "architectures", architecture, NULL, error);
+}
+
+latens_status lt_refuse_dspark(const json_object *config, latens_error *error) {
+    const char *architecture;
+    LT_TRY(read_architecture(config, &architecture, error));
+    if (lt_is_one_of(architecture, ARCHITECTURES))
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "architectures",
+                             "%s is a DSpark drafter, which cannot run alone; give it as the 'model' of "
+                             "--speculative-config, with \"method\": \"dspark\"",
+                             architecture);
+    return LATENS_OK;
+}
+
+static latens_status check_architecture(const json_object *config, latens_error *error) {
+    const char *architecture;
+    LT_TRY(read_architecture(config, &architecture, error));
     if (!lt_is_one_of(architecture, ARCHITECTURES))
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "architectures",
                              "dspark needs the architecture %s, not '%.80s'", ARCHITECTURES, architecture);

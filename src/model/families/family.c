@@ -74,6 +74,7 @@ static latens_status read_language_model(const json_object *config, const family
 
 static latens_status read_family(const json_object *config, lt_model_spec *spec, latens_error *error) {
     const char *model_type = "";
+    LT_TRY(lt_refuse_dspark(config, error));
     LT_TRY(lt_json_require(config, "model_type", error));
     LT_TRY(lt_json_get_string(config, "model_type", &model_type, NULL, error));
     for (const family *f = families; f < families + LT_COUNT(families); f++)

@@ -12,6 +12,9 @@ lt_family_reader lt_read_deepseek_v2, lt_read_deepseek_v3, lt_read_glm4_moe_lite
 lt_family_reader lt_read_deepseek_v32, lt_read_glm_moe_dsa, lt_read_hy_v4;
 lt_family_reader lt_read_kimi_linear, lt_read_kimi_k3;
 
+/* Fails for a DSpark drafter's config, and says how to use one. */
+latens_status lt_refuse_dspark(const json_object *config, latens_error *error);
+
 /* Parts that families share. Where they find a value in `spec` already, that is the default. */
 
 /* What every decoder has: depth, widths, vocabulary, epsilon, length, tied embeddings. */
