@@ -94,7 +94,7 @@ SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_p
                 dot_tile(&weights, dtype, x, 1, to);
             else if (x.tokens == 2)
                 dot_tile(&weights, dtype, x, 2, to);
-            else if (x.tokens == 3 && x.tokens < DOT_TOKENS)
+            else if (DOT_TOKENS > 3 && x.tokens == 3)
                 dot_tile(&weights, dtype, x, 3, to);
             else
                 dot_tile(&weights, dtype, x, DOT_TOKENS, to);

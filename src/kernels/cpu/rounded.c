@@ -112,9 +112,9 @@ SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input,
         int tokens = LT_MIN(DOT_TOKENS, input->tokens - t);
         if (tokens == 1)
             dot_tile(weights, nibbles, x, input->pitch, 1, results + t);
-        else if (tokens == 2 && tokens < DOT_TOKENS)
+        else if (DOT_TOKENS > 2 && tokens == 2)
             dot_tile(weights, nibbles, x, input->pitch, 2, results + t);
-        else if (tokens == 3 && tokens < DOT_TOKENS)
+        else if (DOT_TOKENS > 3 && tokens == 3)
             dot_tile(weights, nibbles, x, input->pitch, 3, results + t);
         else
             dot_tile(weights, nibbles, x, input->pitch, DOT_TOKENS, results + t);
