@@ -19,6 +19,7 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Defaults for Open MPI on one machine: shared memory alone, which needs no right to trace other processes,
@@ -124,6 +125,14 @@ static void interrupt(int number) {
     kill(getpid(), SIGINT);
 }
 
+/* mpirun follows its SIGTERM with SIGKILL after a second, or as soon as any rank exits. So the others stay
+ * while rank 0 tells its clients why their requests fail. */
+static void linger(int number) {
+    nanosleep(&(struct timespec){.tv_nsec = 900L * 1000 * 1000}, NULL);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
 static void greet_supervisor(void) {
     const char *text = getenv(SUPERVISOR_VARIABLE);
     pid_t supervisor = text ? (pid_t)strtol(text, NULL, 10) : 0;
@@ -141,6 +150,8 @@ latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, la
         return LATENS_OK;
     if (rank >= 0)
         signal(SIGUSR1, rank == 0 ? interrupt : SIG_IGN);
+    if (rank > 0 && drains)
+        signal(SIGTERM, linger);
     if (rank == 0) {
         greet_supervisor();
         return LATENS_OK;

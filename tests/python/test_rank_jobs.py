@@ -46,7 +46,7 @@ def job_of(server):
 
 
 def endless_request(server):
-    connection = server.send("/v1/completions", prompt="a", max_tokens=None, ignore_eos=True)
+    connection = server.send("/v1/completions", prompt="a", max_tokens=4000, ignore_eos=True)
     server.wait_for_metric("vllm:num_requests_running", 1)
     return connection
 
