@@ -19,7 +19,6 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 /* Defaults for Open MPI on one machine: shared memory alone, which needs no right to trace other processes,
@@ -128,7 +127,7 @@ static void interrupt(int number) {
 /* mpirun follows its SIGTERM with SIGKILL after a second, or as soon as any rank exits. So the others stay
  * while rank 0 tells its clients why their requests fail. */
 static void linger(int number) {
-    nanosleep(&(struct timespec){.tv_nsec = 900L * 1000 * 1000}, NULL);
+    sleep(1);
     signal(number, SIG_DFL);
     raise(number);
 }
