@@ -8,6 +8,7 @@
 #ifndef LATENS_ENGINE_H
 #define LATENS_ENGINE_H
 
+#include "latens/sampling.h"
 #include "latens/text.h"
 
 #ifdef __cplusplus
@@ -53,7 +54,7 @@ typedef struct latens_plan {
     uint64_t token_bytes;  /* the rows of one token, on the rank that keeps them */
     uint64_t state_bytes;  /* one recurrent state; 0 for a model without */
     uint64_t step_bytes; /* weights that every step reads: all but the embedding and the routed experts, and a
-                            drafter's once for each guess */
+                            drafter's once for each draft token */
     uint64_t expert_bytes; /* one routed expert */
     int32_t max_model_len; /* prompt plus output */
     int32_t block_size;    /* tokens in a page */
@@ -66,6 +67,11 @@ typedef struct latens_plan {
      * leave those layers out. Both are 0 for a model without. */
     uint64_t window_bytes;
     int32_t window_tokens;
+    int32_t graphs; /* the most CUDA graphs that are kept, and the memory that is left for them */
+    uint64_t graph_bytes;
+    /* With --cpu-offload-gb: routed experts in host memory, which `weight_bytes` leaves out, and the device
+     * memory that holds copies of the most used ones. */
+    uint64_t offloaded_bytes, expert_cache_bytes;
 } latens_plan;
 
 /* Plans from the model's config alone. `model` is a folder or a Hub repository name. With `device_bytes` 0
@@ -94,15 +100,20 @@ void latens_engine_destroy(latens_engine *engine);
 int32_t latens_launched_rank(void); /* -1 outside an MPI job of several processes */
 latens_status latens_engine_follow(const char *model, const latens_options *options, latens_error *error);
 
-/* All of it lives as long as the engine. */
+/* Replaces this process with an MPI job on this machine, whose ranks each run `command`: a program and its
+ * arguments, then NULL. Returns only on failure. */
+latens_status latens_launch_ranks(int32_t ranks, const char *const *command, latens_error *error);
+
+/* The info's strings live as long as the engine. */
 typedef struct latens_engine_info {
-    const char *folder;     /* where the checkpoint's files are */
+    const char *folder;     /* where the checkpoint's files are; with --tokenizer, where that one's are */
     const char *model_type; /* as in its config */
     const char *device;     /* "cpu" or "cuda" */
     const char *device_name, *dtype, *attention_backend;
     int32_t vocab_size;
     const latens_tokenizer *tokenizer; /* NULL if the checkpoint has none: outputs then carry no text */
-    const latens_plan *plan;
+    const latens_plan *plan;           /* of one data-parallel engine */
+    int32_t data_parallel_size;
 } latens_engine_info;
 
 const latens_engine_info *latens_engine_describe(const latens_engine *engine);
@@ -111,13 +122,6 @@ const latens_engine_info *latens_engine_describe(const latens_engine *engine);
 latens_status latens_engine_health(latens_engine *engine, latens_error *error);
 
 /* Requests. */
-
-enum { LATENS_MAX_LOGPROBS = 20, LATENS_MAX_LOGIT_BIASES = 1024 };
-
-typedef struct latens_logit_bias {
-    int32_t token;
-    float bias;
-} latens_logit_bias;
 
 typedef struct latens_request {
     size_t size;
@@ -138,6 +142,7 @@ typedef struct latens_request {
     size_t stop_token_count;
     const char *const *stop; /* strings that end the reply */
     size_t stop_count;
+    latens_reasoning reasoning; /* from latens_prompt_reasoning: stop strings do not fire in it */
     bool include_stop_str_in_output;
     bool skip_special_tokens;
 
@@ -157,19 +162,44 @@ typedef struct latens_request {
     /* Or NULL. The end token then comes only when the reply is whole, so `ignore_eos` and `min_tokens` are
      * refused. `max_tokens` and stops can still cut it short. */
     const latens_constraint *constraint;
+
+    /* How many replies; 0 is 1. They share the id and one copy of the request. Reply i has the seed + i. */
+    int32_t n;
+
+    int64_t priority; /* with the option scheduling-policy set to priority, lower goes first */
+    /* The last output comes only once the pool's store has the request, for another engine to go on from. */
+    bool awaits_store;
+
+    /* With `logprobs`, these tokens stand in place of the likeliest. At most LATENS_MAX_LOGPROBS. */
+    const int32_t *logprob_token_ids;
+    size_t logprob_token_count;
+
+    const int32_t *allowed_token_ids; /* unless the count is 0, no other token is generated */
+    size_t allowed_token_count;
+    /* The reply never has the tokens of one of these texts, with or without a space before it. */
+    const char *const *bad_words;
+    size_t bad_word_count;
+
+    int32_t data_parallel_rank; /* the engine that is to serve it; -1 chooses by its prefix and the loads */
 } latens_request;
 
-/* Sets the first `size` bytes to the defaults, which follow the checkpoint's generation_config.json. */
+/* Sets the defaults, which follow the checkpoint's generation_config.json. `size` is sizeof *request. With
+ * any other, the request is refused when it is submitted. */
 void latens_request_init(const latens_engine *engine, latens_request *request, size_t size);
 
 /* Says whether latens_engine_submit would accept the request. */
 latens_status latens_request_check(const latens_engine *engine, const latens_request *request,
                                    latens_error *error);
 
-/* Queues a copy of the request. Its outputs arrive in order, and exactly one, the last, has a finish
- * reason. Ids are never reused. */
+/* Queues a copy of the request. The outputs of each reply arrive in order, and exactly one, the last, has a
+ * finish reason. Ids are never reused. */
 latens_status latens_engine_submit(latens_engine *engine, const latens_request *request, uint64_t *id,
                                    latens_error *error);
+
+/* Queues all the requests or none. They reach the scheduler together, so an idle engine does not spend a step
+ * on the first alone. `ids` is NULL or has room for `count`. */
+latens_status latens_engine_submit_batch(latens_engine *engine, const latens_request *requests, size_t count,
+                                         uint64_t *ids, latens_error *error);
 
 /* The request ends soon with LATENS_FINISH_CANCELLED, unless it has ended already. */
 void latens_engine_cancel(latens_engine *engine, uint64_t id);
@@ -183,15 +213,6 @@ typedef enum latens_finish {
     LATENS_FINISH_CANCELLED = 3,
     LATENS_FINISH_ERROR = 4
 } latens_finish;
-
-/* The model's own log-probabilities at one position, before temperature, penalties and biases. */
-typedef struct latens_logprobs {
-    int32_t token;
-    float logprob;
-    int32_t top_count;
-    int32_t top_tokens[LATENS_MAX_LOGPROBS]; /* likeliest first */
-    float top_logprobs[LATENS_MAX_LOGPROBS];
-} latens_logprobs;
 
 /* What a request has produced since its last output. */
 typedef struct latens_output {
@@ -214,6 +235,11 @@ typedef struct latens_output {
     size_t prompt_count, cached_count, generated_count; /* totals so far */
     /* Seconds from submission until it was first scheduled, its first token, and this output. */
     double queue_seconds, first_token_seconds, seconds;
+    int32_t index; /* of the reply, from 0 to n - 1 */
+    /* The first token in which the prompt differs from a cached sequence, and the tokens that this has from
+     * there on. The second is 0 if the prompt only repeats or extends what is cached. */
+    int32_t parted_at, tokens_beyond;
+    int32_t data_parallel_rank; /* the engine that serves it */
 } latens_output;
 
 /* The next output of any request, or NULL after `timeout_ms`; -1 waits for ever. The caller owns it until
@@ -221,7 +247,8 @@ typedef struct latens_output {
 latens_output *latens_engine_next(latens_engine *engine, int timeout_ms);
 void latens_output_destroy(latens_output *output);
 
-/* For event loops: a descriptor that is readable while outputs wait. Do not read or close it. */
+/* For event loops: a descriptor that is readable while outputs wait, and from a failure of the engine
+ * until the next latens_engine_next. Do not read or close it. */
 int latens_engine_output_fd(const latens_engine *engine);
 
 /* Operation. */
@@ -236,7 +263,8 @@ typedef struct latens_stats {
     /* Why the others were computed: they were new, had been evicted, or had rows but no recurrent state. */
     uint64_t missed_unseen, missed_evicted, missed_no_state;
     uint64_t experts_read; /* distinct routed experts chosen, summed over layers and steps */
-    /* Runs of guesses that were checked, the tokens in them, and those that stood, in all and by place. */
+    /* Runs of draft tokens that were checked, the tokens in them, and those that stood, in all and by place.
+     */
     uint64_t drafts, draft_tokens, draft_tokens_accepted;
     uint64_t drafts_accepted_at[16];
     /* The pool: tokens that the prefix cache lacked, and those found in host memory and in the store. */
@@ -244,9 +272,20 @@ typedef struct latens_stats {
     uint64_t pool_host_bytes, pool_host_bytes_in_use; /* of one rank, now */
     uint64_t pool_store_bytes_read, pool_store_bytes_written, pool_store_failures;
     uint64_t pool_saves_begun, pool_saves_ended; /* to the store, which end in order, well or not */
+    /* The tokens of all steps; and steps by their tokens, rounded up to 2^i. The last counts all larger ones
+     * too. */
+    uint64_t step_tokens, steps_by_tokens[16];
+    uint64_t compute_nanoseconds; /* that the last stage's device spent on steps, from first kernel to last */
+    uint64_t graph_captures;      /* of CUDA graphs */
+    uint64_t longest_capture_nanoseconds; /* that a step has waited for its captures */
 } latens_stats;
 
-void latens_engine_stats(latens_engine *engine, latens_stats *stats);
+/* Fails only for a wrong `size`, and then leaves `stats` as it was. */
+latens_status latens_engine_stats(latens_engine *engine, latens_stats *stats);
+
+/* As latens_engine_stats, for one data-parallel engine alone. It also fails if there is no such engine. */
+latens_status latens_engine_rank_stats(latens_engine *engine, int32_t data_parallel_rank,
+                                       latens_stats *stats);
 
 /* Forgets every cached prefix, but not what the pool has. Running requests go on. It has taken effect for any
  * request submitted after the call. */

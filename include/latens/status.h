@@ -3,8 +3,8 @@
  * Errors. A function that can fail returns a latens_status and, on failure, fills the latens_error passed
  * last, which may be NULL. The library never exits, aborts on input, or prints.
  *
- * Structs. A struct whose first field is `size` can grow at its end in later releases. The side that
- * allocates it sets `size` to the sizeof it was compiled with, and the other side touches no more than that.
+ * Structs. Where the first field is `size`, the side that allocates the struct sets it to its sizeof. Any
+ * other value is LATENS_INVALID. A release that changes a struct's layout also changes the library's soname.
  *
  * Text is UTF-8. Where it comes with a length it may contain NUL. */
 #ifndef LATENS_STATUS_H

@@ -24,6 +24,9 @@ int32_t latens_tokenizer_size(const latens_tokenizer *tokenizer);
  * tokenizer. An id without a token has none. */
 const char *latens_tokenizer_piece(const latens_tokenizer *tokenizer, int32_t token, size_t *length);
 
+/* The text of the token that has a role, such as "eos_token", or NULL. It lives as long as the tokenizer. */
+const char *latens_tokenizer_named_token(const latens_tokenizer *tokenizer, const char *role);
+
 enum {
     LATENS_ADD_SPECIAL_TOKENS = 1, /* encoding: add those that the model expects around a text, such as BOS */
     LATENS_SKIP_SPECIAL_TOKENS = 2 /* decoding: leave them out */
@@ -32,6 +35,11 @@ enum {
 /* The caller owns *tokens. */
 latens_status latens_tokenizer_encode(const latens_tokenizer *tokenizer, const char *text, size_t length,
                                       unsigned flags, int32_t **tokens, size_t *count, latens_error *error);
+
+/* 0, unless the text has far more than `limit` tokens: then an estimate of how many. It tokenises little more
+ * than `limit` of them. With `limit` 0 it is 0. */
+size_t latens_tokenizer_estimate_excess(const latens_tokenizer *tokenizer, const char *text, size_t length,
+                                        size_t limit);
 
 /* Bytes that form no character become U+FFFD. The caller owns *text, which also ends with a NUL. */
 latens_status latens_tokenizer_decode(const latens_tokenizer *tokenizer, const int32_t *tokens, size_t count,
@@ -52,13 +60,13 @@ const char *latens_detokenizer_push(latens_detokenizer *detokenizer, int32_t tok
 /* Ends the stream: an unfinished character becomes U+FFFD. */
 const char *latens_detokenizer_flush(latens_detokenizer *detokenizer, size_t *length);
 
-/* Chat format: turns a conversation into a prompt with the checkpoint's own template. Immutable once
- * loaded. The tokenizer must outlive it. */
+/* Chat format: turns a conversation into a prompt with the checkpoint's own template. Any number of
+ * threads may share one. The tokenizer must outlive it. */
 
 typedef struct latens_chat latens_chat;
 
-/* `template_source` replaces the folder's template unless it is NULL. LATENS_NOT_FOUND means that there is
- * no template. */
+/* `template_source` replaces the folder's template unless it is NULL. It is Jinja, or JSON with a
+ * "chat_template". LATENS_NOT_FOUND means that there is no template. */
 latens_status latens_chat_load(const char *folder, const latens_tokenizer *tokenizer,
                                const char *template_source, latens_chat **chat, latens_error *error);
 void latens_chat_destroy(latens_chat *chat);
@@ -73,6 +81,16 @@ typedef struct latens_conversation {
     /* Turn the text of special tokens inside messages into those tokens, as transformers does. Otherwise it
      * stays text, so that a message cannot forge a turn. */
     bool trust_special_tokens;
+    /* Unless it is 0, a text with far more tokens is not tokenised: the prompt's `tokens` are then NULL, and
+     * `token_count` is an estimate. */
+    size_t token_limit;
+    /* Or NULL. The template's `reasoning_effort` becomes the nearest that it has, from "none" to "max". */
+    const char *reasoning_effort;
+    /* If the template writes calls but never shows `tools`, describe them after the system prompt. */
+    bool declare_tools;
+    /* As in latens_request. Turns that were rendered before under the same salt are not tokenised again. */
+    const char *cache_salt;
+    size_t cache_salt_length;
 } latens_conversation;
 
 /* Made by the library; release it with latens_prompt_destroy. */
@@ -89,6 +107,11 @@ typedef struct latens_prompt {
 latens_status latens_chat_render(const latens_chat *chat, const latens_conversation *conversation,
                                  latens_prompt **prompt, latens_error *error);
 void latens_prompt_destroy(latens_prompt *prompt);
+
+/* The index of the message that a token of the prompt most likely came from, which is its `source_index` if
+ * it had one; or LATENS_FROM_TOOLS. */
+enum { LATENS_FROM_TOOLS = -2 };
+int32_t latens_prompt_locate(const latens_prompt *prompt, size_t token);
 
 /* Parser: splits a reply into reasoning, content and tool calls while it arrives. The result is the same
  * wherever the text is cut. One thread at a time. */
@@ -117,6 +140,23 @@ void latens_parser_destroy(latens_parser *parser);
 /* Reads more of the reply; `last` ends it. Parts end in whole characters if the pushed texts do. */
 latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
                                  latens_error *error);
+
+/* Ends a reply that the model has ended itself, in place of a push with `last`. Such a reply was not cut off,
+ * so a call that lacks only its last value's closing tag can be recovered. */
+latens_status latens_parser_finish(latens_parser *parser, latens_error *error);
+
+enum { LATENS_MAX_TAG_BYTES = 64 };
+
+/* Where the reasoning of a reply lies. Zeroed, it has none. */
+typedef struct latens_reasoning {
+    bool is_open; /* the reply starts in it; otherwise only if it starts with `open` */
+    char open[LATENS_MAX_TAG_BYTES];
+    char close[2][LATENS_MAX_TAG_BYTES]; /* either ends it; the second may be empty */
+} latens_reasoning;
+
+/* The prompt's reasoning state for a latens_request, as latens_parser_create would find it. */
+latens_status latens_prompt_reasoning(const latens_prompt *prompt, const latens_reply_format *format,
+                                      latens_reasoning *reasoning, latens_error *error);
 
 typedef enum latens_part_kind {
     LATENS_PART_CONTENT = 0,
@@ -147,15 +187,25 @@ typedef struct latens_demands {
     bool requires_call;   /* the reply is calls of the prompt's tools, and no content */
     const char *function; /* the reply is one call of this function; or NULL */
     bool single_call;     /* no second call follows */
+    /* In place of `schema`: a regular expression that all of the content matches, or texts of which it is
+     * one. */
+    const char *regex;
+    const char *const *choices;
+    size_t choice_count;
+    bool has_thinking_budget;
+    int32_t thinking_token_budget; /* tokens of reasoning, after which its closing tag is forced */
 } latens_demands;
 
 /* For the replies that latens_parser_create would read with `prompt` and `format`, which are both NULL for a
- * plain completion. Reasoning stays free. Calls that are demanded, and calls of tools marked "strict",
- * satisfy their tool's schema. *constraint is NULL if that leaves nothing to enforce. LATENS_UNSUPPORTED
- * names a keyword that is not implemented. */
+ * plain completion. Reasoning stays free, within its budget. Calls that are demanded, and calls of tools
+ * marked "strict", satisfy their tool's schema. *constraint is NULL if that leaves nothing to enforce.
+ * LATENS_UNSUPPORTED names a keyword that is not implemented. */
 latens_status latens_constraint_create(const latens_demands *demands, const latens_prompt *prompt,
                                        const latens_reply_format *format, latens_constraint **constraint,
                                        latens_error *error);
+
+/* The memory that it holds. */
+size_t latens_constraint_bytes(const latens_constraint *constraint);
 
 /* Requests that were submitted with it keep it alive. */
 void latens_constraint_destroy(latens_constraint *constraint);

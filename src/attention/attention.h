@@ -5,8 +5,8 @@
 #ifndef LT_ATTENTION_ATTENTION_H
 #define LT_ATTENTION_ATTENTION_H
 
-#include "comm/group.h"
-#include "kernels/scratch.h"
+#include "attention/prefixes.h"
+#include "comm/collectives.h"
 
 /* The transforms get their rotations from the step, and the options their positions and shard. */
 typedef struct lt_attention_layer {
@@ -15,10 +15,11 @@ typedef struct lt_attention_layer {
     lt_head_transform row_transform, query_transform;
     lt_up_projection up; /* MLA only; otherwise zero */
     bool sparse;         /* MLA over the step's selection, not over all that a query sees */
-    const float *sinks;  /* [heads] logits that join the softmax's denominator; NULL unless sparse */
+    const float *sinks;  /* [heads] logits that join the softmax's denominator; NULL unless sparse or joint */
     /* Unless sparse. The slopes are those of all peers' heads, in the order of their ranks. With a window, no
      * page is looked up whose positions all lie before lt_window_start of its sequence's first query. */
     lt_attention_options options;
+    bool joint; /* it goes through attention/joint.h */
 } lt_attention_layer;
 
 /* The slots that each query of a sparse layer attends to. Layers lie alike in pages, so several can share
@@ -26,6 +27,7 @@ typedef struct lt_attention_layer {
 typedef struct lt_selection {
     int k;
     int32_t *slots, *counts; /* [tokens][k], [tokens] */
+    int32_t *candidates;     /* as in lt_keep_candidates_args, in a model that has them */
 } lt_selection;
 
 /* What holds for every step, and sizes the scratch. */
@@ -33,7 +35,9 @@ typedef struct lt_attention_limits {
     lt_target target;
     int tokens, sequences;
     lt_shard shard; /* the positions whose rows this rank keeps */
-    int drafts;     /* guesses that a decode may bring along */
+    int drafts;     /* draft tokens that a decode may bring along */
+    int replicas;   /* ranks that keep the same rows; 0 means 1 */
+    bool may_round; /* as in lt_attend_paged_args */
 } lt_attention_limits;
 
 /* One step, as all attention layers see it. */
@@ -42,15 +46,18 @@ typedef struct lt_attention_step {
     const lt_attention_backend *backend;
     lt_attention_limits limits;
     lt_group *peers;           /* the ranks with the other shards, or NULL */
+    lt_group *replicas;        /* the ranks with the same shard, or NULL */
     lt_attention_batch batch;  /* its lengths and bounds count the shard's rows */
     const lt_visible *visible; /* [tokens], in positions */
     const int32_t *positions;  /* [tokens] */
     const int32_t *slots;      /* [tokens] */
     const float *rotations;    /* [tokens][rope_dim] */
     lt_selection selection;
+    lt_shared_prefixes prefixes; /* zero if nothing is shared */
+    int key_splits;              /* from lt_key_split_count on a batch-invariant device; otherwise 0 */
     /* Host copies of the batch's arrays, with lengths in positions. Sequences with fewer queries come first.
      * In a step of decodes the work queued does not depend on these, so a graph can hold it. */
-    const int32_t *host_query_starts, *host_lengths, *host_seats;
+    const int32_t *host_query_starts, *host_lengths, *host_batch_slots;
 } lt_attention_step;
 
 static inline bool lt_is_decode(const lt_attention_step *step, int queries) {
@@ -58,6 +65,8 @@ static inline bool lt_is_decode(const lt_attention_step *step, int queries) {
 }
 
 /* `rows` is [tokens][cache.width], before the transform. */
+lt_cache_update_args lt_cache_update_of(const lt_attention_step *step, lt_head_transform transform,
+                                        lt_paged_rows cache, lt_rows rows);
 void lt_cache_update(lt_exec exec, const lt_attention_step *step, lt_head_transform transform,
                      lt_paged_rows cache, lt_rows rows);
 
@@ -69,20 +78,44 @@ void lt_attend(lt_exec exec, const lt_attention_step *step, const lt_attention_l
 /* The scratch that those two need. */
 size_t lt_attend_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer);
 
+/* Blocks of candidate positions: see kernels/candidates.h. */
+typedef struct lt_candidate_blocks {
+    int k, block_rows; /* 0 without candidates */
+} lt_candidate_blocks;
+
 typedef struct lt_indexer {
     lt_head_transform key_transform, query_transform;
-    int max_length; /* of any context */
+    int max_length;     /* of any context */
+    int tokens_per_key; /* 0 means 1 */
+    bool expands_pools; /* it selects the rows of those tokens, and not one that stands for them */
+    int pool_shift;     /* as in lt_pool_layout */
+    bool hadamard;      /* as in lt_round_queries_args */
+    lt_candidate_blocks candidates;
+    bool makes_candidates; /* otherwise it chooses within them */
 } lt_indexer;
+
+/* Ranks with the same keys share out the step's queries, and gather what each has selected. These are the
+ * only queries that lt_select reads on this rank. */
+lt_token_range lt_own_index_queries(const lt_attention_step *step);
 
 /* Fills the step's selection, once this step's keys are in their cache. `queries` is before its transform and
  * is overwritten; it and `weights` are as in lt_index_scores_args. */
 void lt_select(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer, lt_paged_rows keys,
                lt_rows queries, lt_rows weights);
+/* Likewise with pooled keys (kernels/compressor.h), where `step` counts in pools. `rows_step` and `page_size`
+ * are those of the rows that are attended to. */
+void lt_select_pools(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer,
+                     lt_paged_rows keys, lt_rows queries, lt_rows weights, const lt_attention_step *rows_step,
+                     int page_size);
 size_t lt_select_scratch(const lt_attention_limits *limits, const lt_indexer *indexer, int k);
 
 /* The fastest back end that serves the layer, or the one called `name` unless that is NULL. */
 latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,
                                   lt_dtype dtype, lt_paged_rows cache, const lt_attention_backend **backend,
                                   latens_error *error);
+
+/* Why the device's fastest back end leaves some or all of the layer's work to slower kernels, or NULL. */
+const char *lt_attention_stand_in(const lt_device *device, const lt_attention_layer *layer, lt_dtype dtype,
+                                  lt_paged_rows cache);
 
 #endif

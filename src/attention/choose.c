@@ -1,17 +1,18 @@
 #include "attention/attention.h"
 
-latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,
-                                  lt_dtype dtype, lt_paged_rows cache, const lt_attention_backend **backend,
-                                  latens_error *error) {
-    const lt_attention_backend *fastest_first[] = {
-#ifdef LATENS_WITH_CUDA
-        lt_hopper_attention(),
-        lt_cuda_attention(),
-#endif
-        lt_cpu_attention(),
-        lt_reference_attention(),
-    };
-    lt_attention_needs needs = {.shape = layer->shape,
+static latens_status choose_by_name(const lt_device *device, const char *name,
+                                    const lt_attention_needs *needs, const lt_attention_backend **backend,
+                                    latens_error *error) {
+    *backend = lt_attention_backend_named(name);
+    const char *reason = *backend ? (*backend)->refusal(device, needs) : "this build has no CUDA support";
+    if (reason)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "attention-backend",
+                             "the attention back end '%s' cannot be used: %s; try 'auto'", name, reason);
+    return LATENS_OK;
+}
+
+static lt_attention_needs needs_of(const lt_attention_layer *layer, lt_dtype dtype, lt_paged_rows cache) {
+    return (lt_attention_needs){.shape = layer->shape,
                                 .nope_dim = layer->up.nope_dim,
                                 .expanded_value_dim = layer->up.value_dim,
                                 .dtype = dtype,
@@ -21,25 +22,36 @@ latens_status lt_attention_choose(const lt_device *device, const char *name, con
                                 .sparse = layer->sparse,
                                 .window = layer->options.window > 0,
                                 .soft_cap = layer->options.soft_cap > 0,
-                                .alibi = layer->options.slopes != NULL};
+                                .alibi = layer->options.slopes != NULL,
+                                .joint = layer->joint};
+}
+
+const char *lt_attention_stand_in(const lt_device *device, const lt_attention_layer *layer, lt_dtype dtype,
+                                  lt_paged_rows cache) {
+    lt_attention_needs needs = needs_of(layer, dtype, cache);
+    const lt_attention_backend *fastest = lt_device_backend(device)->attention[0]();
+    const char *refusal = fastest->refusal(device, &needs);
+    return refusal ? refusal : fastest->stand_in ? fastest->stand_in(&needs) : NULL;
+}
+
+latens_status lt_attention_choose(const lt_device *device, const char *name, const lt_attention_layer *layer,
+                                  lt_dtype dtype, lt_paged_rows cache, const lt_attention_backend **backend,
+                                  latens_error *error) {
+    lt_attention_needs needs = needs_of(layer, dtype, cache);
     if (needs.sparse && (needs.window || needs.soft_cap || needs.alibi))
         return LT_FAIL(error, LATENS_UNSUPPORTED,
                        "sparse attention takes no sliding window, soft cap or ALiBi");
-    const char *reason = "this build has no CUDA support";
-    for (size_t i = 0; i < LT_COUNT(fastest_first); i++) {
-        *backend = fastest_first[i];
-        /* The definition is far too slow to fall back on unasked. */
-        if (name ? strcmp(name, (*backend)->name) != 0 : *backend == lt_reference_attention())
-            continue;
-        const char *refusal = (*backend)->refusal(device, &needs);
-        if (!refusal)
+    if (name)
+        return choose_by_name(device, name, &needs, backend, error);
+    /* The reference back end is not among these: it is far too slow to fall back on unasked. */
+    const lt_backend *own = lt_device_backend(device);
+    const char *reason = NULL;
+    for (int i = 0; own->attention[i]; i++) {
+        *backend = own->attention[i]();
+        reason = (*backend)->refusal(device, &needs);
+        if (!reason)
             return LATENS_OK;
-        if (name || (*backend == lt_cpu_attention()) == (device->kind == LT_DEVICE_CPU))
-            reason = refusal;
     }
-    if (!name)
-        return LT_FAIL(error, LATENS_UNSUPPORTED, "no attention back end serves this model on %s: %s",
-                       device->name, reason);
-    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "attention-backend",
-                         "the attention back end '%s' cannot be used: %s; try 'auto'", name, reason);
+    return LT_FAIL(error, LATENS_UNSUPPORTED, "no attention back end serves this model on %s: %s",
+                   device->name, reason);
 }

@@ -3,7 +3,8 @@
  * The *absorbed* form moves those maps onto the query and the output, and attends to the latents as they lie
  * in their pages. The *expanded* form applies the maps to the context, which costs a fixed amount for each
  * row but makes every (query, key) pair about three times cheaper. At DeepSeek's sizes it wins from about 170
- * queries, or whenever most of the context is new. */
+ * queries, or whenever most of the context is new. Appends that share a prefix expand it once, so for that
+ * their queries count together. */
 #include "attention/latent.h"
 
 typedef struct call {
@@ -20,17 +21,26 @@ static lt_segment whole_segment(const call *c, int s, int key_start) {
     int start = step->host_query_starts[s], queries = step->host_query_starts[s + 1] - start;
     int first = lt_window_start(c->layer->options.window, step->host_lengths[s] - queries);
     first -= first % lt_shard_round(step->limits.shard);
-    return (lt_segment){step->host_seats[s], start, queries, key_start, step->host_lengths[s] - first, first};
+    return (lt_segment){step->host_batch_slots[s],     start, queries, key_start,
+                        step->host_lengths[s] - first, first};
 }
 
-/* Multiply-adds that the expanded form saves on `length` rows, for each head. Often negative. */
-static double saving_if_expanded(const lt_attention_layer *layer, int queries, int length) {
+/* The positions that sequence s shares with the next. */
+static int shared_with_next(const call *c, int s) {
+    const int32_t *shared = c->step->prefixes.host_shared_with_next;
+    return shared && !c->layer->options.window ? shared[s] : 0;
+}
+
+/* Multiply-adds that the expanded form saves on `length` rows, for each head, if `shared` of them are
+ * expanded anyway. Often negative. */
+static double saving_if_expanded(const lt_attention_layer *layer, int queries, int length, int shared) {
     double pairs = queries * (length - (queries - 1) / 2.0);
     if (layer->options.window)
         pairs = LT_MIN(pairs, (double)queries * layer->options.window);
     double map = (double)layer->shape.value_dim * (layer->up.nope_dim + layer->up.value_dim);
     double absorbed = pairs * (layer->shape.key_dim + layer->shape.value_dim) + queries * map;
-    double expanded = pairs * (layer->query_transform.head_dim + layer->up.value_dim) + length * map;
+    double expanded =
+        pairs * (layer->query_transform.head_dim + layer->up.value_dim) + (length - shared) * map;
     return absorbed - expanded;
 }
 
@@ -38,21 +48,24 @@ static double saving_if_expanded(const lt_attention_layer *layer, int queries, i
 static int absorbed_capacity(const lt_attention_limits *limits) {
     int ranks = limits->shard.ranks;
     int decodes = LT_MIN(limits->sequences * (1 + limits->drafts), limits->tokens);
-    return ranks == 1 ? limits->tokens : LT_MAX(limits->tokens / (4 * ranks), decodes);
+    return ranks == 1 || limits->target.batch_invariant ? limits->tokens
+                                                        : LT_MAX(limits->tokens / (4 * ranks), decodes);
 }
 
-/* How many of the leading sequences to absorb. Decodes always are. */
+/* How many of the leading sequences to absorb. Decodes always are, and so on a batch-invariant device all
+ * are. */
 static int count_absorbed(const call *c) {
     const lt_attention_step *step = c->step;
     int best = step->batch.sequences;
-    if (lt_is_decode(step, step->batch.max_queries))
+    if (lt_is_decode(step, step->batch.max_queries) || step->limits.target.batch_invariant)
         return best;
     double saving = 0, best_saving = 0;
     for (int s = step->batch.sequences - 1; s >= 0; s--) {
         int queries = step->host_query_starts[s + 1] - step->host_query_starts[s];
         if (lt_is_decode(step, queries))
             break;
-        saving += saving_if_expanded(c->layer, queries, whole_segment(c, s, 0).key_count);
+        saving +=
+            saving_if_expanded(c->layer, queries, whole_segment(c, s, 0).key_count, shared_with_next(c, s));
         if (saving > best_saving) {
             best_saving = saving;
             best = s;
@@ -95,7 +108,7 @@ static int slice_unit(lt_shard shard) {
 
 /* The most rows expanded at once: enough to make the merges cheap, within a bound on memory. */
 static int slice_capacity(const lt_attention_limits *limits, const lt_attention_layer *layer) {
-    size_t budget = (limits->target.kind == LT_DEVICE_CUDA ? 256 : 16) * LT_MIB;
+    size_t budget = lt_scratch_of(limits->target)->expanded_context_bytes;
     int64_t rows = (int64_t)(budget / lt_rows_bytes(1, expanded_width(layer), limits->target.dtype));
     return (int)lt_round_up(LT_MAX(LT_MIN(rows, 4 * (int64_t)limits->tokens), 1), slice_unit(limits->shard));
 }
@@ -105,7 +118,7 @@ static int padded(const lt_attention_step *step, int rows) {
     return (int)lt_round_up(rows, lt_shard_round(step->limits.shard));
 }
 
-static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_rows output, float *lse) {
+static void attend_slice(lt_exec exec, const call *c, const lt_key_range *slice, lt_rows output, float *lse) {
     const lt_attention_step *step = c->step;
     const lt_attention_layer *layer = c->layer;
     const lt_segment *last = &slice->segments[slice->count - 1];
@@ -124,7 +137,8 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
                                                   .dtype = dtype,
                                                   .input = rows,
                                                   .count = 1,
-                                                  .projections = {{layer->up.weight, NULL, keys_values}}});
+                                                  .projections = {{layer->up.weight, NULL, keys_values}},
+                                                  .may_round = step->limits.may_round});
     step->backend->attend_expanded(exec, &(lt_attend_expanded_args){
                                              .heads = layer->up.heads,
                                              .nope_dim = layer->up.nope_dim,
@@ -139,50 +153,81 @@ static void attend_slice(lt_exec exec, const call *c, const lt_slice *slice, lt_
                                              .output = output,
                                              .lse = lse,
                                              .options = options,
+                                             .may_round = step->limits.may_round,
                                          });
 }
 
-/* A context longer than a slice. Part 0 is the running result, and part 1 the newest slice's. */
-static void attend_in_slices(lt_exec exec, const call *c, int sequence, int capacity) {
-    lt_slice slice = {1, {whole_segment(c, sequence, 0)}};
-    lt_segment *segment = &slice.segments[0];
-    int heads = c->layer->up.heads, length = segment->key_count, first = segment->query_start;
-    int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, capacity)),
-                                slice_unit(c->step->limits.shard));
-
-    int tokens = segment->query_count, value_dim = c->layer->up.value_dim;
+/* Attention over several slices. Part 0 is the running result, and part 1 the newest slice's. */
+typedef struct slicing {
+    int capacity; /* of a slice */
     lt_rows parts[2];
     float *lse[2];
-    for (int i = 0; i < 2; i++) {
-        parts[i] = lt_take_rows(&exec, first + tokens, heads * value_dim, LT_F32);
-        lse[i] = lt_take_rows(&exec, first + tokens, heads, LT_F32).data;
-    }
-    lt_merge_args merge = {tokens, heads, value_dim, .count = 2, .part = lt_rows_at(parts[0], first, 0)};
-    merge.part_lse = merge.lse = lse[0] + (int64_t)first * heads;
-    merge.part_bytes = (char *)parts[1].data - (char *)parts[0].data;
+} slicing;
 
-    for (int done = 0; done < length; done += size, segment->position += size) {
-        int part = done > 0;
-        segment->key_count = LT_MIN(size, length - done);
-        attend_slice(exec, c, &slice, parts[part], lse[part]);
-        merge.output = done + size < length ? merge.part : lt_rows_at(c->output, first, 0);
-        if (part)
-            c->step->backend->merge(exec, &merge);
+/* Whether some keys are the first that their queries meet, and the last. */
+enum { FIRST_KEYS = 1, LAST_KEYS = 2, ALL_KEYS = FIRST_KEYS | LAST_KEYS };
+
+static void add_slice(lt_exec exec, const call *c, const slicing *slices, const lt_key_range *slice,
+                      int place) {
+    if (place == ALL_KEYS) {
+        attend_slice(exec, c, slice, c->output, NULL);
+        return;
+    }
+    int part = place != FIRST_KEYS;
+    attend_slice(exec, c, slice, slices->parts[part], slices->lse[part]);
+    if (!part)
+        return;
+    const lt_segment *last = &slice->segments[slice->count - 1];
+    int first = slice->segments[0].query_start, heads = c->layer->up.heads;
+    float *lse = slices->lse[0] + (int64_t)first * heads;
+    c->step->backend->merge(
+        exec,
+        &(lt_merge_args){.tokens = last->query_start + last->query_count - first,
+                         .heads = heads,
+                         .value_dim = c->layer->up.value_dim,
+                         .count = 2,
+                         .part = lt_rows_at(slices->parts[0], first, 0),
+                         .part_lse = lse,
+                         .part_bytes = (char *)slices->parts[1].data - (char *)slices->parts[0].data,
+                         .output = lt_rows_at(place & LAST_KEYS ? c->output : slices->parts[0], first, 0),
+                         .lse = lse});
+}
+
+/* Cuts a segment of any length into slices of about equal size. */
+static void add_segment(lt_exec exec, const call *c, const slicing *slices, lt_segment segment, int place) {
+    int length = segment.key_count;
+    int size = (int)lt_round_up(lt_ceil_div(length, lt_ceil_div(length, slices->capacity)),
+                                slice_unit(c->step->limits.shard));
+    for (int done = 0; done < length; done += size, segment.position += size) {
+        segment.key_count = LT_MIN(size, length - done);
+        add_slice(exec, c, slices, &(lt_key_range){.count = 1, .segments = {segment}},
+                  place & ((done ? 0 : FIRST_KEYS) | (done + size < length ? 0 : LAST_KEYS)));
     }
 }
 
-static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
-    const lt_attention_step *step = c->step;
-    int first = step->host_query_starts[first_sequence], sequences = step->batch.sequences;
-    step->kernels->transform(
-        exec, &(lt_transform_args){step->batch.tokens - first, lt_rows_at(c->queries, first, 0),
-                                   lt_step_transform(step, c->layer->query_transform, first)});
+static lt_segment segment_after(const call *c, int s, int key_start, int prefix) {
+    lt_segment segment = whole_segment(c, s, key_start);
+    segment.position += prefix;
+    segment.key_count -= prefix;
+    return segment;
+}
 
-    int capacity = slice_capacity(&step->limits, c->layer);
-    for (int s = first_sequence; s < sequences;) {
-        lt_slice slice = {0};
-        for (int rows = 0, room = capacity; s < sequences && slice.count < LT_MAX_SEGMENTS; s++) {
-            lt_segment segment = whole_segment(c, s, rows);
+/* Sequences `s` to `end` - 1: the prefix that they share, if any, and then their own keys, as many in a slice
+ * as fit. */
+static void add_sequences(lt_exec exec, const call *c, const slicing *slices, int s, int end, int prefix) {
+    const lt_attention_step *step = c->step;
+    if (prefix)
+        add_segment(exec, c, slices,
+                    (lt_segment){.batch_slot = step->host_batch_slots[s],
+                                 .query_start = step->host_query_starts[s],
+                                 .query_count = step->host_query_starts[end] - step->host_query_starts[s],
+                                 .key_count = prefix},
+                    FIRST_KEYS);
+    int place = prefix ? LAST_KEYS : ALL_KEYS;
+    while (s < end) {
+        lt_key_range slice = {0};
+        for (int rows = 0, room = slices->capacity; s < end && slice.count < LT_MAX_SEGMENTS; s++) {
+            lt_segment segment = segment_after(c, s, rows, prefix);
             if (segment.key_count > room)
                 break;
             slice.segments[slice.count++] = segment;
@@ -190,9 +235,30 @@ static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
             room -= padded(step, segment.key_count);
         }
         if (slice.count)
-            attend_slice(exec, c, &slice, c->output, NULL);
+            add_slice(exec, c, slices, &slice, place);
         else
-            attend_in_slices(exec, c, s++, capacity);
+            add_segment(exec, c, slices, segment_after(c, s++, 0, prefix), place);
+    }
+}
+
+static void attend_expanded(lt_exec exec, const call *c, int first_sequence) {
+    const lt_attention_step *step = c->step;
+    const lt_up_projection *up = &c->layer->up;
+    int first = step->host_query_starts[first_sequence], sequences = step->batch.sequences;
+    step->kernels->transform(
+        exec, &(lt_transform_args){step->batch.tokens - first, lt_rows_at(c->queries, first, 0),
+                                   lt_step_transform(step, c->layer->query_transform, first)});
+    slicing slices = {.capacity = slice_capacity(&step->limits, c->layer)};
+    for (int i = 0; i < 2; i++) {
+        slices.parts[i] = lt_take_rows(&exec, step->batch.tokens, up->heads * up->value_dim, LT_F32);
+        slices.lse[i] = lt_take_rows(&exec, step->batch.tokens, up->heads, LT_F32).data;
+    }
+    for (int s = first_sequence, end; s < sequences; s = end) {
+        int prefix = shared_with_next(c, s);
+        for (end = s + 1;
+             end < sequences && (prefix ? shared_with_next(c, end - 1) : !shared_with_next(c, end));)
+            end++;
+        add_sequences(exec, c, &slices, s, end, prefix);
     }
 }
 
@@ -212,7 +278,7 @@ size_t lt_attend_latent_scratch(const lt_attention_limits *limits, const lt_atte
     int capacity = slice_capacity(limits, layer), tokens = absorbed_capacity(limits);
     size_t absorbed = lt_rows_bytes(tokens, shape.heads * shape.key_dim, target.dtype) +
                       lt_rows_bytes(tokens, shape.heads * shape.value_dim, target.dtype) +
-                      lt_pool_heads_scratch(limits, shape, tokens);
+                      lt_attend_in_pages_scratch(limits, shape, tokens);
     size_t expanded = lt_rows_bytes(capacity, shape.key_dim, target.dtype) +
                       lt_rows_bytes(capacity, expanded_width(layer), target.dtype) +
                       lt_gather_context_scratch(limits, shape.key_dim, capacity) +

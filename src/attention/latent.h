@@ -7,6 +7,12 @@
 /* Attends to the rows of all ranks where they lie. `batch` is the step's, or its leading sequences. */
 void lt_attend_in_pages(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                         lt_attention_batch batch, lt_paged_rows cache, lt_rows queries, lt_rows output);
+/* Scratch bytes of the absorbed form, besides the back end's own. */
+size_t lt_attend_in_pages_scratch(const lt_attention_limits *limits, lt_attention_shape shape, int tokens);
+
+/* The back end's attend_paged, in step->key_splits splits. `shape` has the heads of all ranks. */
+void lt_attend_in_key_splits(lt_exec exec, const lt_attention_step *step, const lt_attend_paged_args *args);
+size_t lt_key_splits_scratch(const lt_attention_limits *limits, lt_attention_shape shape);
 
 void lt_attend_latent(lt_exec exec, const lt_attention_step *step, const lt_attention_layer *layer,
                       lt_paged_rows cache, lt_rows queries, lt_rows output);

@@ -13,7 +13,7 @@ static size_t result_bytes(lt_dtype dtype, int tokens, int heads, int value_dim)
     return head_bytes(dtype, tokens, heads, value_dim) + head_bytes(LT_F32, tokens, heads, 1);
 }
 
-lt_head_batch lt_pool_heads(lt_exec *exec, const lt_attention_step *step, const lt_head_batch *own) {
+lt_head_batch lt_gather_queries(lt_exec *exec, const lt_attention_step *step, const lt_head_batch *own) {
     lt_group *peers = step->peers;
     if (!peers)
         return *own;
@@ -26,7 +26,7 @@ lt_head_batch lt_pool_heads(lt_exec *exec, const lt_attention_step *step, const 
 
     int64_t pitch = row_bytes(own->queries);
     int64_t run = (int64_t)own->shape.heads * own->shape.key_dim * (int64_t)lt_dtype_bytes(dtype);
-    peers->ops->all_gather(peers, own->queries.data, exec->scratch, (size_t)(tokens * pitch));
+    lt_all_gather(peers, own->queries.data, exec->scratch, (size_t)(tokens * pitch));
     step->kernels->regroup(
         *exec, &(lt_regroup_args){peers->size, tokens, run, .from = {exec->scratch, tokens * pitch, pitch},
                                   .to = {pooled.queries.data, run, row_bytes(pooled.queries)}});
@@ -63,11 +63,11 @@ void lt_return_heads(lt_exec exec, const lt_attention_step *step, const lt_head_
     step->kernels->regroup(exec, &(lt_regroup_args){ranks, tokens, lse_run,
                                                     .from = {pooled->lse, lse_run, ranks * lse_run},
                                                     .to = {sent + lse_at, merge.part_bytes, lse_run}});
-    peers->ops->all_to_all(peers, sent, received, bytes);
+    lt_all_to_all(peers, sent, received, bytes);
     step->backend->merge(exec, &merge);
 }
 
-size_t lt_pool_heads_scratch(const lt_attention_limits *limits, lt_attention_shape shape, int tokens) {
+size_t lt_gather_queries_scratch(const lt_attention_limits *limits, lt_attention_shape shape, int tokens) {
     lt_dtype dtype = limits->target.dtype;
     int ranks = limits->shard.ranks;
     if (ranks == 1)
@@ -80,7 +80,7 @@ size_t lt_pool_heads_scratch(const lt_attention_limits *limits, lt_attention_sha
 
 /* Every rank sends whole turns. Rows past the end of a sequence lie in its last page and hold anything; they
  * land where the next segment is about to, or past the slice. */
-void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_slice *slice,
+void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_key_range *slice,
                        lt_paged_rows cache, lt_rows output) {
     lt_gather_args gather = {slice, step->batch.page_tables, step->batch.table_stride, cache, output};
     lt_group *peers = step->peers;
@@ -89,7 +89,7 @@ void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_sli
         return;
     }
     lt_shard shard = step->limits.shard;
-    lt_slice own = *slice;
+    lt_key_range own = *slice;
     int rows = 0;
     for (lt_segment *segment = own.segments; segment < own.segments + own.count; segment++) {
         segment->position /= shard.ranks;
@@ -102,7 +102,7 @@ void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_sli
     lt_rows all = lt_take_rows(&exec, shard.ranks * rows, cache.width, output.dtype);
     int64_t turn = shard.interleave * row_bytes(all), part = rows * row_bytes(all);
     step->backend->gather(exec, &gather);
-    peers->ops->all_gather(peers, gather.output.data, all.data, (size_t)part);
+    lt_all_gather(peers, gather.output.data, all.data, (size_t)part);
     for (int i = 0; i < own.count; i++)
         step->kernels->regroup(
             exec, &(lt_regroup_args){

@@ -14,13 +14,13 @@ typedef struct lt_head_batch {
 } lt_head_batch;
 
 /* The heads of all ranks, to be attended over this rank's rows: one collective. */
-lt_head_batch lt_pool_heads(lt_exec *exec, const lt_attention_step *step, const lt_head_batch *own);
+lt_head_batch lt_gather_queries(lt_exec *exec, const lt_attention_step *step, const lt_head_batch *own);
 
 /* Sends each partial result to its head's rank, and merges those that arrive into `own`: one collective. */
 void lt_return_heads(lt_exec exec, const lt_attention_step *step, const lt_head_batch *pooled,
                      const lt_head_batch *own);
 
-size_t lt_pool_heads_scratch(const lt_attention_limits *limits, lt_attention_shape shape, int tokens);
+size_t lt_gather_queries_scratch(const lt_attention_limits *limits, lt_attention_shape shape, int tokens);
 
 /* The positions that give every rank one turn. */
 static inline int lt_shard_round(lt_shard shard) {
@@ -29,10 +29,10 @@ static inline int lt_shard_round(lt_shard shard) {
 
 /* A back end's `gather`, over the rows of all ranks: one collective. Segments start at whole rounds, and
  * `output` has room for the last one to end at one. */
-void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_slice *slice,
+void lt_gather_context(lt_exec exec, const lt_attention_step *step, const lt_key_range *slice,
                        lt_paged_rows cache, lt_rows output);
 
-/* For slices whose segments, rounded up to whole rounds, have this many rows. */
+/* Scratch bytes for slices whose segments, rounded up to whole rounds, have this many rows. */
 size_t lt_gather_context_scratch(const lt_attention_limits *limits, int width, int rows);
 
 #endif

@@ -5,22 +5,23 @@
 static size_t tile_bytes(const lt_attention_limits *limits, lt_attention_shape shape, int tokens) {
     return lt_rows_bytes(tokens, shape.heads * shape.key_dim, limits->target.dtype) +
            lt_rows_bytes(tokens, shape.heads * shape.value_dim, limits->target.dtype) +
-           lt_rows_bytes(tokens, shape.heads, LT_F32) + lt_pool_heads_scratch(limits, shape, tokens);
+           lt_rows_bytes(tokens, shape.heads, LT_F32) + lt_gather_queries_scratch(limits, shape, tokens);
 }
 
 static int tile_tokens(const lt_attention_limits *limits, lt_attention_shape shape, int tokens) {
-    size_t budget = (limits->target.kind == LT_DEVICE_CUDA ? 512 : 16) * LT_MIB;
+    size_t budget = lt_scratch_of(limits->target)->sparse_query_bytes;
     return (int)LT_MIN(LT_MAX(budget / tile_bytes(limits, shape, 1), 1), (size_t)tokens);
 }
 
 static void attend_tile(lt_exec exec, const lt_attention_step *step, float scale, lt_paged_rows cache,
                         const lt_head_batch *own, int first) {
     const lt_selection *selection = &step->selection;
-    lt_head_batch all = lt_pool_heads(&exec, step, own);
-    step->backend->attend_sparse(
-        exec, &(lt_attend_sparse_args){all.shape, scale, all.tokens, selection->k,
-                                       selection->slots + (int64_t)first * selection->k,
-                                       selection->counts + first, cache, all.queries, all.output, all.lse});
+    lt_head_batch all = lt_gather_queries(&exec, step, own);
+    step->backend->attend_sparse(exec,
+                                 &(lt_attend_sparse_args){all.shape, scale, all.tokens, selection->k,
+                                                          selection->slots + (int64_t)first * selection->k,
+                                                          selection->counts + first, cache, all.queries,
+                                                          all.output, all.lse, step->limits.may_round});
     lt_return_heads(exec, step, &all, own);
 }
 

@@ -8,10 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-void latens_free(void *memory) {
-    free(memory);
-}
-
 bool lt_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes) {
     if (needed <= *capacity)
         return true;
@@ -28,7 +24,8 @@ bool lt_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes) {
 
 static bool make_room(lt_buffer *buffer, size_t length) {
     if (length >= SIZE_MAX - buffer->length ||
-        !lt_grow(&buffer->data, &buffer->capacity, buffer->length + length + 1, 1))
+        (buffer->length + length >= buffer->capacity &&
+         !lt_grow(&buffer->data, &buffer->capacity, buffer->length + length + 1, 1)))
         buffer->failed = true;
     return !buffer->failed;
 }

@@ -13,14 +13,14 @@
         size_t count, capacity;  \
     }
 
-/* Both are false when memory runs out, and leave the vector as it was. */
+/* Reserving and pushing are false when memory runs out, and leave the vector as it was. */
 #define LT_VEC_RESERVE(vec, total)         \
     ((size_t)(total) <= (vec)->capacity || \
      lt_grow(&(vec)->items, &(vec)->capacity, total, sizeof *(vec)->items))
 #define LT_VEC_PUSH(vec, ...) \
     (LT_VEC_RESERVE(vec, (vec)->count + 1) && ((vec)->items[(vec)->count++] = (__VA_ARGS__), true))
 
-/* Both keep the order, and read `index` more than once. There must be room for an insertion. */
+/* Inserting and removing keep the order, and read `index` more than once. An insertion needs room. */
 #define LT_VEC_INSERT(vec, index, ...)                           \
     (memmove((vec)->items + (index) + 1, (vec)->items + (index), \
              ((vec)->count++ - (index)) * sizeof *(vec)->items), \

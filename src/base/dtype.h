@@ -13,9 +13,10 @@ typedef enum lt_dtype {
     LT_E4M3, /* the 8-bit float with no infinity, whose largest value is 448 */
     LT_E8M0, /* a power of two, 2^(byte - 127): the scale of MXFP4 */
     /* The elements of grouped weights. With four bits, element 2b is the low half of byte b. */
-    LT_INT8, /* -127 to 127, never -128 */
-    LT_INT4, /* -8 to 7, stored plus 8 */
-    LT_E2M1  /* MXFP4: a sign bit, then 0, 0.5, 1, 1.5, 2, 3, 4 or 6 */
+    LT_INT8,      /* -128 to 127 */
+    LT_E4M3_CODE, /* an LT_E4M3, under finer scales than those of square blocks */
+    LT_INT4,      /* -8 to 7, stored plus 8 */
+    LT_E2M1       /* MXFP4 and NVFP4: a sign bit, then 0, 0.5, 1, 1.5, 2, 3, 4 or 6 */
 } lt_dtype;
 
 #define LT_E4M3_MAX 448.0f
@@ -35,8 +36,15 @@ LT_INLINE int64_t lt_array_bytes(lt_dtype dtype, int64_t count) {
 }
 
 static inline const char *lt_dtype_name(lt_dtype dtype) {
-    static const char *const names[] = {"float32",        "bfloat16", "float16", "float8_e4m3fn",
-                                        "float8_e8m0fnu", "int8",     "int4",    "mxfp4"};
+    static const char *const names[] = {"float32",
+                                        "bfloat16",
+                                        "float16",
+                                        "float8_e4m3fn",
+                                        "float8_e8m0fnu",
+                                        "int8",
+                                        "grouped float8_e4m3fn",
+                                        "int4",
+                                        "float4_e2m1fn"};
     return names[dtype];
 }
 
@@ -104,6 +112,8 @@ LT_INLINE float lt_from_e2m1(unsigned bits) {
 LT_INLINE float lt_load_code(const void *data, lt_dtype dtype, int64_t index) {
     if (dtype == LT_INT8)
         return ((const int8_t *)data)[index];
+    if (dtype == LT_E4M3_CODE)
+        return lt_from_e4m3(((const uint8_t *)data)[index]);
     unsigned bits = ((const uint8_t *)data)[index / 2] >> index % 2 * 4 & 15u;
     return dtype == LT_INT4 ? (float)bits - 8 : lt_from_e2m1(bits);
 }
@@ -126,7 +136,7 @@ LT_INLINE float lt_load(const void *data, lt_dtype dtype, int64_t index) {
     return dtype == LT_BF16 ? lt_from_bf16(bits) : lt_from_f16(bits);
 }
 
-/* For LT_F32, LT_BF16 and LT_E4M3. The other types are those of stored weights. */
+/* Stores as LT_F32, LT_BF16 or LT_E4M3. The other types are those of stored weights. */
 static inline void lt_store(void *data, lt_dtype dtype, int64_t index, float value) {
     if (dtype == LT_F32)
         ((float *)data)[index] = value;

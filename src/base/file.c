@@ -42,10 +42,26 @@ bool lt_file_exists(const char *folder, const char *name) {
     return exists;
 }
 
+bool lt_file_is_listed(const char *folder, const char *name) {
+    int base = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (base < 0)
+        return false;
+    struct stat info;
+    bool listed = fstatat(base, name, &info, AT_SYMLINK_NOFOLLOW) == 0;
+    close(base);
+    return listed;
+}
+
 latens_status lt_file_error(const char *verb, const char *path, latens_error *error) {
     int code = errno;
     char scratch[128];
     const char *reason = strerror_r(code, scratch, sizeof scratch);
+    struct stat info;
+    if ((code == ENOENT || code == ENOTDIR) && lstat(path, &info) == 0 && S_ISLNK(info.st_mode))
+        return LT_FAIL(error, LATENS_IO,
+                       "cannot %s %s: it is a link to a file that is missing; copy or download the folder "
+                       "again, following links",
+                       verb, path);
     if (code == ENOENT || code == ENOTDIR)
         return LT_FAIL(error, LATENS_NOT_FOUND, "cannot %s %s: %s", verb, path, reason);
     return LT_FAIL(error, LATENS_IO, "cannot %s %s: %s", verb, path, reason);

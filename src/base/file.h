@@ -10,9 +10,13 @@ char *lt_path_join(const char *folder, const char *name);
 /* Whether `name` is a relative path that cannot leave the folder it is joined to. */
 bool lt_path_stays_inside(const char *name);
 
-/* Both follow symbolic links. */
+/* The two tests of a path follow symbolic links. */
 bool lt_path_is_folder(const char *path);
 bool lt_file_exists(const char *folder, const char *name);
+
+/* Whether the folder has this name, even as a link that leads nowhere. Optional files are sought with this,
+ * so that one which is listed and cannot be read is an error. */
+bool lt_file_is_listed(const char *folder, const char *name);
 
 /* Appends the file's bytes, so `content->data` is a C string afterwards. Pipes work too. */
 latens_status lt_file_read(const char *path, lt_buffer *content, latens_error *error);

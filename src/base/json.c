@@ -23,8 +23,19 @@ static latens_status parse(lt_json_reader *reader, json_object **value, latens_e
 }
 
 latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error) {
+    return lt_json_parse_packing(text, length, NULL, value, error);
+}
+
+latens_status lt_json_parse_packing(const char *text, size_t length, const char *key, json_object **value,
+                                    latens_error *error) {
     lt_json_reader reader = lt_json_reader_of(text, length);
+    reader.packed_key = key;
     return parse(&reader, value, error);
+}
+
+const lt_json_packed *lt_json_packed_items(const json_object *value) {
+    return json_object_is_type(value, json_type_array) ? json_object_get_userdata((json_object *)value)
+                                                       : NULL;
 }
 
 static latens_status load(const char *path, lt_mapping *file, json_object **object, latens_error *error) {
@@ -55,7 +66,7 @@ latens_status lt_json_load(const char *folder, const char *name, json_object **o
 latens_status lt_json_load_optional(const char *folder, const char *name, json_object **object,
                                     latens_error *error) {
     *object = NULL;
-    return lt_file_exists(folder, name) ? lt_json_load(folder, name, object, error) : LATENS_OK;
+    return lt_file_is_listed(folder, name) ? lt_json_load(folder, name, object, error) : LATENS_OK;
 }
 
 json_object *lt_json_get(const json_object *object, const char *key) {
@@ -240,15 +251,20 @@ static void append_escape(lt_buffer *buffer, char c) {
 
 void lt_json_append_characters(lt_buffer *buffer, const char *text, size_t length) {
     size_t run = 0;
-    for (size_t i = 0; i < length; i++) {
-        if (text[i] != '"' && text[i] != '\\' && (uint8_t)text[i] >= 0x20)
+    for (size_t at = 0, bytes; at < length && (at += lt_json_plain_ascii(text + at, length - at)) < length;
+         at += bytes) {
+        bool is_ascii = (uint8_t)text[at] < 0x80;
+        if (lt_utf8_next(text + at, length - at, &bytes) == LT_UTF8_VALID && !is_ascii)
             continue;
-        lt_utf8_append_repaired(buffer, text + run, i - run);
-        append_escape(buffer, text[i]);
-        run = i + 1;
+        lt_buffer_append(buffer, text + run, at - run);
+        if (is_ascii)
+            append_escape(buffer, text[at]);
+        else
+            lt_buffer_puts(buffer, LT_UTF8_REPLACEMENT);
+        run = at + bytes;
     }
     if (run < length)
-        lt_utf8_append_repaired(buffer, text + run, length - run);
+        lt_buffer_append(buffer, text + run, length - run);
 }
 
 void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {

@@ -12,6 +12,14 @@
  * is skipped. An integer beyond 64 bits becomes a double, and doubles keep their spelling. */
 latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error);
 
+/* lt_json_parse for an object whose member `key` may hold very many token ids. Within that member, an array
+ * of whole numbers below 10^9 gets no items, which would take an allocation each. lt_json_packed_items gives
+ * its numbers, borrowed, and NULL for any other value. `key` may be NULL. */
+typedef LT_VEC(int32_t) lt_json_packed;
+latens_status lt_json_parse_packing(const char *text, size_t length, const char *key, json_object **value,
+                                    latens_error *error);
+const lt_json_packed *lt_json_packed_items(const json_object *value);
+
 /* Parses FOLDER/NAME, which must hold an object; errors name the file. Python writes most of these files, so
  * NaN and Infinity are let through, to be refused by the getters. lt_json_load_optional gives NULL, which the
  * getters take for an empty object, when there is no such file. */
@@ -60,6 +68,24 @@ latens_status lt_json_as_string(const json_object *json, const char *name, const
 #define LT_FAIL_JSON(error, json, name, expected) \
     (lt_json_mismatch(error, json, name, expected), LATENS_INVALID)
 void lt_json_mismatch(latens_error *error, const json_object *json, const char *name, const char *expected);
+
+/* How many bytes at the start are ASCII and stand for themselves in a JSON string. */
+static inline size_t lt_json_plain_ascii(const char *text, size_t length) {
+    const uint64_t ones = 0x0101010101010101u;
+    size_t at = 0;
+    for (uint64_t word; at + sizeof word <= length; at += sizeof word) {
+        memcpy(&word, text + at, sizeof word);
+        /* Of ASCII bytes, the first that is too small or zero borrows, and so sets its high bit. */
+        uint64_t stops =
+            (word | (word - ones * ' ') | ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones)) &
+            ones << 7;
+        if (stops)
+            return at + (size_t)__builtin_ctzll(stops) / 8; /* little-endian, like the checkpoints */
+    }
+    while (at < length && (uint8_t)(text[at] - ' ') < 0x60 && text[at] != '"' && text[at] != '\\')
+        at++;
+    return at;
+}
 
 /* Appends `text` as a JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD. */
 void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length);

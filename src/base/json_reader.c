@@ -1,6 +1,7 @@
 #include "base/json_reader.h"
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/utf8.h"
 #include "base/util.h"
 
@@ -33,14 +34,16 @@ static void fail_expecting(lt_json_reader *reader, const char *fault) {
     lt_json_fail(reader, reader->at == reader->end ? "the text ends too early" : fault);
 }
 
+static bool is_space(char c) {
+    return c == ' ' || c == '\n' || c == '\r' || c == '\t';
+}
+
 char lt_json_peek(lt_json_reader *reader) {
     if (reader->fault)
         return '\0';
-    for (; reader->at < reader->end; reader->at++) {
-        char c = *reader->at;
-        if (c != ' ' && c != '\n' && c != '\r' && c != '\t')
-            return c;
-    }
+    for (; reader->at < reader->end; reader->at++)
+        if (!is_space(*reader->at))
+            return *reader->at;
     return '\0';
 }
 
@@ -137,12 +140,9 @@ static void read_escape(lt_json_reader *reader, lt_buffer *text) {
 
 /* The end of the run of characters that stand for themselves in a string. */
 static const char *plain_run_end(const char *at, const char *end) {
-    while (at < end && *at != '"' && *at != '\\' && (uint8_t)*at >= 0x20) {
-        size_t bytes = 1;
-        if ((uint8_t)*at >= 0x80 && lt_utf8_next(at, (size_t)(end - at), &bytes) != LT_UTF8_VALID)
+    for (size_t bytes; (at += lt_json_plain_ascii(at, (size_t)(end - at))) < end; at += bytes)
+        if ((uint8_t)*at < 0x80 || lt_utf8_next(at, (size_t)(end - at), &bytes) != LT_UTF8_VALID)
             break;
-        at += bytes;
-    }
     return at;
 }
 
@@ -231,9 +231,51 @@ static json_object *read_number(lt_json_reader *reader, lt_buffer *scratch) {
 
 static json_object *read_tree(lt_json_reader *reader, lt_buffer *scratch);
 
+/* Reads the rest of an array that has just been entered, if that has only numbers that can be packed. */
+static bool read_packed_items(lt_json_reader *reader, lt_json_packed *packed) {
+    enum { MAX_DIGITS = 9 };
+    const char *at = reader->at, *end = reader->end;
+    for (;;) {
+        while (at < end && is_space(*at))
+            at++;
+        const char *first = at, *last = at + LT_MIN(end - at, MAX_DIGITS);
+        int32_t value = 0;
+        while (at < last && *at >= '0' && *at <= '9')
+            value = value * 10 + (*at++ - '0');
+        if (at == first || (*first == '0' && at > first + 1) || !LT_VEC_PUSH(packed, value))
+            return false;
+        while (at < end && is_space(*at))
+            at++;
+        if (at == end || (*at != ',' && *at != ']'))
+            return false;
+        if (*at == ']') {
+            reader->at = at;
+            return true;
+        }
+        at++;
+    }
+}
+
+static void free_packed(json_object *array, void *user) {
+    (void)array;
+    lt_json_packed *packed = user;
+    free(packed->items);
+    free(packed);
+}
+
+static void try_to_pack(lt_json_reader *reader, json_object *array) {
+    lt_json_packed *packed = calloc(1, sizeof *packed);
+    if (packed && read_packed_items(reader, packed))
+        json_object_set_userdata(array, packed, free_packed);
+    else if (packed)
+        free_packed(array, packed);
+}
+
 static json_object *read_array(lt_json_reader *reader, lt_buffer *scratch) {
     json_object *array = allocated(reader, json_object_new_array_ext(2));
     lt_json_enter(reader, '[');
+    if (reader->packs && !reader->fault)
+        try_to_pack(reader, array);
     while (lt_json_next_item(reader)) {
         json_object *item = read_tree(reader, scratch);
         if (json_object_array_add(array, item) != 0) {
@@ -252,6 +294,8 @@ static json_object *read_object(lt_json_reader *reader, lt_buffer *scratch) {
     while (lt_json_next_key(reader, &key)) {
         if (strlen(key.data) != key.length)
             lt_json_fail(reader, "a key contains NUL");
+        if (reader->depth == 1)
+            reader->packs = reader->packed_key && strcmp(key.data, reader->packed_key) == 0;
         json_object *member = read_tree(reader, scratch);
         if (json_object_object_add(object, key.data, member) != 0) {
             json_object_put(member);

@@ -98,19 +98,25 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* 0, or the error number of the first failure. */
-static int start_workers(lt_thread_pool *pool, int count) {
+int lt_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
     sigset_t all, previous;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* a fault that is blocked would bypass the program's handler */
     pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int failure = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return failure;
+}
+
+/* 0, or the error number of the first failure. */
+static int start_workers(lt_thread_pool *pool, int count) {
     int failure = 0;
     while (pool->worker_count < count && !failure) {
         worker *next = &pool->workers[pool->worker_count];
         *next = (worker){.pool = pool, .index = pool->worker_count + 1};
-        failure = pthread_create(&next->handle, NULL, work, next);
+        failure = lt_start_thread(&next->handle, work, next);
         pool->worker_count += !failure;
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return failure;
 }
 
@@ -142,6 +148,10 @@ void lt_thread_pool_destroy(lt_thread_pool *pool) {
         pthread_join(pool->workers[i].handle, NULL);
     free(pool->workers);
     free(pool);
+}
+
+int lt_thread_pool_size(const lt_thread_pool *pool) {
+    return pool->worker_count + 1;
 }
 
 void lt_thread_pool_run(lt_thread_pool *pool, int count, lt_task *run, const void *job) {

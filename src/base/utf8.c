@@ -21,9 +21,16 @@ lt_utf8_kind lt_utf8_next(const char *text, size_t length, size_t *bytes) {
 }
 
 size_t lt_utf8_valid_prefix(const char *text, size_t length) {
-    size_t at = 0, bytes;
-    while (at < length && lt_utf8_next(text + at, length - at, &bytes) == LT_UTF8_VALID)
-        at += bytes;
+    size_t at = 0;
+    for (size_t bytes; at < length; at += bytes) {
+        uint64_t words[2] = {UINT64_MAX};
+        bytes = sizeof words;
+        if ((uint8_t)text[at] < 0x80 && length - at >= bytes)
+            memcpy(words, text + at, bytes);
+        if ((words[0] | words[1]) & 0x8080808080808080u &&
+            lt_utf8_next(text + at, length - at, &bytes) != LT_UTF8_VALID)
+            break;
+    }
     return at;
 }
 

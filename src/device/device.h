@@ -18,6 +18,11 @@ typedef struct lt_graph lt_graph;
 
 enum { LT_DEVICE_ALIGNMENT = 256 };
 
+/* Names an allocation to another process on the same machine. */
+typedef struct lt_memory_handle {
+    char bytes[64];
+} lt_memory_handle;
+
 typedef struct lt_device_ops {
     void (*destroy)(lt_device *device);
     /* A thread calls this once before it uses the device. The creating thread need not. */
@@ -31,6 +36,13 @@ typedef struct lt_device_ops {
     /* Host memory that transfers use without blocking the queueing thread. */
     void *(*allocate_staging)(lt_device *device, size_t bytes);
     void (*release_staging)(lt_device *device, void *memory, size_t bytes);
+
+    /* Maps a whole allocation into the devices of other processes, which unmap it before it is released. A
+     * failure does not stick. NULL on the CPU. */
+    latens_status (*share)(lt_device *device, void *memory, lt_memory_handle *handle, latens_error *error);
+    latens_status (*map)(lt_device *device, const lt_memory_handle *handle, void **memory,
+                         latens_error *error);
+    void (*unmap)(lt_device *device, void *memory);
 
     /* Staging memory must stay untouched until the transfer has run. Other host memory is free again, or
      * filled, on return. */
@@ -58,17 +70,31 @@ typedef struct lt_device_ops {
     latens_status (*end_graph)(lt_device *device, lt_graph **graph, latens_error *error);
     void (*launch_graph)(lt_device *device, lt_graph *graph);
     void (*destroy_graph)(lt_device *device, lt_graph *graph);
+
+    /* For a device on the caller's stream (device/caller_device.h); NULL on the CPU. `enter` makes the GPU
+     * the thread's current one, and `counters` must be zeroed before a kernel that uses them. `leave`
+     * restores the thread's GPU and reports the first failure since `enter`, which then does not stick. */
+    void (*enter)(lt_device *device, void *stream, void *counters);
+    latens_status (*leave)(lt_device *device, latens_error *error);
 } lt_device_ops;
 
 /* The first member of each kind's own struct. */
+/* What a processor multiplies bf16 with, where that is faster than fp32: AVX512-BF16, or AMX. */
+typedef enum lt_bf16_unit { LT_NO_BF16_UNIT, LT_BF16_VECTORS, LT_BF16_TILES } lt_bf16_unit;
+
 struct lt_device {
     const lt_device_ops *ops;
     lt_device_kind kind;
     char name[96];
     int processors;         /* threads, or multiprocessors */
     int compute_capability; /* 90 for sm_90; 0 on the CPU */
+    bool multiplies_bytes;  /* whether the CPU may round activations to 8 bits */
+    lt_bf16_unit bf16_unit; /* of the CPU */
     uint64_t identity;      /* tells one GPU from all others */
     const char *warning;    /* something that slows the device and that the user can mend, or NULL */
+    /* Set by the owner before any work. Kernels then give a token the same bits whatever else is in the call:
+     * they choose no order of summation and no rounding by the batch, and attention splits no keys. */
+    bool batch_invariant;
 };
 
 /* `threads` 0 takes what affinity and container limits allow. */

@@ -144,11 +144,18 @@ latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error
     if (threads < 0 || threads > MAX_THREADS)
         return LT_FAIL(error, LATENS_INVALID, "the thread count must be from 1 to %d, or 0 to choose, not %d",
                        MAX_THREADS, threads);
+    const char *wide = getenv("LATENS_WIDE_CPU");
+    if (wide && strcmp(wide, "0") != 0 && strcmp(wide, "1") != 0)
+        return LT_FAIL(error, LATENS_INVALID, "LATENS_WIDE_CPU must be 0 or 1");
     cpu_device *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return LT_FAIL_MEMORY(error);
     cpu->base = (lt_device){
         .ops = &CPU_OPS, .kind = LT_DEVICE_CPU, .processors = threads ? threads : lt_host_threads("")};
+    if (!wide || strcmp(wide, "0") == 0) {
+        cpu->base.bf16_unit = lt_host_bf16_unit();
+        cpu->base.multiplies_bytes = true;
+    }
     lt_host_processor_name("", cpu->base.name, sizeof cpu->base.name);
     latens_status status = lt_thread_pool_create(cpu->base.processors, &cpu->pool, error);
     if (status != LATENS_OK) {

@@ -7,7 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 enum { LINE_BYTES = 1024, MAX_PROCESSORS = 8192 };
 
@@ -88,7 +93,7 @@ static bool move_to_parent(control_group *group) {
     return slash != NULL;
 }
 
-/* In processors, rounded up. INT_MAX for none. */
+/* The group's CPU quota in processors, rounded up. INT_MAX for none. */
 static int64_t group_quota(const control_group *group) {
     int64_t quota = read_number(group->folder, group->unified ? "cpu.max" : "cpu.cfs_quota_us", ""), period;
     if (group->unified) {
@@ -166,4 +171,20 @@ void lt_host_processor_name(const char *root, char *name, size_t capacity) {
     char line[LINE_BYTES];
     const char *model = read_field(root, "proc/cpuinfo", "model name", line);
     snprintf(name, capacity, "%s", model ? model + strspn(model, " \t:") : "CPU");
+}
+
+lt_bf16_unit lt_host_bf16_unit(void) {
+#ifdef __x86_64__
+    enum { AMX_BF16_AND_TILE = 1 << 22 | 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned eax, ebx, ecx, edx;
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx512bf16") || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx))
+        return LT_NO_BF16_UNIT;
+    if ((edx & AMX_BF16_AND_TILE) == AMX_BF16_AND_TILE &&
+        syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0)
+        return LT_BF16_TILES;
+    if (__builtin_cpu_is("amd")) /* Intel's vdpbf16ps is no faster than its fp32 multiply-adds */
+        return LT_BF16_VECTORS;
+#endif
+    return LT_NO_BF16_UNIT;
 }

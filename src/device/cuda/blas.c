@@ -50,21 +50,21 @@ typedef struct description {
     cublasLtMatrixLayoutOpaque_t weight, input, output;
 } description;
 
-static bool describe(const lt_cuda_blas *blas, const lt_blas_product *product, description *out) {
+static bool describe(const lt_cuda_blas *blas, const lt_blas_gemm *gemm, description *out) {
     int32_t transpose = CUBLAS_OP_T;
-    uint64_t tokens = (uint64_t)product->tokens, rows = (uint64_t)product->rows;
-    uint64_t columns = (uint64_t)product->columns;
-    cudaDataType output_type = product->output_dtype == LT_F32 ? CUDA_R_32F : CUDA_R_16BF;
+    uint64_t tokens = (uint64_t)gemm->tokens, rows = (uint64_t)gemm->rows;
+    uint64_t columns = (uint64_t)gemm->columns;
+    cudaDataType output_type = gemm->output_dtype == LT_F32 ? CUDA_R_32F : CUDA_R_16BF;
     return !blas->cublasLtMatmulDescInit_internal(&out->operation, sizeof out->operation, CUBLAS_COMPUTE_32F,
                                                   CUDA_R_32F) &&
            !blas->cublasLtMatmulDescSetAttribute(&out->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
                                                  sizeof transpose) &&
            !blas->cublasLtMatrixLayoutInit_internal(&out->weight, sizeof out->weight, CUDA_R_16BF, columns,
-                                                    rows, product->columns) &&
+                                                    rows, gemm->columns) &&
            !blas->cublasLtMatrixLayoutInit_internal(&out->input, sizeof out->input, CUDA_R_16BF, columns,
-                                                    tokens, product->input_stride) &&
+                                                    tokens, gemm->input_stride) &&
            !blas->cublasLtMatrixLayoutInit_internal(&out->output, sizeof out->output, output_type, rows,
-                                                    tokens, product->output_stride);
+                                                    tokens, gemm->output_stride);
 }
 
 /* Split sums are ruled out: they may use atomics or round their parts to bf16. */
@@ -95,17 +95,16 @@ static bool choose(const lt_cuda_blas *blas, description *described, cublasLtMat
     return true;
 }
 
-bool lt_cuda_blas_multiply(lt_device *device, const lt_blas_product *product) {
+bool lt_cuda_blas_multiply(lt_device *device, const lt_blas_gemm *gemm) {
     const lt_cuda_blas *blas = lt_cuda(device)->blas;
     description described;
     cublasLtMatmulAlgo_t algorithm;
-    if (!blas || !describe(blas, product, &described) || !choose(blas, &described, &algorithm))
+    if (!blas || !describe(blas, gemm, &described) || !choose(blas, &described, &algorithm))
         return false;
-    float one = 1, kept = product->accumulate ? 1 : 0;
-    if (blas->cublasLtMatmul(blas->handle, &described.operation, &one, product->weight, &described.weight,
-                             product->input, &described.input, &kept, product->output, &described.output,
-                             product->output, &described.output, &algorithm, NULL, 0,
-                             lt_cuda(device)->stream))
+    float one = 1, kept = gemm->accumulate ? 1 : 0;
+    if (blas->cublasLtMatmul(blas->handle, &described.operation, &one, gemm->weight, &described.weight,
+                             gemm->input, &described.input, &kept, gemm->output, &described.output,
+                             gemm->output, &described.output, &algorithm, NULL, 0, lt_cuda(device)->stream))
         lt_cuda_fail(device, "a matrix product", "cuBLASLt refused the kernel that it had chosen");
     return true;
 }

@@ -1,8 +1,8 @@
 #include "device/cuda/cuda_device.h"
 
+#include "device/caller_device.h"
 #include "device/cuda/blas.h"
-#include "device/cuda/upload.h"
-#include "device/guest.h"
+#include "device/cuda/clusters.h"
 
 #include <cudaTypedefs.h>
 #include <pthread.h>
@@ -10,15 +10,19 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-enum { OLDEST_CAPABILITY = 80, LARGE_UPLOAD_BYTES = 1 << 20 };
+enum { OLDEST_CAPABILITY = 80 };
+
+/* What LATENS_PORTABLE_CUDA makes of any GPU: the most limited card that Latens supports. */
+enum { PORTABLE_CAPABILITY = 86, PORTABLE_SHARED_BYTES = 99 << 10 };
 
 typedef struct gpu {
     lt_cuda_device cuda;
     int ordinal;
+    int shared_percent;        /* of a multiprocessor's shared memory that kernels may use; 0 for all */
     cudaStream_t other_stream; /* made when it is first wanted */
-    int host_ordinal;          /* of the GPU that was current when a guest entered */
+    int host_ordinal;          /* of the GPU that was current when a caller's device entered */
+    int clusters_at_once[LT_MAX_CLUSTER_BLOCKS]; /* by size, from 1; 0 until it is known */
     PFN_cuTensorMapEncodeTiled_v12000 encode_tensor_map;
-    lt_uploader *uploader; /* made by the first large upload */
     pthread_mutex_t failure_lock;
     latens_error failure;
 } gpu;
@@ -42,7 +46,11 @@ void lt_cuda_fail(lt_device *device, const char *what, const char *reason) {
 }
 
 bool lt_cuda_note(lt_device *device, cudaError_t result, const char *what) {
-    if (result != cudaSuccess)
+    if (result == cudaErrorNoKernelImageForDevice)
+        lt_cuda_fail(device, what,
+                     "this build has no code for the card; build it here, or with "
+                     "-DLATENS_CUDA_ARCHITECTURES=all");
+    else if (result != cudaSuccess)
         lt_cuda_fail(device, what, cudaGetErrorString(result));
     return result == cudaSuccess;
 }
@@ -102,6 +110,30 @@ static void release_staging(lt_device *device, void *pointer, size_t bytes) {
         lt_cuda_note(device, cudaFreeHost(pointer), "releasing memory");
 }
 
+_Static_assert(sizeof(lt_memory_handle) == sizeof(cudaIpcMemHandle_t), "a handle is CUDA's");
+
+static latens_status mapping_status(cudaError_t result, latens_error *error) {
+    return result == cudaSuccess ? LATENS_OK
+                                 : LT_FAIL(error, LATENS_UNSUPPORTED, "%s", cudaGetErrorString(result));
+}
+
+static latens_status share(lt_device *device, void *pointer, lt_memory_handle *handle, latens_error *error) {
+    (void)device;
+    return mapping_status(cudaIpcGetMemHandle((cudaIpcMemHandle_t *)handle, pointer), error);
+}
+
+static latens_status map(lt_device *device, const lt_memory_handle *handle, void **pointer,
+                         latens_error *error) {
+    (void)device;
+    cudaIpcMemHandle_t own;
+    memcpy(&own, handle, sizeof own);
+    return mapping_status(cudaIpcOpenMemHandle(pointer, own, cudaIpcMemLazyEnablePeerAccess), error);
+}
+
+static void unmap(lt_device *device, void *pointer) {
+    lt_cuda_note(device, cudaIpcCloseMemHandle(pointer), "unmapping a peer's memory");
+}
+
 /* Transfers. For pageable memory cudaMemcpyAsync returns only when it is done with the host's side. */
 
 static void transfer(lt_device *device, void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
@@ -109,21 +141,8 @@ static void transfer(lt_device *device, void *to, const void *from, size_t bytes
         lt_cuda_note(device, cudaMemcpyAsync(to, from, bytes, kind, stream_of(device)), "a transfer");
 }
 
-static bool is_pageable(const void *pointer) {
-    struct cudaPointerAttributes attributes;
-    return cudaPointerGetAttributes(&attributes, pointer) == cudaSuccess &&
-           attributes.type == cudaMemoryTypeUnregistered;
-}
-
 static void upload(lt_device *device, void *to, const void *from, size_t bytes) {
-    gpu *self = gpu_of(device);
-    bool bounce = bytes >= LARGE_UPLOAD_BYTES && is_pageable(from);
-    if (bounce && !self->uploader)
-        self->uploader = lt_uploader_create(device);
-    if (bounce && self->uploader)
-        lt_uploader_send(self->uploader, to, from, bytes);
-    else
-        transfer(device, to, from, bytes, cudaMemcpyHostToDevice);
+    transfer(device, to, from, bytes, cudaMemcpyHostToDevice);
 }
 
 static void download(lt_device *device, void *to, const void *from, size_t bytes) {
@@ -211,18 +230,41 @@ static void launch_graph(lt_device *device, lt_graph *graph) {
     lt_cuda_note(device, cudaGraphLaunch((cudaGraphExec_t)graph, stream_of(device)), "launching a graph");
 }
 
-/* For launchers. */
+/* What kernel launchers ask of the device. */
 
 /* The limit is the kernel's in the whole process. Always asking for the most keeps two engines, or two
  * graphs, from lowering it under each other. */
 void lt_cuda_allow_shared(lt_device *device, const void *kernel, size_t bytes) {
     struct cudaFuncAttributes attributes;
-    if (!lt_cuda_note(device, cudaFuncGetAttributes(&attributes, kernel), "loading a kernel") ||
-        bytes <= (size_t)attributes.maxDynamicSharedSizeBytes)
+    if (!lt_cuda_note(device, cudaFuncGetAttributes(&attributes, kernel), "loading a kernel"))
         return;
     int most = lt_cuda(device)->max_shared_bytes - (int)attributes.sharedSizeBytes;
-    lt_cuda_note(device, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-                 "raising a kernel's shared memory");
+    if (bytes > (size_t)most)
+        lt_cuda_fail(device, "launching a kernel", "it needs more shared memory than the card has");
+    else if (bytes > (size_t)attributes.maxDynamicSharedSizeBytes)
+        lt_cuda_note(device, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+                     "raising a kernel's shared memory");
+    int percent = gpu_of(device)->shared_percent;
+    if (percent && percent != attributes.preferredShmemCarveout)
+        lt_cuda_note(device,
+                     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
+                     "limiting a kernel's shared memory");
+}
+
+int lt_cuda_clusters_at_once(lt_device *device, const void *kernel, int blocks) {
+    int *known = &gpu_of(device)->clusters_at_once[blocks - 1];
+    if (!*known) {
+        cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
+                                       .val.clusterDim = {(unsigned)blocks, 1, 1}};
+        cudaLaunchConfig_t config = {.gridDim = {(unsigned)blocks, 1, 1},
+                                     .blockDim = {128, 1, 1},
+                                     .dynamicSmemBytes = (size_t)lt_cuda(device)->max_shared_bytes * 3 / 4,
+                                     .attrs = &cluster,
+                                     .numAttrs = 1};
+        lt_cuda_allow_shared(device, kernel, config.dynamicSmemBytes);
+        lt_cuda_note(device, cudaOccupancyMaxActiveClusters(known, kernel, &config), "planning clusters");
+    }
+    return LT_MAX(*known, 1);
 }
 
 bool lt_cuda_tensor_map(lt_device *device, const lt_cuda_tensor *tensor, CUtensorMap *map) {
@@ -230,7 +272,8 @@ bool lt_cuda_tensor_map(lt_device *device, const lt_cuda_tensor *tensor, CUtenso
     CUresult result = gpu_of(device)->encode_tensor_map(
         map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, (uint32_t)tensor->rank, (void *)tensor->data, tensor->sizes,
         tensor->stride_bytes, tensor->box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tensor->swizzle,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        tensor->wide_fetches ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS)
         lt_cuda_fail(device, "describing a tensor", "the driver refused its shape or alignment");
     return result == CUDA_SUCCESS;
@@ -250,12 +293,31 @@ static void destroy(lt_device *device) {
     }
     if (self->other_stream)
         cudaStreamDestroy(self->other_stream);
-    lt_uploader_destroy(self->uploader);
     lt_cuda_blas_close(self->cuda.blas);
     if (self->cuda.counters) /* even freeing NULL would start a context */
         cudaFree(self->cuda.counters);
     pthread_mutex_destroy(&self->failure_lock);
     free(self);
+}
+
+static void enter(lt_device *device, void *stream, void *counters) {
+    gpu *self = gpu_of(device);
+    self->cuda.stream = stream;
+    self->cuda.counters = counters;
+    lt_cuda_note(device, cudaGetDevice(&self->host_ordinal), "selecting the device");
+    if (self->host_ordinal != self->ordinal)
+        attach_thread(device);
+}
+
+static latens_status leave(lt_device *device, latens_error *error) {
+    gpu *self = gpu_of(device);
+    self->cuda.stream = NULL;
+    self->cuda.counters = NULL;
+    if (self->host_ordinal != self->ordinal)
+        lt_cuda_note(device, cudaSetDevice(self->host_ordinal), "selecting the device");
+    latens_status status = check(device, error);
+    self->failure.status = LATENS_OK;
+    return status;
 }
 
 static const lt_device_ops OPS = {
@@ -266,6 +328,9 @@ static const lt_device_ops OPS = {
     .release = release,
     .allocate_staging = allocate_staging,
     .release_staging = release_staging,
+    .share = share,
+    .map = map,
+    .unmap = unmap,
     .upload = upload,
     .download = download,
     .copy = copy,
@@ -283,6 +348,8 @@ static const lt_device_ops OPS = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .destroy_graph = destroy_graph,
+    .enter = enter,
+    .leave = leave,
 };
 
 static latens_status find_gpu(int ordinal, struct cudaDeviceProp *properties, latens_error *error) {
@@ -331,7 +398,22 @@ int lt_cuda_device_count(void) {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-static latens_status create(int ordinal, bool guest, lt_device **device, latens_error *error) {
+static latens_status hide_features_if_asked(gpu *self, const struct cudaDeviceProp *properties,
+                                            latens_error *error) {
+    const char *setting = getenv("LATENS_PORTABLE_CUDA");
+    if (!setting || !*setting || strcmp(setting, "0") == 0)
+        return LATENS_OK;
+    if (strcmp(setting, "1") != 0)
+        return LT_FAIL(error, LATENS_INVALID, "LATENS_PORTABLE_CUDA must be 0 or 1");
+    lt_device *base = &self->cuda.base;
+    snprintf(base->name, sizeof base->name, "%.64s (portable)", properties->name);
+    base->compute_capability = LT_MIN(base->compute_capability, PORTABLE_CAPABILITY);
+    self->cuda.max_shared_bytes = LT_MIN(self->cuda.max_shared_bytes, PORTABLE_SHARED_BYTES);
+    self->shared_percent = 100 * self->cuda.max_shared_bytes / (int)properties->sharedMemPerMultiprocessor;
+    return LATENS_OK;
+}
+
+static latens_status create(int ordinal, bool caller_device, lt_device **device, latens_error *error) {
     *device = NULL;
     struct cudaDeviceProp properties;
     LT_TRY(find_gpu(ordinal, &properties, error));
@@ -348,7 +430,9 @@ static latens_status create(int ordinal, bool guest, lt_device **device, latens_
     base->processors = properties.multiProcessorCount;
     base->compute_capability = properties.major * 10 + properties.minor;
     self->cuda.max_shared_bytes = (int)properties.sharedMemPerBlockOptin;
-    latens_status status = guest ? find_driver_functions(self, error) : start(self, error);
+    latens_status status = hide_features_if_asked(self, &properties, error);
+    if (status == LATENS_OK)
+        status = caller_device ? find_driver_functions(self, error) : start(self, error);
     if (status == LATENS_OK)
         *device = base;
     else
@@ -360,30 +444,11 @@ latens_status lt_cuda_device_create(int ordinal, lt_device **device, latens_erro
     return create(ordinal, false, device, error);
 }
 
-/* Guests. */
+/* Caller's devices. */
 
-_Static_assert(LT_GUEST_COUNTER_BYTES == LT_CUDA_COUNTERS * sizeof(unsigned), "a guest has all counters");
+_Static_assert(LT_CALLER_DEVICE_COUNTER_BYTES == LT_CUDA_COUNTERS * sizeof(unsigned),
+               "a device on the caller's stream has all counters");
 
-latens_status lt_guest_create(int ordinal, lt_device **device, latens_error *error) {
+latens_status lt_caller_device_create(int ordinal, lt_device **device, latens_error *error) {
     return create(ordinal, true, device, error);
-}
-
-void lt_guest_enter(lt_device *device, void *stream, void *counters) {
-    gpu *self = gpu_of(device);
-    self->cuda.stream = stream;
-    self->cuda.counters = counters;
-    lt_cuda_note(device, cudaGetDevice(&self->host_ordinal), "selecting the device");
-    if (self->host_ordinal != self->ordinal)
-        attach_thread(device);
-}
-
-latens_status lt_guest_leave(lt_device *device, latens_error *error) {
-    gpu *self = gpu_of(device);
-    self->cuda.stream = NULL;
-    self->cuda.counters = NULL;
-    if (self->host_ordinal != self->ordinal)
-        lt_cuda_note(device, cudaSetDevice(self->host_ordinal), "selecting the device");
-    latens_status status = check(device, error);
-    self->failure.status = LATENS_OK;
-    return status;
 }

@@ -20,7 +20,8 @@ typedef struct lt_cuda_device {
     /* [LT_CUDA_COUNTERS] on the device, for blocks to count each other. Any kernel may use any of them after
      * its dependency wait, finds them zero, and leaves them zero. */
     unsigned *counters;
-    lt_cuda_blas *blas; /* NULL without cuBLASLt */
+    bool next_launch_waits; /* the next kernel may not start before the last has ended */
+    lt_cuda_blas *blas;     /* NULL without cuBLASLt */
 } lt_cuda_device;
 
 static inline lt_cuda_device *lt_cuda(lt_device *device) {
@@ -44,6 +45,7 @@ typedef struct lt_cuda_tensor {
     uint64_t stride_bytes[4]; /* of dimensions 1 and up: multiples of 16 */
     uint32_t box[5];          /* what one copy moves */
     CUtensorMapSwizzle swizzle;
+    bool wide_fetches; /* the L2 cache fetches 256 bytes at a time, not 128 */
 } lt_cuda_tensor;
 
 /* On failure it fails the device and returns false. */

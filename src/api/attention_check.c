@@ -1,6 +1,6 @@
-#include "attention/public_check.h"
+#include "api/attention_check.h"
 
-#include "base/arguments.h"
+#include "api/arguments.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -15,7 +15,6 @@ enum {
     MOST_HEAD_DIM = 2048,
     MOST_ROW_ELEMENTS = 1 << 15,
     MOST_INDICES = 1 << 20,
-    GPU_PAGE_ALIGNMENT = 128,
 };
 
 /* Kernels multiply by the ratio of the scale to the cap, and by its inverse. */
@@ -58,7 +57,7 @@ static latens_status check_scale(const char *field, float scale, latens_error *e
 
 /* The cache. */
 
-/* All but the query heads. */
+/* Fills the shape from the cache, except for the query heads. */
 static latens_status read_shape(const latens_kv_cache *cache, lt_attention_shape *shape,
                                 latens_error *error) {
     LT_TRY(lt_check_between("key_dim", cache->key_dim, 1, MOST_HEAD_DIM, error));
@@ -96,13 +95,12 @@ static latens_status read_format(const latens_kv_cache *cache, lt_paged_rows *ro
 }
 
 static latens_status read_pages(const lt_device *device, lt_paged_rows *rows, latens_error *error) {
-    int64_t packed = rows->page_size * lt_row_bytes(rows->format, rows->dtype, rows->width);
+    int64_t packed = rows->page_size * lt_row_bytes(rows);
     if (!rows->page_bytes)
         rows->page_bytes = packed;
     LT_TRY(lt_check_between("page_bytes", rows->page_bytes, packed, INT64_MAX / 2 / rows->page_count, error));
-    size_t alignment = device->kind == LT_DEVICE_CUDA       ? GPU_PAGE_ALIGNMENT
-                       : rows->format == LT_ROWS_FP8_DS_MLA ? sizeof(float)
-                                                            : lt_dtype_bytes(rows->dtype);
+    size_t element = rows->format == LT_ROWS_FP8_DS_MLA ? sizeof(float) : lt_dtype_bytes(rows->dtype);
+    size_t alignment = LT_MAX(lt_device_backend(device)->page_alignment, element);
     if (rows->page_bytes % (int64_t)alignment)
         return REFUSE("cache",
                       "has pages %" PRId64 " bytes apart, which must be a multiple of %zu; use larger pages",
@@ -112,8 +110,8 @@ static latens_status read_pages(const lt_device *device, lt_paged_rows *rows, la
 
 static latens_status read_cache(const lt_device *device, const latens_kv_cache *given, lt_paged_rows *rows,
                                 lt_attention_shape *shape, latens_error *error) {
-    latens_kv_cache cache;
-    LT_TRY(lt_read_sized(&cache, sizeof cache, given, "cache", error));
+    LT_TRY(LT_CHECK_SIZE(given, "cache", error));
+    latens_kv_cache cache = *given;
     LT_TRY(lt_check_pages(cache.page_count, cache.page_size, error));
     LT_TRY(read_shape(&cache, shape, error));
     *rows = (lt_paged_rows){.data = cache.data,
@@ -130,7 +128,8 @@ latens_status lt_check_update(const lt_device *device, const latens_cache_update
     latens_cache_update_args *args = &call->args;
     lt_attention_shape shape;
     lt_dtype dtype;
-    LT_TRY(lt_read_sized(args, sizeof *args, given, "args", error));
+    LT_TRY(LT_CHECK_SIZE(given, "args", error));
+    *args = *given;
     LT_TRY(read_cache(device, args->cache, &call->cache, &shape, error));
     LT_TRY(lt_check_between("tokens", args->tokens, 0, MOST_TOKENS, error));
     LT_TRY(read_dtype(args->dtype, &dtype, error));
@@ -153,7 +152,8 @@ latens_status lt_check_update(const lt_device *device, const latens_cache_update
 static latens_status read_batch(lt_attend_call *call, latens_error *error) {
     latens_batch *batch = &call->batch;
     int tokens = call->args.tokens;
-    LT_TRY(lt_read_sized(batch, sizeof *batch, call->args.batch, "batch", error));
+    LT_TRY(LT_CHECK_SIZE(call->args.batch, "batch", error));
+    *batch = *call->args.batch;
     LT_TRY(lt_check_between("sequences", batch->sequences, tokens > 0, MOST_TOKENS, error));
     LT_TRY(lt_check_between("max_queries", batch->max_queries, 0, INT32_MAX, error));
     LT_TRY(
@@ -240,7 +240,8 @@ static latens_status choose_backend(const lt_device *device, lt_attend_call *cal
 latens_status lt_check_attend(const lt_device *device, const latens_attend_args *given, lt_attend_call *call,
                               latens_error *error) {
     latens_attend_args *args = &call->args;
-    LT_TRY(lt_read_sized(args, sizeof *args, given, "args", error));
+    LT_TRY(LT_CHECK_SIZE(given, "args", error));
+    *args = *given;
     LT_TRY(read_cache(device, args->cache, &call->cache, &call->shape, error));
     LT_TRY(read_heads(call, error));
     LT_TRY(check_scale("scale", args->scale, error));

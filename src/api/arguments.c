@@ -1,22 +1,18 @@
-#include "base/arguments.h"
+#include "api/arguments.h"
 
 #include "base/util.h"
 
 #include <inttypes.h>
-#include <string.h>
 
-latens_status lt_read_sized(void *known, size_t known_size, const void *given, const char *name,
-                            latens_error *error) {
-    size_t size = given ? *(const size_t *)given : 0;
-    if (size < sizeof size)
-        return LT_FAIL_PARAM(error, LATENS_INVALID, name, "'%s' must be a struct whose size is set", name);
-    for (size_t i = known_size; i < size; i++)
-        if (((const char *)given)[i])
-            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, name,
-                                 "'%s' sets a field that Latens %s does not know; use a later release", name,
-                                 latens_version());
-    memset(known, 0, known_size);
-    memcpy(known, given, LT_MIN(size, known_size));
+latens_status lt_check_size(const void *given, size_t size, const char *name, latens_error *error) {
+    if (!given)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, name, "'%s' must not be NULL", name);
+    if (*(const size_t *)given != size)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, name,
+            "'%s' has a 'size' of %zu, and Latens %s expects %zu; set it to the struct's sizeof, "
+            "and compile against this release's headers",
+            name, *(const size_t *)given, latens_version(), size);
     return LATENS_OK;
 }
 

@@ -1,14 +1,14 @@
 /* latens/attention.h. A call is checked, laid out in the caller's workspace, and queued. Nothing outlives it,
  * so one device serves any number of streams and graphs. */
-#include "attention/public_check.h"
-#include "device/guest.h"
+#include "api/attention_check.h"
+#include "device/caller_device.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 
 struct latens_device {
     lt_device *base;
-    const lt_boundary *boundary;
+    const lt_validation *validation;
     pthread_mutex_t turn;
 };
 
@@ -19,11 +19,7 @@ static latens_status wrap(lt_device *base, latens_device **device, latens_error 
         base->ops->destroy(base);
         return LT_FAIL_MEMORY(error);
     }
-    *created = (latens_device){base, lt_reference_boundary(), PTHREAD_MUTEX_INITIALIZER};
-#ifdef LATENS_WITH_CUDA
-    if (base->kind == LT_DEVICE_CUDA)
-        created->boundary = lt_cuda_boundary();
-#endif
+    *created = (latens_device){base, lt_device_backend(base)->validation(), PTHREAD_MUTEX_INITIALIZER};
     return LATENS_OK;
 }
 
@@ -37,7 +33,7 @@ latens_status latens_device_create_cpu(int32_t threads, latens_device **device, 
 latens_status latens_device_create_cuda(int32_t ordinal, latens_device **device, latens_error *error) {
     lt_device *base;
     *device = NULL;
-    LT_TRY(lt_guest_create(ordinal, &base, error));
+    LT_TRY(lt_caller_device_create(ordinal, &base, error));
     return wrap(base, device, error);
 }
 
@@ -51,20 +47,13 @@ void latens_device_destroy(latens_device *device) {
 
 static void take_turn(latens_device *device, void *stream, void *counters) {
     pthread_mutex_lock(&device->turn);
-#ifdef LATENS_WITH_CUDA
-    if (device->base->kind == LT_DEVICE_CUDA)
-        lt_guest_enter(device->base, stream, counters);
-#endif
-    (void)stream, (void)counters;
+    if (device->base->ops->enter)
+        device->base->ops->enter(device->base, stream, counters);
 }
 
 static latens_status end_turn(latens_device *device, latens_error *error) {
-    latens_status status = LATENS_OK;
-#ifdef LATENS_WITH_CUDA
-    if (device->base->kind == LT_DEVICE_CUDA)
-        status = lt_guest_leave(device->base, error);
-#endif
-    (void)error;
+    latens_status status =
+        device->base->ops->leave ? device->base->ops->leave(device->base, error) : LATENS_OK;
     pthread_mutex_unlock(&device->turn);
     return status;
 }
@@ -135,7 +124,7 @@ latens_status latens_cache_update(latens_device *device, const latens_cache_upda
     LT_TRY(check_room(&space, error));
     lt_cache_update_args update = {call.args.tokens, call.join.output, .slots = call.join.slots, call.cache};
     take_turn(device, call.args.stream, NULL);
-    device->boundary->join_rows(device->base, &call.join);
+    device->validation->join_rows(device->base, &call.join);
     lt_device_kernels(device->base)->cache_update(exec, &update);
     return end_turn(device, error);
 }
@@ -145,24 +134,24 @@ latens_status latens_cache_update(latens_device *device, const latens_cache_upda
 typedef struct attend_layout {
     lt_exec exec;
     void *counters; /* on a GPU */
-    lt_screen_batch_args batch;
-    lt_screen_lists_args lists;
+    lt_sanitize_batch_args batch;
+    lt_sanitize_lists_args lists;
     int32_t *slots;  /* the lists, as slots */
     lt_rows queries; /* in the back end's type */
     lt_deliver_args deliver;
 } attend_layout;
 
-static lt_screen_batch_args lay_out_batch(const lt_attend_call *call, workspace *space) {
-    lt_screen_batch_args batch = {call->batch,           call->args.tokens,
-                                  call->batch.sequences, call->cache.page_count,
-                                  call->cache.page_size, call->options.window};
+static lt_sanitize_batch_args lay_out_batch(const lt_attend_call *call, workspace *space) {
+    lt_sanitize_batch_args batch = {call->batch,           call->args.tokens,
+                                    call->batch.sequences, call->cache.page_count,
+                                    call->cache.page_size, call->options.window};
     if (call->batch.query_starts)
         batch.sequences += (int)lt_ceil_div(batch.tokens, call->batch.max_queries);
     int64_t most_sequences =
         call->batch.sequences + batch.tokens; /* so that the size rises with the tokens */
     batch.query_starts = take_integers(space, most_sequences + 1);
     batch.lengths = take_integers(space, most_sequences);
-    batch.seats = take_integers(space, most_sequences);
+    batch.batch_slots = take_integers(space, most_sequences);
     batch.visible = take(space, (size_t)batch.tokens * sizeof *batch.visible);
     if (call->options.window || call->options.slopes)
         batch.positions = take_integers(space, batch.tokens);
@@ -171,10 +160,10 @@ static lt_screen_batch_args lay_out_batch(const lt_attend_call *call, workspace 
 
 static void lay_out_lists(const lt_attend_call *call, attend_layout *layout, workspace *space) {
     const latens_attend_args *args = &call->args;
-    lt_screen_lists_args *lists = &layout->lists;
-    *lists = (lt_screen_lists_args){args->tokens,          args->top_k,
-                                    args->indices,         args->index_counts,
-                                    layout->batch.visible, call->cache.page_count * call->cache.page_size};
+    lt_sanitize_lists_args *lists = &layout->lists;
+    *lists = (lt_sanitize_lists_args){args->tokens,          args->top_k,
+                                      args->indices,         args->index_counts,
+                                      layout->batch.visible, call->cache.page_count * call->cache.page_size};
     lists->lists = take_integers(space, (int64_t)args->tokens * args->top_k);
     lists->counts = take_integers(space, args->tokens);
     layout->slots = args->batch ? take_integers(space, (int64_t)args->tokens * args->top_k) : lists->lists;
@@ -188,8 +177,8 @@ static attend_layout lay_out_attend(lt_device *device, const lt_attend_call *cal
         .queries = call->queries,
         .deliver = {args->tokens, shape.heads, shape.value_dim, call->output, call->output, args->sinks,
                     args->lse, args->lse && args->positive_empty_lse}};
-    if (device->kind == LT_DEVICE_CUDA)
-        layout.counters = take(space, LT_GUEST_COUNTER_BYTES);
+    if (device->ops->enter)
+        layout.counters = take(space, LT_CALLER_DEVICE_COUNTER_BYTES);
     if (args->batch)
         layout.batch = lay_out_batch(call, space);
     if (args->top_k)
@@ -203,24 +192,24 @@ static attend_layout lay_out_attend(lt_device *device, const lt_attend_call *cal
     return layout;
 }
 
-static lt_attention_batch screened_batch(const lt_screen_batch_args *screen) {
-    return (lt_attention_batch){.tokens = screen->tokens,
-                                .sequences = screen->sequences,
-                                .max_queries = screen->given.max_queries,
-                                .query_starts = screen->query_starts,
-                                .lengths = screen->lengths,
-                                .visible = screen->visible,
-                                .seats = screen->seats,
-                                .page_tables = screen->given.page_tables,
-                                .table_stride = (int)screen->given.table_stride};
+static lt_attention_batch sanitized_batch(const lt_sanitize_batch_args *sanitize) {
+    return (lt_attention_batch){.tokens = sanitize->tokens,
+                                .sequences = sanitize->sequences,
+                                .max_queries = sanitize->given.max_queries,
+                                .query_starts = sanitize->query_starts,
+                                .lengths = sanitize->lengths,
+                                .visible = sanitize->visible,
+                                .batch_slots = sanitize->batch_slots,
+                                .page_tables = sanitize->given.page_tables,
+                                .table_stride = (int)sanitize->given.table_stride};
 }
 
 static void attend_to_lists(const latens_device *device, const lt_attend_call *call,
                             const attend_layout *layout) {
-    const lt_screen_lists_args *lists = &layout->lists;
-    device->boundary->screen_lists(device->base, lists);
+    const lt_sanitize_lists_args *lists = &layout->lists;
+    device->validation->sanitize_lists(device->base, lists);
     if (call->args.batch) {
-        lt_compact_args compact = {screened_batch(&layout->batch),
+        lt_compact_args compact = {sanitized_batch(&layout->batch),
                                    lists->k,
                                    call->cache.page_size,
                                    {.ranks = 1, .interleave = 1},
@@ -237,7 +226,7 @@ static void attend_to_lists(const latens_device *device, const lt_attend_call *c
 }
 
 static void attend_to_pages(const lt_attend_call *call, const attend_layout *layout) {
-    lt_attend_paged_args paged = {call->shape,         call->args.scale, screened_batch(&layout->batch),
+    lt_attend_paged_args paged = {call->shape,         call->args.scale, sanitized_batch(&layout->batch),
                                   call->cache,         layout->queries,  layout->deliver.result,
                                   layout->deliver.lse, call->options};
     paged.options.positions = layout->batch.positions;
@@ -249,20 +238,19 @@ static void queue_attend(const latens_device *device, const lt_attend_call *call
     lt_device *base = device->base;
     bool converts = call->dtype != call->queries.dtype;
     if (converts)
-        device->boundary->join_rows(
+        device->validation->join_rows(
             base, &(lt_join_rows_args){call->args.tokens, call->shape.heads * call->shape.key_dim,
                                        .front = call->queries, .output = layout->queries});
     if (call->args.batch)
-        device->boundary->screen_batch(base, &layout->batch);
-    /* This is also the transfer that lt_attention_batch wants between its writer and the attention. */
+        device->validation->sanitize_batch(base, &layout->batch);
     if (layout->counters)
-        base->ops->fill(base, layout->counters, 0, LT_GUEST_COUNTER_BYTES);
+        base->ops->fill(base, layout->counters, 0, LT_CALLER_DEVICE_COUNTER_BYTES);
     if (call->args.top_k)
         attend_to_lists(device, call, layout);
     else
         attend_to_pages(call, layout);
     if (converts || layout->deliver.sinks || layout->deliver.positive_empty_lse)
-        device->boundary->deliver(base, &layout->deliver);
+        device->validation->deliver(base, &layout->deliver);
 }
 
 latens_status latens_attend_check(const latens_device *device, const latens_attend_args *args,

@@ -1,9 +1,9 @@
 /* The calls of latens/attention.h, checked and put in the kernels' terms. Defaults are filled in. */
-#ifndef LT_ATTENTION_PUBLIC_CHECK_H
-#define LT_ATTENTION_PUBLIC_CHECK_H
+#ifndef LT_API_ATTENTION_CHECK_H
+#define LT_API_ATTENTION_CHECK_H
 
 #include "attention/attention.h"
-#include "kernels/boundary.h"
+#include "kernels/validation.h"
 
 typedef struct lt_update_call {
     latens_cache_update_args args;
