@@ -43,6 +43,9 @@ typedef struct lt_attention_options {
     /* Only a window and slopes need these two. Row r of a sequence is at lt_shard_position(shard, r). */
     const int32_t *positions; /* [tokens], rising in a sequence; read as a batch's arrays are */
     lt_shard shard;
+    /* For attend_paged: [tokens], equal within a sequence and read as a batch's arrays are, or NULL. Earlier
+     * rows are not seen and cost no work. They must exist. */
+    const int32_t *first_rows;
 } lt_attention_options;
 
 /* The first position in the window of a query at `position`. */
@@ -50,7 +53,7 @@ LT_INLINE int lt_window_start(int window, int position) {
     return window && position >= window ? position - window + 1 : 0;
 }
 
-/* The rows of `visible` that are within a token's window. If there are none, `first` may pass `end`. */
+/* The rows of `visible` that the options leave a token. If there are none, `first` may pass `end`. */
 LT_INLINE lt_visible lt_rows_seen(const lt_attention_options *options, const lt_visible *visible, int token) {
     lt_visible seen = visible[token];
     if (options->window) {
@@ -58,20 +61,23 @@ LT_INLINE lt_visible lt_rows_seen(const lt_attention_options *options, const lt_
             lt_shard_length(options->shard, lt_window_start(options->window, options->positions[token]));
         seen.first = LT_MAX(seen.first, behind);
     }
+    if (options->first_rows)
+        seen.first = LT_MAX(seen.first, options->first_rows[token]);
     return seen;
 }
 
 /* Sequences and their queries. Lengths are on the device only, so a graph stays valid when they change.
- * A GPU reads these arrays while earlier kernels still run, so a transfer or the end of a graph must come
- * between a kernel that writes them and the attention. */
+ * A GPU reads these arrays while earlier kernels still run. So the table entries that write them
+ * (change_table, prepare_batch, block_scores, split_keys and sanitize_batch) let no later kernel start before
+ * they have ended. */
 typedef struct lt_attention_batch {
     int tokens, sequences;
     int max_queries;             /* no sequence has more */
-    const int32_t *query_starts; /* [sequences + 1], from 0 to tokens; a sequence may have no query */
+    const int32_t *query_starts; /* [sequences + 1], from 0 to at most tokens; a sequence may have no query */
     const int32_t *lengths;      /* [sequences]: the rows that exist; no query sees past them */
     const lt_visible *visible;   /* [tokens] */
-    const int32_t *seats;        /* [sequences]: which page table is the sequence's */
-    const int32_t *page_tables;  /* [seats][table_stride] */
+    const int32_t *batch_slots;  /* [sequences]: which page table is the sequence's */
+    const int32_t *page_tables;  /* [batch slots][table_stride] */
     int table_stride;
 } lt_attention_batch;
 
@@ -85,6 +91,7 @@ typedef struct lt_attend_paged_args {
     lt_rows output;  /* [tokens][heads][value_dim], in the queries' type */
     float *lse;      /* [tokens][heads], or NULL */
     lt_attention_options options;
+    bool may_round; /* lets the CPU multiply fp32 queries, keys, values and weights in bf16 */
 } lt_attend_paged_args;
 
 /* Attention over a list of slots for each query, for one KV head. The work is in proportion to the counts. */
@@ -98,12 +105,13 @@ typedef struct lt_attend_sparse_args {
     lt_rows queries;       /* [tokens][heads][key_dim] */
     lt_rows output;        /* [tokens][heads][value_dim], in the queries' type */
     float *lse;            /* [tokens][heads], or NULL */
+    bool may_round;        /* as in lt_attend_paged_args */
 } lt_attend_sparse_args;
 
 /* MLA's expanded form works on slices of context, copied out of their pages and up-projected. A segment is
  * one sequence's share of a slice. */
 typedef struct lt_segment {
-    int32_t seat;
+    int32_t batch_slot;
     int32_t query_start, query_count; /* among the tokens */
     int32_t key_start, key_count;     /* among the slice's rows */
     int32_t position;                 /* of the first of those rows */
@@ -112,13 +120,13 @@ typedef struct lt_segment {
 enum { LT_MAX_SEGMENTS = 64 };
 
 /* Segments are in order, with no gap between their queries or between their keys, which start at row 0. */
-typedef struct lt_slice {
+typedef struct lt_key_range {
     int count;
     lt_segment segments[LT_MAX_SEGMENTS];
-} lt_slice;
+} lt_key_range;
 
 typedef struct lt_gather_args {
-    const lt_slice *slice; /* host */
+    const lt_key_range *slice; /* host */
     const int32_t *page_tables;
     int table_stride;
     lt_paged_rows cache;
@@ -129,7 +137,7 @@ typedef struct lt_gather_args {
 typedef struct lt_attend_expanded_args {
     int heads, nope_dim, rope_dim, value_dim;
     float scale;
-    const lt_slice *slice;        /* host */
+    const lt_key_range *slice;    /* host */
     const lt_visible *visible;    /* [tokens] */
     lt_rows queries;              /* [tokens][heads][nope_dim + rope_dim] */
     lt_rows keys_values;          /* [slice rows][heads][nope_dim + value_dim] */
@@ -137,6 +145,7 @@ typedef struct lt_attend_expanded_args {
     lt_rows output;               /* [tokens][heads][value_dim], in the queries' type or fp32 */
     float *lse;                   /* [tokens][heads], or NULL */
     lt_attention_options options; /* a slice holds the rows of all ranks, so the shard has one rank */
+    bool may_round;               /* as in lt_attend_paged_args */
 } lt_attend_expanded_args;
 
 /* The one merge: (output, lse) = the sum of partial results, each weighted by exp(its LSE - lse). A part of
@@ -149,7 +158,15 @@ typedef struct lt_merge_args {
     int64_t part_bytes;    /* from each part, and from its LSE, to the next */
     lt_rows output;
     float *lse; /* or NULL */
+    /* Unless NULL, token t is row later_rows[t] in the parts after the first, or if that is -1 not there. */
+    const int32_t *later_rows;
+    int64_t lse_bytes; /* unless 0, it takes the place of part_bytes for the LSEs */
 } lt_merge_args;
+
+/* Token t's row in a part, or -1. */
+LT_INLINE int64_t lt_merge_row(const lt_merge_args *args, int index, int64_t t) {
+    return index && args->later_rows ? args->later_rows[t] : t;
+}
 
 LT_INLINE lt_rows lt_merge_part(const lt_merge_args *args, int index) {
     lt_rows part = args->part;
@@ -158,7 +175,8 @@ LT_INLINE lt_rows lt_merge_part(const lt_merge_args *args, int index) {
 }
 
 LT_INLINE const float *lt_merge_part_lse(const lt_merge_args *args, int index) {
-    return (const float *)((const char *)args->part_lse + index * args->part_bytes);
+    return (const float *)((const char *)args->part_lse +
+                           index * (args->lse_bytes ? args->lse_bytes : args->part_bytes));
 }
 
 /* What a layer will ask of a back end. */
@@ -170,7 +188,10 @@ typedef struct lt_attention_needs {
     lt_row_format cache_format;
     bool sparse;
     bool window, soft_cap, alibi; /* of lt_attention_options; never with `sparse` */
+    bool joint;                   /* as in kernels/joint_attention.h */
 } lt_attention_needs;
+
+typedef struct lt_attend_joint_args lt_attend_joint_args; /* in kernels/joint_attention.h */
 
 typedef struct lt_attention_backend {
     const char *name;
@@ -182,6 +203,11 @@ typedef struct lt_attention_backend {
     void (*attend_expanded)(lt_exec exec, const lt_attend_expanded_args *args);
     void (*merge)(lt_exec exec, const lt_merge_args *args);
     void (*attend_sparse)(lt_exec exec, const lt_attend_sparse_args *args);
+    /* For needs that it accepts: why it hands some of their calls to portable kernels, or NULL. May be NULL.
+     */
+    const char *(*stand_in)(const lt_attention_needs *needs);
+    /* False, with nothing queued, for a call that it leaves to the entries above. May be NULL. */
+    bool (*attend_joint)(lt_exec exec, const lt_attend_joint_args *args);
 } lt_attention_backend;
 
 const lt_attention_backend *lt_reference_attention(void);

@@ -15,7 +15,7 @@ latens_status lt_measure_cold(lt_device *device, void (*queue)(void *work), void
 /* The best of several passes over a buffer far larger than any cache, in bytes a second. */
 latens_status lt_measure_read_bandwidth(lt_device *device, double *bandwidth, latens_error *error);
 
-/* Likewise for one large copy from staging memory. */
+/* Measures the bytes a second of one large copy from staging memory. */
 latens_status lt_measure_upload_rate(lt_device *device, double *rate, latens_error *error);
 
 /* The best of several large matrix products, in operations a second. */

@@ -8,7 +8,7 @@
 #include "kernels/attention.h"
 
 /* scores[t][p] = the sum over heads of weights[t][h] * max(queries[t][h] . keys[p], 0), for each position p
- * that query t sees. Other scores may be overwritten with anything. Against LT_ROWS_FP8_KEYS, each head's
+ * that query t sees. Other scores may be overwritten with anything. Against LT_ROWS_FP8_SCALED, each head's
  * query is first rounded to that format too, as in DeepSeek's own kernels. */
 typedef struct lt_index_scores_args {
     lt_attention_batch batch;

@@ -12,15 +12,17 @@ add_compile_definitions(_GNU_SOURCE XXH_INLINE_ALL)
 
 set(src ../../src)
 file(GLOB sources CONFIGURE_DEPENDS ../kernels/*.c ${src}/kernels/*.c ${src}/kernels/ref/*.c ${src}/device/*.c
-  ${src}/device/cpu/*.c)
+  ${src}/device/cpu/*.c ${src}/attention/*.c)
+list(FILTER sources EXCLUDE REGEX "/test_peers.c$")
 add_executable(latens ${sources}
-  ${src}/base/containers.c ${src}/base/status.c ${src}/base/thread_pool.c ${src}/base/utf8.c)
+  ${src}/comm/collectives.c ${src}/base/containers.c ${src}/base/status.c ${src}/base/thread_pool.c ${src}/base/utf8.c)
 include(../../cmake/cpu.cmake)
 target_precompile_headers(latens_neon PRIVATE <arm_neon.h>) # or reading it takes most of the time
 target_precompile_headers(latens_dotprod PRIVATE <arm_neon.h>)
 set_target_properties(latens PROPERTIES OUTPUT_NAME test_kernels)
 target_include_directories(latens PRIVATE ../../include ${src})
-target_link_libraries(latens PRIVATE -static m)
+target_compile_options(latens PRIVATE -ffunction-sections)
+target_link_libraries(latens PRIVATE -static -Wl,--gc-sections m)
 
 # A processor with dot products runs both tables in turn. One without must not be given the table that uses them.
 enable_testing()

@@ -8,10 +8,13 @@ typedef struct paged_shape {
     sequence listed[LISTED]; /* ends at a negative length */
     int crowd;               /* further sequences with one query and varied lengths */
     int window;              /* the most positions that a query sees, or 0 */
+    int skipped;             /* percent of each sequence that lies before first_rows */
+    int spare_tokens;        /* after the last sequence's */
     lt_row_format format;
     bool fp32_cache, far_pages, no_lse, nan;
     rig_size size;
     variant variant;
+    bool rounded; /* lt_attend_paged_args.may_round */
 } paged_shape;
 
 /* The pairs of a query and a key that it sees. */
@@ -23,13 +26,23 @@ static double count_pairs(const sequence *sequences, int count, int window) {
     return pairs;
 }
 
+static const int32_t *make_first_rows(rig *r, const sequence *sequences, int count, int tokens, int percent) {
+    const int32_t *device = rig_memory(r, (size_t)tokens * sizeof *device);
+    int32_t *first = rig_host(r, device);
+    for (int s = 0; s < count; s++)
+        for (int q = 0; q < sequences[s].queries; q++)
+            *first++ = sequences[s].length * percent / 100;
+    return device;
+}
+
 static void paged_case(rig *r, const void *parameters) {
     const paged_shape *p = parameters;
     lt_attention_shape shape = p->shape;
     /* Scores with a deviation of 2, so that a few keys matter most. */
     lt_attend_paged_args args = {.shape = shape, .scale = 2 / sqrtf((float)shape.key_dim)};
     args.cache = describe_cache(r, shape, p->format, p->fp32_cache ? LT_F32 : LT_BF16, p->page_size);
-    if (!accepts_variant(r, needs_of(r, shape, &args.cache), p->variant))
+    if (!accepts_variant(r, needs_of(r, shape, &args.cache), p->variant) ||
+        (p->rounded && !rig_accepts_bf16(r)))
         return;
     sequence sequences[MAX_SEQUENCES], own[MAX_SEQUENCES];
     int count = list_sequences(p->listed, p->crowd, sequences);
@@ -45,15 +58,22 @@ static void paged_case(rig *r, const void *parameters) {
             rig_host(r, args.batch.page_tables + (int64_t)(count - 2) * args.batch.table_stride);
         lt_store(rig_host(r, lt_paged_row(&args.cache, table[0], 0)), args.cache.dtype, 0, NAN);
     }
-    int tokens = args.batch.tokens;
+    if (p->skipped)
+        args.options.first_rows = make_first_rows(r, own, count, args.batch.tokens, p->skipped);
+    int tokens = args.batch.tokens += p->spare_tokens;
+    if (p->spare_tokens) /* a graph knows only this bound */
+        args.batch.max_queries = tokens;
     args.queries = rig_input(r, tokens, shape.heads * shape.key_dim, r->dtype, 1);
     args.output = rig_output(r, tokens, shape.heads * shape.value_dim, r->dtype, rig_tolerance(r));
     args.lse = p->no_lse || p->nan ? NULL : make_lse(r, tokens, shape.heads);
+    args.may_round = p->rounded;
+    if (p->rounded)
+        allow_bf16(r, args.output, args.lse);
     rig_scratch(r, lt_attention_scratch(r->target));
     double rows = 0, pairs = count_pairs(own, count, p->window + p->variant.window);
     for (int s = 0; s < count; s++)
         rows += LT_MIN(own[s].length, p->variant.window ? p->variant.window + own[s].queries : INT32_MAX);
-    rig_work(r, rows * (double)lt_row_bytes(p->format, args.cache.dtype, args.cache.width),
+    rig_work(r, rows * (double)lt_row_bytes(&args.cache),
              2 * pairs * shape.heads * (shape.key_dim + shape.value_dim));
     while (rig_repeat(r))
         r->attention->attend_paged(r->exec, &args);
@@ -70,10 +90,11 @@ typedef struct expanded_shape {
     bool partial; /* fp32 output and an LSE, ready for a merge */
     rig_size size;
     variant variant;
+    bool rounded;
 } expanded_shape;
 
 /* The slice's queries follow three others, which must stay untouched. Returns the number of tokens. */
-static int make_slice(const expanded_shape *p, lt_slice *slice, sequence *sequences) {
+static int make_slice(const expanded_shape *p, lt_key_range *slice, sequence *sequences) {
     int tokens = 3, rows = 0;
     sequences[0] = (sequence){tokens, tokens};
     for (slice->count = 0; p->segments[slice->count].keys; slice->count++) {
@@ -87,7 +108,7 @@ static int make_slice(const expanded_shape *p, lt_slice *slice, sequence *sequen
     return tokens;
 }
 
-static int slice_rows(const lt_slice *slice) {
+static int slice_rows(const lt_key_range *slice) {
     return slice->segments[slice->count - 1].key_start + slice->segments[slice->count - 1].key_count;
 }
 
@@ -95,9 +116,9 @@ static void expanded_case(rig *r, const void *parameters) {
     const expanded_shape *p = parameters;
     lt_attention_needs needs = {
         mla(p->heads, 512, p->rope_dim), p->nope_dim, p->value_dim, r->dtype, r->dtype, 64};
-    if (!accepts_variant(r, needs, p->variant))
+    if (!accepts_variant(r, needs, p->variant) || (p->rounded && !rig_accepts_bf16(r)))
         return;
-    lt_slice slice = {0};
+    lt_key_range slice = {0};
     sequence sequences[LISTED];
     int tokens = make_slice(p, &slice, sequences), rows = slice_rows(&slice);
     lt_attend_expanded_args args = {.heads = p->heads, .nope_dim = p->nope_dim, .rope_dim = p->rope_dim};
@@ -115,6 +136,9 @@ static void expanded_case(rig *r, const void *parameters) {
     args.output =
         rig_output(r, tokens, p->heads * p->value_dim, p->partial ? LT_F32 : r->dtype, rig_tolerance(r));
     args.lse = p->partial ? make_lse(r, tokens, p->heads) : NULL;
+    args.may_round = p->rounded;
+    if (p->rounded)
+        allow_bf16(r, args.output, args.lse);
     rig_scratch(r, lt_attention_scratch(r->target));
     rig_work(r, (double)rows * (double)args.keys_values.stride * lt_dtype_bytes(r->dtype),
              2.0 * tokens * rows * p->heads * (p->nope_dim + p->rope_dim + p->value_dim));
@@ -125,7 +149,7 @@ static void expanded_case(rig *r, const void *parameters) {
 static void gather_case(rig *r, const void *parameters) {
     const paged_shape *p = parameters;
     static const sequence sequences[] = {{0, 300}, {0, 70}};
-    static const lt_slice slice = {2, {{1, 0, 1, 0, 201, 99}, {0, 1, 1, 201, 70, 0}}};
+    static const lt_key_range slice = {2, {{1, 0, 1, 0, 201, 99}, {0, 1, 1, 201, 70, 0}}};
     lt_gather_args args = {.slice = &slice};
     args.cache = describe_cache(r, p->shape, p->format, p->fp32_cache ? LT_F32 : LT_BF16, p->page_size);
     lt_attention_needs needs = needs_of(r, p->shape, &args.cache);
@@ -143,7 +167,8 @@ static void gather_case(rig *r, const void *parameters) {
 
 typedef struct merge_shape {
     int dim, count;
-    bool wide; /* the parts are fp32 whatever the activations are */
+    bool wide;     /* the parts are fp32 whatever the activations are */
+    bool permuted; /* the later parts have their tokens in another order, and lack some */
 } merge_shape;
 
 static void merge_case(rig *r, const void *parameters) {
@@ -162,8 +187,10 @@ static void merge_case(rig *r, const void *parameters) {
         lse[0] = lse[1 + part] = -INFINITY; /* all parts empty, then each alone */
         memset(rig_host(r, lt_rows_at(lt_merge_part(&args, part), 0, (int64_t)(1 + part) * dim).data), 0xff,
                lt_dtype_bytes(dtype));
-        lse[PAIRS - 1 - part] = 200; /* very unequal mass */
+        lse[PAIRS - 1 - part] = 200; /* very unequal probability */
     }
+    static const int32_t later_rows[TOKENS] = {0, -1, 5, 2, -1, 1};
+    args.later_rows = p->permuted ? rig_copy(r, later_rows, sizeof later_rows) : NULL;
     args.output = rig_output(r, TOKENS, HEADS * dim, r->dtype, 2e-5f);
     lt_merge_args in_place = args;
     in_place.output = args.part;
@@ -182,8 +209,12 @@ static void check_paged(paged_shape p) {
     double pairs =
         count_pairs(sequences, list_sequences(p.listed, p.crowd, sequences), p.window + p.variant.window);
     p.size = rig_size_for(p.size, pairs * p.shape.heads * (p.shape.key_dim + p.shape.value_dim));
-    rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %s, %d heads of %d, pages of %d", p.name,
-                        format_name(p.format), p.shape.heads, p.shape.key_dim, p.page_size);
+    for (int rounded = 0; rounded <= (p.size != RIG_MEDIUM); rounded++) {
+        p.rounded = rounded;
+        rig_check_attention(paged_case, &p, p.size, "attend_paged %s, %s, %d heads of %d, pages of %d%s",
+                            p.name, format_name(p.format), p.shape.heads, p.shape.key_dim, p.page_size,
+                            rounded ? " rounded" : "");
+    }
 }
 
 static void check_paged_shapes(void) {
@@ -243,9 +274,10 @@ static void check_paged_shapes(void) {
 
 static void check_fp8_shape(lt_attention_shape shape, lt_row_format format) {
     const sequence end = {0, -1};
+    int least_page = format == LT_ROWS_FP8_SCALED && shape.key_dim % 4 ? 4 : 1; /* which aligns the scales */
     const paged_shape cases[] = {
         {"empty sequences", shape, 64, .listed = {{1, 5}, {1, 0}, {0, 0}, {1, 130}, end}},
-        {"drafts", shape, 1, .listed = {{2, 65}, {1, 64}, {3, 2}, end}, .no_lse = true},
+        {"drafts", shape, least_page, .listed = {{2, 65}, {1, 64}, {3, 2}, end}, .no_lse = true},
         {"split", shape, 256, .listed = {{1, 2100}, {2, 200}, end}},
         {"mixed", shape, 16, .listed = {{1, 200}, {7, 7}, {40, 50}, end}},
         {"window", shape, 32, .listed = {{1, 300}, {9, 150}, end}, .window = 70, .far_pages = true},
@@ -266,10 +298,35 @@ static void check_fp8_shape(lt_attention_shape shape, lt_row_format format) {
 void check_fp8_attention(void) {
     const lt_attention_shape shapes[] = {mla(16, 512, 64), mla(40, 512, 64), mla(5, 256, 32), mla(3, 100, 10),
                                          gqa(9, 3, 64),    gqa(4, 4, 128),   gqa(6, 2, 38)};
-    for (size_t i = 0; i < LT_COUNT(shapes); i++)
+    for (size_t i = 0; i < LT_COUNT(shapes); i++) {
         check_fp8_shape(shapes[i], LT_ROWS_FP8);
+        check_fp8_shape(shapes[i], LT_ROWS_FP8_SCALED);
+    }
     check_fp8_shape(mla(12, 512, 64), LT_ROWS_FP8_DS_MLA);
     check_fp8_shape(mla(128, 512, 64), LT_ROWS_FP8_DS_MLA);
+}
+
+/* The two calls of a step whose sequences share prefixes, and the ways that a GPU divides FP8 rows. */
+static void check_latent_rows(lt_row_format format) {
+    const sequence end = {0, -1};
+    const paged_shape cases[] = {
+        {"tails", mla(4, 512, 64), 16, .listed = {{1, 700}, {0, 90}, {3, 130}, {1, 0}, end}, .skipped = 90},
+        {"tails, all skipped", mla(2, 512, 64), 64, .listed = {{1, 128}, {2, 70}, end}, .skipped = 100},
+        {"prefixes", mla(8, 512, 64), 64, .listed = {{9, 128}, {2, 64}, {0, 0}, {0, 0}, end},
+         .spare_tokens = 3},
+        {"tails, split", mla(16, 512, 64), 32, .listed = {{1, 9000}, {4, 3000}, end}, .crowd = 20,
+         .skipped = 70, .size = RIG_LARGE},
+        {"prefixes", mla(16, 512, 64), 64, .listed = {{40, 1280}, {3, 640}, {0, 0}, end}, .spare_tokens = 1,
+         .size = RIG_LARGE},
+        {"most splits", mla(16, 512, 64), 64, .listed = {{1, 8400}, end}, .size = RIG_LARGE},
+        {"most splits", mla(1, 512, 64), 16, .listed = {{1, 40000}, end}, .crowd = 290, .size = RIG_LARGE},
+        {"most splits", mla(20, 512, 64), 128, .listed = {{1, 8100}, end}, .size = RIG_LARGE},
+        {"five blocks", mla(96, 512, 64), 64, .listed = {{3, 1500}, {3, 700}, end}, .size = RIG_LARGE}};
+    for (size_t i = 0; i < LT_COUNT(cases); i++) {
+        paged_shape p = cases[i];
+        p.format = format;
+        check_paged(p);
+    }
 }
 
 static void check_paged_variants(lt_attention_shape shape, lt_row_format format, int page_size) {
@@ -308,13 +365,15 @@ static void check_variants(void) {
     check_paged_variants(mla(3, 512, 64), LT_ROWS_FP8_DS_MLA, 64);
     check_paged_variants(mla(96, 512, 64), LT_ROWS_FP8, 64);
     check_paged_variants(gqa(9, 3, 64), LT_ROWS_PLAIN, 32);
-    check_paged_variants(gqa(4, 2, 128), LT_ROWS_FP8, 16);
+    check_paged_variants(gqa(4, 2, 128), LT_ROWS_FP8_SCALED, 16);
     check_paged_variants(gqa(6, 2, 38), LT_ROWS_PLAIN, 1);
 }
 
 void check_attention(void) {
     check_paged_shapes();
     check_variants();
+    for (lt_row_format format = LT_ROWS_PLAIN; format <= LT_ROWS_FP8_SCALED; format++)
+        check_latent_rows(format);
     static const expanded_shape expanded[] = {
         {"one token", 2, 128, 64, 128, .segments = {{{1, 1}, 0, 1}}},
         {"whole prompt", 3, 128, 64, 128, .segments = {{{300, 300}, 0, 300}}},
@@ -339,6 +398,9 @@ void check_attention(void) {
         {"option: all, not causal", 2, 64, 32, 64, .segments = {{{90, 200}, 0, 200}},
          .variant = {40, 30, true, true}},
         {"long prompt", 4, 128, 64, 128, .segments = {{{1100, 1100}, 0, 1100}}, .size = RIG_LARGE},
+        {"long prompt", 3, 192, 64, 256, .segments = {{{900, 1000}, 0, 1000}}, .size = RIG_LARGE},
+        {"many items", 150, 192, 64, 256, .segments = {{{130, 130}, 0, 130}, {{2, 81}, 0, 81}},
+         .size = RIG_LARGE},
         {"many heads", 128, 128, 64, 128, .segments = {{{140, 140}, 0, 140}}, .size = RIG_LARGE},
         /* Arrays this large have a mapping of their own, so a read from before them faults. */
         {"short tiles", 16, 128, 64, 128, .segments = {{{401, 401}, 0, 401}, {{3, 4001}, 0, 4001}},
@@ -346,16 +408,21 @@ void check_attention(void) {
         {"long slice", 2, 128, 64, 128, .segments = {{{140, 90000}, 0, 8192}}, .partial = true,
          .size = RIG_LARGE},
     };
-    for (const expanded_shape *p = expanded; p < expanded + LT_COUNT(expanded); p++)
-        rig_check_attention(expanded_case, p, p->size, "attend_expanded %s, %d heads of %d", p->name,
-                            p->heads, p->nope_dim + p->rope_dim);
+    for (size_t i = 0; i < 2 * LT_COUNT(expanded); i++) {
+        expanded_shape p = expanded[i / 2];
+        p.rounded = i % 2;
+        rig_check_attention(expanded_case, &p, p.size, "attend_expanded %s, %d heads of %d%s", p.name,
+                            p.heads, p.nope_dim + p.rope_dim, p.rounded ? " rounded" : "");
+    }
 
     const paged_shape gathers[] = {{.shape = mla(16, 512, 64), .page_size = 16, .far_pages = true},
                                    {.shape = mla(3, 101, 10), .page_size = 1},
                                    {.shape = mla(16, 256, 32), .page_size = 64, .fp32_cache = true}};
     for (const paged_shape *p = gathers; p < gathers + LT_COUNT(gathers); p++)
         rig_check_attention(gather_case, p, RIG_SMALL, "gather rows of %d", p->shape.key_dim);
-    static const merge_shape merges[] = {{27, 2, true}, {128, 2, true}, {512, 4}, {27, 3}};
+    static const merge_shape merges[] = {
+        {27, 2, true}, {128, 2, true}, {512, 4}, {27, 3}, {512, 2, .permuted = true}, {40, 3, true, true}};
     for (const merge_shape *p = merges; p < merges + LT_COUNT(merges); p++)
-        rig_check_attention(merge_case, p, RIG_SMALL, "merge %d parts of %d", p->count, p->dim);
+        rig_check_attention(merge_case, p, RIG_SMALL, "merge %d%s parts of %d", p->count,
+                            p->permuted ? " permuted" : "", p->dim);
 }

@@ -48,17 +48,17 @@ const lt_visible *make_visible(rig *r, const sequence *sequences, int count, int
 }
 
 void make_batch(rig *r, const sequence *sequences, int count, int window, lt_attention_batch *batch) {
-    int32_t starts[MAX_SEQUENCES + 1] = {0}, lengths[MAX_SEQUENCES], seats[MAX_SEQUENCES];
+    int32_t starts[MAX_SEQUENCES + 1] = {0}, lengths[MAX_SEQUENCES], batch_slots[MAX_SEQUENCES];
     for (int s = 0; s < count; s++) {
         starts[s + 1] = batch->tokens += sequences[s].queries;
         lengths[s] = sequences[s].length;
-        seats[s] = count - 1 - s;
+        batch_slots[s] = count - 1 - s;
         batch->max_queries = LT_MAX(batch->max_queries, sequences[s].queries);
     }
     batch->sequences = count;
     batch->query_starts = rig_copy(r, starts, (size_t)(count + 1) * sizeof *starts);
     batch->lengths = rig_copy(r, lengths, (size_t)count * sizeof *lengths);
-    batch->seats = rig_copy(r, seats, (size_t)count * sizeof *seats);
+    batch->batch_slots = rig_copy(r, batch_slots, (size_t)count * sizeof *batch_slots);
     batch->visible = make_visible(r, sequences, count, batch->tokens, window);
 }
 
@@ -101,13 +101,13 @@ lt_attention_options make_options(rig *r, variant v, int heads, const sequence *
 void forget_behind_window(rig *r, const lt_attend_paged_args *args) {
     const lt_attention_batch *batch = &args->batch;
     const lt_paged_rows *cache = &args->cache;
-    const int32_t *starts = rig_host(r, batch->query_starts), *seats = rig_host(r, batch->seats);
+    const int32_t *starts = rig_host(r, batch->query_starts), *batch_slots = rig_host(r, batch->batch_slots);
     const int32_t *positions = rig_host(r, args->options.positions);
-    size_t row_bytes = (size_t)lt_row_bytes(cache->format, cache->dtype, cache->width);
+    size_t row_bytes = (size_t)lt_row_bytes(cache) - sizeof(float) * (size_t)lt_row_scale_count(cache);
     for (int s = 0; s < batch->sequences; s++) {
         if (starts[s] == starts[s + 1])
             continue;
-        int32_t *table = rig_host(r, batch->page_tables + (int64_t)seats[s] * batch->table_stride);
+        int32_t *table = rig_host(r, batch->page_tables + (int64_t)batch_slots[s] * batch->table_stride);
         int behind =
             lt_shard_length(args->options.shard,
                             positions[starts[s]] - LT_MIN(args->options.window - 1, positions[starts[s]]));

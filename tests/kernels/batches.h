@@ -21,7 +21,7 @@ void make_cache(rig *r, const sequence *sequences, int count, bool far_pages, lt
 /* `window` is the most positions that a query sees, or 0. */
 const lt_visible *make_visible(rig *r, const sequence *sequences, int count, int tokens, int window);
 
-/* All of the batch but its page tables. Sequence s sits in seat count - 1 - s. */
+/* All of the batch but its page tables. Sequence s sits in batch slot count - 1 - s. */
 void make_batch(rig *r, const sequence *sequences, int count, int window, lt_attention_batch *batch);
 
 /* Options of dense attention. With a shard, a case's lengths are in positions, of which the rank has some. */

@@ -181,20 +181,35 @@ lt_weight rig_weights(rig *r, int count, int rows, int columns, lt_dtype dtype) 
 }
 
 lt_scale_groups rig_groups(lt_dtype dtype, int columns, size_t index) {
-    lt_scale_groups groups = {NULL, index % 5 == 3 ? LT_F16 : LT_BF16, LT_MAX_GROUP >> index % 3};
+    static const lt_dtype types[] = {LT_BF16, LT_F32, LT_BF16, LT_F16, LT_F32};
+    lt_scale_groups groups = {NULL, types[index % 5], LT_MAX_GROUP >> index % 3};
     if (dtype == LT_E2M1)
-        return (lt_scale_groups){NULL, LT_E8M0, LT_MIN_GROUP};
+        return index % 2 ? (lt_scale_groups){NULL, LT_E4M3, LT_NVFP4_GROUP}
+                         : (lt_scale_groups){NULL, LT_E8M0, LT_MIN_GROUP};
+    if (dtype == LT_E4M3_CODE && index % 5 == 2)
+        groups.dtype = LT_E8M0;
     while (columns % groups.size && groups.size > LT_MIN_GROUP)
         groups.size /= 2;
     return groups;
 }
 
-/* Scales have either sign and differ from group to group, so one that is misplaced stands out. */
-static void randomize_scales(rig *r, void *scales, lt_dtype dtype, size_t count, float deviation) {
-    if (dtype != LT_E8M0)
-        rig_randomize(r, scales, dtype, count, 0, deviation);
-    for (size_t i = 0; dtype == LT_E8M0 && i < count; i++)
-        ((uint8_t *)scales)[i] = (uint8_t)(ilogbf(deviation) + 126 + (int)rig_random(r, 3));
+/* Scales have either sign and differ from group to group, so one that is misplaced stands out. The last bits
+ * of those in fp32 make random zero points. */
+static void randomize_scales(rig *r, void *scales, lt_weight weight) {
+    float deviation = 1 / (lt_code_rms(weight.dtype) * sqrtf((float)weight.columns));
+    size_t count = lt_scale_count(weight);
+    if (lt_is_nvfp4(weight)) {
+        int top = 3 + (int)rig_random(r, 13);
+        randomize_e4m3(r, scales, (int)count, top);
+        float whole = ldexpf(deviation * (0.8f + 0.008f * (float)rig_random(r, 100)), 7 - top);
+        memcpy((char *)scales + lt_matrix_scale_offset(weight), &whole, sizeof whole);
+    } else if (weight.groups.dtype == LT_E8M0) {
+        for (size_t i = 0; i < count; i++)
+            ((uint8_t *)scales)[i] = (uint8_t)(ilogbf(deviation) + 126 + (int)rig_random(r, 3));
+    } else {
+        rig_randomize(r, scales, weight.groups.dtype, count, 0,
+                      deviation * (lt_has_zero_points(weight) ? 0.7f : 1));
+    }
 }
 
 lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype dtype,
@@ -206,13 +221,13 @@ lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype
     weight.data = (char *)rig_memory(r, shift + bytes) + shift;
     int8_t *codes = rig_host(r, weight.data);
     uint64_t seed = lt_mix64(r->run->seed++);
-    for (size_t i = 0; i < bytes; i++)
-        codes[i] = lt_random_code(seed, i);
+    for (size_t i = 0; i < bytes; i++) /* e4m3 gets no NaN, and int8 gets -128 */
+        codes[i] =
+            (int8_t)(dtype == LT_E4M3_CODE ? lt_random_code(seed, i) & ~0x20 : lt_random_code(seed, i) ^ 1);
     shift *= lt_dtype_bytes(groups.dtype);
     weight.groups.scales = (char *)rig_memory(r, shift + (size_t)count * lt_scale_bytes(weight)) + shift;
-    randomize_scales(r, rig_host(r, weight.groups.scales), groups.dtype,
-                     (size_t)count * lt_scale_count(weight),
-                     1 / (lt_code_rms(dtype) * sqrtf((float)columns)));
+    for (size_t i = 0; i < (size_t)count; i++)
+        randomize_scales(r, (char *)rig_host(r, weight.groups.scales) + i * lt_scale_bytes(weight), weight);
     return weight;
 }
 

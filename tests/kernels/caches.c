@@ -2,8 +2,11 @@
 
 #include "kernels/ref/ref.h"
 
+#include <stdlib.h>
+
 const char *format_name(lt_row_format format) {
-    static const char *const names[] = {"plain", "fp8", "fp8_ds_mla", "fp8 key"};
+    static const char *const names[] = {"plain",          "fp8",   "fp8_ds_mla", "fp8 scaled",
+                                        "mxfp8 and rope", "mxfp8", "nvfp4",      "mxfp4"};
     return names[format];
 }
 
@@ -14,7 +17,8 @@ lt_paged_rows describe_cache(const rig *r, lt_attention_shape shape, lt_row_form
                            .width = width,
                            .page_size = page_size,
                            .format = format,
-                           .scales = {0.37f, 0.021f, shape.value_offset ? shape.value_offset : width}};
+                           .scales = {0.37f, 0.021f, shape.value_offset ? shape.value_offset : width},
+                           .scale_span = shape.value_dim};
 }
 
 lt_attention_needs needs_of(const rig *r, lt_attention_shape shape, const lt_paged_rows *cache) {
@@ -29,7 +33,7 @@ lt_attention_needs needs_of(const rig *r, lt_attention_shape shape, const lt_pag
 }
 
 void make_pages(rig *r, lt_paged_rows *cache, int count, bool far_pages) {
-    size_t row_bytes = (size_t)lt_row_bytes(cache->format, cache->dtype, cache->width);
+    size_t row_bytes = (size_t)lt_row_bytes(cache);
     size_t kept = lt_device_align(row_bytes * (size_t)cache->page_size + 1) + 128;
     cache->page_count = count;
     cache->page_bytes = (int64_t)(kept + (far_pages ? lt_device_align(5 * LT_GIB / (size_t)count) : 0));
@@ -59,4 +63,17 @@ void fill_rows(rig *r, const lt_paged_rows *cache, int page, int rows) {
         random_row(r, cache, values);
         store_row(r, cache, page, row, values);
     }
+}
+
+lt_paged_states rig_states(rig *r, size_t bytes, int payload_grains, int slots) {
+    lt_paged_states states = {.page_payload = (uint32_t)payload_grains * LT_STATE_GRAIN,
+                              .offset = 3 * LT_STATE_GRAIN};
+    states.page_bytes = states.page_payload + 128;
+    states.pages_per_slot = (int)lt_ceil_div((int64_t)(states.offset + bytes), states.page_payload);
+    int pages = slots * states.pages_per_slot;
+    states.data = rig_pages(r, pages + 1, (size_t)states.page_bytes, (size_t)states.page_bytes);
+    int32_t *order = rig_permutation(r, pages + 1);
+    states.slot_pages = rig_copy(r, order, (size_t)pages * sizeof *order);
+    free(order);
+    return states;
 }

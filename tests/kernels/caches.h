@@ -30,6 +30,13 @@ void random_row(rig *r, const lt_paged_rows *cache, float *values);
 enum { MAX_ROW_WIDTH = 2048 };
 
 /* The LSE comes from fp32 sums of exact products, so bf16 leaves it nearly as it is. */
+/* Widens the tolerances of attention that is told `may_round`. `lse` may be NULL. */
+static inline void allow_bf16(rig *r, lt_rows output, const float *lse) {
+    rig_allow(r, output.data, LT_F32, RIG_BF16_ATTENTION);
+    if (lse)
+        rig_allow(r, lse, LT_F32, RIG_BF16_ATTENTION);
+}
+
 static inline float *make_lse(rig *r, int tokens, int heads) {
     return rig_table(r, tokens, heads, LT_F32, r->dtype == LT_F32 ? 2e-5f : 1e-3f);
 }

@@ -9,15 +9,24 @@ typedef struct linear_shape {
     bool rounded; /* lt_linear_args.may_round */
 } linear_shape;
 
+/* Integer products take up to eight tokens everywhere. Otherwise the input and the weight may become bf16. */
+static float rounded_tolerance(const rig *r, const linear_shape *shape, float peak) {
+    bool integers = shape->tokens <= 8 && lt_dtype_is_grouped(shape->weights);
+    return rig_rounded_tolerance(r, peak) +
+           (rig_has_bf16_products(r) && !integers ? 2 * RIG_BF16_ROUNDING : 0);
+}
+
 static void linear_case(rig *r, const void *parameters) {
     const linear_shape *shape = parameters;
+    if (shape->rounded && !lt_dtype_is_grouped(shape->weights) && !rig_accepts_bf16(r))
+        return;
     int tokens = rig_tokens(r, shape->tokens);
     /* The residual stream is fp32. A query latent, the other input that gets a norm, is not. */
     lt_dtype input_dtype = shape->norm && shape->rows[1] ? LT_F32 : r->dtype;
     bool may_round = rig_may_round(r, shape->weights, shape->tokens, shape->columns);
     lt_linear_args args = {
         .tokens = tokens, .dtype = r->dtype, .accumulate = shape->accumulate, .may_round = shape->rounded};
-    float tolerance = shape->rounded ? rig_rounded_tolerance(r, 3) : rig_tolerance(r);
+    float tolerance = shape->rounded ? rounded_tolerance(r, shape, 3) : rig_tolerance(r);
     args.input = may_round && !shape->norm
                      ? rig_e4m3_input(r, tokens, shape->columns)
                      : rig_input(r, tokens, shape->columns, input_dtype, shape->norm ? 3 : 1);
@@ -135,6 +144,26 @@ void check_dense(void) {
         check_linear((linear_shape){n, 2048, {2048}, LT_BF16, .accumulate = true}, RIG_LARGE);
         check_linear((linear_shape){n, 16384, {1024}, LT_BF16, .accumulate = true}, RIG_LARGE);
     }
+    /* Hopper splits the columns among the blocks of a cluster, or with few tokens among the warps of a block.
+     */
+    static const int split_counts[] = {1, 2, 8, 13, 32, 50, 128, 200};
+    for (size_t i = 0; i < LT_COUNT(split_counts); i++) {
+        int n = split_counts[i];
+        lt_dtype stored = i % 2 ? LT_E4M3 : LT_BF16, other = i % 2 ? LT_BF16 : LT_E4M3;
+        check_linear((linear_shape){n, 7168, {1536, 576}, stored, .norm = true, .nan = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 2048, {7168}, other, .accumulate = true}, RIG_LARGE);
+        check_linear((linear_shape){n, 9040, {100, 8}, other, .norm = true, .bias = true}, RIG_LARGE);
+    }
+    /* One token: half a run of columns, odd rows, blocks that span two scales, and more rows than the ring
+     * holds. */
+    for (int fp8 = 0; fp8 < 2; fp8++) {
+        lt_dtype stored = fp8 ? LT_E4M3 : LT_BF16;
+        check_linear((linear_shape){1, 768, {3001, 15, 131}, stored, .norm = true, .bias = true}, RIG_LARGE);
+        check_linear((linear_shape){1, 1536, {11263}, stored, .norm = true}, RIG_LARGE);
+        check_linear((linear_shape){1, 7168, {2900, 576}, stored, .norm = true, .fp32_output = true},
+                     RIG_LARGE);
+        check_linear((linear_shape){1, 2304, {9000}, stored, .accumulate = true}, RIG_LARGE);
+    }
     /* Wide weights, which a GPU cuts into its largest tiles. */
     for (int n = 40; n < 300; n += 105) {
         check_linear((linear_shape){n, 200, {23000, 72}, LT_BF16, .norm = true, .nan = true}, RIG_LARGE);
@@ -236,16 +265,33 @@ static void extreme_tokens_case(rig *r, const void *parameters) {
         }
     lt_weight weight =
         rig_grouped_weights(r, 1, shape->rows[0], shape->columns, shape->weights, shape->groups);
-    memset(rig_host(r, weight.data), 0x7f, (size_t)lt_array_bytes(weight.dtype, weight.columns));
+    memset(rig_host(r, weight.data), weight.dtype == LT_E4M3_CODE ? 0x5f : 0x7f,
+           (size_t)lt_array_bytes(weight.dtype, weight.columns));
     args.projections[0].weight = weight;
     args.projections[0].output =
-        rig_output(r, args.tokens, weight.rows, r->dtype, rig_rounded_tolerance(r, 2));
+        rig_output(r, args.tokens, weight.rows, r->dtype, rounded_tolerance(r, shape, 2));
     rig_scratch(r, lt_linear_scratch(r->target, args.tokens, shape->columns));
     while (rig_repeat(r))
         r->kernels->linear(r->exec, &args);
 }
 
+static void check_bf16_linear(void) {
+    static const int counts[] = {1, 2, 7, 9, 13, 33, 41, 70, 210};
+    static const lt_dtype types[] = {LT_BF16, LT_F16, LT_E4M3};
+    for (size_t i = 0; i < LT_COUNT(counts) * LT_COUNT(types); i++) {
+        int n = counts[i / LT_COUNT(types)];
+        lt_dtype type = types[i % LT_COUNT(types)];
+        check_linear((linear_shape){n, 1120, {77}, type, .accumulate = true, .nan = true, .rounded = true},
+                     RIG_SMALL);
+        check_linear((linear_shape){n, i % 4 ? 96 : 80, {200, 33, 16}, type, .norm = true, .rounded = true},
+                     RIG_SMALL);
+    }
+    for (int n = 8; n <= 512; n *= 8)
+        check_linear((linear_shape){n, 2048, {3072, 576}, LT_BF16, .norm = true, .rounded = true}, RIG_LARGE);
+}
+
 void check_grouped_dense(void) {
+    check_bf16_linear();
     static const int counts[] = {0, 1, 2, 3, 4, 5, 8, 9, 17, 33, 65, 300}, real_counts[] = {1, 8, 64, 512};
     for (lt_dtype type = LT_INT8; type <= LT_E2M1; type++) {
         for (size_t i = 0; i < LT_COUNT(counts); i++) {
@@ -258,6 +304,7 @@ void check_grouped_dense(void) {
         for (int n = 3; n < 20; n += 10) {
             /* More groups than the CPU takes at a time. */
             check_grouped_linear((linear_shape){n, 4256, {13}, type, .norm = true}, 2, RIG_SMALL);
+            check_grouped_linear((linear_shape){n, 4352, {13}, type, .norm = true}, 2, RIG_SMALL);
             linear_shape extreme = {n, 256, {40}, type, .groups = rig_groups(type, 256, 0)};
             rig_check(extreme_tokens_case, &extreme, RIG_SMALL, "linear %d extreme tokens %s rounded", n,
                       lt_dtype_name(type));

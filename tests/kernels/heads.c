@@ -29,6 +29,7 @@ typedef struct head_shape {
     size_t page_gap;
     bool indexer; /* a LayerNorm, and the rotated part comes first */
     lt_row_format format;
+    int scale_span;
 } head_shape;
 
 static lt_head_transform make_transform(rig *r, const head_shape *shape, int tokens) {
@@ -65,9 +66,10 @@ static lt_paged_rows make_empty_cache(rig *r, const head_shape *shape) {
                            .width = shape->heads * shape->head_dim + shape->plain,
                            .page_size = shape->page_size,
                            .page_count = shape->tokens / shape->page_size + 3,
-                           .format = shape->format};
+                           .format = shape->format,
+                           .scale_span = shape->scale_span};
     cache.scales = (lt_layer_scales){0.37f, 0.011f, shape->plain ? cache.width - shape->plain : cache.width};
-    size_t bytes = (size_t)(cache.page_size * lt_row_bytes(cache.format, cache.dtype, cache.width));
+    size_t bytes = (size_t)(cache.page_size * lt_row_bytes(&cache));
     size_t kept = lt_device_align(bytes + 1);
     cache.page_bytes = (int64_t)(kept + shape->page_gap);
     cache.data = rig_pages(r, cache.page_count, kept, (size_t)cache.page_bytes);
@@ -96,19 +98,19 @@ static void decode_cache(rig *r, const lt_paged_rows *cache, float *decoded) {
     }
 }
 
-/* FP8 rows must match byte for byte, unless a transform comes first. Then a rounding can fall either way. */
-static void cache_update_case(rig *r, const void *parameters) {
-    const head_shape *shape = parameters;
+/* FP8 rows must match byte for byte, unless a transform comes first. Then a rounding can fall either way, and
+ * the case must decode the cache into *decoded. */
+static lt_cache_update_args make_update(rig *r, const head_shape *shape, float **decoded) {
     lt_paged_rows cache = make_empty_cache(r, shape);
     lt_cache_update_args args = {.tokens = shape->tokens, .cache = cache};
     args.input = rig_input(r, args.tokens, cache.width, r->dtype, 2);
     args.transform = make_transform(r, shape, args.tokens);
-    float *decoded = NULL;
+    *decoded = NULL;
     if (cache.format == LT_ROWS_PLAIN) {
         rig_allow(r, cache.data, cache.dtype, rig_tolerance(r));
     } else if (shape->norm_dim || shape->rope_dim) {
         rig_allow(r, cache.data, cache.dtype, -1);
-        decoded = rig_table(r, cache.page_count * cache.page_size, cache.width, LT_F32, 0.125f);
+        *decoded = rig_table(r, cache.page_count * cache.page_size, cache.width, LT_F32, 0.125f);
     } else {
         add_extremes(r, args.input, cache.width);
     }
@@ -117,11 +119,89 @@ static void cache_update_case(rig *r, const void *parameters) {
         slots[t] = -1;
     args.slots = rig_copy(r, slots, (size_t)args.tokens * sizeof *slots);
     free(slots);
+    return args;
+}
+
+static void cache_update_case(rig *r, const void *parameters) {
+    float *decoded;
+    lt_cache_update_args args = make_update(r, parameters, &decoded);
     rig_scratch(r, lt_base_scratch(r->target));
     while (rig_repeat(r))
         r->kernels->cache_update(r->exec, &args);
     if (decoded)
-        decode_cache(r, &cache, rig_host(r, decoded));
+        decode_cache(r, &args.cache, rig_host(r, decoded));
+}
+
+typedef struct fused_shape {
+    int tokens, columns, update_count;
+    head_shape updates[LT_MAX_FUSED_UPDATES];
+} fused_shape;
+
+/* FP8 weights beside bf16 ones. Hopper must take the call; the definition is the separate calls. */
+static void fused_linear_case(rig *r, const void *parameters) {
+    const fused_shape *shape = parameters;
+    lt_linear_args parts[2], all = {shape->tokens, r->dtype, .count = 2};
+    bool rounds = shape->tokens > 32 && rig_may_round(r, LT_E4M3, shape->tokens, shape->columns);
+    all.input = rig_input(r, all.tokens, shape->columns, shape->update_count ? r->dtype : LT_F32, 3);
+    all.norm = rig_norm(r, shape->columns);
+    for (int p = 0; p < all.count; p++) {
+        int rows = p ? 40 : 1100;
+        all.projections[p].weight = rig_weights(r, 1, rows, shape->columns, p ? LT_BF16 : LT_E4M3);
+        all.projections[p].output = rig_output(r, all.tokens, rows, p ? LT_F32 : r->dtype,
+                                               rounds && !p ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
+        parts[p] = all;
+        parts[p].count = 1;
+        parts[p].projections[0] = all.projections[p];
+    }
+    lt_cache_update_args updates[LT_MAX_FUSED_UPDATES];
+    float *decoded[LT_MAX_FUSED_UPDATES];
+    for (int i = 0; i < shape->update_count; i++) {
+        head_shape update = shape->updates[i];
+        update.tokens = shape->tokens;
+        updates[i] = make_update(r, &update, &decoded[i]);
+    }
+    rig_scratch(r, lt_linear_scratch(r->target, all.tokens, shape->columns));
+    while (rig_repeat(r)) {
+        if (r->exec.device->compute_capability == 90 && r->dtype == LT_BF16) {
+            r->kernels->fused_linear(r->exec, &all, updates, shape->update_count);
+            continue;
+        }
+        for (int p = 0; p < all.count; p++)
+            r->kernels->linear(r->exec, &parts[p]);
+        for (int i = 0; i < shape->update_count; i++)
+            r->kernels->cache_update(r->exec, &updates[i]);
+    }
+    for (int i = 0; i < shape->update_count; i++)
+        if (decoded[i])
+            decode_cache(r, &updates[i].cache, rig_host(r, decoded[i]));
+}
+
+static void check_fused_linear(void) {
+    static const head_shape rows[] = {
+        {0, 1, 576, 512, 64, true, .stored = LT_BF16, .page_size = 16},
+        {0, 1, 128, 128, 64, false, .stored = LT_BF16, .page_size = 64, .indexer = true},
+        {0, 1, 576, 512, 64, true, .page_size = 4, .format = LT_ROWS_FP8_DS_MLA},
+        {0, 1, 128, 128, 64, true, .page_size = 16, .indexer = true, .format = LT_ROWS_FP8_SCALED},
+        {0, 1, 576, 512, 64, false, .page_size = 1, .format = LT_ROWS_FP8_SCALED, .scale_span = 512},
+        {0, 1, 288, 256, 32, false, .page_size = 16, .format = LT_ROWS_FP8},
+        {0, 1, 576, 512, 0, false, .stored = LT_BF16, .page_size = 16},
+    };
+    static const head_shape exact[] = {{0, 1, 576, .page_size = 64, .format = LT_ROWS_FP8_DS_MLA},
+                                       {0, 1, 128, .page_size = 64, .format = LT_ROWS_FP8_SCALED}};
+    for (int i = 0; i < (int)LT_COUNT(rows); i++) {
+        fused_shape s = {i % 3 == 2 ? 3 * i : 1,
+                         i % 3 == 2 ? 272 : 1536,
+                         2 - i / 6,
+                         {rows[i], rows[(i + 1) % LT_COUNT(rows)]}};
+        rig_check(fused_linear_case, &s, RIG_LARGE, "fused_linear %d x %d, %s rows", s.tokens, s.columns,
+                  format_name(rows[i].format));
+    }
+    rig_check(fused_linear_case, &(fused_shape){8, 512, 2, {exact[0], exact[1]}}, RIG_LARGE,
+              "fused_linear 8 x 512, extreme rows");
+    static const int counts[] = {1, 4, 7, 9, 20, 33, 130};
+    for (size_t i = 0; i < LT_COUNT(counts); i++)
+        rig_check(fused_linear_case, &(fused_shape){counts[i], counts[i] < 30 ? 7168 : 1168}, RIG_LARGE,
+                  "fused_linear %d, no rows", counts[i]);
 }
 
 static lt_up_projection make_up(rig *r, const head_shape *shape, int tokens) {
@@ -171,11 +251,14 @@ void check_sparse_rows(void) {
         {9, 1, 576, 512, 64, true, .page_size = 1, .format = LT_ROWS_FP8_DS_MLA},
         {20, 1, 576, 512, 64, false, .page_size = 16, .page_gap = 1100 * LT_MIB,
          .format = LT_ROWS_FP8_DS_MLA},
-        {300, 1, 128, .page_size = 64, .format = LT_ROWS_FP8_KEYS},
-        {9, 1, 36, .page_size = 1, .format = LT_ROWS_FP8_KEYS},
-        {9, 2, 64, .plain = 64, .page_size = 4, .format = LT_ROWS_FP8_KEYS},
-        {40, 1, 128, 128, 64, false, .page_size = 16, .indexer = true, .format = LT_ROWS_FP8_KEYS},
-        {7, 1, 32, 32, 16, true, .page_size = 256, .indexer = true, .format = LT_ROWS_FP8_KEYS},
+        {40, 1, 576, .page_size = 16, .format = LT_ROWS_FP8_SCALED, .scale_span = 512},
+        {40, 1, 576, 512, 64, true, .page_size = 64, .format = LT_ROWS_FP8_SCALED, .scale_span = 512},
+        {33, 3, 38, .plain = 114, .page_size = 1, .format = LT_ROWS_FP8_SCALED, .scale_span = 38},
+        {300, 1, 128, .page_size = 64, .format = LT_ROWS_FP8_SCALED},
+        {9, 1, 36, .page_size = 1, .format = LT_ROWS_FP8_SCALED},
+        {9, 2, 64, .plain = 64, .page_size = 4, .format = LT_ROWS_FP8_SCALED},
+        {40, 1, 128, 128, 64, false, .page_size = 16, .indexer = true, .format = LT_ROWS_FP8_SCALED},
+        {7, 1, 32, 32, 16, true, .page_size = 256, .indexer = true, .format = LT_ROWS_FP8_SCALED},
     };
     for (const head_shape *s = rows; s < rows + LT_COUNT(rows); s++) {
         if (s->format == LT_ROWS_PLAIN)
@@ -188,6 +271,7 @@ void check_sparse_rows(void) {
 
 void check_heads(void) {
     rig_check(rotations_case, NULL, RIG_SMALL, "rotations");
+    check_fused_linear();
     static const head_shape rows[] = {
         {70, 1, 576, 512, 64, true, .stored = LT_BF16, .page_size = 16},
         {1, 1, 288, 256, 32, false, .stored = LT_F32, .page_size = 64},
@@ -196,6 +280,7 @@ void check_heads(void) {
         {300, 2, 128, 128, 128, false, .plain = 256, .stored = LT_BF16, .page_size = 256},
         {33, 3, 64, 0, 64, false, .plain = 192, .stored = LT_F32, .page_size = 16},
         {5, 5, 38, 27, 6, true, .plain = 3, .stored = LT_BF16, .page_size = 4},
+        {37, 40, 192, 0, 64, true, .stored = LT_BF16, .page_size = 16},
         {4200, 16, 24, 0, 8, true, .stored = LT_BF16, .page_size = 64},
         {0, 1, 64, 0, 64, false, .stored = LT_BF16, .page_size = 16},
     };
@@ -215,6 +300,7 @@ void check_heads(void) {
         {70, 1, 576, 0, 64, true, 0, 2048, 512, .stored = LT_BF16},
         {0, 1, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
         {64, 128, 192, 0, 64, true, 0, 512, 128, .stored = LT_BF16},
+        {83, 101, 128, 0, 80, false, 0, 128, 16, .stored = LT_BF16},
     };
     for (const head_shape *s = projections; s < projections + LT_COUNT(projections); s++) {
         rig_size size = s->heads > 100 ? RIG_LARGE : RIG_SMALL;

@@ -10,7 +10,7 @@ typedef struct scores_shape {
     int skipped, dropped; /* tokens before and after the part to score */
     bool far_pages;
     rig_size size;
-    bool fp8;
+    lt_row_format format;
 } scores_shape;
 
 static float typical_score(rig *r, const lt_index_scores_args *args, const lt_visible *visible) {
@@ -44,11 +44,11 @@ static void scores_case(rig *r, const void *parameters) {
     for (int s = 0; s < count; s++)
         longest = LT_MAX(longest, sequences[s].length);
     lt_index_scores_args args = {.heads = p->heads, .first_token = p->skipped};
-    args.keys =
-        (lt_paged_rows){.dtype = p->fp8 ? LT_E4M3 : rig_cache_dtype(r, p->heads % 32 ? LT_F32 : LT_BF16),
-                        .width = p->width,
-                        .page_size = p->page_size,
-                        .format = p->fp8 ? LT_ROWS_FP8_KEYS : LT_ROWS_PLAIN};
+    args.keys = (lt_paged_rows){
+        .dtype = p->format != LT_ROWS_PLAIN ? LT_E4M3 : rig_cache_dtype(r, p->heads % 32 ? LT_F32 : LT_BF16),
+        .width = p->width,
+        .page_size = p->page_size,
+        .format = p->format};
     make_cache(r, sequences, count, p->far_pages, &args.keys, &args.batch);
     make_batch(r, sequences, count, p->window, &args.batch);
     args.tokens = args.batch.tokens - p->skipped - p->dropped;
@@ -58,7 +58,7 @@ static void scores_case(rig *r, const void *parameters) {
     args.weights = rig_input(r, args.batch.tokens, p->heads, LT_F32, 1);
     /* The products are exact in bf16 too, but Hopper adds FP8 products with about 14 bits. */
     int stride = (int)lt_round_up(longest, 256);
-    float tolerance = r->dtype == LT_BF16 && p->fp8 ? 4e-3f : 1e-4f;
+    float tolerance = r->dtype == LT_BF16 && p->format == LT_ROWS_FP8_SCALED ? 4e-3f : 1e-4f;
     args.scores = (lt_rows){rig_table(r, args.tokens, stride, LT_F32, tolerance), LT_F32, stride};
     rig_scratch(r, lt_attention_scratch(r->target));
     while (rig_repeat(r))
@@ -67,10 +67,11 @@ static void scores_case(rig *r, const void *parameters) {
 }
 
 static void check_scores(scores_shape p) {
-    for (int fp8 = 0; fp8 < 2; fp8++) {
-        p.fp8 = fp8;
+    static const lt_row_format formats[] = {LT_ROWS_PLAIN, LT_ROWS_FP8_SCALED, LT_ROWS_MXFP4};
+    for (int i = 0; i < (p.width % LT_MIN_GROUP ? 2 : 3); i++) {
+        p.format = formats[i];
         rig_check(scores_case, &p, p.size, "index_scores %s, %d heads of %d, %s pages of %d", p.name, p.heads,
-                  p.width, fp8 ? "fp8" : "plain", p.page_size);
+                  p.width, format_name(p.format), p.page_size);
     }
 }
 
@@ -103,7 +104,17 @@ static void check_scores_shapes(void) {
     check_scores((scores_shape){"append", 64, 128, 64, .listed = {{9, 5000}, end}, .size = RIG_LARGE});
 }
 
-typedef enum pattern { RANDOM, LAST_BIT, EQUAL, SPECIAL, FEW_VALUES, RISING, FALLING, PATTERNS } pattern;
+typedef enum pattern {
+    RANDOM,
+    LAST_BIT,
+    EQUAL,
+    SPECIAL,
+    FEW_VALUES,
+    RISING,
+    FALLING,
+    COMB,
+    PATTERNS
+} pattern;
 
 static float make_score(rig *r, pattern kind, int position) {
     static const float special[] = {0.0f, -0.0f, INFINITY, -INFINITY, NAN, -NAN, 0x1p-149f, -0x1p-149f, 0.0f};
@@ -120,6 +131,8 @@ static float make_score(rig *r, pattern kind, int position) {
         return (float)position;
     case FALLING:
         return (float)-position;
+    case COMB: /* an even sample of 65,536 meets only the teeth */
+        return (float)rig_random(r, 1 << 20) + (position % 128 < 8 ? 1 << 20 : 0);
     default:
         return (float)rig_random(r, 1 << 20) * (float)rig_random(r, 1 << 20) * 0x1p-36f - 4;
     }
@@ -199,6 +212,7 @@ void check_indexer(void) {
         {7, 5000, 9001, .step = 700},
         {0, 16, 100},
         {32, 2048, 131072, .step = 1001, .first = 77, .size = RIG_LARGE},
+        {8, 2048, 65536, .size = RIG_LARGE},
         {7, 2048, 1 << 20, .step = 100003, .size = RIG_LARGE},
         {1100, 2048, 9000, .step = 601, .size = RIG_LARGE},
         {140, 2048, 40000, .step = 3001, .first = 5, .size = RIG_LARGE},

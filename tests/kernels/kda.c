@@ -17,21 +17,6 @@ typedef struct kda_shape {
     float decay_floor;
 } kda_shape;
 
-/* The states of `slots` slots, scattered over pages. */
-static lt_paged_states make_states(rig *r, const kda_shape *shape, int slots) {
-    size_t bytes = lt_kda_state_bytes(shape->heads, shape->head_dim, shape->taps);
-    lt_paged_states states = {.page_payload = (uint32_t)shape->payload_grains * LT_STATE_GRAIN,
-                              .offset = 3 * LT_STATE_GRAIN};
-    states.page_bytes = states.page_payload + 128;
-    states.pages_per_slot = (int)lt_ceil_div((int64_t)(states.offset + bytes), states.page_payload);
-    int pages = slots * states.pages_per_slot;
-    states.data = rig_pages(r, pages + 1, (size_t)states.page_bytes, (size_t)states.page_bytes);
-    int32_t *order = rig_permutation(r, pages + 1);
-    states.slot_pages = rig_copy(r, order, (size_t)pages * sizeof *order);
-    free(order);
-    return states;
-}
-
 static void fill_state(rig *r, const lt_kda_args *args, int slot) {
     lt_paged_states host = args->states;
     host.data = rig_host(r, host.data);
@@ -59,7 +44,8 @@ static void make_batch(rig *r, const kda_shape *shape, lt_kda_args *args) {
     args->query_starts = rig_copy(r, starts, (size_t)(args->sequences + 1) * sizeof *starts);
     args->resume_slots = rig_copy(r, resumes, (size_t)args->sequences * sizeof *resumes);
     args->save_slots = rig_copy(r, saves, (size_t)args->tokens * sizeof *saves);
-    args->states = make_states(r, shape, slots);
+    args->states = rig_states(r, lt_kda_state_bytes(shape->heads, shape->head_dim, shape->taps),
+                              shape->payload_grains, slots);
     for (int i = 0; i < args->sequences; i++)
         if (resumes[i] >= 0)
             fill_state(r, args, resumes[i]);

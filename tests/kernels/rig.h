@@ -71,6 +71,19 @@ static inline float rig_rounded_tolerance(const rig *r, float peak) {
     return rig_tolerance(r) + (r->target.kind == LT_DEVICE_CPU ? 5.4e-5f * peak : 0);
 }
 
+/* Whether the table may multiply in 8-bit integers, and whether in bf16. Both are false on a GPU. */
+bool rig_has_byte_products(const rig *r);
+bool rig_has_bf16_products(const rig *r);
+/* Six standard deviations of one rounding. bf16 is off by 0.17% RMS. Bytes are off by 1 / 127 / sqrt(12) of a
+ * run's largest, which is up to sqrt(32) times its RMS. */
+#define RIG_BF16_ROUNDING 0.01f
+#define RIG_BYTE_ROUNDING 0.078f
+/* Attention rounds four things, and scores with a deviation of 2 double the effect of two. */
+#define RIG_BF16_ATTENTION (4 * RIG_BF16_ROUNDING)
+
+/* For cases that only a table with bf16 products needs, as rig_accepts is for others. */
+bool rig_accepts_bf16(rig *r);
+
 /* These return device addresses. rig_host gives the host's copy of one, to fill or to read. */
 void *rig_memory(rig *r, size_t bytes);
 void *rig_copy(rig *r, const void *values, size_t bytes);
@@ -91,6 +104,8 @@ lt_weight rig_grouped_weights(rig *r, int count, int rows, int columns, lt_dtype
 lt_scale_groups rig_groups(lt_dtype dtype, int columns, size_t index);
 /* `count` pieces that lie `pitch` bytes apart, with nothing stored in between. */
 void *rig_pages(rig *r, int count, size_t bytes, size_t pitch);
+/* The states of `slots` slots, scattered over pages. */
+lt_paged_states rig_states(rig *r, size_t bytes, int payload_grains, int slots);
 void rig_scratch(rig *r, size_t bytes);
 
 /* Makes an input, or pages, an output too. A negative tolerance lets the kernel leave anything there. */
@@ -115,6 +130,9 @@ void check_grouped_dense(void);
 void check_heads(void);
 void check_sparse_rows(void);
 void check_indexer(void);
+void check_compressors(void);
+void check_joint_attention(void);
+void check_key_splits(void);
 void check_streams(void);
 void check_experts(void);
 void check_fp8_experts(void);

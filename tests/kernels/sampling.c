@@ -1,4 +1,4 @@
-/* Sampling. The draw is a function of the seed, so a kernel must choose the definition's very token. */
+/* Sampling. The sample is a function of the seed, so a kernel must choose the definition's very token. */
 #include "rig.h"
 
 #include <stdlib.h>
@@ -64,11 +64,11 @@ static const uint32_t *make_masks(rig *r, int vocab) {
 }
 
 /* Rewrites a result as floats, with zeros for what it leaves unspecified. */
-static void make_comparable(latens_logprobs *result, lt_draw draw) {
+static void make_comparable(latens_logprobs *result, lt_sample_request sample) {
     float values[sizeof *result / sizeof(float)] = {0};
     /* As a fraction, a wrong token is not lost in the tolerance. */
     values[0] = (float)(lt_mix64((uint64_t)result->token) % 1000) / 100;
-    if (draw.top_count >= 0 && result->token != LT_TOKEN_NOT_FINITE) {
+    if (sample.top_count >= 0 && result->token != LT_TOKEN_NOT_FINITE) {
         values[1] = result->logprob;
         values[2] = (float)result->top_count;
         for (int i = 0; i < LT_MIN(result->top_count, LATENS_MAX_LOGPROBS); i++) {
@@ -83,22 +83,22 @@ static void sample_case(rig *r, const void *parameters) {
     const sample_shape *shape = parameters;
     int count = shape->count, vocab = shape->vocab;
     lt_sample_args args = {.count = count, .vocab = vocab, .logits = rig_input(r, count, vocab, LT_F32, 3)};
-    args.draws = rig_memory(r, (size_t)count * sizeof *args.draws);
+    args.samples = rig_memory(r, (size_t)count * sizeof *args.samples);
     args.settings = rig_memory(r, (size_t)count * sizeof *args.settings);
     args.counts = rig_memory(r, (size_t)count * (size_t)vocab * sizeof *args.counts);
     args.latest = rig_memory(r, (size_t)count * sizeof *args.latest);
     args.results = rig_table(r, count, sizeof *args.results / sizeof(float), LT_F32, 1e-5f);
     args.masks = make_masks(r, vocab);
 
-    lt_draw *draws = rig_host(r, args.draws);
+    lt_sample_request *samples = rig_host(r, args.samples);
     for (int i = 0; i < count; i++) {
         static const int32_t top_counts[] = {-1, 5, 0, LATENS_MAX_LOGPROBS, -1, 1};
-        int seat = count - 1 - i;
-        draws[i] = (lt_draw){seat, 100, i % 12 == 3 ? i % vocab : -1, top_counts[i % 6]};
-        draws[i].mask = i % 13 % 2 ? 0 : i % 13 / 2 % (MASKS + 1);
-        lt_sampling *settings = rig_host(r, &args.settings[seat]);
+        int batch_slot = count - 1 - i;
+        samples[i] = (lt_sample_request){batch_slot, 100, i % 12 == 3 ? i % vocab : -1, top_counts[i % 6]};
+        samples[i].mask = i % 13 % 2 ? 0 : i % 13 / 2 % (MASKS + 1);
+        lt_sampling *settings = rig_host(r, &args.settings[batch_slot]);
         *settings = settings_for(i, vocab);
-        uint16_t *counts = rig_host(r, args.counts + (int64_t)seat * vocab);
+        uint16_t *counts = rig_host(r, args.counts + (int64_t)batch_slot * vocab);
         for (int j = 0; lt_has_penalties(settings) && j < vocab; j++)
             counts[j] = (uint16_t)((j % 2 ? LT_COUNT_IN_PROMPT : 0) | (j % 5 == 0 ? j % 4 : 0));
         shape_logits(r, args.logits, i, vocab);
@@ -108,7 +108,7 @@ static void sample_case(rig *r, const void *parameters) {
     while (rig_repeat(r))
         r->kernels->sample(r->exec, &args);
     for (int i = 0; i < count; i++)
-        make_comparable(rig_host(r, &args.results[i]), draws[i]);
+        make_comparable(rig_host(r, &args.results[i]), samples[i]);
 }
 
 void check_sampling(void) {

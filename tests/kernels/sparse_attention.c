@@ -14,8 +14,10 @@ typedef struct sparse_shape {
     float latent_size, rope_size; /* if not 0, these multiply the rows' parts and divide the queries' */
     bool mild;                    /* scores have a deviation of about 0.5, not 2 */
     bool nan;                     /* in a row that only the first token names */
+    int rows;                     /* that the lists choose from; 0 for a few more than k */
     bool far_pages, no_lse;
     rig_size size;
+    bool rounded; /* lt_attend_sparse_args.may_round */
 } sparse_shape;
 
 /* Slots in random order. The first `named` have rows; the others hold NaN. */
@@ -42,7 +44,7 @@ static void change_scales(rig *r, const lt_paged_rows *cache, int page, int row)
 }
 
 static pool make_pool(rig *r, const sparse_shape *p, lt_paged_rows *cache) {
-    pool made = {.named = p->k + 40};
+    pool made = {.named = p->rows ? p->rows : p->k + 40};
     make_pages(r, cache, (int)lt_ceil_div(made.named * 5 / 4, cache->page_size) + 1, p->far_pages);
     made.count = (cache->page_count - 1) * cache->page_size;
     made.slots = rig_permutation(r, made.count);
@@ -109,7 +111,7 @@ static void sparse_case(rig *r, const void *parameters) {
     args.cache = describe_cache(r, shape, p->format, LT_BF16, p->far_pages ? 16 : 64);
     lt_attention_needs needs = needs_of(r, shape, &args.cache);
     needs.sparse = true;
-    if (!rig_accepts(r, &needs))
+    if (!rig_accepts(r, &needs) || (p->rounded && !rig_accepts_bf16(r)))
         return;
     pool rows = make_pool(r, p, &args.cache);
     args.tokens = rig_tokens(r, p->tokens);
@@ -120,8 +122,11 @@ static void sparse_case(rig *r, const void *parameters) {
     args.lse = p->no_lse || p->nan ? NULL : make_lse(r, args.tokens, shape.heads);
     if (p->odd_scales) /* such keys do not fit bf16, so products with them are not exact */
         rig_allow(r, args.lse, LT_F32, rig_tolerance(r));
+    args.may_round = p->rounded;
+    if (p->rounded)
+        allow_bf16(r, args.output, args.lse);
     rig_scratch(r, lt_attention_scratch(r->target));
-    rig_work(r, named * (double)lt_row_bytes(p->format, args.cache.dtype, args.cache.width),
+    rig_work(r, named * (double)lt_row_bytes(&args.cache),
              2 * named * shape.heads * (shape.key_dim + shape.value_dim));
     while (rig_repeat(r))
         r->attention->attend_sparse(r->exec, &args);
@@ -130,8 +135,12 @@ static void sparse_case(rig *r, const void *parameters) {
 static void check_sparse(sparse_shape p) {
     p.size =
         rig_size_for(p.size, 0.5 * p.tokens * p.k * p.shape.heads * (p.shape.key_dim + p.shape.value_dim));
-    rig_check_attention(sparse_case, &p, p.size, "attend_sparse %s, %s, %d heads of %d, %d x %d", p.name,
-                        format_name(p.format), p.shape.heads, p.shape.key_dim, p.tokens, p.k);
+    for (int rounded = 0; rounded <= (p.size == RIG_SMALL); rounded++) {
+        p.rounded = rounded;
+        rig_check_attention(sparse_case, &p, p.size, "attend_sparse %s, %s, %d heads of %d, %d x %d%s",
+                            p.name, format_name(p.format), p.shape.heads, p.shape.key_dim, p.tokens, p.k,
+                            rounded ? " rounded" : "");
+    }
 }
 
 static void check_format(lt_row_format format) {
@@ -162,6 +171,11 @@ static void check_format(lt_row_format format) {
     check_sparse((sparse_shape){"split", many, format, 5, 1100, .skipped = 50, .size = RIG_LARGE});
     check_sparse((sparse_shape){"batch", many, format, 40, 512, .full = true, .size = RIG_LARGE});
     check_sparse((sparse_shape){"70,000 heads in all", mla(128, 512, 64), format, 550, 9, .size = RIG_LARGE});
+    /* Hopper copies the named FP8 pages as bf16, unless they are too many. */
+    check_sparse((sparse_shape){"prompt", many, format, 800, 1000, .skipped = 5, .nan = true, .rows = 5000,
+                                .size = RIG_LARGE});
+    check_sparse(
+        (sparse_shape){"prompt, long context", many, format, 800, 1000, .rows = 50000, .size = RIG_LARGE});
     if (format == LT_ROWS_FP8_DS_MLA)
         return;
     check_sparse((sparse_shape){"counts", mla(20, 256, 32), format, 5, 100, .skipped = 10});
@@ -186,7 +200,14 @@ void check_sparse_attention(void) {
     check_format(LT_ROWS_PLAIN);
     check_format(LT_ROWS_FP8);
     check_format(LT_ROWS_FP8_DS_MLA);
+    check_sparse((sparse_shape){"counts", mla(20, 256, 32), LT_ROWS_FP8_SCALED, 5, 100, .skipped = 10});
+    for (int heads = 8; heads <= 128; heads *= 4) {
+        sparse_shape p = {"counts", mla(heads, 512, 64), LT_ROWS_FP8_SCALED, 5 * heads,
+                          300,      .skipped = 30,       .size = RIG_LARGE};
+        check_sparse(p);
+    }
     check_tile_scales(16, 4, RIG_SMALL);
     check_tile_scales(64, 4, RIG_SMALL);
     check_tile_scales(64, 140, RIG_LARGE);
+    check_tile_scales(16, 300, RIG_LARGE);
 }

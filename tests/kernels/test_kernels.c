@@ -31,6 +31,19 @@ bool rig_accepts(rig *r, const lt_attention_needs *needs) {
     return !r->run->refused;
 }
 
+bool rig_has_byte_products(const rig *r) {
+    return r->kernels && strcmp(r->kernels->name, "avx512") == 0;
+}
+
+bool rig_has_bf16_products(const rig *r) {
+    return rig_has_byte_products(r) && r->run->device->bf16_unit != LT_NO_BF16_UNIT;
+}
+
+bool rig_accepts_bf16(rig *r) {
+    r->run->refused = !r->run->is_definition && !rig_has_bf16_products(r);
+    return !r->run->refused;
+}
+
 static void run_case(rig_case *body, const void *parameters, rig r, rig_run *run) {
     r.target = (lt_target){suite.blank.device->kind, suite.blank.device->processors, r.dtype};
     r.exec.device = run->device;
@@ -168,6 +181,9 @@ int main(int count, char **arguments) {
     check_heads();
     check_sparse_rows();
     check_indexer();
+    check_compressors();
+    check_joint_attention();
+    check_key_splits();
     check_streams();
     check_fp8_dense();
     check_fp8_experts();

@@ -1,6 +1,6 @@
 #include "kernels/cpu/arrays.h"
 
-SPECIALIZED void widen(float *to, const void *from, lt_dtype dtype, int count) {
+SPECIALIZED void dequantize(float *to, const void *from, lt_dtype dtype, int count) {
     int64_t i = 0;
 #pragma GCC unroll 4
     for (; i <= count - LANES; i += LANES)
@@ -9,13 +9,13 @@ SPECIALIZED void widen(float *to, const void *from, lt_dtype dtype, int count) {
         to[i] = lt_load(from, dtype, i);
 }
 
-void lt_widen(float *to, const void *from, lt_dtype dtype, int count) {
+void lt_dequantize(float *to, const void *from, lt_dtype dtype, int count) {
     if (dtype == LT_BF16)
-        widen(to, from, LT_BF16, count);
+        dequantize(to, from, LT_BF16, count);
     else if (dtype == LT_F16)
-        widen(to, from, LT_F16, count);
+        dequantize(to, from, LT_F16, count);
     else
-        widen(to, from, LT_F32, count);
+        dequantize(to, from, LT_F32, count);
 }
 
 /* lt_to_bf16 in every lane. */
@@ -29,7 +29,7 @@ static void store_bf16(uint16_t *to, vec x) {
 
 void lt_narrow(void *to, lt_dtype dtype, const float *from, int count) {
     if (dtype == LT_F32) {
-        widen(to, from, LT_F32, count);
+        dequantize(to, from, LT_F32, count);
         return;
     }
     int i = 0;
@@ -39,7 +39,7 @@ void lt_narrow(void *to, lt_dtype dtype, const float *from, int count) {
         lt_store(to, dtype, i, from[i]);
 }
 
-void lt_widen_e4m3(float *to, const uint8_t *from, int count, float scale) {
+void lt_dequantize_e4m3(float *to, const uint8_t *from, int count, float scale) {
     int i = 0;
     for (; i <= count - LANES; i += LANES)
         vec_store(to + i, vec_load_e4m3(from + i) * (scale * E4M3_SHRINK));

@@ -6,11 +6,12 @@
 #include "kernels/tensor.h"
 
 /* Conversions between fp32 and the types that have no scale. lt_narrow rounds as lt_store does. */
-void lt_widen(float *to, const void *from, lt_dtype dtype, int count) PER_VARIANT(lt_widen);
+void lt_dequantize(float *to, const void *from, lt_dtype dtype, int count) PER_VARIANT(lt_dequantize);
 void lt_narrow(void *to, lt_dtype dtype, const float *from, int count) PER_VARIANT(lt_narrow);
 
 /* to = from * scale, and to = e4m3(from / scale). */
-void lt_widen_e4m3(float *to, const uint8_t *from, int count, float scale) PER_VARIANT(lt_widen_e4m3);
+void lt_dequantize_e4m3(float *to, const uint8_t *from, int count, float scale)
+    PER_VARIANT(lt_dequantize_e4m3);
 void lt_narrow_e4m3(uint8_t *to, const float *from, int count, float scale) PER_VARIANT(lt_narrow_e4m3);
 
 /* to = from * scale * gains. `gains` may be NULL, and `to` may be `from`. */

@@ -50,7 +50,7 @@ static lt_flash_result final_result(const lt_flash *flash, const lt_flash_block 
                              flash->lse ? flash->lse + t * flash->heads + head : NULL};
 }
 
-/* Of a task that is one of several parts. */
+/* The partial result of a task that is one of several parts. */
 static lt_flash_result part_result(const lt_flash *flash, const task *t, int lane) {
     lt_flash_result result = {final_result(flash, &t->block, lane).output, t->partial + lane};
     if (!t->parts)
@@ -100,7 +100,8 @@ static int64_t work_of(const lt_flash *flash, lt_visible keys, int first_token, 
 }
 
 /* `work` is the sum of lanes times keys over all that will be added. */
-static plan begin_plan(lt_exec exec, const lt_flash *flash, int64_t work) {
+static plan begin_plan(lt_exec exec, lt_flash *flash, int64_t work, bool may_round) {
+    flash->rounding = may_round ? lt_flash_rounding(flash, exec.device) : LT_AS_FP32;
     plan p = {.flash = flash, .workspaces = lt_take_workspaces(&exec)};
     p.tasks = lt_scratch_take(&exec, MAX_TASKS * sizeof(task));
     p.all = p.left = exec;
@@ -115,7 +116,7 @@ static void add_block(plan *p, lt_flash_block block) {
         lt_device_align((size_t)block.lanes * (size_t)(1 + p->flash->value_dim) * sizeof(float));
     int64_t room = LT_MIN((int64_t)(p->all.scratch_bytes / part_bytes), MAX_TASKS);
     int64_t useful = LT_MIN(lt_ceil_div(block.lanes * keys, p->task_work), keys / MIN_SPLIT_KEYS);
-    int parts = (int)LT_MAX(1, LT_MIN(useful, room));
+    int parts = p->all.device->batch_invariant ? 1 : (int)LT_MAX(1, LT_MIN(useful, room));
     if (p->count + parts > MAX_TASKS || (parts > 1 && parts * part_bytes > p->left.scratch_bytes))
         run_plan(p);
     for (int part = 0; part < parts; part++) {
@@ -168,11 +169,11 @@ void lt_cpu_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     for (int s = 0; s < batch->sequences; s++)
         work += work_of(&flash, (lt_visible){0, batch->lengths[s]}, batch->query_starts[s],
                         batch->query_starts[s + 1]);
-    plan p = begin_plan(exec, &flash, work);
+    plan p = begin_plan(exec, &flash, work, args->may_round);
     for (int s = 0; s < batch->sequences; s++) {
         lt_flash_block context = {.keys = {0, batch->lengths[s]},
-                                  .page_table =
-                                      batch->page_tables + (int64_t)batch->seats[s] * batch->table_stride};
+                                  .page_table = batch->page_tables +
+                                                (int64_t)batch->batch_slots[s] * batch->table_stride};
         add_queries(&p, context, batch->query_starts[s], batch->query_starts[s + 1] - batch->query_starts[s]);
     }
     run_plan(&p);
@@ -184,7 +185,7 @@ void lt_cpu_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
     int64_t work = 0;
     for (int t = 0; t < args->tokens; t++)
         work += (int64_t)flash.heads * args->counts[t];
-    plan p = begin_plan(exec, &flash, work);
+    plan p = begin_plan(exec, &flash, work, args->may_round);
     for (int t = 0; t < args->tokens; t++)
         add_queries(
             &p, (lt_flash_block){.keys = {0, args->counts[t]}, .list = args->slots + (int64_t)t * args->k}, t,
@@ -193,12 +194,12 @@ void lt_cpu_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
 }
 
 /* `count` elements from `first` of each head's `head_dim`, in activations: a cache with pages of one row. */
-static lt_run run_of(lt_rows rows, int head_dim, int first, int count) {
+static lt_key_run run_of(lt_rows rows, int head_dim, int first, int count) {
     lt_paged_rows paged = {.data = rows.data,
                            .dtype = LT_F32,
                            .page_size = 1,
                            .page_bytes = rows.stride * (int64_t)sizeof(float)};
-    return (lt_run){paged, first, head_dim, count};
+    return (lt_key_run){paged, first, head_dim, count};
 }
 
 static lt_visible keys_of_segment(const lt_segment *segment) {
@@ -226,7 +227,7 @@ void lt_cpu_attend_expanded(lt_exec exec, const lt_attend_expanded_args *args) {
     int64_t work = 0;
     for (const lt_segment *s = segments; s < end; s++)
         work += work_of(&flash, keys_of_segment(s), s->query_start, s->query_start + s->query_count);
-    plan p = begin_plan(exec, &flash, work);
+    plan p = begin_plan(exec, &flash, work, args->may_round);
     for (const lt_segment *s = segments; s < end; s++) {
         lt_flash_block context = {.keys = keys_of_segment(s), .slot_offset = s->key_start - s->position};
         add_queries(&p, context, s->query_start, s->query_count);
@@ -241,7 +242,7 @@ static void gather_row(const void *shared, int row) {
     while (row >= segment->key_start + segment->key_count)
         segment++;
     int position = segment->position + row - segment->key_start;
-    const int32_t *page_table = args->page_tables + (int64_t)segment->seat * args->table_stride;
+    const int32_t *page_table = args->page_tables + (int64_t)segment->batch_slot * args->table_stride;
     lt_read_slot(lt_row(args->output, row), cache, lt_slot_at(cache, page_table, position), 0, cache->width);
 }
 
@@ -260,10 +261,12 @@ static void merge_token(const void *shared, int t) {
         lt_flash_result so_far = {lt_rows_at(args->part, t, column).data, &lse};
         lt_flash_result merged = {lt_rows_at(args->output, t, column).data, &lse};
         for (int i = 1; i < args->count; i++, so_far = merged) {
-            float next = lt_merge_part_lse(args, i)[at];
-            merge_row(merged, so_far,
-                      (lt_flash_result){lt_rows_at(lt_merge_part(args, i), t, column).data, &next},
-                      args->value_dim);
+            int64_t row = lt_merge_row(args, i, t);
+            float next = row < 0 ? -INFINITY : lt_merge_part_lse(args, i)[row * args->heads + head];
+            merge_row(
+                merged, so_far,
+                (lt_flash_result){lt_rows_at(lt_merge_part(args, i), LT_MAX(row, 0), column).data, &next},
+                args->value_dim);
         }
         if (args->lse)
             args->lse[at] = lse;

@@ -4,7 +4,7 @@
  *
  *     pack       each piece's tokens
  *     activate   silu(gate * x) . (up * x), by piece and block of rows
- *     round      those results, if `down` is to meet integers
+ *     round      those results, if `down` is to meet integers or bf16
  *     add down   by block of output columns, through the pieces in order
  *
  * So no two tasks add to the same output, and the order of the sum does not depend on the threads. */
@@ -23,7 +23,7 @@ typedef struct wave {
     char *workspaces;
     lt_situ situ;
     lt_exec all, left; /* the scratch for pieces, and what they have not taken */
-    bool may_round;
+    lt_input_bits bits;
     int count, row_block;
     piece pieces[MAX_PIECES];
 } wave;
@@ -42,8 +42,7 @@ static void pack(const void *shared, int task, int thread) {
     const piece *p = find_panel(shared, task, &first);
     lt_panels part = lt_panels_part(&p->input, first, PANEL_LANES);
     lt_pack(&part, p->mlp->gate.columns, p->inputs + first, NULL);
-    if (part.rounded)
-        lt_round_panels(&part, &p->mlp->gate);
+    lt_round_input(&part, &p->mlp->gate);
 }
 
 static void round_inner(const void *shared, int task, int thread) {
@@ -51,7 +50,7 @@ static void round_inner(const void *shared, int task, int thread) {
     int first;
     const piece *p = find_panel(shared, task, &first);
     lt_panels part = lt_panels_part(&p->inner, first, PANEL_LANES);
-    lt_round_panels(&part, &p->mlp->down);
+    lt_round_input(&part, &p->mlp->down);
 }
 
 static vec bounded(vec x, float bound) {
@@ -105,9 +104,11 @@ static void run_wave(wave *w) {
         return;
     lt_device *device = w->all.device;
     int64_t panels = 0, rows = 0, row_blocks = 0;
+    bool rounded = false;
     for (int i = 0; i < w->count; i++) {
         panels += lt_ceil_div(w->pieces[i].input.tokens, PANEL_LANES);
         rows += w->pieces[i].mlp->gate.rows;
+        rounded |= w->pieces[i].inner.rounding != LT_AS_FP32;
     }
     lt_cpu_run(device, (int)panels, pack, w);
 
@@ -115,7 +116,7 @@ static void run_wave(wave *w) {
     for (int i = 0; i < w->count; i++)
         row_blocks += lt_ceil_div(w->pieces[i].mlp->gate.rows, w->row_block);
     lt_cpu_run(device, (int)row_blocks, activate, w);
-    if (w->pieces[0].inner.rounded)
+    if (rounded)
         lt_cpu_run(device, (int)panels, round_inner, w);
 
     int hidden = w->pieces[0].mlp->down.rows;
@@ -142,8 +143,8 @@ static void add_mlp(wave *w, const lt_mlp *mlp, float limit, const lt_scaled_row
                      .limit = limit > 0 ? limit : INFINITY,
                      .inputs = inputs + first,
                      .outputs = outputs + first};
-        p->input = lt_take_input(&w->left, tokens, &mlp->gate, w->may_round);
-        p->inner = lt_take_input(&w->left, tokens, &mlp->down, w->may_round);
+        p->input = lt_take_input(&w->left, tokens, &mlp->gate, w->bits);
+        p->inner = lt_take_input(&w->left, tokens, &mlp->down, w->bits);
         if (wave_is_full(w))
             run_wave(w);
     }
@@ -172,7 +173,7 @@ static void sort_by_expert(const lt_feed_forward_args *args, lt_scaled_row *inpu
             continue;
         int place = ends[expert_of(args, pair)]++, t = pair / args->chosen;
         inputs[place] = (lt_scaled_row){lt_row(args->input, t), 1};
-        outputs[place] = (lt_scaled_row){lt_row(args->output, t), args->shares[pair]};
+        outputs[place] = (lt_scaled_row){lt_row(args->output, t), args->topk_weights[pair]};
     }
 }
 
@@ -191,12 +192,14 @@ void lt_cpu_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     /* The shared MLP's rows, then the experts'. */
     size_t list_bytes = (size_t)args->tokens * (size_t)(1 + args->chosen) * sizeof(lt_scaled_row);
     lt_scaled_row *inputs = lt_scratch_take(&exec, list_bytes), *outputs = lt_scratch_take(&exec, list_bytes);
-    wave w = {.workspaces = lt_take_workspaces(&exec), .situ = args->situ, .may_round = args->may_round};
+    wave w = {.workspaces = lt_take_workspaces(&exec),
+              .situ = args->situ,
+              .bits = args->may_round ? LT_8_BIT_INPUT : LT_EXACT_INPUT};
     w.all = w.left = exec;
     if (args->shared.gate.data) {
         lt_list_rows(args->input, args->tokens, inputs);
         lt_list_rows(args->output, args->tokens, outputs);
-        add_mlp(&w, &args->shared, 0, inputs, outputs, args->tokens);
+        add_mlp(&w, &args->shared, args->shared_limit, inputs, outputs, args->tokens);
     }
     add_experts(&w, args, inputs + args->tokens, outputs + args->tokens);
     run_wave(&w);

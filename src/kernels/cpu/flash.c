@@ -1,16 +1,17 @@
 #include "kernels/cpu/flash.h"
 
 #include "kernels/cpu/arrays.h"
+#include "kernels/cpu/pairs.h"
 #include "kernels/cpu/slots.h"
-#include "kernels/cpu/tile.h"
 
 #include <float.h>
 
 enum {
     /* Together these stay within a second-level cache of 512 KiB. */
     LANE_BYTES = 256 << 10, /* for a block's queries and outputs */
-    ROW_BYTES = 128 << 10,  /* for the rows that are widened at a time */
-    MAX_ROWS = 96,          /* whole tiles */
+    ROW_BYTES = 128 << 10,  /* for the rows that are dequantised at a time */
+    MAX_ROWS = 96,          /* whole tiles, and whole PAIR_GRAIN */
+    PAIRED_DIMS = 1280,     /* the most that key_dim + value_dim may be in bf16, which takes MAX_ROWS */
 };
 
 /* The keys that are taken at one time. */
@@ -24,9 +25,11 @@ typedef struct key_batch {
 typedef struct running {
     const lt_flash *flash;
     const lt_flash_block *block;
-    lt_panels queries, outputs; /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
-    lt_panels rows;             /* narrow: the keys and values in hand */
-    lt_panels scores;           /* of one panel: [PANEL_LANES][rows], which become the weights */
+    lt_panels queries, outputs;      /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
+    lt_panels rows;                  /* narrow: the keys and values in hand, in bf16 with pairs */
+    lt_operand values;               /* of the rows in hand */
+    float *paired_values, *wide_row; /* room that only pairs need */
+    lt_panels scores;                /* of one panel: [PANEL_LANES][rows], which become the weights */
     /* Each lane's largest score, its sum of exp(score - top), and the positions that it sees. */
     float tops[FLASH_MAX_LANES], sums[FLASH_MAX_LANES];
     int32_t firsts[FLASH_MAX_LANES], ends[FLASH_MAX_LANES];
@@ -52,13 +55,27 @@ lt_visible lt_flash_seen(const lt_flash *flash, const lt_flash_block *block, int
     return seen.end ? seen : (lt_visible){0, 0};
 }
 
+lt_rounding lt_flash_rounding(const lt_flash *flash, const lt_device *device) {
+    int counts = flash->key_dim | flash->value_dim | flash->value_column;
+    for (int i = 0; i < flash->run_count; i++)
+        counts |= flash->runs[i].count;
+    bool suits = counts % PAIR_GRAIN == 0 && flash->key_dim + flash->value_dim <= PAIRED_DIMS;
+    return suits ? lt_bf16_rounding(device) : LT_AS_FP32;
+}
+
 static void take_buffers(running *r, lt_exec *workspace) {
     const lt_flash *flash = r->flash;
     int lanes = r->block->lanes, width = 0;
     for (int i = 0; i < flash->run_count; i++)
         width += flash->runs[i].count;
     int rows = (int)(ROW_BYTES / sizeof(float) / lt_padded_columns(width)) / TILE_ROWS * TILE_ROWS;
-    r->rows = lt_take_panels(workspace, LT_MAX(TILE_ROWS, LT_MIN(rows, MAX_ROWS)), 1, width);
+    if (r->flash->rounding == LT_AS_FP32) {
+        r->rows = lt_take_panels(workspace, LT_MAX(TILE_ROWS, LT_MIN(rows, MAX_ROWS)), 1, width);
+    } else {
+        r->rows = lt_take_panels(workspace, MAX_ROWS, 1, width / 2);
+        r->paired_values = lt_take_panels(workspace, MAX_ROWS / 2, 1, flash->value_dim).data;
+        r->wide_row = lt_take_panels(workspace, 1, 1, width).data;
+    }
     r->scores = lt_take_panels(workspace, PANEL_LANES, PANEL_LANES, r->rows.tokens);
     r->queries = lt_take_panels(workspace, lanes, PANEL_LANES, flash->key_dim);
     r->outputs = lt_take_panels(workspace, lanes, PANEL_LANES, flash->value_dim);
@@ -84,6 +101,8 @@ static void begin_lanes(running *r) {
         }
     }
     lt_pack(&r->queries, flash->key_dim, queries, NULL);
+    if (NARROW_PRODUCTS && r->flash->rounding != LT_AS_FP32)
+        lt_pair_panels(&r->queries, flash->key_dim);
     for (int lane = 0; lane < block->lanes; lane += PANEL_LANES)
         r->seen[lane / PANEL_LANES] =
             lt_flash_seen(flash, block, lane, LT_MIN(PANEL_LANES, block->lanes - lane));
@@ -96,22 +115,24 @@ static int32_t slot_of(const running *r, int position) {
     return block->list ? block->list[position] : position + block->slot_offset;
 }
 
-static int first_element(const running *r, const lt_run *run) {
+static int first_element(const running *r, const lt_key_run *run) {
     return run->first + r->block->kv_head * run->head_stride;
 }
 
-/* Finds the keys from `position` on, and queues their rows for prefetching. */
+/* Finds the keys from `position` on, and queues their rows for prefetching. Outside lists a batch ends at a
+ * multiple of its size, so a lane's sums do not depend on where another lane's window starts. */
 static void find_keys(running *r, int position, key_batch *batch) {
     const lt_flash *flash = r->flash;
     batch->position = position;
     batch->count = 0;
     lt_prefetch_clear(&r->queue);
-    while (position < r->block->keys.end && batch->count < r->rows.tokens) {
+    int most = r->rows.tokens - (r->block->list ? 0 : position % r->rows.tokens);
+    while (position < r->block->keys.end && batch->count < most) {
         int32_t slot = slot_of(r, position++);
         if (slot < 0)
             continue;
         batch->slots[batch->count++] = slot;
-        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; run++)
+        for (const lt_key_run *run = flash->runs; run < flash->runs + flash->run_count; run++)
             lt_prefetch_slot(&r->queue, &run->rows, slot, first_element(r, run), run->count);
     }
     batch->next_position = position;
@@ -121,9 +142,36 @@ static void load_rows(running *r, const key_batch *batch) {
     const lt_flash *flash = r->flash;
     for (int row = 0; row < batch->count; row++) {
         float *to = lt_panel_element(&r->rows, row, 0);
-        for (const lt_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
+        for (const lt_key_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count)
             lt_read_slot(to, &run->rows, batch->slots[row], first_element(r, run), run->count);
     }
+    r->values = (lt_operand){r->rows.data + flash->value_column, r->rows.pitch, true, flash->value_dim};
+}
+
+SPECIALIZED void load_run_as_bf16(running *r, float *to, const lt_key_run *run, int slot) {
+    const lt_paged_rows *rows = &run->rows;
+    if (rows->format == LT_ROWS_PLAIN) {
+        lt_weight row = {lt_row_of_slot(rows, slot), rows->dtype};
+        lt_weight_as_bf16(to, &row, 0, first_element(r, run), run->count);
+    } else {
+        lt_read_slot(r->wide_row, rows, slot, first_element(r, run), run->count);
+        lt_round_to_bf16(to, r->wide_row, run->count);
+    }
+}
+
+SPECIALIZED void load_rows_as_bf16(running *r, const key_batch *batch) {
+    const lt_flash *flash = r->flash;
+    for (int row = 0; row < batch->count; row++) {
+        float *to = lt_panel_element(&r->rows, row, 0);
+        for (const lt_key_run *run = flash->runs; run < flash->runs + flash->run_count;
+             to += run++->count / 2)
+            load_run_as_bf16(r, to, run, batch->slots[row]);
+    }
+    int padded = (int)lt_round_up(batch->count, PAIR_GRAIN);
+    memset(lt_panel_element(&r->rows, batch->count, 0), 0,
+           (size_t)((padded - batch->count) * r->rows.pitch) * sizeof(float));
+    r->values = lt_pair_rows(r->paired_values, r->rows.data + flash->value_column / 2, r->rows.pitch, padded,
+                             flash->value_dim, r->flash->rounding);
 }
 
 /* How many of the `count` rows from `position` the panel of `lane` needs. */
@@ -193,7 +241,9 @@ static void weigh_scores(running *r, int lane, int count) {
 static void attend_panel(running *r, int lane, int position, int count) {
     const lt_flash *flash = r->flash;
     int lanes = LT_MIN(PANEL_LANES, r->block->lanes - lane);
-    lt_operand keys = {r->rows.data, r->rows.pitch, false, count, flash->key_dim};
+    bool pairs = r->flash->rounding != LT_AS_FP32;
+    lt_operand keys = {r->rows.data, r->rows.pitch,           false,
+                       count,        flash->key_dim >> pairs, r->flash->rounding};
     lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes, r->scores.data, false, &r->queue);
     for (int part = lane; part < lane + lanes; part += LANES) {
         if (flash->options.soft_cap != 0)
@@ -203,8 +253,16 @@ static void attend_panel(running *r, int lane, int position, int count) {
         hide_unseen(r, part, position, count);
         weigh_scores(r, part, count);
     }
-    lt_operand values = {r->rows.data + flash->value_column, r->rows.pitch, true, flash->value_dim, count};
-    lt_multiply_panel(&values, r->scores.data, lanes, lt_panel_element(&r->outputs, lane, 0), true,
+    r->values.depth = count;
+    if (NARROW_PRODUCTS && pairs) {
+        int padded = (int)lt_round_up(count, r->flash->rounding == LT_AS_TILES ? PAIR_GRAIN : 2);
+        memset(lt_panel_element(&r->scores, 0, count), 0,
+               (size_t)(padded - count) * sizeof(float[PANEL_LANES]));
+        lt_panels weights = lt_panels_part(&r->scores, 0, lanes);
+        lt_pair_panels(&weights, padded);
+        r->values.depth = padded / 2;
+    }
+    lt_multiply_panel(&r->values, r->scores.data, lanes, lt_panel_element(&r->outputs, lane, 0), true,
                       &r->queue);
 }
 
@@ -228,15 +286,22 @@ void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const l
     r->block = block;
     take_buffers(r, &workspace);
     begin_lanes(r);
+    if (NARROW_PRODUCTS && r->flash->rounding == LT_AS_TILES)
+        lt_amx_begin();
     key_batch batch, next;
     for (find_keys(r, block->keys.first, &batch); batch.count; batch = next) {
         find_keys(r, batch.next_position, &next);
-        load_rows(r, &batch);
+        if (NARROW_PRODUCTS && r->flash->rounding != LT_AS_FP32)
+            load_rows_as_bf16(r, &batch);
+        else
+            load_rows(r, &batch);
         for (int lane = 0; lane < block->lanes; lane += PANEL_LANES) {
             int needed = rows_needed(r, lane, batch.position, batch.count);
             if (needed > 0)
                 attend_panel(r, lane, batch.position, needed);
         }
     }
+    if (NARROW_PRODUCTS && r->flash->rounding == LT_AS_TILES)
+        lt_amx_end();
     finish_lanes(r, results);
 }

@@ -1,8 +1,8 @@
 /* Attention with a running softmax, for paged, listed and expanded keys alike.
  *
- * Every (query, head) that shares a KV head is a *lane* of a wide panel, so a cached row is read and widened
- * once for all of them. Both products are then the register tile of tile.h, with keys and values broadcast,
- * and the softmax runs down the lanes with no sum across a vector. */
+ * Every (query, head) that shares a KV head is a *lane* of a wide panel, so a cached row is read and
+ * dequantised once for all of them. Both products are then the register tile of tile.h, with keys and values
+ * broadcast, and the softmax runs down the lanes with no sum across a vector. */
 #ifndef LT_KERNELS_CPU_FLASH_H
 #define LT_KERNELS_CPU_FLASH_H
 
@@ -12,17 +12,18 @@
 enum { FLASH_MAX_DIMS = 5120, FLASH_MAX_LANES = 192 };
 
 /* Elements of each stored row: `count` of them from first + head_stride * the KV head. */
-typedef struct lt_run {
+typedef struct lt_key_run {
     lt_paged_rows rows;
     int first, head_stride, count;
-} lt_run;
+} lt_key_run;
 
 typedef struct lt_flash {
     int heads, group; /* `group` consecutive heads share a KV head */
     int key_dim, value_dim;
     float scale;
+    lt_rounding rounding; /* of both products: LT_AS_FP32, or what lt_flash_rounding gives */
     /* The runs, end to end, start with the key and have the value at `value_column`. */
-    lt_run runs[3];
+    lt_key_run runs[3];
     int run_count, value_column;
     const lt_visible *visible; /* NULL when every lane sees all of its block's keys */
     lt_attention_options options;
@@ -59,6 +60,9 @@ static inline lt_visible lt_flash_keys_of_token(const lt_flash *flash, lt_visibl
     lt_visible seen = lt_rows_seen(&flash->options, flash->visible, t);
     return (lt_visible){LT_MAX(seen.first, keys.first), LT_MIN(seen.end, keys.end)};
 }
+
+/* The fastest for these dimensions, where queries, keys, values and their weights may become bf16. */
+lt_rounding lt_flash_rounding(const lt_flash *flash, const lt_device *device) PER_VARIANT(lt_flash_rounding);
 
 /* The most lanes, in whole panels, whose queries and outputs stay in cache. */
 int lt_flash_lanes(const lt_flash *flash) PER_VARIANT(lt_flash_lanes);

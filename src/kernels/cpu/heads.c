@@ -4,8 +4,9 @@
 #include "kernels/cpu/slots.h"
 
 enum {
-    HEAD_TOKEN_BLOCK = 96,    /* in a task of the absorbed projections */
-    ABSORB_NARROW_TOKENS = 2, /* a transposed weight is widened in either layout, so wide panels win early */
+    HEAD_TOKEN_BLOCK = 96, /* in a task of the absorbed projections */
+    ABSORB_NARROW_TOKENS =
+        2, /* a transposed weight is dequantised in either layout, so wide panels win early */
 };
 
 /* `x` is the rotated part of one head of token t. */
@@ -152,7 +153,8 @@ void lt_cpu_absorb(lt_exec exec, const lt_absorb_args *args) {
                     .input_dim = head_dim,
                     .output_dim = args->up.weight.columns + head_dim - args->up.nope_dim,
                     .tokens = args->tokens,
-                    .lanes = args->tokens > ABSORB_NARROW_TOKENS ? PANEL_LANES : 1};
+                    .lanes = args->tokens > ABSORB_NARROW_TOKENS || exec.device->batch_invariant ? PANEL_LANES
+                                                                                                 : 1};
     run_head_tasks(exec, job, absorb_head);
 }
 
@@ -176,6 +178,6 @@ void lt_cpu_expand_values(lt_exec exec, const lt_expand_values_args *args) {
                     .input_dim = args->up.weight.columns,
                     .output_dim = args->up.value_dim,
                     .tokens = args->tokens,
-                    .lanes = lt_lanes_for(args->tokens)};
+                    .lanes = lt_lanes_for(exec.device, args->tokens)};
     run_head_tasks(exec, job, expand_head);
 }

@@ -17,7 +17,7 @@ typedef struct score_job {
 } score_job;
 
 /* Consecutive tokens of one sequence. */
-typedef struct scorer {
+typedef struct scoring {
     const lt_index_scores_args *args;
     const int32_t *page_table;
     int first_token, tokens;
@@ -26,9 +26,9 @@ typedef struct scorer {
     lt_panels dots;       /* [keys][heads] */
     uint8_t *rounded;     /* one head's query */
     lt_prefetch_queue queue;
-} scorer;
+} scoring;
 
-static void load_queries(scorer *s) {
+static void load_queries(scoring *s) {
     const lt_index_scores_args *args = s->args;
     int dim = args->keys.width;
     for (int row = 0; row < s->tokens * args->heads; row++) {
@@ -36,10 +36,10 @@ static void load_queries(scorer *s) {
             lt_rows_at(args->queries, s->first_token + row / args->heads, (int64_t)(row % args->heads) * dim)
                 .data;
         float *to = lt_panel_element(&s->queries, row, 0);
-        if (args->keys.format == LT_ROWS_FP8_KEYS) {
+        if (args->keys.format == LT_ROWS_FP8_SCALED) {
             float scale = lt_key_scale(lt_largest_magnitude(query, dim));
             lt_narrow_e4m3(s->rounded, query, dim, scale);
-            lt_widen_e4m3(to, s->rounded, dim, scale);
+            lt_dequantize_e4m3(to, s->rounded, dim, scale);
         } else {
             memcpy(to, query, (size_t)dim * sizeof *to);
         }
@@ -47,7 +47,7 @@ static void load_queries(scorer *s) {
 }
 
 /* Packs a panel of keys from `position`, and queues the next. */
-static void load_keys(scorer *s, int position, int end) {
+static void load_keys(scoring *s, int position, int end) {
     const lt_paged_rows *cache = &s->args->keys;
     lt_scaled_row rows[PANEL_LANES];
     s->keys.tokens = LT_MIN(PANEL_LANES, end - position);
@@ -62,7 +62,7 @@ static void load_keys(scorer *s, int position, int end) {
     lt_pack(&s->keys, cache->width, rows, NULL);
 }
 
-static void score_panel(scorer *s, int t, int position) {
+static void score_panel(scoring *s, int t, int position) {
     const lt_index_scores_args *args = s->args;
     lt_operand heads = {lt_panel_element(&s->queries, (t - s->first_token) * args->heads, 0),
                         s->queries.pitch, false, args->heads, args->keys.width};
@@ -79,7 +79,7 @@ static void score_panel(scorer *s, int t, int position) {
     }
 }
 
-static void score_share(scorer *s, int share, int shares) {
+static void score_share(scoring *s, int share, int shares) {
     const lt_visible *visible = s->args->batch.visible;
     int last_token = s->first_token + s->tokens - 1,
         keys = visible[last_token].end - visible[s->first_token].first;
@@ -97,9 +97,9 @@ static void score_share(scorer *s, int share, int shares) {
     }
 }
 
-static scorer *take_scorer(const score_job *job, lt_exec workspace) {
+static scoring *take_scoring(const score_job *job, lt_exec workspace) {
     int heads = job->args->heads, dim = job->args->keys.width;
-    scorer *s = lt_scratch_take(&workspace, sizeof *s);
+    scoring *s = lt_scratch_take(&workspace, sizeof *s);
     s->args = job->args;
     s->queries = lt_take_panels(&workspace, job->token_block * heads + TILE_ROWS, 1, dim);
     s->rows = lt_take_panels(&workspace, PANEL_LANES, 1, dim);
@@ -114,9 +114,9 @@ static void score_task(const void *shared, int task, int thread) {
     const lt_attention_batch *batch = &job->args->batch;
     int first = job->args->first_token + task / job->shares * job->token_block;
     int end = LT_MIN(first + job->token_block, job->args->first_token + job->args->tokens);
-    scorer *s = take_scorer(job, lt_workspace(job->workspaces, thread));
+    scoring *s = take_scoring(job, lt_workspace(job->workspaces, thread));
     for (int sequence = 0; sequence < batch->sequences; sequence++) {
-        s->page_table = batch->page_tables + (int64_t)batch->seats[sequence] * batch->table_stride;
+        s->page_table = batch->page_tables + (int64_t)batch->batch_slots[sequence] * batch->table_stride;
         s->first_token = LT_MAX(first, batch->query_starts[sequence]);
         s->tokens = LT_MIN(end, batch->query_starts[sequence + 1]) - s->first_token;
         if (s->tokens > 0)

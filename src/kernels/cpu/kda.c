@@ -43,7 +43,7 @@ static int64_t first_channel(const head *h, int part) {
     return ((int64_t)part * h->args->heads + h->index) * h->dim;
 }
 
-/* Also fetches the rows in order, which memory serves faster than it would the strips. */
+/* Finds a state's rows and fetches them in order, which memory serves faster than it would the strips. */
 static void find_state(const head *h, int slot, float **rows) {
     for (int key = 0; key < h->dim; key++) {
         rows[key] =

@@ -1,4 +1,5 @@
-/* The sizes that the CPU kernels keep to on every instruction set, and that kernels/scratch.c plans with. */
+/* The sizes that the CPU kernels keep to on every instruction set, and that kernels/cpu_backend.c plans with.
+ */
 #ifndef LT_KERNELS_CPU_LIMITS_H
 #define LT_KERNELS_CPU_LIMITS_H
 

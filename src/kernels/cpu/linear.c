@@ -20,8 +20,7 @@ static void pack_input(const void *shared, int task, int thread) {
     for (int t = 0; args->norm.weight && t < part.tokens; t++)
         rows[t].scale = lt_inverse_rms(rows[t].data, columns, args->norm.epsilon);
     lt_pack(&part, columns, rows, args->norm.weight);
-    if (part.rounded)
-        lt_round_panels(&part, &args->projections[0].weight);
+    lt_round_input(&part, &args->projections[0].weight);
 }
 
 static int row_blocks(const linear_job *job, const lt_projection *projection) {
@@ -50,11 +49,19 @@ static void project(const void *shared, int task, int thread) {
         lt_add_scaled(outputs[t].data + first_row, projection->bias + first_row, weight.rows, 1);
 }
 
+/* A rounding suits one type of weight. */
+static lt_input_bits input_bits(const lt_linear_args *args) {
+    for (int p = 1; p < args->count; p++)
+        if (args->projections[p].weight.dtype != args->projections[0].weight.dtype)
+            return LT_EXACT_INPUT;
+    return args->may_round ? LT_16_BIT_INPUT : LT_EXACT_INPUT;
+}
+
 void lt_cpu_linear(lt_exec exec, const lt_linear_args *args) {
     if (!args->tokens || !args->count)
         return;
     linear_job job = {.args = args, .workspaces = lt_take_workspaces(&exec)};
-    job.input = lt_take_input(&exec, args->tokens, &args->projections[0].weight, args->may_round);
+    job.input = lt_take_input(&exec, args->tokens, &args->projections[0].weight, input_bits(args));
     lt_cpu_run(exec.device, (int)lt_ceil_div(args->tokens, PANEL_LANES), pack_input, &job);
 
     job.token_block = lt_token_block(args->tokens, LT_CPU_TOKEN_BLOCK);

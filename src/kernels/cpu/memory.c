@@ -37,11 +37,12 @@ static void random_batch(const fill_job *job, size_t first, float *values) {
 
 /* lt_random_code, with one hash for each eight. */
 static void random_codes(const fill_job *job, size_t first, size_t end) {
-    typedef int8_t octet __attribute__((vector_size(8)));
+    typedef int8_t vec8 __attribute__((vector_size(8)));
     char *data = job->data;
-    for (uint64_t seed = job->seed + first / sizeof(octet); first < end; first += sizeof(octet)) {
-        octet codes = (octet)lt_mix64(seed++);
+    for (uint64_t seed = job->seed + first / sizeof(vec8); first < end; first += sizeof(vec8)) {
+        vec8 codes = (vec8)lt_mix64(seed++);
         codes -= codes == -128;
+        codes &= (vec8)lt_random_code_mask(job->dtype);
         memcpy(data + first, &codes, sizeof codes);
     }
 }
@@ -50,7 +51,7 @@ static void fill_part(const void *shared, int task, int thread) {
     (void)thread;
     const fill_job *job = shared;
     size_t first = (size_t)task * FILL_PER_TASK, end = LT_MIN(first + FILL_PER_TASK, job->count);
-    if (job->dtype == LT_INT8) {
+    if (lt_dtype_is_grouped(job->dtype)) {
         random_codes(job, first, end);
         return;
     }
@@ -82,12 +83,12 @@ static void quantize_block(const void *shared, int block, int thread) {
     int bottom = LT_MIN(top + LT_BLOCK, job->from.rows), width = LT_MIN(LT_BLOCK, job->from.columns - left);
     float values[LT_BLOCK], largest = 0;
     for (int row = top; row < bottom; row++) {
-        lt_widen_weight(values, &job->from, row, left, width);
+        lt_dequantize_weight(values, &job->from, row, left, width);
         largest = fmaxf(largest, lt_largest_magnitude(values, width));
     }
     float scale = job->scales[block] = lt_block_scale(largest);
     for (int row = top; row < bottom; row++) {
-        lt_widen_weight(values, &job->from, row, left, width);
+        lt_dequantize_weight(values, &job->from, row, left, width);
         lt_narrow_e4m3(job->data + (int64_t)row * job->from.columns + left, values, width, scale);
     }
 }

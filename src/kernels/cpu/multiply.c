@@ -10,12 +10,54 @@ enum {
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
     DEPTH_BLOCK = 512,
+    /* AMX takes two of its tiles of rows at a time, and has no dot products: more than a few tokens go wide.
+     */
+    AMX_BLOCK_ROWS = 2 * AMX_ROWS,
+    AMX_NARROW_TOKENS = 8,
     /* Rows at a time of a transposed weight. */
     TRANSPOSED_WIDE_DEPTH = 32,
     TRANSPOSED_NARROW_DEPTH = 4,
 };
 
 _Static_assert((int)DEPTH_BLOCK <= TILE_PITCH, "a widened row must fit its pitch");
+
+/* Integer products cannot take FP8 codes, nor in wide panels NVFP4's short groups. */
+static bool meets_integers(const lt_weight *weight, bool wide) {
+    return lt_dtype_is_grouped(weight->dtype) && weight->dtype != LT_E4M3_CODE &&
+           !(wide && lt_is_nvfp4(*weight));
+}
+
+/* Narrow panels take bf16 only to meet weights that are stored so, and only where arithmetic counts. */
+static lt_panels choose_input(const lt_device *device, int tokens, const lt_weight *weight,
+                              lt_input_bits bits) {
+    lt_panels plain = {.lanes = lt_lanes_for(device, tokens)};
+    if (bits == LT_EXACT_INPUT || weight->dtype == LT_F32)
+        return plain;
+    lt_rounding bf16 = lt_bf16_rounding(device);
+    bool wide = tokens > ROUNDED_NARROW_TOKENS && !device->batch_invariant;
+    if (bf16 == LT_AS_TILES && tokens > AMX_NARROW_TOKENS)
+        return (lt_panels){.lanes = PANEL_LANES, .rounding = bf16};
+    bool bytes = NARROW_PRODUCTS && wide && bits == LT_8_BIT_INPUT && device->multiplies_bytes;
+    if (meets_integers(weight, wide))
+        return (lt_panels){.lanes = wide ? PANEL_LANES : 1, .rounding = bytes ? LT_AS_INT8 : LT_AS_INT16};
+    if (bf16 == LT_AS_PAIRS && weight->dtype == LT_BF16 && tokens > 1)
+        return (lt_panels){.lanes = plain.lanes, .rounding = bf16};
+    return bf16 == LT_AS_PAIRS && wide ? (lt_panels){.lanes = PANEL_LANES, .rounding = bf16} : plain;
+}
+
+lt_panels lt_take_input(lt_exec *exec, int tokens, const lt_weight *weight, lt_input_bits bits) {
+    lt_panels chosen = choose_input(exec->device, tokens, weight, bits);
+    lt_panels input = lt_take_panels(exec, tokens, chosen.lanes, weight->columns);
+    input.rounding = weight->columns % PAIR_GRAIN ? LT_AS_FP32 : chosen.rounding;
+    return input;
+}
+
+void lt_round_input(const lt_panels *panels, const lt_weight *weight) {
+    if (NARROW_PRODUCTS && lt_has_pairs(panels->rounding))
+        lt_pair_panels(panels, weight->columns);
+    else if (panels->rounding != LT_AS_FP32)
+        lt_round_panels(panels, weight);
+}
 
 typedef struct strip {
     int indices[STRIP_ROWS];
@@ -27,25 +69,27 @@ typedef struct strip {
 
 typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
 
-SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, const lt_panels *input,
-                          int tokens, int64_t column, const vec *scales) {
+SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, bool pairs,
+                          const lt_panels *input, int tokens, int64_t column, const vec *scales) {
     vec x[DOT_TOKENS];
     UNROLLED
     for (int t = 0; t < tokens; t++)
-        x[t] = vec_load(input->data + t * input->pitch + column);
+        x[t] = vec_load(input->data + t * input->pitch + (pairs ? column / 2 : column));
     UNROLLED
     for (int row = 0; row < STRIP_ROWS; row++) {
-        vec w = vec_load_as(weights->rows[row], dtype, column);
+        vec w = pairs ? vec_load(weights->rows[row] + 2 * column)
+                      : vec_load_as(weights->rows[row], dtype, column);
         if (dtype == LT_E4M3)
             w *= scales[row];
         UNROLLED
         for (int t = 0; t < tokens; t++)
-            totals[row][t] = vec_pin(vec_fma(w, x[t], totals[row][t]));
+            totals[row][t] = lt_add_product(totals[row][t], w, x[t], pairs);
     }
 }
 
 /* One pass over a strip, for the first `tokens` of the panels. */
-SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int tokens, lt_panels sums) {
+SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, bool pairs, lt_panels input, int tokens,
+                          lt_panels sums) {
     dot_totals totals = {0};
     int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
     for (; column + line <= weights->columns; column += line, weights->ahead.bytes += weights->ahead.step) {
@@ -57,8 +101,8 @@ SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, lt_panels input, int t
                 vec_splat(dtype == LT_E4M3 ? weights->scales[row][column / LT_BLOCK] * E4M3_SHRINK : 1);
         }
 #pragma GCC unroll 1
-        for (int64_t i = column; i < column + line; i += LANES)
-            dot_step(totals, weights, dtype, &input, tokens, i, scales);
+        for (int64_t i = column; i < column + line; i += pairs ? 2 * LANES : LANES)
+            dot_step(totals, weights, dtype, pairs, &input, tokens, i, scales);
     }
     UNROLLED
     for (int t = 0; t < tokens; t++) {
@@ -80,7 +124,7 @@ SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype
     }
 }
 
-SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_panels *input,
+SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, bool pairs, const lt_panels *input,
                                  const lt_panels *sums) {
     int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
     strip weights = {.columns = part.whole->columns};
@@ -91,64 +135,99 @@ SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, const lt_p
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)
-                dot_tile(&weights, dtype, x, 1, to);
+                dot_tile(&weights, dtype, pairs, x, 1, to);
             else if (x.tokens == 2)
-                dot_tile(&weights, dtype, x, 2, to);
+                dot_tile(&weights, dtype, pairs, x, 2, to);
             else if (DOT_TOKENS > 3 && x.tokens == 3)
-                dot_tile(&weights, dtype, x, 3, to);
+                dot_tile(&weights, dtype, pairs, x, 3, to);
             else
-                dot_tile(&weights, dtype, x, DOT_TOKENS, to);
+                dot_tile(&weights, dtype, pairs, x, DOT_TOKENS, to);
         }
     }
+}
+
+/* Adds the columns from `first` on, which are dequantised a row at a time. */
+static void add_dequantized(lt_weight_part part, int first, const lt_panels *input, const lt_panels *sums) {
+    alignas(CACHE_LINE) float dequantized[DEPTH_BLOCK];
+    for (int row = 0; row < part.rows; row++)
+        for (int column = first; column < part.whole->columns; column += DEPTH_BLOCK) {
+            int count = LT_MIN(DEPTH_BLOCK, part.whole->columns - column);
+            lt_dequantize_weight(dequantized, part.whole, part.first + row, column, count);
+            for (int t = 0; t < input->tokens; t++) {
+                float *sum = lt_panel_element(sums, t, row);
+                *sum = (column ? *sum : 0) + lt_dot(dequantized, lt_panel_element(input, t, column), count);
+            }
+        }
 }
 
 static void multiply_narrow(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     lt_dtype dtype = part.whole->dtype;
-    if (dtype == LT_BF16)
-        dot_whole_lines(part, LT_BF16, input, sums);
+    if (NARROW_PRODUCTS && input->rounding == LT_AS_PAIRS)
+        dot_whole_lines(part, LT_BF16, true, input, sums);
+    else if (dtype == LT_BF16)
+        dot_whole_lines(part, LT_BF16, false, input, sums);
     else if (dtype == LT_F16)
-        dot_whole_lines(part, LT_F16, input, sums);
+        dot_whole_lines(part, LT_F16, false, input, sums);
     else if (dtype == LT_E4M3)
-        dot_whole_lines(part, LT_E4M3, input, sums);
+        dot_whole_lines(part, LT_E4M3, false, input, sums);
     else
-        dot_whole_lines(part, LT_F32, input, sums);
-
-    int rest = part.whole->columns % (int)(CACHE_LINE / lt_dtype_bytes(dtype)),
-        first = part.whole->columns - rest;
-    for (int row = 0; rest && row < part.rows; row++) {
-        float widened[CACHE_LINE];
-        lt_widen_weight(widened, part.whole, part.first + row, first, rest);
-        for (int t = 0; t < input->tokens; t++)
-            *lt_panel_element(sums, t, row) += lt_dot(widened, lt_panel_element(input, t, first), rest);
-    }
+        dot_whole_lines(part, LT_F32, false, input, sums);
+    int columns = part.whole->columns;
+    add_dequantized(part, columns - columns % (int)(CACHE_LINE / lt_dtype_bytes(dtype)), input, sums);
 }
 
-/* Each tile of weights is widened once, and then meets every panel. */
+static void load_tile_row(float *to, const lt_weight *weight, int row, int column, int count, bool pairs) {
+    if (NARROW_PRODUCTS && pairs)
+        lt_weight_as_bf16(to, weight, row, column, count);
+    else
+        lt_dequantize_weight(to, weight, row, column, count);
+}
+
+/* Each tile of weights is dequantised once, and then meets every panel. */
 static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
-    alignas(CACHE_LINE) float widened[TILE_ROWS][TILE_PITCH];
+    alignas(CACHE_LINE) float dequantized[NARROW_PRODUCTS ? AMX_BLOCK_ROWS : TILE_ROWS][TILE_PITCH];
     lt_prefetch_queue queue;
-    for (int column = 0; column < part.whole->columns; column += DEPTH_BLOCK) {
-        lt_operand tile = {widened[0], TILE_PITCH, false, TILE_ROWS,
-                           LT_MIN(DEPTH_BLOCK, part.whole->columns - column)};
-        for (int first = 0; first < part.rows; first += TILE_ROWS) {
-            for (int row = 0; row < TILE_ROWS; row++)
-                lt_widen_weight(widened[row], part.whole, part.first + LT_MIN(first + row, part.rows - 1),
-                                column, tile.depth);
-            lt_prefetch_next_tile(&queue, part, first, column, DEPTH_BLOCK);
+    bool amx = NARROW_PRODUCTS && input->rounding == LT_AS_TILES, pairs = lt_has_pairs(input->rounding);
+    int rows = amx ? AMX_BLOCK_ROWS : TILE_ROWS, depth = pairs && !amx ? 2 * DEPTH_BLOCK : DEPTH_BLOCK;
+    if (NARROW_PRODUCTS && amx)
+        lt_amx_begin();
+    for (int column = 0; column < part.whole->columns; column += depth) {
+        int count = LT_MIN(depth, part.whole->columns - column);
+        for (int first = 0; first < part.rows; first += rows) {
+            lt_operand tile = {dequantized[0], TILE_PITCH,     false, LT_MIN(rows, part.rows - first),
+                               count >> pairs, input->rounding};
+            for (int row = 0; row < lt_round_up(tile.rows, amx ? AMX_ROWS : TILE_ROWS); row++)
+                load_tile_row(dequantized[row], part.whole, part.first + LT_MIN(first + row, part.rows - 1),
+                              column, count, pairs);
+            lt_prefetch_next_tile(&queue, part, first, column, rows, depth);
             for (int t = 0; t < input->tokens; t += PANEL_LANES)
-                lt_multiply_panel(&tile, lt_panel_element(input, t, column), input->tokens - t,
+                lt_multiply_panel(&tile, lt_panel_element(input, t, column >> pairs), input->tokens - t,
                                   lt_panel_element(sums, t, first), column > 0, &queue);
         }
     }
+    if (NARROW_PRODUCTS && amx)
+        lt_amx_end();
 }
 
-void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums) {
-    if (input->rounded)
+static void multiply_block(lt_weight_part weight, const lt_panels *input, const lt_panels *sums) {
+    if (input->rounding == LT_AS_INT16 || input->rounding == LT_AS_INT8)
         lt_multiply_rounded(weight, input, sums);
     else if (input->lanes > 1)
         multiply_wide(weight, input, sums);
+    else if (lt_dtype_is_grouped(weight.whole->dtype))
+        add_dequantized(weight, 0, input, sums);
     else
         multiply_narrow(weight, input, sums);
+}
+
+void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums) {
+    int block = input->lanes > 1                 ? input->tokens
+                : input->rounding == LT_AS_INT16 ? ROUNDED_NARROW_TOKENS
+                                                 : NARROW_TOKENS;
+    for (int t = 0; t < input->tokens; t += block) {
+        lt_panels some = lt_panels_part(input, t, block), their_sums = lt_panels_part(sums, t, block);
+        multiply_block(weight, &some, &their_sums);
+    }
 }
 
 /* lt_multiply_panel for a transposed matrix and one token. */
@@ -168,14 +247,14 @@ static void combine_rows(const lt_operand *matrix, const float *x, float *sums, 
 void lt_multiply_transposed(lt_weight_part weight, int first_column, int columns, const lt_panels *input,
                             const lt_panels *sums, lt_exec workspace) {
     int depth = input->lanes > 1 ? TRANSPOSED_WIDE_DEPTH : TRANSPOSED_NARROW_DEPTH;
-    lt_panels widened = lt_take_panels(&workspace, depth, 1, columns);
+    lt_panels dequantized = lt_take_panels(&workspace, depth, 1, columns);
     lt_prefetch_queue queue;
     for (int first = 0; first < weight.rows; first += depth) {
-        lt_operand transpose = {widened.data, widened.pitch, true, columns,
+        lt_operand transpose = {dequantized.data, dequantized.pitch, true, columns,
                                 LT_MIN(depth, weight.rows - first)};
         for (int k = 0; k < transpose.depth; k++)
-            lt_widen_weight(lt_panel_element(&widened, k, 0), weight.whole, weight.first + first + k,
-                            first_column, columns);
+            lt_dequantize_weight(lt_panel_element(&dequantized, k, 0), weight.whole, weight.first + first + k,
+                                 first_column, columns);
         lt_prefetch_block(&queue, weight, first + depth, depth, first_column, columns);
         for (int t = 0; t < input->tokens; t += input->lanes) {
             const float *x = lt_panel_element(input, t, first);

@@ -3,6 +3,7 @@
 #ifndef LT_KERNELS_CPU_MULTIPLY_H
 #define LT_KERNELS_CPU_MULTIPLY_H
 
+#include "kernels/cpu/pairs.h"
 #include "kernels/cpu/rounded.h"
 
 /* Tasks take a multiple of ROW_GRAIN rows of a weight, which is whole tiles and whole vectors. */
@@ -14,20 +15,20 @@ static inline int lt_rows_per_task(const lt_device *device, int64_t rows) {
     return (int)LT_MAX(ROW_GRAIN, LT_MIN(even, ROW_BLOCK));
 }
 
-/* Room for the input of a product with this weight, in the faster layout. Grouped weights meet fp32 only in
- * wide panels: that is for exactness, and speed comes second. */
-static inline lt_panels lt_take_input(lt_exec *exec, int tokens, const lt_weight *weight, bool may_round) {
-    bool grouped = lt_dtype_is_grouped(weight->dtype);
-    int lanes = !grouped                                       ? lt_lanes_for(tokens)
-                : may_round && tokens <= ROUNDED_NARROW_TOKENS ? 1
-                                                               : PANEL_LANES;
-    lt_panels input = lt_take_panels(exec, tokens, lanes, weight->columns);
-    input.rounded = grouped && may_round;
-    return input;
-}
+/* The fewest bits that the input of a product may be rounded to. Eight cost the perplexity too much in all
+ * but the MLPs, which hold most of the arithmetic. */
+typedef enum lt_input_bits { LT_EXACT_INPUT, LT_16_BIT_INPUT, LT_8_BIT_INPUT } lt_input_bits;
 
-/* sums[t][row] = the sum of weight[row][column] * input[t][column]. A narrow `input` needs no padding. One
- * that is marked as rounded has been through lt_round_panels. */
+/* Room for the input of a product with this weight, in the fastest layout and rounding. The layout does not
+ * depend on the weight's shape. */
+lt_panels lt_take_input(lt_exec *exec, int tokens, const lt_weight *weight, lt_input_bits bits)
+    PER_VARIANT(lt_take_input);
+
+/* Gives packed panels from lt_take_input their rounding. A token with a NaN or an infinity gives no finite
+ * sum. */
+void lt_round_input(const lt_panels *panels, const lt_weight *weight) PER_VARIANT(lt_round_input);
+
+/* sums[t][row] = the sum of weight[row][column] * input[t][column]. A narrow `input` needs no padding. */
 void lt_multiply(lt_weight_part weight, const lt_panels *input, const lt_panels *sums)
     PER_VARIANT(lt_multiply);
 

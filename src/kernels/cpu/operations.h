@@ -31,6 +31,7 @@ void lt_for_each_token(lt_exec exec, int tokens, void (*run)(const void *args, i
 
 void lt_cpu_embed(lt_exec exec, const lt_embed_args *args) PER_VARIANT(lt_cpu_embed);
 void lt_cpu_rms_norm(lt_exec exec, const lt_rms_norm_args *args) PER_VARIANT(lt_cpu_rms_norm);
+void lt_cpu_add_norm(lt_exec exec, const lt_add_norm_args *args) PER_VARIANT(lt_cpu_add_norm);
 void lt_cpu_linear(lt_exec exec, const lt_linear_args *args) PER_VARIANT(lt_cpu_linear);
 void lt_cpu_transform(lt_exec exec, const lt_transform_args *args) PER_VARIANT(lt_cpu_transform);
 void lt_cpu_cache_update(lt_exec exec, const lt_cache_update_args *args) PER_VARIANT(lt_cpu_cache_update);
@@ -43,8 +44,14 @@ void lt_cpu_sample(lt_exec exec, const lt_sample_args *args) PER_VARIANT(lt_cpu_
 void lt_cpu_index_scores(lt_exec exec, const lt_index_scores_args *args) PER_VARIANT(lt_cpu_index_scores);
 void lt_cpu_top_k(lt_exec exec, const lt_top_k_args *args) PER_VARIANT(lt_cpu_top_k);
 void lt_cpu_gate_heads(lt_exec exec, const lt_gate_heads_args *args) PER_VARIANT(lt_cpu_gate_heads);
-void lt_cpu_mix_streams(lt_exec exec, const lt_mix_streams_args *args) PER_VARIANT(lt_cpu_mix_streams);
-void lt_cpu_mix_spans(lt_exec exec, const lt_mix_spans_args *args) PER_VARIANT(lt_cpu_mix_spans);
+void lt_cpu_hyper_connection(lt_exec exec, const lt_hyper_connection_args *args)
+    PER_VARIANT(lt_cpu_hyper_connection);
+void lt_cpu_attention_residual(lt_exec exec, const lt_attention_residual_args *args)
+    PER_VARIANT(lt_cpu_attention_residual);
+void lt_cpu_compress(lt_exec exec, const lt_compress_args *args) PER_VARIANT(lt_cpu_compress);
+void lt_cpu_round_queries(lt_exec exec, const lt_round_queries_args *args) PER_VARIANT(lt_cpu_round_queries);
+void lt_cpu_engram_rows(lt_exec exec, const lt_engram_rows_args *args) PER_VARIANT(lt_cpu_engram_rows);
+void lt_cpu_engram_gate(lt_exec exec, const lt_engram_gate_args *args) PER_VARIANT(lt_cpu_engram_gate);
 void lt_cpu_quantize(lt_exec exec, lt_weight from, uint8_t *data, float *scales) PER_VARIANT(lt_cpu_quantize);
 void lt_cpu_fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, uint64_t seed, float mean,
                         float deviation) PER_VARIANT(lt_cpu_fill_random);

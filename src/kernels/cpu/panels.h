@@ -15,11 +15,20 @@
 
 enum { PANEL_VECTORS = 2, PANEL_LANES = PANEL_VECTORS * LANES };
 
+/* What products read packed activations as. Each rounding is done in place, after packing. */
+typedef enum lt_rounding {
+    LT_AS_FP32,
+    LT_AS_INT16, /* rounded.h */
+    LT_AS_INT8,  /* likewise, for wide panels only */
+    LT_AS_PAIRS, /* pairs.h */
+    LT_AS_TILES  /* the same pairs, for AMX, and for wide panels only */
+} lt_rounding;
+
 typedef struct lt_panels {
     float *data;
     int tokens, lanes;
     int64_t pitch;
-    bool rounded; /* products read them as integers: see rounded.h */
+    lt_rounding rounding;
 } lt_panels;
 
 /* A token's row outside the panels, and a factor that applies as it is copied in or out. */
@@ -28,9 +37,13 @@ typedef struct lt_scaled_row {
     float scale;
 } lt_scaled_row;
 
-/* The faster layout for multiplying this many tokens by a weight. Wide panels must repay widening it. */
-static inline int lt_lanes_for(int tokens) {
-    return tokens <= 5 * LT_MIN(LANES, 8) ? 1 : PANEL_LANES;
+/* Wide panels must repay dequantising a weight. */
+enum { NARROW_TOKENS = 5 * LT_MIN(LANES, 8) };
+
+/* The faster layout for multiplying this many tokens by a weight. The two layouts sum in different orders, so
+ * a batch-invariant device keeps to that of a decode. */
+static inline int lt_lanes_for(const lt_device *device, int tokens) {
+    return tokens <= NARROW_TOKENS || device->batch_invariant ? 1 : PANEL_LANES;
 }
 
 /* The tokens in each of the fewest, nearly equal blocks of at most `most`. Both are whole panels. */
@@ -63,7 +76,7 @@ static inline float *lt_panel_element(const lt_panels *panels, int token, int64_
 /* Up to `count` tokens from `first`, which begins a panel. */
 static inline lt_panels lt_panels_part(const lt_panels *panels, int first, int count) {
     return (lt_panels){lt_panel_element(panels, first, 0), LT_MIN(count, panels->tokens - first),
-                       panels->lanes, panels->pitch, panels->rounded};
+                       panels->lanes, panels->pitch, panels->rounding};
 }
 
 /* Lists the first `count` rows, each with the scale 1. */

@@ -8,8 +8,21 @@ enum {
     SCALE_BLOCK = 128, /* groups at a time for narrow panels */
     /* Columns at a time for wide panels: as many bytes as the fp32 tile takes. */
     DEPTH_BLOCK = 1024,
-    COLUMNS_PER_FLOAT = 2, /* of a token, once they are rounded */
+    CODE_PITCH =
+        DEPTH_BLOCK + CACHE_LINE / sizeof(code_int), /* so that rows do not compete for a cache set */
+    SPAN_AHEAD_BYTES = 2048, /* spans are read too fast for the strip's own lookahead */
+    COLUMNS_PER_FLOAT = 2,   /* of a token, once they are rounded */
 };
+
+/* How the runs of a row are read. */
+typedef enum run_kind { BYTES, NIBBLES, NIBBLES_WITH_ZERO_POINTS, NVFP4_NIBBLES, SPANS } run_kind;
+
+/* What the 16 codes stand for under a zero point. */
+static inline const int8_t *values_less(int zero_point) {
+    static const int8_t ramp[] = {-15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0,
+                                  1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 11, 12, 13, 14, 15};
+    return ramp + 15 - zero_point;
+}
 
 static inline int64_t run_bytes(bool nibbles) {
     return nibbles ? RUN / 2 : RUN;
@@ -50,21 +63,26 @@ SPECIALIZED vec total_value(const total *sum) {
 /* Up to SCALE_BLOCK groups of a strip. */
 typedef struct strip {
     const char *rows[STRIP_ROWS];
-    float scales[STRIP_ROWS][SCALE_BLOCK];
-    int8_t values[16]; /* from lt_nibble_values */
+    float scales[STRIP_ROWS][SCALE_BLOCK + LANES]; /* with room for a vector from the last */
+    int8_t values[16];                             /* from lt_nibble_values */
+    uint8_t zero_points[STRIP_ROWS][SCALE_BLOCK];
     int runs;
-    int group_shift; /* log2 of the runs in a group */
+    int column_shift; /* log2 of the columns in a group */
+    int group_shift;  /* log2 of the runs in a group; 0 in NVFP4, where a run has two */
     lt_lookahead ahead;
 } strip;
 
 /* One run of each row meets `tokens` rows of activations, which lie `pitch` apart. */
-SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weights, bool nibbles, int64_t run,
+SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weights, run_kind kind, int64_t run,
                          int64_t ahead, const float *x, int64_t pitch, int tokens) {
     UNROLLED
     for (int row = 0; row < STRIP_ROWS; row++) {
         __builtin_prefetch(weights->rows[row] + ahead);
         ivec codes[RUN_VECTORS];
-        load_run(codes, weights->rows[row] + run * run_bytes(nibbles), nibbles, weights->values);
+        const int8_t *values = kind == NIBBLES_WITH_ZERO_POINTS
+                                   ? values_less(weights->zero_points[row][run >> weights->group_shift])
+                                   : weights->values;
+        load_run(codes, weights->rows[row] + run * run_bytes(kind != BYTES), kind != BYTES, values);
         UNROLLED
         for (int t = 0; t < tokens; t++) {
             UNROLLED
@@ -75,25 +93,69 @@ SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weight
     }
 }
 
+/* The scale of each lane's sum. Of four lanes, two have the first half of a run of nibbles. */
+SPECIALIZED vec lane_scales(const float *scales, run_kind kind, int64_t group) {
+    if (kind != NVFP4_NIBBLES)
+        return vec_splat(scales[group]);
+    ivec second = {0};
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        second[lane] = lane % 4 < 2 ? 0 : -1;
+    return vec_select(second, vec_splat(scales[2 * group + 1]), vec_splat(scales[2 * group]));
+}
+
+/* One span of each row meets the tokens. A lane sums eight neighbouring columns, which share a scale. */
+SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weights, int64_t column,
+                          int64_t ahead, const float *x, int64_t pitch, int tokens) {
+    ivec lane_groups = {0};
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        lane_groups[lane] = 8 * lane;
+    lane_groups >>= weights->column_shift;
+    UNROLLED
+    for (int row = 0; row < STRIP_ROWS; row++) {
+        __builtin_prefetch(weights->rows[row] + ahead + SPAN_AHEAD_BYTES, 0, 2);
+        __asm__ volatile("" : "+r"(x)); /* or the compiler keeps the tokens for all rows, and spills sums */
+        ivec packed = (ivec)vec_load(weights->rows[row] + column / 2);
+        total sums[DOT_TOKENS] = {0};
+        UNROLLED
+        for (int64_t n = 0; n < CODE_BITS / 4; n++) {
+            ivec codes = vec_decode_nibble(packed, (int)n, weights->values);
+            UNROLLED
+            for (int t = 0; t < tokens; t++)
+                add_products(&sums[t], codes, x + t * pitch + column / COLUMNS_PER_FLOAT + n * LANES);
+        }
+        vec scales =
+            vec_look_up(vec_load(weights->scales[row] + (column >> weights->column_shift)), lane_groups);
+        UNROLLED
+        for (int t = 0; t < tokens; t++)
+            scaled[row][t] = vec_fma(total_value(&sums[t]), scales, scaled[row][t]);
+    }
+}
+
 /* One pass over a strip, which adds to results[t][row]. The usual group of 4-bit weights is one run, so their
  * sums are scaled after each, which spares them the inner loop. */
-SPECIALIZED void dot_tile(strip *weights, bool nibbles, const float *x, int64_t pitch, int tokens,
+SPECIALIZED void dot_tile(strip *weights, run_kind kind, const float *x, int64_t pitch, int tokens,
                           float (*results)[STRIP_ROWS]) {
     vec scaled[STRIP_ROWS][DOT_TOKENS] = {0};
     int64_t ahead = weights->ahead.bytes;
-    for (int64_t run = 0; run < weights->runs;) {
+    if (NARROW_PRODUCTS && kind == SPANS)
+        for (int64_t run = 0; run < weights->runs;
+             run += SPAN / RUN, ahead += SPAN / RUN * weights->ahead.step)
+            add_span(scaled, weights, run * RUN, ahead, x, pitch, tokens);
+    for (int64_t run = 0; kind != SPANS && run < weights->runs;) {
         total sums[STRIP_ROWS][DOT_TOKENS] = {0};
         int64_t group = run >> weights->group_shift, end = (group + 1) << weights->group_shift;
         do {
-            dot_run(sums, weights, nibbles, run++, ahead, x, pitch, tokens);
+            dot_run(sums, weights, kind, run++, ahead, x, pitch, tokens);
             ahead += weights->ahead.step;
-        } while (!nibbles && run < end);
+        } while (kind == BYTES && run < end);
         UNROLLED
         for (int row = 0; row < STRIP_ROWS; row++) {
             UNROLLED
             for (int t = 0; t < tokens; t++)
-                scaled[row][t] = vec_fma(total_value(&sums[row][t]), vec_splat(weights->scales[row][group]),
-                                         scaled[row][t]);
+                scaled[row][t] = vec_fma(total_value(&sums[row][t]),
+                                         lane_scales(weights->scales[row], kind, group), scaled[row][t]);
         }
     }
     weights->ahead.bytes = ahead;
@@ -105,23 +167,23 @@ SPECIALIZED void dot_tile(strip *weights, bool nibbles, const float *x, int64_t 
     }
 }
 
-SPECIALIZED void dot_tiles(strip *weights, bool nibbles, const lt_panels *input, int column,
+SPECIALIZED void dot_tiles(strip *weights, run_kind kind, const lt_panels *input, int column,
                            float (*results)[STRIP_ROWS]) {
     for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
         const float *x = input->data + t * input->pitch + column / COLUMNS_PER_FLOAT;
         int tokens = LT_MIN(DOT_TOKENS, input->tokens - t);
         if (tokens == 1)
-            dot_tile(weights, nibbles, x, input->pitch, 1, results + t);
+            dot_tile(weights, kind, x, input->pitch, 1, results + t);
         else if (DOT_TOKENS > 2 && tokens == 2)
-            dot_tile(weights, nibbles, x, input->pitch, 2, results + t);
+            dot_tile(weights, kind, x, input->pitch, 2, results + t);
         else if (DOT_TOKENS > 3 && tokens == 3)
-            dot_tile(weights, nibbles, x, input->pitch, 3, results + t);
+            dot_tile(weights, kind, x, input->pitch, 3, results + t);
         else
-            dot_tile(weights, nibbles, x, input->pitch, DOT_TOKENS, results + t);
+            dot_tile(weights, kind, x, input->pitch, DOT_TOKENS, results + t);
     }
 }
 
-/* Also requests the scales of the next strip, which follow these. */
+/* Starts a strip, and prefetches the scales of the next, which follow these. */
 static void begin_strip(strip *weights, lt_weight_part part, int index, int column, int tokens) {
     const lt_weight *whole = part.whole;
     int columns = LT_MIN(SCALE_BLOCK * whole->groups.size, whole->columns - column);
@@ -135,22 +197,31 @@ static void begin_strip(strip *weights, lt_weight_part part, int index, int colu
         const char *next_scales = lt_group_scale_at(whole, row, column) + bytes;
         for (int64_t at = 0; at < bytes; at += CACHE_LINE)
             __builtin_prefetch(next_scales + at + CACHE_LINE);
-        lt_widen_scales(weights->scales[i], whole, row, column, (int)groups);
+        lt_dequantize_scales(weights->scales[i], whole, row, column, (int)groups);
+        for (int group = 0; lt_has_zero_points(*whole) && group < groups; group++)
+            weights->zero_points[i][group] = (uint8_t)lt_take_zero_point(&weights->scales[i][group]);
     }
 }
 
 static void multiply_narrow(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     const lt_weight *whole = part.whole;
-    strip weights = {.group_shift = __builtin_ctz((unsigned)whole->groups.size / RUN)};
+    strip weights = {.group_shift = __builtin_ctz((unsigned)LT_MAX(whole->groups.size / RUN, 1)),
+                     .column_shift = __builtin_ctz((unsigned)whole->groups.size)};
     memcpy(weights.values, lt_nibble_values(whole->dtype), sizeof weights.values);
     for (int index = 0; index < lt_strip_count(part); index++) {
         float results[ROUNDED_NARROW_TOKENS][STRIP_ROWS] = {0};
         for (int column = 0; column < whole->columns; column += SCALE_BLOCK * whole->groups.size) {
             begin_strip(&weights, part, index, column, input->tokens);
             if (whole->dtype == LT_INT8)
-                dot_tiles(&weights, false, input, column, results);
+                dot_tiles(&weights, BYTES, input, column, results);
+            else if (lt_reads_spans(whole))
+                dot_tiles(&weights, SPANS, input, column, results);
+            else if (lt_has_zero_points(*whole))
+                dot_tiles(&weights, NIBBLES_WITH_ZERO_POINTS, input, column, results);
+            else if (lt_is_nvfp4(*whole))
+                dot_tiles(&weights, NVFP4_NIBBLES, input, column, results);
             else
-                dot_tiles(&weights, true, input, column, results);
+                dot_tiles(&weights, NIBBLES, input, column, results);
         }
         for (int t = 0; t < input->tokens; t++)
             for (int i = 0; i < STRIP_ROWS; i++)
@@ -161,36 +232,59 @@ static void multiply_narrow(lt_weight_part part, const lt_panels *input, const l
 
 /* Wide panels. */
 
-/* TILE_ROWS rows of a weight, unpacked for up to DEPTH_BLOCK columns. */
+/* TILE_ROWS rows of a weight, unpacked for up to DEPTH_BLOCK columns. Unsigned bytes take the front of a row.
+ */
 typedef struct tile {
-    alignas(CACHE_LINE) code_int codes[TILE_ROWS][DEPTH_BLOCK];
+    alignas(CACHE_LINE) code_int codes[TILE_ROWS][CODE_PITCH];
     float scales[TILE_ROWS][DEPTH_BLOCK / RUN];
     int groups, group_size;
 } tile;
 
-SPECIALIZED void unpack_row(code_int *to, const char *from, int count, bool nibbles, const int8_t *values) {
-    for (int i = 0; i < count; i += RUN, from += run_bytes(nibbles)) {
+SPECIALIZED void store_unsigned(uint8_t *to, const char *from, const ivec *codes, bool nibbles) {
+    code_int wide __attribute__((vector_size(RUN * sizeof(code_int))));
+    uint8_t bytes __attribute__((vector_size(RUN)));
+    memcpy(&wide, codes, sizeof wide);
+    if (nibbles)
+        bytes = __builtin_convertvector(wide, __typeof__(bytes));
+    else
+        memcpy(&bytes, from, sizeof bytes);
+    bytes += BYTE_OFFSET;
+    memcpy(to, &bytes, sizeof bytes);
+}
+
+/* Unpacks `count` columns from `first` of a row, which starts at `from`. */
+SPECIALIZED void unpack_row(code_int *to, const char *from, int first, int count, const int8_t *values,
+                            bool nibbles, bool to_bytes) {
+    for (int64_t i = first; i < first + count; i += RUN) {
+        const char *run = from + i / RUN * run_bytes(nibbles);
         ivec codes[RUN_VECTORS];
-        load_run(codes, from, nibbles, values);
-        UNROLLED
-        for (int64_t v = 0; v < RUN_VECTORS; v++)
-            vec_store(to + i + v * (RUN / RUN_VECTORS), (vec)codes[v]);
+        load_run(codes, run, nibbles, values);
+        if (to_bytes)
+            store_unsigned((uint8_t *)to + i, run, codes, nibbles);
+        else
+            memcpy(to + i, codes, sizeof codes);
     }
 }
 
-static void unpack_tile(tile *weights, lt_weight_part part, int first, int column) {
+SPECIALIZED void unpack_tile(tile *weights, lt_weight_part part, int first, int column, bool to_bytes) {
     const lt_weight *whole = part.whole;
     int depth = LT_MIN(DEPTH_BLOCK, whole->columns - column);
     weights->groups = (int)lt_groups_in(whole, depth);
     weights->group_size = whole->groups.size;
+    int8_t values[16]; /* a copy, which no store can change */
+    memcpy(values, lt_nibble_values(whole->dtype), sizeof values);
     for (int i = 0; i < TILE_ROWS; i++) {
         int row = part.first + LT_MIN(first + i, part.rows - 1);
+        const char *from = lt_weight_at(whole, row, column);
+        lt_dequantize_scales(weights->scales[i], whole, row, column, weights->groups);
         if (whole->dtype == LT_INT8)
-            unpack_row(weights->codes[i], lt_weight_at(whole, row, column), depth, false, NULL);
+            unpack_row(weights->codes[i], from, 0, depth, NULL, false, to_bytes);
+        else if (!lt_has_zero_points(*whole))
+            unpack_row(weights->codes[i], from, 0, depth, values, true, to_bytes);
         else
-            unpack_row(weights->codes[i], lt_weight_at(whole, row, column), depth, true,
-                       lt_nibble_values(whole->dtype));
-        lt_widen_scales(weights->scales[i], whole, row, column, weights->groups);
+            for (int at = 0, size = whole->groups.size; at < depth; at += size)
+                unpack_row(weights->codes[i], from, at, size,
+                           values_less(lt_take_zero_point(&weights->scales[i][at / size])), true, to_bytes);
     }
 }
 
@@ -204,7 +298,7 @@ SPECIALIZED void add_outer_product(total sums[TILE_ROWS][PANEL_VECTORS], const c
     UNROLLED
     for (int64_t row = 0; row < TILE_ROWS; row++) {
         int32_t lane;
-        memcpy(&lane, codes + row * DEPTH_BLOCK, sizeof lane);
+        memcpy(&lane, codes + row * CODE_PITCH, sizeof lane);
         UNROLLED
         for (int v = 0; v < vectors; v++)
             add_products(&sums[row][v], (ivec){0} + lane, (const float *)activations[v]);
@@ -248,6 +342,57 @@ __attribute__((noinline)) static void multiply_group(const tile *weights, int64_
         add_group(weights, group, panel, 1, results, queue);
 }
 
+/* add_group for LT_AS_INT8, and for one run. */
+SPECIALIZED void add_byte_run(const tile *weights, int64_t run, const float *panel, int vectors,
+                              float *results, lt_prefetch_queue *queue) {
+    const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
+    queue->next = (int)(lt_prefetch_some(lt_prefetch_some(line, lines_end), lines_end) - queue->lines);
+    ivec sums[TILE_ROWS][PANEL_VECTORS];
+    UNROLLED
+    for (int64_t v = 0; v < vectors; v++) {
+        UNROLLED
+        for (int row = 0; row < TILE_ROWS; row++)
+            sums[row][v] = (ivec)vec_load(panel + (int64_t)BYTE_STEPS * PANEL_LANES + v * LANES);
+    }
+    if (NARROW_PRODUCTS) {
+#pragma GCC unroll 1
+        for (int64_t step = 0; step < BYTE_STEPS; step++) {
+            UNROLLED
+            for (int row = 0; row < TILE_ROWS; row++) {
+                int32_t lane;
+                memcpy(&lane, (const char *)weights->codes[row] + run * RUN + 4 * step, sizeof lane);
+                UNROLLED
+                for (int64_t v = 0; v < vectors; v++)
+                    sums[row][v] = vec_dot_bytes(sums[row][v], (ivec){0} + lane,
+                                                 (ivec)vec_load(panel + step * PANEL_LANES + v * LANES));
+            }
+        }
+    }
+    int64_t group = run * RUN >> __builtin_ctz((unsigned)weights->group_size);
+    const float *input_scales = panel + (int64_t)(BYTE_STEPS + 1) * PANEL_LANES;
+    vec scales[PANEL_VECTORS] = {vec_load(input_scales), vec_load(input_scales + LANES)};
+    UNROLLED
+    for (int64_t row = 0; row < TILE_ROWS; row++) {
+        vec scale = vec_splat(weights->scales[row][group]);
+        UNROLLED
+        for (int64_t v = 0; v < vectors; v++) {
+            float *result = results + row * PANEL_LANES + v * LANES;
+            vec_store(result, vec_fma(__builtin_convertvector(sums[row][v], vec) * scales[v], scale,
+                                      vec_load(result)));
+        }
+    }
+}
+
+__attribute__((noinline)) static void multiply_byte_runs(const tile *weights, const float *panel, int tokens,
+                                                         float *results, lt_prefetch_queue *queue) {
+    for (int64_t run = 0, runs = weights->groups * weights->group_size / RUN; run < runs; run++) {
+        if (tokens > LANES)
+            add_byte_run(weights, run, panel + run * BYTE_RUN_FLOATS, PANEL_VECTORS, results, queue);
+        else
+            add_byte_run(weights, run, panel + run * BYTE_RUN_FLOATS, 1, results, queue);
+    }
+}
+
 /* The tile begins at (row, column). */
 static void multiply_tile(const tile *weights, int row, int column, const lt_panels *input,
                           const lt_panels *sums, lt_prefetch_queue *queue) {
@@ -257,9 +402,14 @@ static void multiply_tile(const tile *weights, int row, int column, const lt_pan
         float *results = lt_panel_element(sums, t, row);
         if (!column)
             memset(results, 0, sizeof(float[TILE_ROWS][PANEL_LANES]));
-        for (int64_t group = 0; group < weights->groups; group++) {
-            multiply_group(weights, group, panel + group * group_floats, input->tokens - t, results, queue);
-        }
+        if (NARROW_PRODUCTS && input->rounding == LT_AS_INT8)
+            multiply_byte_runs(weights,
+                               lt_panel_element(input, t, 0) + (int64_t)column / RUN * BYTE_RUN_FLOATS,
+                               input->tokens - t, results, queue);
+        else
+            for (int64_t group = 0; group < weights->groups; group++)
+                multiply_group(weights, group, panel + group * group_floats, input->tokens - t, results,
+                               queue);
     }
 }
 
@@ -268,11 +418,14 @@ static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_
     lt_prefetch_queue queue;
     for (int column = 0; column < part.whole->columns; column += DEPTH_BLOCK)
         for (int row = 0; row < part.rows; row += TILE_ROWS) {
-            unpack_tile(&weights, part, row, column);
-            lt_prefetch_next_tile(&queue, part, row, column, DEPTH_BLOCK);
+            if (NARROW_PRODUCTS && input->rounding == LT_AS_INT8)
+                unpack_tile(&weights, part, row, column, true);
+            else
+                unpack_tile(&weights, part, row, column, false);
+            lt_prefetch_next_tile(&queue, part, row, column, TILE_ROWS, DEPTH_BLOCK);
             multiply_tile(&weights, row, column, input, sums, &queue);
         }
-    for (int t = 0; t < input->tokens; t += LANES) {
+    for (int t = 0; input->rounding == LT_AS_INT16 && t < input->tokens; t += LANES) {
         vec scales = vec_load(lt_panel_element(input, t, part.whole->columns));
         for (int row = 0; row < part.rows; row++)
             vec_store(lt_panel_element(sums, t, row), vec_load(lt_panel_element(sums, t, row)) * scales);

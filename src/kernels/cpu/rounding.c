@@ -10,24 +10,25 @@ static ivec larger_magnitude(ivec largest, vec x) {
 }
 
 /* The floor keeps the reciprocal finite. */
-static vec scale_for(ivec largest) {
-    return (vec)larger_magnitude(largest, vec_splat(1e-30f)) / LARGEST_INTEGER;
+static vec scale_for(ivec largest, float integer) {
+    return (vec)larger_magnitude(largest, vec_splat(1e-30f)) / integer;
 }
 
-/* The column of a run that takes this place among its codes. */
-static inline int column_at(int place, bool nibbles) {
-    enum { PER_CODE = CODE_BITS / 4, CODES = RUN / PER_CODE };
-    return nibbles ? place % CODES * PER_CODE + place / CODES : place;
+/* The column of a run, or of a span, of `length` that takes this place among its codes. */
+static inline int column_at(int place, int length, bool nibbles) {
+    int per_code = CODE_BITS / 4, codes = length / per_code;
+    return nibbles ? place % codes * per_code + place / codes : place;
 }
+
+static const float ROUNDER = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
 
 /* Stores DIGITS vectors, in which code i of each lane comes from x[i]. Returns their end. */
 static inline float *store_codes(float *to, float x[CODES_PER_LANE][LANES], vec reciprocal) {
-    const vec rounder = vec_splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
     const uint32_t mask = (1u << CODE_BITS) - 1, half = 1u << (CODE_BITS - 1);
     uvec digits[DIGITS] = {0};
     UNROLLED
     for (int i = 0; i < CODES_PER_LANE; i++) {
-        uvec integer = (uvec)(vec_load(x[i]) * reciprocal + rounder);
+        uvec integer = (uvec)(vec_load(x[i]) * reciprocal + ROUNDER);
         UNROLLED
         for (int d = 0; d < DIGITS; d++) {
             digits[d] |= (integer & mask) << i * CODE_BITS;
@@ -47,14 +48,14 @@ static void round_wide(float *panel, int64_t columns, bool nibbles) {
     }
     vec reciprocals[PANEL_VECTORS];
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        vec_store(panel + (columns * PANEL_VECTORS + v) * LANES, scale_for(largest[v]));
-        reciprocals[v] = 1 / scale_for(largest[v]);
+        vec_store(panel + (columns * PANEL_VECTORS + v) * LANES, scale_for(largest[v], LARGEST_INTEGER));
+        reciprocals[v] = 1 / scale_for(largest[v], LARGEST_INTEGER);
     }
     float *to = panel;
     for (int64_t first = 0; first < columns; first += RUN) {
         float run[PANEL_VECTORS][RUN][LANES];
         for (int place = 0; place < RUN; place++) {
-            const float *column = panel + (first + column_at(place, nibbles)) * PANEL_LANES;
+            const float *column = panel + (first + column_at(place, RUN, nibbles)) * PANEL_LANES;
             UNROLLED
             for (int64_t v = 0; v < PANEL_VECTORS; v++)
                 vec_store(run[v][place], vec_load(column + v * LANES));
@@ -67,37 +68,71 @@ static void round_wide(float *panel, int64_t columns, bool nibbles) {
     }
 }
 
-SPECIALIZED void round_narrow(float *row, int columns, bool nibbles) {
+SPECIALIZED void round_narrow(float *row, int columns, int length, bool nibbles) {
     ivec by_lane = {0}, largest = {0};
     for (int i = 0; i < columns; i += LANES)
         by_lane = larger_magnitude(by_lane, vec_load(row + i));
     for (int lane = 0; lane < LANES; lane++)
         largest = larger_magnitude(largest, vec_splat(((vec)by_lane)[lane]));
-    vec scale = scale_for(largest);
+    vec scale = scale_for(largest, LARGEST_INTEGER);
     row[columns] = scale[0];
     float *to = row;
-    for (int first = 0; first < columns; first += RUN) {
-        float run[RUN_VECTORS][CODES_PER_LANE][LANES];
-#pragma GCC unroll RUN
-        for (int place = 0; place < RUN; place++) {
+    for (int first = 0; first < columns; first += length) {
+        float run[SPAN / CODES_PER_LANE / LANES][CODES_PER_LANE][LANES];
+#pragma GCC unroll 128
+        for (int place = 0; place < length; place++) {
             int lane = place / CODES_PER_LANE;
-            run[lane / LANES][place % CODES_PER_LANE][lane % LANES] = row[first + column_at(place, nibbles)];
+            run[lane / LANES][place % CODES_PER_LANE][lane % LANES] =
+                row[first + column_at(place, length, nibbles)];
         }
         UNROLLED
-        for (int v = 0; v < RUN_VECTORS; v++)
+        for (int v = 0; v < length / CODES_PER_LANE / LANES; v++)
             to = store_codes(to, run[v], 1 / scale);
     }
 }
 
+/* One run of one vector of a wide panel. `to` may overlap it. */
+SPECIALIZED void round_run_to_bytes(float *to, const float *from, bool nibbles) {
+    ivec largest = {0}, sum = {0};
+    for (int64_t i = 0; i < RUN; i++)
+        largest = larger_magnitude(largest, vec_load(from + i * PANEL_LANES));
+    vec scale = scale_for(largest, INT8_MAX), reciprocal = 1 / scale;
+    uvec bytes[BYTE_STEPS] = {0};
+#pragma GCC unroll RUN
+    for (int place = 0; place < RUN; place++) {
+        vec x = vec_load(from + (int64_t)column_at(place, RUN, nibbles) * PANEL_LANES);
+        uvec code = (uvec)(x * reciprocal + ROUNDER) << 24;
+        bytes[place / 4] |= code >> (24 - place % 4 * 8);
+        sum += (ivec)code >> 24;
+    }
+    for (int64_t step = 0; step < BYTE_STEPS; step++)
+        vec_store(to + step * PANEL_LANES, (vec)bytes[step]);
+    vec_store(to + (int64_t)BYTE_STEPS * PANEL_LANES, (vec)(sum * -BYTE_OFFSET));
+    vec_store(to + (int64_t)(BYTE_STEPS + 1) * PANEL_LANES, scale);
+}
+
+SPECIALIZED void round_to_bytes(float *panel, int tokens, int columns, bool nibbles) {
+    for (int64_t run = 0; run < columns / RUN; run++)
+        for (int t = 0; t < LT_MIN(tokens, PANEL_LANES); t += LANES)
+            round_run_to_bytes(panel + run * BYTE_RUN_FLOATS + t, panel + run * RUN * PANEL_LANES + t,
+                               nibbles);
+}
+
 void lt_round_panels(const lt_panels *panels, const lt_weight *weight) {
-    bool nibbles = weight->dtype != LT_INT8;
+    bool nibbles = weight->dtype != LT_INT8, bytes = NARROW_PRODUCTS && panels->rounding == LT_AS_INT8;
     for (int t = 0; t < panels->tokens; t += panels->lanes) {
         float *panel = lt_panel_element(panels, t, 0);
-        if (panels->lanes > 1)
+        if (bytes && nibbles)
+            round_to_bytes(panel, panels->tokens - t, weight->columns, true);
+        else if (bytes)
+            round_to_bytes(panel, panels->tokens - t, weight->columns, false);
+        else if (panels->lanes > 1)
             round_wide(panel, weight->columns, nibbles);
+        else if (lt_reads_spans(weight))
+            round_narrow(panel, weight->columns, SPAN, true);
         else if (nibbles)
-            round_narrow(panel, weight->columns, true);
+            round_narrow(panel, weight->columns, RUN, true);
         else
-            round_narrow(panel, weight->columns, false);
+            round_narrow(panel, weight->columns, RUN, false);
     }
 }

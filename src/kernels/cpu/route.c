@@ -10,7 +10,10 @@ typedef struct route_job {
 /* Turns logits into scores, in place. */
 static void score(const lt_router *router, float *x) {
     int experts = router->weight.rows;
-    if (router->sigmoid) {
+    if (router->sqrt_softplus) {
+        for (int e = 0; e < experts; e++)
+            x[e] = lt_sqrt_softplus(x[e]);
+    } else if (router->sigmoid) {
         for (int e = 0; e < experts; e += LANES)
             vec_store_up_to(x + e, vec_sigmoid(vec_load_up_to(x + e, experts - e)), experts - e);
     } else {
@@ -57,14 +60,18 @@ static void choose_experts(const void *shared, int t) {
         count = keep_best_groups(router, ranks, candidates);
 
     int32_t *ids = job->args->ids + (int64_t)t * router->chosen;
-    float *shares = job->args->shares + (int64_t)t * router->chosen, sum = 0;
-    int chosen = lt_find_largest(ranks, count, router->chosen, ids);
+    float *topk_weights = job->args->topk_weights + (int64_t)t * router->chosen, sum = 0;
+    int chosen = router->fixed ? router->chosen : lt_find_largest(ranks, count, router->chosen, ids);
     for (int j = 0; j < chosen; j++) {
-        ids[j] = candidates[ids[j]];
-        shares[j] = scores[ids[j]];
-        sum += shares[j];
+        int32_t entry = router->fixed ? router->fixed[(int64_t)job->args->token_ids[t] * chosen + j]
+                                      : candidates[ids[j]] + LT_MAX_EXPERTS;
+        int32_t times = entry / LT_MAX_EXPERTS;
+        ids[j] = entry % LT_MAX_EXPERTS;
+        topk_weights[j] = scores[ids[j]] * (float)times;
+        sum += topk_weights[j];
     }
-    lt_scale(shares, shares, chosen, router->scale / (router->renormalize ? sum + 1e-20f : 1), NULL);
+    lt_scale(topk_weights, topk_weights, chosen, router->scale / (router->renormalize ? sum + 1e-20f : 1),
+             NULL);
 }
 
 void lt_cpu_route(lt_exec exec, const lt_route_args *args) {

@@ -46,15 +46,16 @@ static uint32_t find_digit(const double *bins, double *wanted) {
     return (uint32_t)found;
 }
 
-/* A radix selection: each pass sums the masses by the next digit of the ranks that match the cut so far. */
-uint32_t lt_find_cut(const float *x, const float *masses, int count, double *wanted) {
+/* A radix selection: each pass sums the probabilities by the next digit of the ranks that match the cut so
+ * far. */
+uint32_t lt_find_cut(const float *x, const float *probs, int count, double *wanted) {
     uint64_t prefix = 0;
     for (int shift = 2 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         double bins[DIGITS] = {0};
         for (int i = 0; i < count; i++) {
             uint64_t digits = lt_score_rank(x[i]) >> shift;
             if (digits >> DIGIT_BITS == prefix)
-                bins[digits % DIGITS] += masses ? masses[i] : 1;
+                bins[digits % DIGITS] += probs ? probs[i] : 1;
         }
         prefix = prefix << DIGIT_BITS | find_digit(bins, wanted);
     }

@@ -9,9 +9,10 @@
  * others and NaN last. Returns how many there are, which is fewer only if `count` is. */
 int lt_find_largest(const float *x, int count, int wanted, int32_t *indices) PER_VARIANT(lt_find_largest);
 
-/* For many: the highest lt_score_rank at and above which the elements have `*wanted` of mass, or the lowest
- * that has any. `*wanted` becomes what is needed of that rank's own elements. NULL `masses` are all 1. */
-uint32_t lt_find_cut(const float *x, const float *masses, int count, double *wanted) PER_VARIANT(lt_find_cut);
+/* For many: the highest lt_score_rank at and above which the elements have `*wanted` of probability, or the
+ * lowest that has any. `*wanted` becomes what is needed of that rank's own elements. NULL `probs` are all 1.
+ */
+uint32_t lt_find_cut(const float *x, const float *probs, int count, double *wanted) PER_VARIANT(lt_find_cut);
 
 /* The inverse of lt_score_rank. */
 static inline float lt_rank_score(uint32_t rank) {

@@ -44,12 +44,14 @@ static inline const char **lt_prefetch_some(const char **line, const char **end)
 }
 
 /* A matrix whose element (row, k) is data[row * pitch + k], or data[k * pitch + row] if transposed. Rows are
- * read in whole tiles: those past `rows` must be readable, and give sums that mean nothing. */
+ * read in whole tiles: those past `rows` must be readable, and give sums that mean nothing. With a rounding
+ * of pairs.h, each element of the matrix and of the panel is a pair. */
 typedef struct lt_operand {
     const float *data;
     int64_t pitch;
     bool transposed;
     int rows, depth;
+    lt_rounding rounding;
 } lt_operand;
 
 /* sums[row][lane] (+)= the sum over k of matrix(row, k) * panel[k][lane], for one wide panel each. Lanes from

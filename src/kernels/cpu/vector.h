@@ -6,7 +6,7 @@
  *     vec_pin(x)            x, computed here: with all registers in use, reordering would spill some
  *     vec_max(a, b)         NaN where b is NaN, and either operand where only a is
  *     vec_sum(x)            the sum of the lanes
- *     vec_load_bf16(from)   LANES elements, widened; likewise vec_load_f16
+ *     vec_load_bf16(from)   LANES elements, dequantised; likewise vec_load_f16
  *     vec_transpose(rows)   of a square of LANES vectors
  *
  * An `ivec` is LANES 32-bit integers. Comparisons give one, with -1 in the lanes where they hold and 0 in the
@@ -21,6 +21,17 @@
  *                                codes, the lowest nibble of each comes first, then the next of each, and so
  * on
  *
+ * AVX-512 alone defines NARROW_PRODUCTS, and has the primitives below. A *pair* is two bf16 in one lane, and
+ * needs a processor with an lt_bf16_unit.
+ *
+ *     vec_dot_pairs(sum, a, b)     sum + the dot product of the pairs in each lane
+ *     vec_dot_bytes(sum, a, b)     sum + that of the unsigned bytes of `a` and the signed ones of `b`
+ *     vec_round_both(a, b)         the lanes of `a` and then those of `b`, rounded to bf16
+ *     vec_round_pairs(low, high)   pairs of their lanes, rounded to bf16
+ *     vec_load_pairs(low, high)    pairs from two arrays of bf16
+ *     vec_look_up(table, indices)  the lanes of `table` at the last four bits of each index
+ *     vec_decode_nibble(packed, n, values)   values[nibble n] of each code of `packed`
+ *
  * No load or store needs alignment. */
 #ifndef LT_KERNELS_CPU_VECTOR_H
 #define LT_KERNELS_CPU_VECTOR_H
@@ -28,6 +39,15 @@
 #include LT_VECTOR_HEADER
 
 #include <math.h>
+
+/* Other instruction sets only declare the narrow primitives. Each use is under `if (NARROW_PRODUCTS ...)`. */
+#ifndef NARROW_PRODUCTS
+#define NARROW_PRODUCTS false
+vec vec_dot_pairs(vec sum, vec a, vec b);
+ivec vec_dot_bytes(ivec sum, ivec a, ivec b);
+vec vec_look_up(vec table, ivec indices);
+ivec vec_decode_nibble(ivec packed, int n, const void *values);
+#endif
 
 /* Follows the declaration of a name that files share, and gives it a symbol for each instruction set. */
 #define PER_VARIANT(name) __asm__(#name "_" LT_VARIANT)
@@ -75,7 +95,7 @@ static inline vec vec_load_e4m3(const void *from) {
 }
 #endif
 
-/* From element `index` of an array. */
+/* Loads a vector from element `index` of an array. */
 SPECIALIZED vec vec_load_as(const void *data, lt_dtype dtype, int64_t index) {
     const char *from = (const char *)data + index * (int64_t)lt_dtype_bytes(dtype);
     if (dtype == LT_E4M3)

@@ -8,52 +8,71 @@ const int8_t *lt_nibble_values(lt_dtype dtype) {
     return dtype == LT_INT4 ? int4 : e2m1;
 }
 
-/* Halved, to undo the doubling of the codes. */
-static void widen_e8m0(float *to, const char *from, int count) {
+static void dequantize_e8m0(float *to, const char *from, int count, float factor) {
     int i = 0;
     for (; i <= count - LANES; i += LANES)
-        vec_store(to + i, (vec)((uvec)vec_load_bytes(from + i) << 24 >> 1) * 0.5f);
+        vec_store(to + i, (vec)((uvec)vec_load_bytes(from + i) << 24 >> 1) * factor);
     for (; i < count; i++)
-        to[i] = lt_load(from, LT_E8M0, i) * 0.5f;
+        to[i] = lt_load(from, LT_E8M0, i) * factor;
 }
 
-void lt_widen_scales(float *to, const lt_weight *weight, int row, int column, int count) {
+void lt_dequantize_scales(float *to, const lt_weight *weight, int row, int column, int count) {
     const char *from = lt_group_scale_at(weight, row, column);
-    if (weight->groups.dtype == LT_E8M0)
-        widen_e8m0(to, from, count);
-    else
-        lt_widen(to, from, weight->groups.dtype, count);
+    float factor = weight->dtype == LT_E2M1 ? 0.5f : 1; /* to undo the doubling of the codes */
+    if (lt_is_nvfp4(*weight)) {
+        factor *= lt_load((const char *)weight->groups.scales + lt_matrix_scale_offset(*weight), LT_F32, 0);
+        int i = 0;
+        for (; i <= count - LANES; i += LANES)
+            vec_store(to + i, vec_abs(vec_load_e4m3(from + i)) * E4M3_SHRINK * factor);
+        for (; i < count; i++)
+            to[i] = fabsf(lt_load(from, LT_E4M3, i)) * factor;
+    } else if (weight->groups.dtype == LT_E8M0) {
+        dequantize_e8m0(to, from, count, factor);
+    } else {
+        lt_dequantize(to, from, weight->groups.dtype, count);
+    }
 }
 
-static void widen_group(float *to, const lt_weight *weight, int row, int column) {
+/* `count` columns of whole groups, at most GROUPED_AT_ONCE. */
+enum { GROUPED_AT_ONCE = 512 };
+
+static void dequantize_groups(float *to, const lt_weight *weight, int row, int column, int count) {
     const char *codes = lt_weight_at(weight, row, column);
-    int8_t unpacked[LT_MAX_GROUP] = {0};
-    if (weight->dtype != LT_INT8) {
+    int size = weight->groups.size, groups = count / size;
+    float scales[GROUPED_AT_ONCE / LT_NVFP4_GROUP];
+    int8_t unpacked[GROUPED_AT_ONCE] = {0};
+    lt_dequantize_scales(scales, weight, row, column, groups);
+    if (weight->dtype >= LT_INT4) {
         const int8_t *values = lt_nibble_values(weight->dtype);
-        for (int i = 0; i < weight->groups.size; i += 2) {
+        for (int i = 0; i < count; i += 2) {
             unpacked[i] = values[codes[i / 2] & 15];
             unpacked[i + 1] = values[(uint8_t)codes[i / 2] >> 4];
         }
         codes = (const char *)unpacked;
     }
-    float scale;
-    lt_widen_scales(&scale, weight, row, column, 1);
-    for (int i = 0; i < weight->groups.size; i += LANES)
-        vec_store(to + i, __builtin_convertvector(vec_load_bytes(codes + i), vec) * scale);
+    for (int group = 0; group < groups; group++, to += size, codes += size) {
+        float scale = scales[group];
+        int shift = lt_has_zero_points(*weight) ? 8 - lt_take_zero_point(&scale) : 0;
+        if (weight->dtype == LT_E4M3_CODE)
+            lt_dequantize_e4m3(to, (const uint8_t *)codes, size, scale);
+        else
+            for (int i = 0; i < size; i += LANES)
+                vec_store(to + i, __builtin_convertvector(vec_load_bytes(codes + i) + shift, vec) * scale);
+    }
 }
 
-void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count) {
+void lt_dequantize_weight(float *to, const lt_weight *weight, int row, int column, int count) {
     if (lt_dtype_is_grouped(weight->dtype)) {
-        for (int i = 0; i < count; i += weight->groups.size)
-            widen_group(to + i, weight, row, column + i);
+        for (int i = 0; i < count; i += GROUPED_AT_ONCE)
+            dequantize_groups(to + i, weight, row, column + i, LT_MIN(count - i, GROUPED_AT_ONCE));
     } else if (weight->dtype == LT_E4M3) {
         for (int run; count > 0; to += run, column += run, count -= run) {
             run = LT_MIN(count, LT_BLOCK - column % LT_BLOCK);
-            lt_widen_e4m3(to, (const uint8_t *)lt_weight_at(weight, row, column), run,
-                          lt_weight_scale(*weight, row, column));
+            lt_dequantize_e4m3(to, (const uint8_t *)lt_weight_at(weight, row, column), run,
+                               lt_weight_scale(*weight, row, column));
         }
     } else {
-        lt_widen(to, lt_weight_at(weight, row, column), weight->dtype, count);
+        lt_dequantize(to, lt_weight_at(weight, row, column), weight->dtype, count);
     }
 }
 

@@ -58,25 +58,25 @@ static inline lt_lookahead lt_look_ahead(int64_t row_bytes, int64_t step_bytes, 
 const int8_t *lt_nibble_values(lt_dtype dtype) PER_VARIANT(lt_nibble_values);
 
 /* What the integers of `count` groups of a row are multiplied by, from the group of `column`. */
-void lt_widen_scales(float *to, const lt_weight *weight, int row, int column, int count)
-    PER_VARIANT(lt_widen_scales);
+void lt_dequantize_scales(float *to, const lt_weight *weight, int row, int column, int count)
+    PER_VARIANT(lt_dequantize_scales);
 
 /* `count` elements of a row from `column`, with their scales applied. Of a grouped weight, whole groups. */
-void lt_widen_weight(float *to, const lt_weight *weight, int row, int column, int count)
-    PER_VARIANT(lt_widen_weight);
+void lt_dequantize_weight(float *to, const lt_weight *weight, int row, int column, int count)
+    PER_VARIANT(lt_dequantize_weight);
 
 /* Fills the queue with a block of the part, as far as the part has it. */
 void lt_prefetch_block(lt_prefetch_queue *queue, lt_weight_part part, int first_row, int rows,
                        int first_column, int columns) PER_VARIANT(lt_prefetch_block);
 
-/* Products with many tokens read TILE_ROWS by `depth` at a time, down the part and then across. This queues
- * the tile after the one at (row, column). */
+/* Products with many tokens read `rows` by `depth` at a time, down the part and then across. This queues the
+ * tile after the one at (row, column). */
 static inline void lt_prefetch_next_tile(lt_prefetch_queue *queue, lt_weight_part part, int row, int column,
-                                         int depth) {
-    if (row + TILE_ROWS < part.rows)
-        lt_prefetch_block(queue, part, row + TILE_ROWS, TILE_ROWS, column, depth);
+                                         int rows, int depth) {
+    if (row + rows < part.rows)
+        lt_prefetch_block(queue, part, row + rows, rows, column, depth);
     else
-        lt_prefetch_block(queue, part, 0, TILE_ROWS, column + depth, depth);
+        lt_prefetch_block(queue, part, 0, rows, column + depth, depth);
 }
 
 #endif

@@ -17,7 +17,7 @@ struct lt_bf16 {
     uint16_t bits;
 };
 
-enum { LT_WARP = 32 };
+enum { LT_WARP = 32, LT_WARPGROUP_WARPS = 4, LT_WARPGROUP = LT_WARPGROUP_WARPS * LT_WARP };
 constexpr unsigned LT_ALL_LANES = 0xffffffffu;
 
 /* Launching. */
@@ -38,7 +38,7 @@ static void lt_launch(lt_device *device, void (*kernel)(Parameters...), lt_grid 
         lt_cuda_allow_shared(device, (const void *)kernel, grid.shared_bytes);
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (device->compute_capability >= 90) {
+    if (device->compute_capability >= 90 && !lt_cuda(device)->next_launch_waits) {
         attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -49,6 +49,15 @@ static void lt_launch(lt_device *device, void (*kernel)(Parameters...), lt_grid 
     cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, lt_cuda(device)->stream,
                                  attributes,  count};
     lt_cuda_note(device, cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+    lt_cuda(device)->next_launch_waits = false;
+}
+
+/* lt_launch for a kernel that writes an lt_attention_batch. No later kernel starts before it has ended. */
+template <typename... Parameters, typename... Arguments>
+static void lt_launch_batch_writer(lt_device *device, void (*kernel)(Parameters...), lt_grid grid,
+                                   const Arguments &...arguments) {
+    lt_launch(device, kernel, grid, arguments...);
+    lt_cuda(device)->next_launch_waits = true;
 }
 
 static inline unsigned lt_blocks_for(int64_t items, int64_t per_block) {
@@ -58,6 +67,15 @@ static inline unsigned lt_blocks_for(int64_t items, int64_t per_block) {
 /* Whether every row starts at a multiple of 16 bytes. */
 LT_INLINE bool lt_rows_aligned(lt_rows rows) {
     return ((uintptr_t)rows.data | (uintptr_t)rows.stride * lt_dtype_bytes(rows.dtype)) % 16 == 0;
+}
+
+/* Tells the compiler that a warp agrees on `value`, which can then live in a uniform register. */
+LT_DEVICE int lt_uniform(int value) {
+    return __shfl_sync(LT_ALL_LANES, value, 0);
+}
+
+LT_DEVICE int lt_warp_index() {
+    return lt_uniform(threadIdx.x / LT_WARP);
 }
 
 /* Returns when all earlier kernels have ended and their writes are visible. */
@@ -92,7 +110,7 @@ LT_DEVICE bool lt_last_block_to_arrive(unsigned *counter, unsigned blocks) {
 
 /* Elements. */
 
-LT_DEVICE float lt_widen_f16(uint16_t bits) {
+LT_DEVICE float lt_dequantize_f16(uint16_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
@@ -108,7 +126,7 @@ LT_DEVICE float lt_read(const void *data, lt_dtype dtype, int64_t index) {
     if (dtype == LT_F32)
         return ((const float *)data)[index];
     uint16_t bits = ((const uint16_t *)data)[index];
-    return dtype == LT_BF16 ? lt_from_bf16(bits) : lt_widen_f16(bits);
+    return dtype == LT_BF16 ? lt_from_bf16(bits) : lt_dequantize_f16(bits);
 }
 
 LT_DEVICE void lt_write(void *data, lt_dtype dtype, int64_t index, float value) {
@@ -139,7 +157,7 @@ LT_DEVICE float2 lt_unpack_bf16(uint32_t pair) {
 
 /* Bytes 2 * pair and 2 * pair + 1 of a word of e4m3, as two bf16. That is exact, but for NaN, which becomes
  * 480. Moved into the fields of a bf16, an e4m3 is 2^120 times too small, subnormals too. */
-LT_DEVICE uint32_t lt_widen_e4m3_pair(uint32_t bytes, int pair) {
+LT_DEVICE uint32_t lt_dequantize_e4m3_pair(uint32_t bytes, int pair) {
     uint32_t halves; /* each a byte with its sign extended */
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(bytes), "r"(pair ? 0xb3a2 : 0x9180));
     halves = halves << 4 & 0x87f087f0u;
@@ -174,7 +192,7 @@ LT_DEVICE float lt_warp_max(float value, int lanes = LT_WARP) {
     return value;
 }
 
-/* For one-dimensional blocks of whole warps. */
+/* The sum over a one-dimensional block of whole warps. */
 LT_DEVICE float lt_block_sum(float value) {
     __shared__ float sums[LT_WARP];
     unsigned lane = threadIdx.x % LT_WARP;
@@ -209,6 +227,13 @@ LT_DEVICE void lt_prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/* Asks for a run of bytes in the L2 cache, from sm_90 on. Both are multiples of 16. */
+LT_DEVICE void lt_prefetch_bytes(const void *address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 /* Asynchronous copies to shared memory. */
 
 LT_DEVICE uint32_t lt_shared_address(const void *pointer) {
@@ -232,6 +257,16 @@ template <int pending> LT_DEVICE void lt_wait_for_copies() {
 
 /* Tensor cores. With g = lane / 4 and c = 2 * (lane % 4), a lane holds elements (g, c) and (g, c + 1) of an
  * 8 x 8 matrix in one register. */
+
+/* Matrices in shared memory are bf16, in atoms of 8 rows by 64 columns that are aligned to their size. The
+ * 16-byte pieces of each 128-byte line are permuted as CU_TENSOR_MAP_SWIZZLE_128B leaves them. */
+
+enum { LT_LINE_COLUMNS = 64, LT_LINE_BYTES = 128, LT_ATOM_ROWS = 8, LT_ATOM_BYTES = 1024 };
+
+/* Where the byte lies that would be at `address` without the permutation. */
+LT_DEVICE uint32_t lt_swizzle(uint32_t address) {
+    return address ^ (address >> 3 & 0x70);
+}
 
 /* Loads four 8 x 8 matrices. Lane 8m + r gives the address of row r of matrix m. */
 LT_DEVICE void lt_load_matrices(uint32_t (&matrices)[4], uint32_t address) {

@@ -4,6 +4,18 @@
 
 #include "kernels/cuda/common.cuh"
 
+/* Makes the compiler finish computing these here, and keep them. It would otherwise move their arithmetic
+ * down to its use, past a wait in which it is free. */
+LT_DEVICE void lt_settle() {}
+
+template <typename First, typename... Rest> LT_DEVICE void lt_settle(First &first, Rest &...rest) {
+    if constexpr (sizeof first == sizeof(uint64_t))
+        asm volatile("" : "+l"(first));
+    else
+        asm volatile("" : "+r"(reinterpret_cast<uint32_t &>(first)));
+    lt_settle(rest...);
+}
+
 /* Both zeros have one key. That of -infinity is above 1, and a NaN's lies beyond an infinity's. */
 LT_DEVICE uint32_t lt_key_of(float value) {
     uint32_t bits = __float_as_uint(__fadd_rn(value, 0));

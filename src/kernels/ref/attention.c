@@ -113,15 +113,15 @@ static void attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     for (int s = 0; s < batch->sequences; s++)
         for (int t = batch->query_starts[s]; t < batch->query_starts[s + 1]; t++)
             for (int h = 0; h < args->shape.heads; h++)
-                attend_paged_head(args, batch->page_tables + (int64_t)batch->seats[s] * batch->table_stride,
-                                  t, h);
+                attend_paged_head(
+                    args, batch->page_tables + (int64_t)batch->batch_slots[s] * batch->table_stride, t, h);
 }
 
 static void gather(lt_exec exec, const lt_gather_args *args) {
     (void)exec;
     for (int s = 0; s < args->slice->count; s++) {
         lt_segment segment = args->slice->segments[s];
-        const int32_t *page_table = args->page_tables + (int64_t)segment.seat * args->table_stride;
+        const int32_t *page_table = args->page_tables + (int64_t)segment.batch_slot * args->table_stride;
         for (int key = 0; key < segment.key_count; key++) {
             float values[MAX_KEY_DIM];
             read_slot(&args->cache, slot_of(&args->cache, page_table, segment.position + key), 0,
@@ -168,9 +168,12 @@ static void merge(lt_exec exec, const lt_merge_args *args) {
         for (int64_t h = 0; h < args->heads; h++) {
             softmax s;
             softmax_begin(&s, args->value_dim);
-            for (int part = 0; part < args->count; part++)
-                softmax_add(&s, lt_merge_part_lse(args, part)[t * args->heads + h],
-                            lt_rows_at(lt_merge_part(args, part), t, h * args->value_dim));
+            for (int part = 0; part < args->count; part++) {
+                int64_t row = lt_merge_row(args, part, t);
+                if (row >= 0)
+                    softmax_add(&s, lt_merge_part_lse(args, part)[row * args->heads + h],
+                                lt_rows_at(lt_merge_part(args, part), row, h * args->value_dim));
+            }
             softmax_end(&s, args->output, args->lse, args->heads, t, h);
         }
 }

@@ -67,13 +67,35 @@ float lt_ref_largest_magnitude(const float *values, int count) {
     return largest;
 }
 
+static void store_narrow_row(const lt_paged_rows *cache, int page, int row, const float *values) {
+    uint8_t *bytes = lt_paged_row(cache, page, row), *scales = lt_narrow_scales(cache, page, row);
+    int coded = lt_narrow_codes(cache), group = lt_narrow_group(cache->format);
+    memset(scales, 0, 4 * (size_t)lt_row_scale_count(cache));
+    for (int first = 0; first < coded; first += group, scales++) {
+        *scales = lt_narrow_scale_byte(cache->format, lt_ref_largest_magnitude(values + first, group));
+        float scale = lt_narrow_scale(cache->format, *scales);
+        for (int i = first; i < first + group; i++)
+            if (!lt_has_four_bits(cache->format))
+                bytes[i] = lt_to_e4m3(values[i] / scale);
+            else if (i % 2)
+                bytes[i / 2] =
+                    (uint8_t)(lt_to_e2m1(values[i - 1] / scale) | lt_to_e2m1(values[i] / scale) << 4);
+    }
+    for (int i = coded; i < cache->width; i++)
+        lt_store(bytes + coded, LT_BF16, i - coded, values[i]);
+}
+
 void lt_ref_store_row(const lt_paged_rows *cache, int page, int row, const float *values) {
+    if (lt_is_narrow(cache->format)) {
+        store_narrow_row(cache, page, row, values);
+        return;
+    }
     char *bytes = lt_paged_row(cache, page, row);
     float scale = 1;
-    if (cache->format == LT_ROWS_FP8_KEYS)
-        scale = *lt_key_scale_at(cache, page, row) =
-            lt_key_scale(lt_ref_largest_magnitude(values, cache->width));
-    for (int i = 0; i < cache->width; i++) {
+    for (int i = 0, span = lt_scale_span(cache); i < cache->width; i++) {
+        if (cache->format == LT_ROWS_FP8_SCALED && i % span == 0)
+            scale = lt_row_scales(cache, page, row)[i / span] =
+                lt_key_scale(lt_ref_largest_magnitude(values + i, LT_MIN(span, cache->width - i)));
         if (cache->format == LT_ROWS_FP8)
             scale = lt_layer_scale(cache, i);
         if (cache->format == LT_ROWS_FP8_DS_MLA && i >= LT_DS_LATENT) {

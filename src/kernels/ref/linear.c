@@ -21,7 +21,9 @@ void lt_ref_embed(lt_exec exec, const lt_embed_args *args) {
     for (int t = 0; t < args->tokens; t++) {
         int row = lt_embed_row(args, t);
         for (int i = 0; i < args->table.columns; i++)
-            lt_ref_set(args->output, t, i, row < 0 ? 0 : lt_ref_weight(args->table, row, i));
+            lt_ref_set(args->output, t, i,
+                       row < 0 ? 0
+                               : lt_ref_weight(args->table, row, i) * (args->scale != 0 ? args->scale : 1));
     }
 }
 
@@ -94,12 +96,12 @@ void lt_ref_feed_forward(lt_exec exec, const lt_feed_forward_args *args) {
     bool read[LT_MAX_EXPERTS] = {0};
     for (int t = 0; t < args->tokens; t++) {
         if (args->shared.gate.data)
-            add_mlp(args, &args->shared, t, 1, 0);
+            add_mlp(args, &args->shared, t, 1, args->shared_limit);
         for (int j = t * args->chosen; j < (t + 1) * args->chosen; j++) {
             int e = args->ids[j] - args->first_expert;
             if (e < 0 || e >= args->expert_count)
                 continue;
-            add_mlp(args, &args->experts[e], t, args->shares[j], args->expert_limit);
+            add_mlp(args, &args->experts[e], t, args->topk_weights[j], args->expert_limit);
             if (args->experts_read && !read[e])
                 ++*args->experts_read;
             read[e] = true;

@@ -1,5 +1,29 @@
 #include "kernels/ref/ref.h"
 
+static float sum_of_parts(const lt_add_norm_args *args, int t, int i) {
+    float sum = 0;
+    lt_rows part = args->parts;
+    for (int p = 0; p < args->count; p++, part.data = (char *)part.data + args->part_bytes)
+        sum += lt_ref_round(lt_ref_get(part, t, i), args->dtype);
+    return lt_ref_round(sum, args->dtype);
+}
+
+void lt_ref_add_norm(lt_exec exec, const lt_add_norm_args *args) {
+    for (int t = 0; t < args->tokens; t++)
+        for (int i = 0; i < args->width; i++) {
+            float sum = sum_of_parts(args, t, i);
+            if (args->clears_part)
+                lt_ref_set(args->parts, t, i, 0);
+            lt_ref_set(args->residual, t, i, (args->replaces ? 0 : lt_ref_get(args->residual, t, i)) + sum);
+        }
+    if (args->norm.weight)
+        lt_ref_rms_norm(exec, &(lt_rms_norm_args){.tokens = args->tokens,
+                                                  .width = args->width,
+                                                  .input = args->residual,
+                                                  .norm = args->norm,
+                                                  .output = args->normed});
+}
+
 void lt_ref_regroup(lt_exec exec, const lt_regroup_args *args) {
     (void)exec;
     lt_runs from = args->from, to = args->to;
@@ -9,7 +33,7 @@ void lt_ref_regroup(lt_exec exec, const lt_regroup_args *args) {
                    (char *)from.data + i * from.outer_bytes + j * from.inner_bytes, (size_t)args->run_bytes);
 }
 
-void lt_ref_nominate(lt_exec exec, const lt_nominate_args *args) {
+void lt_ref_local_top_k(lt_exec exec, const lt_local_top_k_args *args) {
     (void)exec;
     for (int64_t i = 0; i < (int64_t)args->tokens * args->k; i++) {
         int row = args->rows[i];
@@ -19,11 +43,11 @@ void lt_ref_nominate(lt_exec exec, const lt_nominate_args *args) {
     }
 }
 
-static const uint64_t *candidates_of(const lt_elect_args *args, int rank, int t) {
+static const uint64_t *candidates_of(const lt_global_top_k_args *args, int rank, int t) {
     return args->candidates + ((int64_t)rank * args->tokens + t) * args->k;
 }
 
-static int count_from(const lt_elect_args *args, int t, uint64_t lowest) {
+static int count_from(const lt_global_top_k_args *args, int t, uint64_t lowest) {
     int count = 0;
     for (int rank = 0; rank < args->shard.ranks; rank++)
         for (int i = 0; i < args->k; i++)
@@ -31,7 +55,17 @@ static int count_from(const lt_elect_args *args, int t, uint64_t lowest) {
     return count;
 }
 
-void lt_ref_elect(lt_exec exec, const lt_elect_args *args) {
+static void list_winners(const lt_global_top_k_args *args, int t, uint64_t cut) {
+    int32_t *next = args->positions + (int64_t)t * args->k, *end = next + args->k;
+    for (int rank = 0; rank < args->shard.ranks; rank++)
+        for (int i = 0; i < args->k; i++)
+            if (candidates_of(args, rank, t)[i] >= LT_MAX(cut, 1))
+                *next++ = lt_candidate_position(candidates_of(args, rank, t)[i]);
+    while (next < end)
+        *next++ = -1;
+}
+
+void lt_ref_global_top_k(lt_exec exec, const lt_global_top_k_args *args) {
     (void)exec;
     for (int t = 0; t < args->tokens; t++) {
         uint64_t cut = 0; /* grows, bit by bit, until exactly k reach it */
@@ -42,6 +76,10 @@ void lt_ref_elect(lt_exec exec, const lt_elect_args *args) {
                 cut |= bit;
                 count = reached;
             }
+        }
+        if (args->of_all_ranks) {
+            list_winners(args, t, cut);
+            continue;
         }
         const uint64_t *own = candidates_of(args, args->shard.rank, t);
         for (int i = 0; i < args->k; i++)

@@ -14,9 +14,9 @@ static inline void lt_ref_set(lt_rows rows, int64_t row, int64_t column, double 
 }
 
 static inline float lt_ref_weight(lt_weight weight, int64_t row, int64_t column) {
-    float value = lt_load(weight.data, weight.dtype, row * weight.columns + column);
     if (lt_dtype_is_grouped(weight.dtype))
-        return value * lt_group_scale(weight, row, column);
+        return lt_grouped_element(weight, row, column);
+    float value = lt_load(weight.data, weight.dtype, row * weight.columns + column);
     return weight.dtype == LT_E4M3 ? value * lt_weight_scale(weight, row, column) : value;
 }
 
@@ -40,6 +40,12 @@ float lt_ref_largest_magnitude(const float *values, int count);
 /* Writes `values` as a row in the cache's format. */
 void lt_ref_store_row(const lt_paged_rows *cache, int page, int row, const float *values);
 
+/* One token's part of compress, round_queries, engram_rows and engram_gate. `shared` is their arguments. */
+void lt_ref_compress_token(const void *shared, int t);
+void lt_ref_round_token_queries(const void *shared, int t);
+void lt_ref_engram_token_rows(const void *shared, int t);
+void lt_ref_engram_gate_token(const void *shared, int t);
+
 void lt_ref_embed(lt_exec exec, const lt_embed_args *args);
 void lt_ref_rms_norm(lt_exec exec, const lt_rms_norm_args *args);
 void lt_ref_linear(lt_exec exec, const lt_linear_args *args);
@@ -48,23 +54,35 @@ void lt_ref_transform(lt_exec exec, const lt_transform_args *args);
 void lt_ref_cache_update(lt_exec exec, const lt_cache_update_args *args);
 void lt_ref_absorb(lt_exec exec, const lt_absorb_args *args);
 void lt_ref_expand_values(lt_exec exec, const lt_expand_values_args *args);
+void lt_ref_stamp(lt_exec exec, const lt_stamp_args *args);
 void lt_ref_route(lt_exec exec, const lt_route_args *args);
 void lt_ref_feed_forward(lt_exec exec, const lt_feed_forward_args *args);
 void lt_ref_kda(lt_exec exec, const lt_kda_args *args);
 void lt_ref_index_scores(lt_exec exec, const lt_index_scores_args *args);
 void lt_ref_top_k(lt_exec exec, const lt_top_k_args *args);
+void lt_ref_compress(lt_exec exec, const lt_compress_args *args);
+void lt_ref_round_queries(lt_exec exec, const lt_round_queries_args *args);
+void lt_ref_block_scores(lt_exec exec, const lt_block_scores_args *args);
+void lt_ref_keep_candidates(lt_exec exec, const lt_keep_candidates_args *args);
+void lt_ref_engram_rows(lt_exec exec, const lt_engram_rows_args *args);
+void lt_ref_engram_gate(lt_exec exec, const lt_engram_gate_args *args);
+void lt_ref_expand_pools(lt_exec exec, const lt_expand_pools_args *args);
 void lt_ref_compact(lt_exec exec, const lt_compact_args *args);
 void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args);
-void lt_ref_mix_streams(lt_exec exec, const lt_mix_streams_args *args);
-void lt_ref_mix_spans(lt_exec exec, const lt_mix_spans_args *args);
+void lt_ref_hyper_connection(lt_exec exec, const lt_hyper_connection_args *args);
+void lt_ref_attention_residual(lt_exec exec, const lt_attention_residual_args *args);
 void lt_ref_sample(lt_exec exec, const lt_sample_args *args);
+void lt_ref_split_keys(lt_exec exec, const lt_split_keys_args *args);
 void lt_ref_verify(lt_exec exec, const lt_verify_args *args);
 void lt_ref_shift_hidden(lt_exec exec, const lt_shift_hidden_args *args);
-void lt_ref_prepare_draft(lt_exec exec, const lt_prepare_draft_args *args);
-void lt_ref_move_rows(lt_exec exec, const lt_move_rows_args *args);
+void lt_ref_expand_logits(lt_exec exec, const lt_expand_logits_args *args);
+void lt_ref_prepare_batch(lt_exec exec, const lt_prepare_batch_args *args);
+void lt_ref_record_progress(lt_exec exec, const lt_step_arrays *step);
+void lt_ref_copy_host_rows(lt_exec exec, const lt_copy_host_rows_args *args);
+void lt_ref_add_norm(lt_exec exec, const lt_add_norm_args *args);
 void lt_ref_regroup(lt_exec exec, const lt_regroup_args *args);
-void lt_ref_nominate(lt_exec exec, const lt_nominate_args *args);
-void lt_ref_elect(lt_exec exec, const lt_elect_args *args);
+void lt_ref_local_top_k(lt_exec exec, const lt_local_top_k_args *args);
+void lt_ref_global_top_k(lt_exec exec, const lt_global_top_k_args *args);
 void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *changes, int count);
 
 #endif

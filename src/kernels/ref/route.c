@@ -22,7 +22,9 @@ static void score_experts(const lt_route_args *args, int t, float *scores) {
         sum += exp(logits[e] - largest);
     for (int e = 0; e < weight.rows; e++)
         scores[e] =
-            (float)(args->router.sigmoid ? lt_ref_sigmoid(logits[e]) : exp(logits[e] - largest) / sum);
+            (float)(args->router.sqrt_softplus ? sqrt(fmax(logits[e], 0) + log1p(exp(-fabs(logits[e]))))
+                    : args->router.sigmoid     ? lt_ref_sigmoid(logits[e])
+                                               : exp(logits[e] - largest) / sum);
 }
 
 /* Marks the experts outside the best groups as taken. */
@@ -57,11 +59,18 @@ void lt_ref_route(lt_exec exec, const lt_route_args *args) {
 
         int32_t *ids = args->ids + (int64_t)t * router->chosen;
         for (int j = 0; j < router->chosen; j++) {
-            ids[j] = take_best(ranks, taken, router->weight.rows);
+            if (router->fixed) {
+                int32_t entry = router->fixed[(int64_t)args->token_ids[t] * router->chosen + j],
+                        times = entry / LT_MAX_EXPERTS;
+                ids[j] = entry % LT_MAX_EXPERTS;
+                scores[ids[j]] *= (float)times;
+            } else {
+                ids[j] = take_best(ranks, taken, router->weight.rows);
+            }
             sum += scores[ids[j]];
         }
         for (int j = 0; j < router->chosen; j++)
-            args->shares[(int64_t)t * router->chosen + j] =
+            args->topk_weights[(int64_t)t * router->chosen + j] =
                 scores[ids[j]] / (router->renormalize ? sum + 1e-20f : 1) * router->scale;
     }
 }

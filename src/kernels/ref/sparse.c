@@ -6,7 +6,7 @@ static const int32_t *page_table_of(const lt_attention_batch *batch, int token) 
     int s = 0;
     while (batch->query_starts[s + 1] <= token)
         s++;
-    return batch->page_tables + (int64_t)batch->seats[s] * batch->table_stride;
+    return batch->page_tables + (int64_t)batch->batch_slots[s] * batch->table_stride;
 }
 
 /* One head's query, as it meets the keys. */
@@ -15,7 +15,7 @@ static void read_query(const lt_index_scores_args *args, int t, int head, float 
     for (int i = 0; i < dim; i++)
         query[i] = lt_ref_get(args->queries, t, (int64_t)head * dim + i);
     float scale = lt_key_scale(lt_ref_largest_magnitude(query, dim));
-    for (int i = 0; i < dim && args->keys.format == LT_ROWS_FP8_KEYS; i++)
+    for (int i = 0; i < dim && args->keys.format == LT_ROWS_FP8_SCALED; i++)
         query[i] = lt_from_e4m3(lt_to_e4m3(query[i] / scale)) * scale;
 }
 

@@ -6,11 +6,11 @@ void lt_ref_change_table(lt_exec exec, int32_t *table, const lt_table_change *ch
         table[changes[i].index] = changes[i].value;
 }
 
-void lt_ref_move_rows(lt_exec exec, const lt_move_rows_args *args) {
+void lt_ref_copy_host_rows(lt_exec exec, const lt_copy_host_rows_args *args) {
     (void)exec;
     for (int i = 0; i < args->count; i++) {
-        lt_byte_move move = lt_bytes_of_move(args, args->moves[i]);
-        memcpy(move.to, move.from, (size_t)move.bytes);
+        lt_byte_copy copy = lt_bytes_of_copy(args, args->copies[i]);
+        memcpy(copy.to, copy.from, (size_t)copy.bytes);
     }
 }
 
@@ -34,8 +34,8 @@ static void fill_random(lt_exec exec, void *data, lt_dtype dtype, size_t count, 
                         float deviation) {
     (void)exec;
     for (size_t i = 0; i < count; i++)
-        if (dtype == LT_INT8)
-            ((int8_t *)data)[i] = lt_random_code(seed, i);
+        if (lt_dtype_is_grouped(dtype))
+            ((uint8_t *)data)[i] = (uint8_t)((uint64_t)lt_random_code(seed, i) & lt_random_code_mask(dtype));
         else
             lt_store(data, dtype, (int64_t)i, mean + deviation * lt_random_element(seed, i));
 }
@@ -44,6 +44,11 @@ static void read_through(lt_exec exec, const void *data, size_t bytes, uint32_t 
     (void)exec;
     for (size_t i = 0; i < bytes / sizeof(uint32_t); i++)
         *checksum ^= ((const uint32_t *)data)[i];
+}
+
+void lt_ref_stamp(lt_exec exec, const lt_stamp_args *args) {
+    (void)exec;
+    lt_stamp_at(args, (uint64_t)(lt_now() * 1e9));
 }
 
 const lt_kernels *lt_reference_kernels(void) {
@@ -64,20 +69,32 @@ const lt_kernels *lt_reference_kernels(void) {
         .top_k = lt_ref_top_k,
         .compact = lt_ref_compact,
         .gate_heads = lt_ref_gate_heads,
-        .mix_streams = lt_ref_mix_streams,
-        .mix_spans = lt_ref_mix_spans,
+        .hyper_connection = lt_ref_hyper_connection,
+        .attention_residual = lt_ref_attention_residual,
         .sample = lt_ref_sample,
+        .compress = lt_ref_compress,
+        .round_queries = lt_ref_round_queries,
+        .block_scores = lt_ref_block_scores,
+        .keep_candidates = lt_ref_keep_candidates,
+        .engram_rows = lt_ref_engram_rows,
+        .engram_gate = lt_ref_engram_gate,
+        .expand_pools = lt_ref_expand_pools,
+        .split_keys = lt_ref_split_keys,
         .verify = lt_ref_verify,
         .shift_hidden = lt_ref_shift_hidden,
-        .prepare_draft = lt_ref_prepare_draft,
-        .move_rows = lt_ref_move_rows,
+        .expand_logits = lt_ref_expand_logits,
+        .prepare_batch = lt_ref_prepare_batch,
+        .record_progress = lt_ref_record_progress,
+        .copy_host_rows = lt_ref_copy_host_rows,
+        .add_norm = lt_ref_add_norm,
         .regroup = lt_ref_regroup,
-        .nominate = lt_ref_nominate,
-        .elect = lt_ref_elect,
+        .local_top_k = lt_ref_local_top_k,
+        .global_top_k = lt_ref_global_top_k,
         .change_table = lt_ref_change_table,
         .quantize = quantize,
         .fill_random = fill_random,
         .read_through = read_through,
+        .stamp = lt_ref_stamp,
     };
     return &table;
 }

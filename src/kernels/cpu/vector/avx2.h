@@ -34,8 +34,8 @@ static inline float vec_sum(vec x) {
     return two[0] + two[1];
 }
 
-/* The broadcast is part of the load, so this costs the vector units one shuffle. Widening and shifting would
- * cost two operations. */
+/* The broadcast is part of the load, so this costs the vector units one shuffle. Dequantising and shifting
+ * would cost two operations. */
 static inline vec vec_load_bf16(const void *from) {
     const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, /* low half */
                                              -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);

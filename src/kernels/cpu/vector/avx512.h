@@ -39,7 +39,7 @@ static inline vec vec_load_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
 
-/* By way of half precision, as avx2.h explains. */
+/* e4m3 is converted by way of half precision, as avx2.h explains. */
 #define VEC_HAS_E4M3
 static inline vec vec_load_e4m3(const void *from) {
     __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
@@ -78,13 +78,58 @@ static inline ivec vec_load_codes(const void *from) {
     return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
 }
 
-/* Each quarter of the register shifts one nibble down. The look-up takes five bits, so the table comes twice.
- */
+/* The look-up of codes takes five bits, so the 16 values come twice. */
+static inline __m512i table_of_codes(const void *values) {
+    return _mm512_cvtepi8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(values)));
+}
+
+/* Each quarter of the register shifts one nibble down. */
 static inline void vec_load_nibbles(ivec to[1], const void *from, const void *values) {
     const ivec shifts = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
     __m512i nibbles = _mm512_srlv_epi32(_mm512_broadcast_i32x4(_mm_loadu_si128(from)), (__m512i)shifts);
-    __m512i table = _mm512_cvtepi8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(values)));
-    to[0] = (ivec)_mm512_permutexvar_epi16(nibbles, table);
+    to[0] = (ivec)_mm512_permutexvar_epi16(nibbles, table_of_codes(values));
+}
+
+/* The bf16 instructions are spelt out, so that the compiler never uses them on a processor without. */
+#define NARROW_PRODUCTS true
+
+static inline vec vec_dot_pairs(vec sum, vec a, vec b) {
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+static inline vec vec_round_both(vec a, vec b) {
+    __asm__ volatile("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b));
+    return a;
+}
+
+/* Joins element i of `low` and element `offset` + i of `high`, both of 16 bits, in lane i. */
+static inline vec interleave_halves(__m512i low, __m512i high, int offset) {
+    const ivec lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vec)_mm512_permutex2var_epi16(low, (__m512i)(lanes | (lanes + 2 * LANES + offset) << 16), high);
+}
+
+static inline vec vec_round_pairs(vec low, vec high) {
+    __m512i both = (__m512i)vec_round_both(low, high);
+    return interleave_halves(both, both, LANES);
+}
+
+static inline vec vec_load_pairs(const void *low, const void *high) {
+    return interleave_halves(_mm512_castsi256_si512(_mm256_loadu_si256(low)),
+                             _mm512_castsi256_si512(_mm256_loadu_si256(high)), 0);
+}
+
+static inline vec vec_look_up(vec table, ivec indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
+static inline ivec vec_decode_nibble(ivec packed, int n, const void *values) {
+    return (ivec)_mm512_permutexvar_epi16((__m512i)(packed >> 4 * n), table_of_codes(values));
 }
 
 #endif

@@ -52,7 +52,7 @@ static inline void vec_transpose(vec rows[LANES]) {
         rows[i] = (vec){a[i], b[i], c[i], d[i]};
 }
 
-/* In floats, which every processor multiplies in vectors. They hold these sums exactly. */
+/* Codes are multiplied as floats, which every processor has in vectors, and which hold these sums exactly. */
 static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
     typedef uint32_t bits __attribute__((vector_size(16)));
     vec low = __builtin_convertvector((ivec)((bits)a << 16) >> 16, vec) *

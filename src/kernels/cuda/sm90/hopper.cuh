@@ -7,17 +7,6 @@
 
 /* Warpgroups. */
 
-enum { LT_WARPGROUP = 128, LT_WARPGROUP_WARPS = 4 };
-
-/* Tells the compiler that a warp agrees on `value`, which can then live in a uniform register. */
-LT_DEVICE int lt_uniform(int value) {
-    return __shfl_sync(LT_ALL_LANES, value, 0);
-}
-
-LT_DEVICE int lt_warp_index() {
-    return lt_uniform(threadIdx.x / LT_WARP);
-}
-
 /* True in one lane of a converged warp. */
 LT_DEVICE bool lt_elect() {
     uint32_t elected;
@@ -86,6 +75,12 @@ LT_DEVICE void lt_arrive_after_copies(lt_barrier *barrier) {
                  : "memory");
 }
 
+/* Makes the phase wait for this thread's calls of lt_copy_async so far. It counts as no arrival. */
+LT_DEVICE void lt_expect_copies(lt_barrier *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(lt_shared_address(barrier))
+                 : "memory");
+}
+
 LT_DEVICE void lt_arrive_expecting(lt_barrier *barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(lt_shared_address(barrier)),
                  "r"(bytes)
@@ -131,11 +126,6 @@ LT_DEVICE void lt_fence_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* To the L2 cache. Both are multiples of 16. */
-LT_DEVICE void lt_prefetch_bytes(const void *address, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 LT_DEVICE void lt_prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
@@ -170,6 +160,26 @@ LT_DEVICE uint64_t lt_evict_first() {
     return policy;
 }
 
+/* lt_load_bytes and lt_load_box under a policy for the L2 cache. */
+LT_DEVICE void lt_load_bytes(uint32_t to, const void *from, int bytes, lt_barrier *barrier, uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(lt_shared_address(barrier)), "l"(policy)
+                 : "memory");
+}
+
+LT_DEVICE void lt_load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, const int (&at)[3],
+                           uint64_t policy) {
+    asm volatile(LT_LOAD_BOX(3) ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to), "l"(map),
+                 "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "l"(policy)
+                 : "memory");
+}
+
+/* Lets the L2 cache drop an aligned line of 128 bytes without writing it to memory. */
+LT_DEVICE void lt_discard_line(const void *line) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 /* Loads a box that will not be needed again, so that it displaces nothing useful from the L2 cache. */
 LT_DEVICE void lt_stream_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier, const int (&at)[5]) {
     asm volatile(LT_LOAD_BOX(5) ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
@@ -178,7 +188,7 @@ LT_DEVICE void lt_stream_box(uint32_t to, const CUtensorMap *map, lt_barrier *ba
                  : "memory");
 }
 
-/* The same, to `to` and `barrier` in both blocks of a cluster of two. */
+/* Copies a box to `to` and `barrier` in both blocks of a cluster of two. */
 LT_DEVICE void lt_stream_box_to_pair(uint32_t to, const CUtensorMap *map, lt_barrier *barrier,
                                      const int (&at)[5]) {
     const uint16_t both = 3;
@@ -187,16 +197,6 @@ LT_DEVICE void lt_stream_box_to_pair(uint32_t to, const CUtensorMap *map, lt_bar
                  "l"(map), "r"(lt_shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
                  "r"(at[4]), "h"(both), "l"(lt_evict_first())
                  : "memory");
-}
-
-/* Matrices in shared memory are bf16, in atoms of 8 rows by 64 columns that are aligned to their size. The
- * 16-byte pieces of each 128-byte line are permuted as CU_TENSOR_MAP_SWIZZLE_128B leaves them. */
-
-enum { LT_LINE_COLUMNS = 64, LT_LINE_BYTES = 128, LT_ATOM_ROWS = 8, LT_ATOM_BYTES = 1024 };
-
-/* Where the byte lies that would be at `address` without the permutation. */
-LT_DEVICE uint32_t lt_swizzle(uint32_t address) {
-    return address ^ (address >> 3 & 0x70);
 }
 
 /* An operand of lt_wgmma. From one atom, the next 8 rows are `down_bytes` away, and the next 64 columns
@@ -255,12 +255,14 @@ template <int count> LT_DEVICE void lt_pin(float (&sums)[count]) {
         asm volatile("" : "+f"(sum)::"memory");
 }
 
-#define LT_OPERANDS_32                                                                                     \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-    "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LT_OPERANDS_64                                                                                       \
-    LT_OPERANDS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-                   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LT_OPERANDS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define LT_OPERANDS_16 LT_OPERANDS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define LT_OPERANDS_32 \
+    LT_OPERANDS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LT_OPERANDS_48 \
+    LT_OPERANDS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define LT_OPERANDS_64 \
+    LT_OPERANDS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define LT_OPERANDS_128                                                                                 \
     LT_OPERANDS_64                                                                                      \
     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
@@ -270,7 +272,8 @@ template <int count> LT_DEVICE void lt_pin(float (&sums)[count]) {
 #define LT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define LT_SUMS_16(i) LT_SUMS_4(i), LT_SUMS_4(i + 4), LT_SUMS_4(i + 8), LT_SUMS_4(i + 12)
 #define LT_SUMS_32 LT_SUMS_16(0), LT_SUMS_16(16)
-#define LT_SUMS_64 LT_SUMS_32, LT_SUMS_16(32), LT_SUMS_16(48)
+#define LT_SUMS_48 LT_SUMS_32, LT_SUMS_16(32)
+#define LT_SUMS_64 LT_SUMS_48, LT_SUMS_16(48)
 #define LT_SUMS_128 LT_SUMS_64, LT_SUMS_16(64), LT_SUMS_16(80), LT_SUMS_16(96), LT_SUMS_16(112)
 
 /* `add` and `rest` are the operands after the sums. */
@@ -315,16 +318,29 @@ LT_DEVICE void lt_wgmma_e4m3(float (&sums)[count], uint64_t a, uint64_t b, bool 
         LT_WGMMA_E4M3(256, 128, "%128", "%129, %130");
 }
 
+/* The arguments after `rest` are the sums. */
+#define LT_WGMMA_FROM_REGISTERS(n, count, add, rest, ...)                                           \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n  \
+                 "k16.f32.bf16.bf16 {" LT_OPERANDS_##count "}, " rest "; }"                         \
+                 : __VA_ARGS__                                                                      \
+                 : "r"((int)accumulate), "l"(b), "n"((int)layout), "r"(a[0]), "r"(a[1]), "r"(a[2]), \
+                   "r"(a[3]))
+
 /* lt_wgmma with each warp's rows of `a` in registers, as lt_mma takes them. */
 template <lt_b_layout layout, int count>
 LT_DEVICE void lt_wgmma(float (&sums)[count], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-    static_assert(count == 32 || count == 64);
-    if constexpr (count == 32)
-        LT_WGMMA(64, 32, "%32", "{%35, %36, %37, %38}, %33, p, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]),
-                 "r"(a[3]));
+    static_assert(count == 8 || (count % 16 == 0 && count <= 64));
+    if constexpr (count == 8)
+        LT_WGMMA_FROM_REGISTERS(16, 8, "%8", "{%11, %12, %13, %14}, %9, p, 1, 1, %10", LT_SUMS_4(0),
+                                LT_SUMS_4(4));
+    else if constexpr (count == 16)
+        LT_WGMMA_FROM_REGISTERS(32, 16, "%16", "{%19, %20, %21, %22}, %17, p, 1, 1, %18", LT_SUMS_16(0));
+    else if constexpr (count == 32)
+        LT_WGMMA_FROM_REGISTERS(64, 32, "%32", "{%35, %36, %37, %38}, %33, p, 1, 1, %34", LT_SUMS_32);
+    else if constexpr (count == 48)
+        LT_WGMMA_FROM_REGISTERS(96, 48, "%48", "{%51, %52, %53, %54}, %49, p, 1, 1, %50", LT_SUMS_48);
     else
-        LT_WGMMA(128, 64, "%64", "{%67, %68, %69, %70}, %65, p, 1, 1, %66", "r"(a[0]), "r"(a[1]), "r"(a[2]),
-                 "r"(a[3]));
+        LT_WGMMA_FROM_REGISTERS(128, 64, "%64", "{%67, %68, %69, %70}, %65, p, 1, 1, %66", LT_SUMS_64);
 }
 
 #endif

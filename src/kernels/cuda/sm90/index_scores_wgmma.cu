@@ -1,46 +1,38 @@
 /* The indexer's scores on sm_90, for FP8 and bf16 keys. Keys are the rows of a product and a group's heads
  * its columns, so a thread sums most of a score by itself, with the heads' weights in its registers.
  *
- * One warp streams tiles of keys through shared memory, and two warpgroups take turns at the tensor cores. A
- * group too large for one of them is dealt out in two sets, and each meets the whole tile. Otherwise both
- * take the whole group and half the tile. */
-#include "kernels/cuda/index_scores.cuh"
+ * One warp streams tiles of keys through shared memory, and two or four warpgroups consume them. A group is
+ * dealt out to those in sets. If there are enough consumers, two share a set and take half the tile each.
+ * Summing the heads takes longer than an FP8 product, so it takes four to keep the tensor cores busy. */
+#include "kernels/cuda/indexer/head_sums.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"
 
 enum {
-    CONSUMERS = 2,
-    CONSUMER_WARPS = CONSUMERS * LT_WARPGROUP_WARPS,
-    THREADS = (1 + CONSUMERS) * LT_WARPGROUP,
     HALF_TILE = LT_INDEX_TILE / 2,
-    NARROW = 64,      /* columns of a set when decoding */
-    WIDE_LINES = 256, /* of a set otherwise */
-    FIRST_TURN = 1,   /* named barriers */
+    NARROW = 64,    /* columns of a set when decoding */
+    WIDE = 128,     /* of a set otherwise */
+    FIRST_TURN = 1, /* named barriers */
     BUFFER_BYTES = 224 << 10,
     MAX_STAGES = 8
 };
 
+template <bool FP8, int COLUMNS> constexpr int CONSUMERS_OF = FP8 &&COLUMNS == WIDE ? 4 : 2;
+
 /* Operands are stored line by line: the first 128 bytes of every row, and for bf16 then the second. */
 template <bool FP8, int COLUMNS> struct shared_memory {
     static constexpr int LINES = FP8 ? 1 : 2, SCALES = FP8 ? LT_INDEX_TILE : 4;
+    static constexpr int CONSUMERS = CONSUMERS_OF<FP8, COLUMNS>;
     typedef char query_set[LINES][COLUMNS][LT_LINE_BYTES];
     typedef char key_tile[LINES][LT_INDEX_TILE][LT_LINE_BYTES];
     static constexpr int ROOM = (BUFFER_BYTES - 2 * CONSUMERS * sizeof(query_set)) / sizeof(key_tile) - FP8;
     static constexpr int STAGES = LT_MIN(ROOM, MAX_STAGES);
 
-    query_set queries[2][CONSUMERS]; /* the next piece's arrive while this one's are in use */
+    query_set queries[2][CONSUMERS]; /* the next split's arrive while this one's are in use */
     key_tile keys[STAGES];
     float weights[2][CONSUMERS * COLUMNS];
     float scales[STAGES][SCALES];
     lt_barrier queries_full[2], queries_empty[2], keys_full[STAGES], keys_empty[STAGES];
 };
-
-/* A plain run of bytes instead of a box. All three are multiples of 16. */
-LT_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, lt_barrier *barrier) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(lt_shared_address(barrier))
-        : "memory");
-}
 
 struct tensor_maps {
     CUtensorMap queries, keys;
@@ -48,17 +40,17 @@ struct tensor_maps {
 
 template <bool FP8, int COLUMNS>
 LT_DEVICE void load_queries(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work,
-                            const tensor_maps &maps, const lt_index_piece &piece, int buffer) {
-    int first = piece.token * work.heads, columns = piece.tokens * work.heads,
-        sets = columns > COLUMNS ? 2 : 1;
+                            const tensor_maps &maps, const lt_index_split &split, int buffer) {
+    int first = split.token * work.heads, columns = split.tokens * work.heads,
+        sets = (columns + COLUMNS - 1) / COLUMNS;
     lt_barrier *full = &shared.queries_full[buffer];
     lt_arrive_expecting(full, sets * sizeof shared.queries[0][0] + columns * sizeof(float));
     for (int set = 0; set < sets; set++)
         for (int line = 0; line < shared.LINES; line++)
             lt_load_box(lt_shared_address(shared.queries[buffer][set][line]), &maps.queries, full,
                         line * LT_LINE_COLUMNS, first + set * COLUMNS, 0);
-    load_bytes(lt_shared_address(shared.weights[buffer]), work.weights + first, columns * sizeof(float),
-               full);
+    lt_load_bytes(lt_shared_address(shared.weights[buffer]), work.weights + first, columns * sizeof(float),
+                  full);
 }
 
 /* A run is the part of a tile that lies in one page. */
@@ -74,8 +66,8 @@ LT_DEVICE void load_run(shared_memory<FP8, COLUMNS> &shared, const lt_paged_rows
         lt_load_box(lt_shared_address(shared.keys[stage][line][place]), &maps.keys, &shared.keys_full[stage],
                     line * LT_LINE_COLUMNS, row, page);
     if constexpr (FP8)
-        load_bytes(lt_shared_address(&shared.scales[stage][place]), lt_key_scale_at(&keys, page, row),
-                   run_keys(keys) * sizeof(float), &shared.keys_full[stage]);
+        lt_load_bytes(lt_shared_address(&shared.scales[stage][place]), lt_key_scale_at(&keys, page, row),
+                      run_keys(keys) * sizeof(float), &shared.keys_full[stage]);
 }
 
 /* Each lane looks after every 32nd run, and looks its page up one lap ahead. */
@@ -86,18 +78,18 @@ LT_DEVICE void produce(shared_memory<FP8, COLUMNS> &shared, const lt_index_work 
     int lane = threadIdx.x, run = run_keys(work.keys), page_shift = __ffs(work.keys.page_size) - 1;
     lt_ring<2> buffer;
     lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
-    lt_for_each_piece(work, [&](const lt_index_piece &piece) {
-        auto page_at = [&](int position) { return piece.pages[min(position, piece.end - 1) >> page_shift]; };
-        int position = piece.first + lane * run, next_page = page_at(position);
+    lt_for_each_split(work, [&](const lt_index_split &split) {
+        auto page_at = [&](int position) { return split.pages[min(position, split.end - 1) >> page_shift]; };
+        int position = split.first + lane * run, next_page = page_at(position);
         lt_wait(&shared.queries_empty[buffer.index], buffer.parity ^ 1);
         if (lane == 0)
-            load_queries(shared, work, maps, piece, buffer.index);
+            load_queries(shared, work, maps, split, buffer.index);
         buffer.advance();
-        for (int tile = piece.first; tile < piece.end; position += LT_WARP * run) {
-            int page = next_page, lap_end = min(tile + LT_WARP * run, piece.end);
+        for (int tile = split.first; tile < split.end; position += LT_WARP * run) {
+            int page = next_page, lap_end = min(tile + LT_WARP * run, split.end);
             next_page = page_at(position + LT_WARP * run);
             for (; tile < lap_end; tile += LT_INDEX_TILE, stage.advance()) {
-                int keys = min((piece.end - tile + run - 1) & -run, LT_INDEX_TILE);
+                int keys = min((split.end - tile + run - 1) & -run, LT_INDEX_TILE);
                 lt_wait(&shared.keys_empty[stage.index], stage.parity ^ 1);
                 if (lane == 0)
                     lt_arrive_expecting(&shared.keys_full[stage.index], keys * KEY_BYTES);
@@ -128,41 +120,6 @@ LT_DEVICE void multiply(float (&dots)[COLUMNS / 2], const void *keys, const void
     lt_wgmma_commit();
 }
 
-/* Two lanes `distance` apart each have a part of two sums. The lower lane gets the first whole, the other the
- * second. */
-LT_DEVICE float trade(float first, float second, int distance) {
-    bool upper = threadIdx.x & distance;
-    return (upper ? second : first) + __shfl_xor_sync(LT_ALL_LANES, upper ? first : second, distance);
-}
-
-/* Half of a token's score for the lane's key: even lanes have the key of row g, odd lanes that of g + 8. */
-template <int HEADS> LT_DEVICE float sum_heads(const float *dots, const float *weights) {
-    float sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < HEADS / 2; i++) {
-        float weight = weights[i / 4 * 2 + i % 2], dot = fmaxf(dots[i], 0);
-        sums[i % 4] = i < 4 ? weight * dot : fmaf(weight, dot, sums[i % 4]);
-    }
-    return trade(sums[0] + sums[1], sums[2] + sums[3], 1);
-}
-
-/* `to` is the first token's score for the lane's key. Lanes 0 and 1 of a quad write even tokens' scores. */
-template <int HEADS, int COLUMNS>
-LT_DEVICE void write_scores(float *to, int64_t stride, int tokens, float scale,
-                            const float (&dots)[COLUMNS / 2], const float (&weights)[COLUMNS / 4]) {
-    constexpr int TOKENS = COLUMNS / HEADS;
-#pragma unroll
-    for (int t = 0; t < TOKENS; t += 2) {
-        float even = sum_heads<HEADS>(dots + t * HEADS / 2, weights + t * HEADS / 4), odd = 0;
-        if constexpr (TOKENS > 1)
-            odd = sum_heads<HEADS>(dots + (t + 1) * HEADS / 2, weights + (t + 1) * HEADS / 4);
-        float score = trade(even, odd, 2) * scale;
-        int token = t + threadIdx.x / 2 % 2;
-        if (token < tokens)
-            to[token * stride] = score;
-    }
-}
-
 LT_DEVICE void release(lt_barrier *barrier) {
     __syncwarp();
     if (threadIdx.x % LT_WARP == 0)
@@ -171,18 +128,19 @@ LT_DEVICE void release(lt_barrier *barrier) {
 
 template <bool FP8, int HEADS, int COLUMNS>
 LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work, int warp) {
-    constexpr int TOKENS = COLUMNS / HEADS;
+    constexpr int TOKENS = COLUMNS / HEADS, CONSUMERS = CONSUMERS_OF<FP8, COLUMNS>;
+    constexpr bool TURNS = CONSUMERS == 2; /* on the tensor cores; more consumers queue up by themselves */
     int lane = threadIdx.x % LT_WARP, consumer = warp / LT_WARPGROUP_WARPS;
     int own_key = warp % LT_WARPGROUP_WARPS * 16 + lane % 2 * 8 + lane / 4;
     lt_ring<2> buffer;
     lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
-    if (consumer == 1)
+    if (TURNS && consumer == 1)
         lt_named_arrive(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
-    lt_for_each_piece(work, [&](const lt_index_piece &piece) {
-        bool dealt = lt_uniform(piece.tokens) > TOKENS;
-        int set = dealt ? consumer : 0, tokens = min(piece.tokens - set * TOKENS, TOKENS);
-        int first = lt_uniform(piece.first), end = lt_uniform(piece.end);
-        float *scores = (float *)lt_row(work.scores, piece.token + set * TOKENS), weights[COLUMNS / 4];
+    lt_for_each_split(work, [&](const lt_index_split &split) {
+        bool dealt = lt_uniform(split.tokens) > TOKENS * CONSUMERS / 2;
+        int set = dealt ? consumer : consumer / 2, tokens = min(split.tokens - set * TOKENS, TOKENS);
+        int first = lt_uniform(split.first), end = lt_uniform(split.end);
+        float *scores = (float *)lt_row(work.scores, split.token + set * TOKENS), weights[COLUMNS / 4];
         lt_wait(&shared.queries_full[buffer.index], buffer.parity);
 #pragma unroll
         for (int i = 0; i < COLUMNS / 4; i++)
@@ -190,34 +148,37 @@ LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work 
         for (int tile = first; tile < end; tile += LT_INDEX_TILE, stage.advance()) {
             lt_wait(&shared.keys_full[stage.index], stage.parity);
 #pragma unroll 1
-            for (int half = dealt ? 0 : consumer, last = dealt ? 1 : consumer; half <= last; half++) {
+            for (int half = dealt ? 0 : consumer % 2, last = dealt ? 1 : half; half <= last; half++) {
                 float dots[COLUMNS / 2];
                 int key = half * HALF_TILE + own_key;
-                lt_named_sync(FIRST_TURN + consumer, CONSUMERS * LT_WARPGROUP);
+                if (TURNS)
+                    lt_named_sync(FIRST_TURN + consumer, CONSUMERS * LT_WARPGROUP);
                 multiply<FP8, COLUMNS>(dots, shared.keys[stage.index][0][half * HALF_TILE],
                                        shared.queries[buffer.index][set]);
-                lt_named_arrive(FIRST_TURN + 1 - consumer, CONSUMERS * LT_WARPGROUP);
+                if (TURNS)
+                    lt_named_arrive(FIRST_TURN + 1 - consumer, CONSUMERS * LT_WARPGROUP);
                 float scale = FP8 ? shared.scales[stage.index][key] : 1;
                 lt_wgmma_wait<0>();
                 lt_pin(dots);
                 if (half == last)
                     release(&shared.keys_empty[stage.index]);
-                write_scores<HEADS, COLUMNS>(scores + tile + key, work.scores.stride,
-                                             tile + key < end ? tokens : 0, scale, dots, weights);
+                lt_write_scores<HEADS, COLUMNS>(scores + tile + key, work.scores.stride,
+                                                tile + key < end ? tokens : 0, scale, dots, weights);
             }
         }
         release(&shared.queries_empty[buffer.index]);
         buffer.advance();
     });
-    if (consumer == 0)
+    if (TURNS && consumer == 0)
         lt_named_sync(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
 }
 
 template <bool FP8, int HEADS, int COLUMNS>
-static __global__ void __launch_bounds__(THREADS, 1)
+static __global__ void __launch_bounds__((1 + CONSUMERS_OF<FP8, COLUMNS>)*LT_WARPGROUP, 1)
     score(const __grid_constant__ lt_index_work work, const __grid_constant__ tensor_maps maps) {
     extern __shared__ __align__(LT_ATOM_BYTES) char memory[];
     auto &shared = *(shared_memory<FP8, COLUMNS> *)memory;
+    constexpr int CONSUMERS = CONSUMERS_OF<FP8, COLUMNS>, CONSUMER_WARPS = CONSUMERS * LT_WARPGROUP_WARPS;
     if (threadIdx.x < shared.STAGES) {
         lt_barrier_init(&shared.keys_full[threadIdx.x], 1);
         lt_barrier_init(&shared.keys_empty[threadIdx.x], CONSUMER_WARPS);
@@ -233,11 +194,11 @@ static __global__ void __launch_bounds__(THREADS, 1)
     lt_let_next_start();
     int warp = lt_warp_index();
     if (warp < LT_WARPGROUP_WARPS) {
-        lt_give_registers<40>();
+        lt_give_registers<CONSUMERS == 2 ? 40 : 32>();
         if (warp == 0)
             produce(shared, work, maps);
     } else {
-        lt_take_registers<232>();
+        lt_take_registers<CONSUMERS == 2 ? 232 : 112>();
         consume<FP8, HEADS>(shared, work, warp - LT_WARPGROUP_WARPS);
     }
 }
@@ -261,13 +222,16 @@ template <bool FP8, int HEADS, int COLUMNS> static void launch(lt_device *device
     tensor_maps maps;
     if (lt_cuda_tensor_map(device, &queries, &maps.queries) && lt_cuda_tensor_map(device, &keys, &maps.keys))
         lt_launch(device, score<FP8, HEADS, COLUMNS>,
-                  {(unsigned)work.blocks, THREADS, sizeof(shared_memory<FP8, COLUMNS>)}, work, maps);
+                  {(unsigned)work.blocks, (1 + CONSUMERS_OF<FP8, COLUMNS>)*LT_WARPGROUP,
+                   sizeof(shared_memory<FP8, COLUMNS>)},
+                  work, maps);
 }
 
 template <bool FP8, int HEADS> static lt_index_kernel kernel_for(const lt_device *device, int max_queries) {
-    constexpr int WIDE = FP8 ? WIDE_LINES : WIDE_LINES / 2;
-    bool narrow = max_queries <= CONSUMERS * NARROW / HEADS;
-    return {FP8 ? LT_E4M3 : LT_BF16, HEADS, CONSUMERS * (narrow ? NARROW : WIDE) / HEADS, device->processors,
+    constexpr int NARROW_GROUP = CONSUMERS_OF<FP8, NARROW> * NARROW / HEADS;
+    constexpr int WIDE_GROUP = CONSUMERS_OF<FP8, WIDE> * WIDE / HEADS;
+    bool narrow = max_queries <= NARROW_GROUP;
+    return {FP8 ? LT_E4M3 : LT_BF16, HEADS, narrow ? NARROW_GROUP : WIDE_GROUP, device->processors,
             narrow ? launch<FP8, HEADS, NARROW> : launch<FP8, HEADS, WIDE>};
 }
 
@@ -276,7 +240,7 @@ lt_index_kernel lt_index_wgmma_kernel(const lt_device *device, const lt_index_sc
         args.keys.width != LT_INDEX_WIDTH || args.keys.page_size < LT_ATOM_ROWS)
         return {};
     int queries = args.batch.max_queries;
-    if (args.keys.format == LT_ROWS_FP8_KEYS)
+    if (args.keys.format == LT_ROWS_FP8_SCALED)
         return args.heads > 32 ? kernel_for<true, 64>(device, queries)
                                : kernel_for<true, 32>(device, queries);
     if (args.keys.dtype == LT_BF16)

@@ -1,37 +1,37 @@
-/* Absorbed MLA over the paged cache, in one launch. docs/hopper.md has the reasoning.
+/* Absorbed MLA over a paged cache of bf16 rows, in one launch. docs/internals/hopper.md has the reasoning.
  *
- *     paged_plan.cuh      each block finds its own share of the work
+ *     work_plan.cuh       each block finds its own share of the work
  *     paged_loader.cuh    one warp copies queries and keys to shared memory
- *     paged_scorer.cuh    one warpgroup turns them into weights
- *     paged_summers.cuh   two warpgroups add up the weighted latents
- *     paged_merge.cuh     blocks that shared a sequence merge their results */
+ *     paged_qk.cuh        one warpgroup turns them into weights
+ *     paged_pv.cuh        two warpgroups add up the weighted latents
+ *     work_merge.cuh      blocks that shared a sequence merge their results */
 #include "kernels/cuda/sm90/attention.h"
-#include "kernels/cuda/sm90/paged_scorer.cuh"
-#include "kernels/cuda/sm90/paged_summers.cuh"
+#include "kernels/cuda/sm90/paged_pv.cuh"
+#include "kernels/cuda/sm90/paged_qk.cuh"
 
-/* Summers that have another job before their first tile. */
+/* PV warpgroups that have another job before their first tile. */
 enum { PREFETCHING_WARP, MERGE_PLANNING_WARP, BARRIER_WARP };
 
 /* A thread starts with 168. */
-enum { SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160 };
+enum { QK_WARPGROUP_REGISTERS = 184, PV_WARPGROUP_REGISTERS = 160 };
 
 LT_DEVICE void init_shared(const paged_call &call, paged_shared &shared) {
-    shared.splits.opened = false;
-    shared.load.pieces = 0;
+    shared.merging.opened = false;
+    shared.load.splits = 0;
     for (int stage = 0; stage < STAGES; stage++) {
         lt_barrier_init(&shared.loaded[stage], 1);
         lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP);
-        lt_barrier_init(&shared.spent[stage], call.paired ? 2 * SUMMER_WARPS : SUMMER_WARPS);
+        lt_barrier_init(&shared.spent[stage], call.paired ? 2 * PV_WARPGROUP_WARPS : PV_WARPGROUP_WARPS);
     }
     lt_barrier_init(&shared.inputs_ready, 1);
     lt_barrier_init(&shared.copied, 1);
     lt_publish_barriers();
 }
 
-/* Planning is a chain of dependent reads, so the scorer fetches them all at once. */
+/* Planning is a chain of dependent reads, so the QK warpgroup fetches them all at once. */
 LT_DEVICE void warm_caches(const paged_call &call) {
     if (int sequence = threadIdx.x % LT_WARPGROUP * 8; sequence < call.batch.sequences)
-        for (const int32_t *array : {call.batch.seats, call.batch.lengths, call.batch.query_starts})
+        for (const int32_t *array : {call.batch.batch_slots, call.batch.lengths, call.batch.query_starts})
             asm volatile("prefetch.global.L1 [%0];" ::"l"(array + sequence));
     if (threadIdx.x == THREADS - 1) {
         lt_prefetch_map(&call.queries);
@@ -39,7 +39,8 @@ LT_DEVICE void warm_caches(const paged_call &call) {
     }
 }
 
-/* Grid: (team_size, teams). Three warps need the plan, and each works it out sooner than it could be told. */
+/* Grid: (group_size, groups). Three warps need the plan, and each works it out sooner than it could be
+ * told. */
 static __global__ void __launch_bounds__(THREADS, 1) attend_paged(const __grid_constant__ paged_call call) {
     extern __shared__ __align__(LT_ATOM_BYTES) paged_shared shared_memory[];
     paged_shared &shared = *shared_memory;
@@ -48,28 +49,28 @@ static __global__ void __launch_bounds__(THREADS, 1) attend_paged(const __grid_c
     share own = {};
     if (warp == LOADER_WARP || warp == PREFETCHING_WARP || warp == MERGE_PLANNING_WARP)
         own = find_share(call);
-    else if (warp >= SUMMER_WARPS)
+    else if (warp >= PV_WARPGROUP_WARPS)
         warm_caches(call);
     else if (threadIdx.x == BARRIER_WARP * LT_WARP)
         init_shared(call, shared);
     __syncthreads();
     if (call.paired)
         lt_cluster_arrive();
-    if (warp < SUMMER_WARPS) {
-        lt_give_registers<SUMMER_REGISTERS>();
+    if (warp < PV_WARPGROUP_WARPS) {
+        lt_give_registers<PV_WARPGROUP_REGISTERS>();
         if (warp == PREFETCHING_WARP)
             prefetch_share(call, shared, own);
         if (warp == MERGE_PLANNING_WARP)
-            plan_merge(call, own, &shared.splits);
+            plan_merge(call, own, &shared.merging);
         int page = warp == LOADER_WARP ? start_loading(call, shared, own) : -1;
-        run_summer(call, shared, warp, page);
+        run_pv_warpgroup(call, shared, warp, page);
     } else {
-        lt_take_registers<SCORER_REGISTERS>();
-        run_scorer(call, shared);
-        lt_give_registers<SUMMER_REGISTERS>();
+        lt_take_registers<QK_WARPGROUP_REGISTERS>();
+        run_qk_warpgroup(call, shared);
+        lt_give_registers<PV_WARPGROUP_REGISTERS>();
     }
     __syncthreads();
-    merge_splits(call, shared.splits, shared.merge, &shared.copied);
+    merge_splits(call, shared.merging, shared.merge, &shared.copied);
 }
 
 /* Launching. */
@@ -86,47 +87,49 @@ static bool describe_queries(lt_device *device, const lt_attend_paged_args *args
     return lt_cuda_tensor_map(device, &tensor, &call->queries);
 }
 
-/* The dimensions are column in a line, row in a band, line, band in the page, and page. */
+/* The dimensions are column in a line, row in an atom row, line, atom row in the page, and page. */
 static bool describe_keys(lt_device *device, paged_call *call) {
     const lt_paged_rows &cache = call->cache;
-    uint64_t bands = cache.page_size / LT_ATOM_ROWS, pages = cache.page_count;
+    uint64_t atom_rows = cache.page_size / LT_ATOM_ROWS, pages = cache.page_count;
     lt_cuda_tensor tensor = {cache.data,
                              5,
-                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, bands, pages},
-                             {ROW_BYTES, LT_LINE_BYTES, BAND_BYTES, (uint64_t)cache.page_bytes},
-                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, (uint32_t)call->box_bands, 1},
+                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, atom_rows, pages},
+                             {ROW_BYTES, LT_LINE_BYTES, ATOM_ROW_BYTES, (uint64_t)cache.page_bytes},
+                             {LT_LINE_COLUMNS, LT_ATOM_ROWS, ROW_LINES, (uint32_t)call->box_atom_rows, 1},
                              CU_TENSOR_MAP_SWIZZLE_128B};
     return lt_cuda_tensor_map(device, &tensor, &call->keys);
 }
 
-/* Larger teams read the cache fewer times, but idle on sequences with few rows. Reading a tile from memory
- * takes a little over twice as long as one block's arithmetic on it. The host knows the longest sequence's
- * queries and the others' mean. */
-static int choose_team_size(const lt_attention_batch *batch, int heads, int processors) {
-    int longest = LT_MIN(batch->max_queries, batch->tokens), others = batch->sequences - 1;
-    int64_t typical = others ? lt_ceil_div(batch->tokens - longest, others) : 0;
+/* Larger CTA groups read the cache fewer times, but idle on sequences with few rows, and may leave some
+ * multiprocessors over. Reading a tile from memory takes a little over twice as long as one block's
+ * arithmetic on it. Blocks that are not paired each fetch the tile from the L2 cache, which costs a little.
+ */
+static int choose_group_size(const lt_attention_batch &batch, int heads, int processors) {
     int best = 1;
     double best_cost = INFINITY;
-    for (int size = 1; size <= LT_MIN(MAX_TEAM_SIZE, processors); size++) {
-        int64_t units = lt_ceil_div((int64_t)longest * heads, size * BLOCK_ROWS) +
-                        others * lt_ceil_div(typical * heads, size * BLOCK_ROWS);
-        double cost = (double)units * LT_MAX(size, 2.1);
+    for (int size = 1; size <= LT_MIN(MAX_GROUP_SIZE, processors); size++) {
+        double blocks = (double)processors / (processors / size) * (size % 2 ? 1.05 : 1);
+        double cost = estimate_work_tiles(batch, heads, size * BLOCK_ROWS) * LT_MAX(blocks, 2.1);
         if (cost < best_cost)
             best = size, best_cost = cost;
     }
     return best;
 }
 
-static void choose_layout(int processors, paged_call *call) {
-    call->team_size = choose_team_size(&call->batch, call->heads, processors);
-    call->teams = LT_MIN(processors / call->team_size, MAX_TEAMS);
-    call->paired = call->team_size % 2 == 0;
+static void choose_layout(lt_exec exec, paged_call *call) {
+    int processors = exec.device->processors;
+    call->block_rows = BLOCK_ROWS;
+    call->group_size = choose_group_size(call->batch, call->heads, processors);
+    plan_blocks(exec, LT_MIN(processors, MAX_SPLITS * call->group_size), call);
+    call->paired = call->group_size % 2 == 0;
+    call->rereads = (int64_t)call->batch.max_queries * call->heads > (1 + call->paired) * BLOCK_ROWS;
     /* A box of queries stays within one token and one block, and a box of keys within one page. */
     call->box_heads = 1 << __builtin_ctz(call->heads | BLOCK_ROWS);
-    call->box_bands = LT_MIN(call->cache.page_size / LT_ATOM_ROWS, call->paired ? BANDS / 2 : BANDS);
+    call->box_atom_rows =
+        LT_MIN(call->cache.page_size / LT_ATOM_ROWS, call->paired ? ATOM_ROWS / 2 : ATOM_ROWS);
     /* Both costs are mostly the moving of rows: queries, outputs and partial results. */
     bool many_rows = (int64_t)call->batch.max_queries * call->heads > BLOCK_ROWS / 2;
-    call->piece_cost = many_rows ? 3 : 2;
+    call->split_cost = many_rows ? 3 : 2;
     call->merge_cost = many_rows ? 4 : 1;
 }
 
@@ -142,12 +145,10 @@ void lt_hopper_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
     call.page_shift = __builtin_ctz(args->cache.page_size);
     call.output = args->output;
     call.lse = args->lse;
-    choose_layout(device->processors, &call);
-    size_t partial_bytes = call.teams * call.team_size * sizeof *call.partials;
-    call.partials = (partial(*)[2])lt_scratch_take(&exec, partial_bytes);
-    call.counters = lt_cuda(device)->counters;
+    call.first_rows = args->options.first_rows;
+    choose_layout(exec, &call);
     if (!describe_queries(device, args, &call) || !describe_keys(device, &call))
         return;
-    lt_grid grid = {dim3(call.team_size, call.teams), THREADS, sizeof(paged_shared), call.paired ? 2u : 1u};
+    lt_grid grid = {dim3(call.group_size, call.groups), THREADS, sizeof(paged_shared), call.paired ? 2u : 1u};
     lt_launch(device, attend_paged, grid, call);
 }

@@ -1,27 +1,29 @@
-/* Absorbed MLA over lists of slots. docs/sparse-kernels.md has the reasoning. */
+/* Absorbed MLA over lists of slots. docs/internals/sparse-kernels.md has the reasoning. */
 #include "kernels/cuda/sm90/attention.h"
 #include "kernels/cuda/sm90/sparse_narrow.cuh"
 #include "kernels/cuda/sm90/sparse_rows.cuh"
 #include "kernels/cuda/sm90/sparse_wide.cuh"
 
-/* The scorer comes first in a block, then the loader, and then any summers. */
+/* The QK warpgroup comes first in a block, then the loader, and then any PV warpgroups. */
 template <int heads> struct block_shape {
     static constexpr bool WIDE = heads == WIDE_HEADS;
-    static constexpr int LOADERS = (WIDE ? 1 : 2) * LT_WARPGROUP, SUMMERS = WIDE ? 2 * LT_WARPGROUP : 0;
-    static constexpr int THREADS = LT_WARPGROUP + LOADERS + SUMMERS;
+    static constexpr int LOADERS = (WIDE ? 1 : 2) * LT_WARPGROUP, PV_WARPGROUPS = WIDE ? 2 * LT_WARPGROUP : 0;
+    static constexpr int THREADS = LT_WARPGROUP + LOADERS + PV_WARPGROUPS;
 };
 
-/* Work that needs no input, and so overlaps the kernel before. */
+/* Work that needs no input, unless pages are being copied, and so overlaps the kernel before. */
 template <int heads> LT_DEVICE void prepare(const sparse_call &call, sparse_shared<heads> &shared) {
     typedef block_shape<heads> shape;
     if (threadIdx.x == 0) {
-        int loaders = call.args.cache.format == LT_ROWS_PLAIN ? shape::LOADERS : shape::LOADERS / LT_WARP;
+        if (call.copy.capacity)
+            lt_wait_for_inputs();
+        int loaders = loaded_format(call) == LT_ROWS_PLAIN ? shape::LOADERS : shape::LOADERS / LT_WARP;
         lt_barrier_init(&shared.queries_loaded, 1);
         for (int stage = 0; stage < STAGES; stage++) {
             lt_barrier_init(&shared.loaded[stage], loaders);
             lt_barrier_init(&shared.weighed[stage], LT_WARPGROUP_WARPS);
             lt_barrier_init(&shared.spent[stage],
-                            shape::WIDE ? shape::SUMMERS / LT_WARP : LT_WARPGROUP_WARPS);
+                            shape::WIDE ? shape::PV_WARPGROUPS / LT_WARP : LT_WARPGROUP_WARPS);
         }
         lt_publish_barriers();
         lt_prefetch_map(&call.queries);
@@ -31,7 +33,7 @@ template <int heads> LT_DEVICE void prepare(const sparse_call &call, sparse_shar
     __syncthreads();
 }
 
-template <int heads> LT_DEVICE void run_scorer(const sparse_call &call, sparse_shared<heads> &shared) {
+template <int heads> LT_DEVICE void run_qk_warpgroup(const sparse_call &call, sparse_shared<heads> &shared) {
     stage_ring ring;
     for (item_walk walk; walk.item < call.items; walk.advance()) {
         load_queries(call, shared, walk.item);
@@ -53,74 +55,74 @@ static __global__ __launch_bounds__(block_shape<heads>::THREADS,
     int warpgroup = lt_warp_index() / LT_WARPGROUP_WARPS;
     prepare(call, shared);
     lt_wait_for_inputs();
-    lt_let_next_start(); /* only now, because merge_parts reads the counts before it waits */
+    lt_let_next_start(); /* only now, because merge_splits reads the counts before it waits */
     if constexpr (shape::WIDE) {
         if (warpgroup == 0) {
             lt_give_registers<64>();
-            run_scorer(call, shared);
+            run_qk_warpgroup(call, shared);
         } else if (warpgroup == 1) {
             run_loader<shape::LOADERS>(call, shared);
         } else {
             lt_take_registers<160>();
-            run_summer(call, shared, warpgroup - 2);
+            run_pv_warpgroup(call, shared, warpgroup - 2);
         }
     } else if (warpgroup == 0) {
         lt_take_registers<232>();
-        run_scorer(call, shared);
+        run_qk_warpgroup(call, shared);
     } else {
         lt_give_registers<136>();
         run_loader<shape::LOADERS>(call, shared);
     }
 }
 
-/* Merging. Whatever the number of parts, a thread loads 32 pairs of columns at once. */
+/* Merging. Whatever the number of splits, a thread loads 32 pairs of columns at once. */
 
 enum { MERGE_THREADS = 256, MERGE_PAIRS = 32, ROW_PAIRS = LATENT / 2 };
 
-/* Lane i gives part i's LSE and gets its weight. Returns the LSE of the whole. */
-LT_DEVICE float weigh_parts(float lse, float *weight) {
+/* Lane i gives split i's LSE and gets its weight. Returns the LSE of the whole. */
+LT_DEVICE float weigh_splits(float lse, float *weight) {
     float base = lt_warp_max(fmaxf(lse, LT_NO_SCORE)), own = __expf(lse - base), total = lt_warp_sum(own);
     *weight = total == 0 ? 0 : __fdividef(own, total);
     return base + __logf(total);
 }
 
-/* For up to `most` parts. Grid: (groups of heads, split units). */
+/* Merges up to `most` splits. Grid: (groups of heads, split work tiles). */
 template <int most>
 static __global__ __launch_bounds__(MERGE_THREADS,
-                                    2) void merge_parts(const __grid_constant__ sparse_call call) {
+                                    2) void merge_splits(const __grid_constant__ sparse_call call) {
     constexpr int PAIRS = MERGE_PAIRS / most, ROW_WARPS = ROW_PAIRS / PAIRS / LT_WARP;
     int lane = threadIdx.x % LT_WARP, warp = (blockIdx.x * MERGE_THREADS + threadIdx.x) / LT_WARP;
     int head = warp / ROW_WARPS, first = warp % ROW_WARPS * PAIRS * LT_WARP + lane;
-    unit own = unit_at(call, call.whole_units + blockIdx.y);
+    work_tile own = work_tile_at(call, call.whole_work_tiles + blockIdx.y);
     results to = final_results(call, own);
     int count = call.args.counts[own.token];
-    int parts = (tiles_for(count) - 1) / part_tiles(call, count) + 1;
+    int splits = (tiles_for(count) - 1) / split_tiles(call, count) + 1;
     unsigned row = blockIdx.y * call.block_heads + head,
-             part_rows = call.split_units.value * call.block_heads;
+             split_rows = call.split_work_tiles.value * call.block_heads;
     lt_let_next_start();
     lt_wait_for_inputs();
     if (head >= own.heads)
         return;
-    float lse = lane < parts ? __ldcg(call.part_lse + lane * part_rows + row) : -INFINITY, weight;
+    float lse = lane < splits ? __ldcg(call.split_lse + lane * split_rows + row) : -INFINITY, weight;
     uint32_t pairs[most][PAIRS];
 #pragma unroll
-    for (int part = 0; part < most; part++) {
+    for (int split = 0; split < most; split++) {
         const uint32_t *from =
-            (const uint32_t *)call.part_outputs + (part * part_rows + row) * ROW_PAIRS + first;
+            (const uint32_t *)call.split_outputs + (split * split_rows + row) * ROW_PAIRS + first;
 #pragma unroll
         for (int i = 0; i < PAIRS; i++)
-            pairs[part][i] = part < parts ? __ldcg(from + i * LT_WARP) : 0;
+            pairs[split][i] = split < splits ? __ldcg(from + i * LT_WARP) : 0;
     }
-    lse = weigh_parts(lse, &weight);
+    lse = weigh_splits(lse, &weight);
     if (to.lse && first == 0)
         to.lse[head] = lse;
 #pragma unroll
     for (int i = 0; i < PAIRS; i++) {
         float2 sum = {};
 #pragma unroll
-        for (int part = 0; part < most; part++) {
-            float2 pair = lt_unpack_bf16(pairs[part][i]);
-            float factor = __shfl_sync(LT_ALL_LANES, weight, part);
+        for (int split = 0; split < most; split++) {
+            float2 pair = lt_unpack_bf16(pairs[split][i]);
+            float factor = __shfl_sync(LT_ALL_LANES, weight, split);
             sum = {sum.x + factor * pair.x, sum.y + factor * pair.y};
         }
         ((uint32_t *)to.output)[head * ROW_PAIRS + first + i * LT_WARP] = lt_pack_bf16(sum.x, sum.y);
@@ -131,24 +133,27 @@ static __global__ __launch_bounds__(MERGE_THREADS,
 
 /* A wide block is the faster for each head, but takes longer to fetch its queries and to write its output.
  * So narrow blocks also serve many heads, while none of them gets more than a few tiles. */
-static int choose_block_heads(const lt_attend_sparse_args &args, int processors) {
+static int choose_block_heads(const lt_device *device, const lt_attend_sparse_args &args) {
     auto suits = [&](int heads, int most_tiles) {
         int64_t tiles = args.tokens * lt_ceil_div(args.shape.heads, heads) * lt_ceil_div(args.k, TILE_KEYS);
-        return args.shape.heads <= heads || tiles <= most_tiles * processors;
+        return args.shape.heads <= heads ||
+               (!device->batch_invariant && tiles <= most_tiles * device->processors);
     };
     return suits(16, 1) ? 16 : suits(32, 4) ? 32 : WIDE_HEADS;
 }
 
-static void divide_work(sparse_call *call, unsigned processors) {
+static void divide_work(const lt_device *device, sparse_call *call) {
     const lt_attend_sparse_args &args = call->args;
-    call->block_heads = choose_block_heads(args, processors);
-    call->token_units = divisor_of(lt_blocks_for(args.shape.heads, call->block_heads));
-    unsigned units = args.tokens * call->token_units.value, left_over = units % processors;
-    unsigned most = LT_MIN(lt_blocks_for(args.k, TILE_KEYS), MAX_PARTS);
-    call->parts = divisor_of(left_over ? LT_MIN(processors / left_over, most) : 1);
-    call->split_units = divisor_of(call->parts.value > 1 ? left_over : 0);
-    call->whole_units = units - call->split_units.value;
-    call->items = call->whole_units + call->split_units.value * call->parts.value;
+    unsigned processors = device->processors;
+    call->block_heads = choose_block_heads(device, args);
+    call->token_work_tiles = lt_divisor_of(lt_blocks_for(args.shape.heads, call->block_heads));
+    unsigned work_tiles = args.tokens * call->token_work_tiles.value, left_over = work_tiles % processors;
+    unsigned most = LT_MIN(lt_blocks_for(args.k, TILE_KEYS), MAX_SPLITS);
+    call->splits =
+        lt_divisor_of(left_over && !device->batch_invariant ? LT_MIN(processors / left_over, most) : 1);
+    call->split_work_tiles = lt_divisor_of(call->splits.value > 1 ? left_over : 0);
+    call->whole_work_tiles = work_tiles - call->split_work_tiles.value;
+    call->items = call->whole_work_tiles + call->split_work_tiles.value * call->splits.value;
 }
 
 static bool describe_queries(lt_device *device, sparse_call *call) {
@@ -170,7 +175,7 @@ template <int heads> static void launch_attention(lt_device *device, const spars
 
 template <int most> static void launch_merge(lt_device *device, const sparse_call &call) {
     unsigned blocks = call.block_heads * ROW_PAIRS * most / (MERGE_THREADS * MERGE_PAIRS);
-    lt_launch(device, merge_parts<most>, {dim3(blocks, call.split_units.value), MERGE_THREADS}, call);
+    lt_launch(device, merge_splits<most>, {dim3(blocks, call.split_work_tiles.value), MERGE_THREADS}, call);
 }
 
 static void launch(lt_device *device, const sparse_call &call) {
@@ -181,20 +186,28 @@ static void launch(lt_device *device, const sparse_call &call) {
     else
         launch_attention<WIDE_HEADS>(device, call);
 
-    if (call.parts.value <= 4)
+    if (call.splits.value <= 4)
         launch_merge<4>(device, call);
-    else if (call.parts.value <= 8)
+    else if (call.splits.value <= 8)
         launch_merge<8>(device, call);
-    else if (call.parts.value <= 16)
+    else if (call.splits.value <= 16)
         launch_merge<16>(device, call);
     else
-        launch_merge<MAX_PARTS>(device, call);
+        launch_merge<MAX_SPLITS>(device, call);
 }
 
 static float output_scale_for(const lt_paged_rows &cache) {
     if (cache.format == LT_ROWS_PLAIN)
         return 1;
     return (cache.format == LT_ROWS_FP8 ? cache.scales.keys : 1) / FP8_SHRINK;
+}
+
+/* Whether the time saved on the tiles would be well above that of the largest copy. */
+static bool copy_pays(const sparse_call &call) {
+    constexpr int64_t LEAST_TILES = 10000;
+    const lt_attend_sparse_args &args = call.args;
+    int64_t tiles = (int64_t)args.tokens * call.token_work_tiles.value * lt_ceil_div(args.k, TILE_KEYS);
+    return args.cache.format != LT_ROWS_PLAIN && call.block_heads == WIDE_HEADS && tiles >= LEAST_TILES;
 }
 
 void lt_hopper_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
@@ -205,10 +218,12 @@ void lt_hopper_attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
     call.output_scale = output_scale_for(args->cache);
     call.score_scale = args->scale * LT_LOG2_E * call.output_scale;
     call.page_shift = __builtin_ctz(args->cache.page_size);
-    divide_work(&call, exec.device->processors);
-    size_t part_rows = (size_t)(call.items - call.whole_units) * call.block_heads;
-    call.part_outputs = (lt_bf16 *)lt_scratch_take(&exec, part_rows * LATENT * sizeof(lt_bf16));
-    call.part_lse = (float *)lt_scratch_take(&exec, part_rows * sizeof(float));
+    divide_work(exec.device, &call);
+    size_t split_rows = (size_t)(call.items - call.whole_work_tiles) * call.block_heads;
+    call.split_outputs = (lt_bf16 *)lt_scratch_take(&exec, split_rows * LATENT * sizeof(lt_bf16));
+    call.split_lse = (float *)lt_scratch_take(&exec, split_rows * sizeof(float));
+    if (copy_pays(call) && !exec.device->batch_invariant)
+        call.copy = lt_copy_listed_pages(exec, *args, 1 / call.output_scale);
     if (describe_queries(exec.device, &call))
         launch(exec.device, call);
 }

@@ -58,7 +58,7 @@ LT_DEVICE bool warpgroup_any(bool condition) {
     uint32_t any;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
                  : "=r"(any)
-                 : "r"((int)condition), "n"((int)SCORER_BARRIER), "n"((int)LT_WARPGROUP)
+                 : "r"((int)condition), "n"((int)QK_WARPGROUP_BARRIER), "n"((int)LT_WARPGROUP)
                  : "memory");
     return any;
 }
@@ -74,7 +74,7 @@ LT_DEVICE void reduce_by_heads(sparse_shared<heads> &shared, float (&values)[hea
         if (threadIdx.x % LT_WARP < 4)
             shared.exchange[threadIdx.x / LT_WARP][block_head(own)] = values[own];
     }
-    lt_named_sync(SCORER_BARRIER, LT_WARPGROUP);
+    lt_named_sync(QK_WARPGROUP_BARRIER, LT_WARPGROUP);
 #pragma unroll
     for (int own = 0; own < heads / 4; own++) {
         int head = block_head(own);
@@ -147,7 +147,7 @@ template <int heads> struct narrow_attention {
         store_by_heads(weights,
                        [=](int head, int byte) { return lt_swizzle(at + head * LT_LINE_BYTES + byte); });
         lt_fence_async();
-        lt_named_sync(SCORER_BARRIER, LT_WARPGROUP);
+        lt_named_sync(QK_WARPGROUP_BARRIER, LT_WARPGROUP);
         uint64_t values = lt_matrix(lt_shared_address(shared.stages[stage]), LT_ATOM_BYTES, SLAB_BYTES);
         pin_sums();
         lt_wgmma_begin();
@@ -177,20 +177,20 @@ template <int heads> struct narrow_attention {
 
     /* The output is transposed where the queries were, in lines that are padded to differ in their banks. */
     __device__ void store(sparse_shared<heads> &shared, const results &to) const {
-        constexpr int LINE_PIECES = LATENT * sizeof(lt_bf16) / sizeof(uint4);
-        auto lines = (uint4(*)[LINE_PIECES + 1]) shared.queries;
+        constexpr int LINE_VECTORS = LATENT * sizeof(lt_bf16) / sizeof(uint4);
+        auto lines = (uint4(*)[LINE_VECTORS + 1]) shared.queries;
 #pragma unroll
         for (int slab = 0; slab < LATENT_SLABS; slab++)
             store_by_heads(sums[slab], [=](int head, int byte) {
                 return lt_shared_address(lines[head]) + slab * LT_LINE_BYTES + byte;
             });
-        lt_named_sync(SCORER_BARRIER, LT_WARPGROUP);
+        lt_named_sync(QK_WARPGROUP_BARRIER, LT_WARPGROUP);
 #pragma unroll 8
-        for (unsigned piece = threadIdx.x; piece < heads * LINE_PIECES; piece += LT_WARPGROUP)
-            if (piece < to.heads * LINE_PIECES)
-                ((uint4 *)to.output)[piece] = lines[piece / LINE_PIECES][piece % LINE_PIECES];
+        for (unsigned vector = threadIdx.x; vector < heads * LINE_VECTORS; vector += LT_WARPGROUP)
+            if (vector < to.heads * LINE_VECTORS)
+                ((uint4 *)to.output)[vector] = lines[vector / LINE_VECTORS][vector % LINE_VECTORS];
         lt_fence_async();
-        lt_named_sync(SCORER_BARRIER, LT_WARPGROUP);
+        lt_named_sync(QK_WARPGROUP_BARRIER, LT_WARPGROUP);
     }
 };
 

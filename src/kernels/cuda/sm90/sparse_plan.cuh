@@ -1,79 +1,69 @@
 /* How sparse attention is divided among blocks, and what a block's warpgroups share.
  *
- * A unit is one token's list, for as many heads as a block takes. Blocks take units in turn. Those left over
- * after the last full round are split, so that they too fill the GPU. An item is a unit, or a part of one:
+ * A work tile is one token's list, for as many heads as a block takes. Blocks take work tiles in turn. Those
+ * left over after the last full round are split, so that they too fill the GPU. An item is a work tile, or a
+ * split of one:
  *
- *     block 0   | unit 0 | unit 4 | unit 8, part 0 |
- *     block 1   | unit 1 | unit 5 | unit 9, part 0 |
- *     block 2   | unit 2 | unit 6 | unit 8, part 1 |
- *     block 3   | unit 3 | unit 7 | unit 9, part 1 |
+ *     block 0   | work tile 0 | work tile 4 | work tile 8, split 0 |
+ *     block 1   | work tile 1 | work tile 5 | work tile 9, split 0 |
+ *     block 2   | work tile 2 | work tile 6 | work tile 8, split 1 |
+ *     block 3   | work tile 3 | work tile 7 | work tile 9, split 1 |
  *
  * So far nothing depends on the counts. A block reads its item's count and takes an equal share of it. */
 #ifndef LT_KERNELS_CUDA_SM90_SPARSE_PLAN_CUH
 #define LT_KERNELS_CUDA_SM90_SPARSE_PLAN_CUH
 
 #include "kernels/cuda/sm90/softmax.cuh"
+#include "kernels/cuda/sm90/sparse_copy.cuh"
 
 enum {
     LATENT = LT_DS_LATENT,
     WIDTH = LT_DS_LATENT + LT_DS_ROPE,
     TILE_KEYS = 64,
     WIDE_HEADS = 64, /* a narrow block has 16 or 32 */
-    MAX_PARTS = 32,
+    MAX_SPLITS = 32,
     STAGES = 2,
     /* Queries and tiles of keys lie in shared memory as slabs: 64 columns of every row. */
     SLABS = WIDTH / LT_LINE_COLUMNS,
     LATENT_SLABS = LATENT / LT_LINE_COLUMNS,
     SLAB_BYTES = TILE_KEYS * LT_LINE_BYTES,
-    SCORER_BARRIER = 1,
-    SUMMER_WARPS = 2 * LT_WARPGROUP_WARPS,
+    QK_WARPGROUP_BARRIER = 1,
+    PV_WARPGROUP_WARPS = 2 * LT_WARPGROUP_WARPS,
 };
 
 /* Tiles hold FP8 rows times this. sparse_rows.cuh gives the reason. */
 constexpr float FP8_SHRINK = 0x1p-56f;
 
-/* Divides with one multiplication, exactly while the product of the two numbers is below 2^31. */
-struct divisor {
-    unsigned value, inverse;
-
-    __device__ unsigned divide(unsigned number) const {
-        return __umulhi(2 * number, inverse);
-    }
-};
-
-static divisor divisor_of(unsigned value) {
-    return {value, value ? (1u << 31) / value + 1 : 0};
-}
-
 struct sparse_call {
     CUtensorMap queries;
     lt_attend_sparse_args args;
+    lt_bf16_pages copy;
     float score_scale;  /* from products with a tile's rows to powers of two */
     float output_scale; /* from a tile's rows to true values */
     int page_shift;
-    unsigned block_heads, whole_units, items;
-    divisor token_units; /* for each token */
-    divisor split_units, parts;
-    lt_bf16 *part_outputs; /* [parts][split_units][block_heads][LATENT], each normalised */
-    float *part_lse;       /* [parts][split_units][block_heads] */
+    unsigned block_heads, whole_work_tiles, items;
+    lt_divisor token_work_tiles; /* for each token */
+    lt_divisor split_work_tiles, splits;
+    lt_bf16 *split_outputs; /* [splits][split_work_tiles][block_heads][LATENT], each normalised */
+    float *split_lse;       /* [splits][split_work_tiles][block_heads] */
 };
 
-struct unit {
+struct work_tile {
     int token, first_head, heads;
 };
 
-LT_DEVICE unit unit_at(const sparse_call &call, unsigned index) {
-    int token = call.token_units.divide(index);
-    int first_head = (index - token * call.token_units.value) * call.block_heads;
+LT_DEVICE work_tile work_tile_at(const sparse_call &call, unsigned index) {
+    int token = call.token_work_tiles.divide(index);
+    int first_head = (index - token * call.token_work_tiles.value) * call.block_heads;
     return {token, first_head, min(call.args.shape.heads - first_head, (int)call.block_heads)};
 }
 
-LT_DEVICE int part_of(const sparse_call &call, unsigned item) {
-    return item < call.whole_units ? 0 : call.split_units.divide(item - call.whole_units);
+LT_DEVICE int split_of(const sparse_call &call, unsigned item) {
+    return item < call.whole_work_tiles ? 0 : call.split_work_tiles.divide(item - call.whole_work_tiles);
 }
 
-LT_DEVICE unit unit_of(const sparse_call &call, unsigned item) {
-    return unit_at(call, item - part_of(call, item) * call.split_units.value);
+LT_DEVICE work_tile work_tile_of(const sparse_call &call, unsigned item) {
+    return work_tile_at(call, item - split_of(call, item) * call.split_work_tiles.value);
 }
 
 /* An empty list has one tile, all masked, so that its output is written like any other. */
@@ -81,15 +71,15 @@ LT_DEVICE unsigned tiles_for(int count) {
     return max((count + TILE_KEYS - 1u) / TILE_KEYS, 1u);
 }
 
-/* The tiles of each part but the last. A short list leaves some parts without any. */
-LT_DEVICE unsigned part_tiles(const sparse_call &call, int count) {
-    return call.parts.divide(tiles_for(count) - 1) + 1;
+/* The tiles of each split but the last. A short list leaves some splits without any. */
+LT_DEVICE unsigned split_tiles(const sparse_call &call, int count) {
+    return call.splits.divide(tiles_for(count) - 1) + 1;
 }
 
 /* What is left of an item's list. */
 struct list_share {
     const int32_t *slots;
-    int entries; /* before the count, though they may belong to later parts */
+    int entries; /* before the count, though they may belong to later splits */
     int tiles;
 
     /* The slot of a key of the next tile, or -1. */
@@ -115,11 +105,11 @@ struct item_walk {
             return {};
         if (unsigned later = item + threadIdx.x % LT_WARP * gridDim.x;
             round % LT_WARP == 0 && later < call.items)
-            counts = call.args.counts[unit_of(call, later).token];
+            counts = call.args.counts[work_tile_of(call, later).token];
         int count = __shfl_sync(LT_ALL_LANES, counts, round % LT_WARP);
-        int each = item < call.whole_units ? tiles_for(count) : part_tiles(call, count);
-        int first = part_of(call, item) * each;
-        return {call.args.slots + (int64_t)unit_of(call, item).token * call.args.k + first * TILE_KEYS,
+        int each = item < call.whole_work_tiles ? tiles_for(count) : split_tiles(call, count);
+        int first = split_of(call, item) * each;
+        return {call.args.slots + (int64_t)work_tile_of(call, item).token * call.args.k + first * TILE_KEYS,
                 count - first * TILE_KEYS, max(0, min(each, (int)tiles_for(count) - first))};
     }
 
@@ -135,18 +125,18 @@ struct results {
     int heads;
 };
 
-LT_DEVICE results final_results(const sparse_call &call, unit of) {
+LT_DEVICE results final_results(const sparse_call &call, work_tile of) {
     const lt_attend_sparse_args &args = call.args;
     return {(lt_bf16 *)args.output.data + of.token * args.output.stride + of.first_head * LATENT,
             args.lse ? args.lse + (int64_t)of.token * args.shape.heads + of.first_head : NULL, of.heads};
 }
 
 LT_DEVICE results results_of(const sparse_call &call, unsigned item) {
-    unit own = unit_of(call, item);
-    if (item < call.whole_units)
+    work_tile own = work_tile_of(call, item);
+    if (item < call.whole_work_tiles)
         return final_results(call, own);
-    unsigned row = (item - call.whole_units) * call.block_heads;
-    return {call.part_outputs + row * LATENT, call.part_lse + row, own.heads};
+    unsigned row = (item - call.whole_work_tiles) * call.block_heads;
+    return {call.split_outputs + row * LATENT, call.split_lse + row, own.heads};
 }
 
 /* A block's shared memory. */
@@ -154,8 +144,8 @@ LT_DEVICE results results_of(const sparse_call &call, unsigned item) {
 template <int heads> struct sparse_shared {
     char stages[STAGES][SLABS][SLAB_BYTES];
     char queries[SLABS][heads * LT_LINE_BYTES];
-    char staging[SUMMER_WARPS][LT_ATOM_BYTES]; /* for a wide block's output */
-    float exchange[LT_WARPGROUP_WARPS][heads]; /* between the warps that attend */
+    char staging[PV_WARPGROUP_WARPS][LT_ATOM_BYTES]; /* for a wide block's output */
+    float exchange[LT_WARPGROUP_WARPS][heads];       /* between the warps that attend */
     lt_barrier queries_loaded, loaded[STAGES], weighed[STAGES], spent[STAGES];
 };
 
@@ -168,11 +158,11 @@ template <int heads> LT_DEVICE uint32_t weights_address(const sparse_shared<head
 
 /* Brings the start of an item into the L2 cache. Called by one warp. */
 LT_DEVICE void prefetch_item(const sparse_call &call, unsigned item) {
-    if (item >= call.items || part_of(call, item))
+    if (item >= call.items || split_of(call, item))
         return;
     const lt_attend_sparse_args &args = call.args;
-    unit own = unit_of(call, item);
-    int entries = item < call.whole_units ? min(args.k, 4 * TILE_KEYS) : args.k;
+    work_tile own = work_tile_of(call, item);
+    int entries = item < call.whole_work_tiles ? min(args.k, 4 * TILE_KEYS) : args.k;
     lt_prefetch_to_l2(args.counts + own.token);
     for (int entry = threadIdx.x % LT_WARP * 16; entry < entries; entry += LT_WARP * 16)
         lt_prefetch_to_l2(args.slots + (int64_t)own.token * args.k + entry);
@@ -193,7 +183,7 @@ template <int heads>
 LT_DEVICE void load_queries(const sparse_call &call, sparse_shared<heads> &shared, unsigned item) {
     if (lt_warp_index() != 0 || !lt_elect())
         return;
-    unit own = unit_of(call, item);
+    work_tile own = work_tile_of(call, item);
     lt_arrive_expecting(&shared.queries_loaded, sizeof shared.queries);
     lt_load_box(lt_shared_address(shared.queries), &call.queries, &shared.queries_loaded, 0, own.first_head,
                 0, own.token);

@@ -23,6 +23,11 @@ constexpr int ROW_BYTES = format == LT_ROWS_PLAIN ? 2 * WIDTH
 
 template <lt_row_format format> LT_DEVICE const char *row_address(const sparse_call &call, int slot) {
     const lt_paged_rows &cache = call.args.cache;
+    if (format == LT_ROWS_PLAIN && call.copy.capacity && slot >= 0) {
+        int page = __ldca(call.copy.places + (slot >> call.page_shift));
+        return (const char *)(call.copy.rows +
+                              (page << call.page_shift | (slot & (cache.page_size - 1))) * WIDTH);
+    }
     const char *row = (const char *)cache.data +
                       (uint64_t)((unsigned)slot >> call.page_shift) * cache.page_bytes +
                       (unsigned)(slot & (cache.page_size - 1)) * ROW_BYTES<format>;
@@ -37,9 +42,9 @@ template <int rows> struct loader_rows {
         return threadIdx.x / ROW_LANES % KEY_STEP + row * KEY_STEP;
     }
 
-    /* Where a piece of 16 bytes of the first row goes. Pieces 8 and up are in the next slab. */
-    static __device__ uint32_t place(uint32_t stage, int piece) {
-        return lt_swizzle(stage + piece / 8 * SLAB_BYTES + key(0) * LT_LINE_BYTES + piece % 8 * 16);
+    /* Where a vector of 16 bytes of the first row goes. Vectors 8 and up are in the next slab. */
+    static __device__ uint32_t place(uint32_t stage, int vector) {
+        return lt_swizzle(stage + vector / 8 * SLAB_BYTES + key(0) * LT_LINE_BYTES + vector % 8 * 16);
     }
 
     /* A lane looks up just one of its rows, and has the others' addresses from its neighbours. */
@@ -140,31 +145,32 @@ struct long_factor {
     }
 };
 
-/* Selectors of prmt that widen two bytes to 16 bits each, with their signs. */
+/* Selectors of prmt that dequantise two bytes to 16 bits each, with their signs. */
 enum : uint32_t { LOW_BYTES = 0x9180, HIGH_BYTES = 0xb3a2, OF_SECOND_WORD = 0x4444 };
 
 /* Two of eight e4m3 numbers as bf16, 2^120 times too small. */
-LT_DEVICE uint32_t widen_pair(uint32_t first, uint32_t second, uint32_t selector) {
-    uint32_t widened;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(widened) : "r"(first), "r"(second), "r"(selector));
-    return widened << 4 & 0x87f087f0;
+LT_DEVICE uint32_t dequantize_pair(uint32_t first, uint32_t second, uint32_t selector) {
+    uint32_t dequantized;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(dequantized) : "r"(first), "r"(second), "r"(selector));
+    return dequantized << 4 & 0x87f087f0;
 }
 
 /* The first eight of 16 numbers if `which` is 0, and the others if it is OF_SECOND_WORD. */
-LT_DEVICE uint4 widen_piece(uint4 bytes, uint32_t which) {
-    return {widen_pair(bytes.x, bytes.z, LOW_BYTES | which), widen_pair(bytes.x, bytes.z, HIGH_BYTES | which),
-            widen_pair(bytes.y, bytes.w, LOW_BYTES | which),
-            widen_pair(bytes.y, bytes.w, HIGH_BYTES | which)};
+LT_DEVICE uint4 dequantize_vector(uint4 bytes, uint32_t which) {
+    return {dequantize_pair(bytes.x, bytes.z, LOW_BYTES | which),
+            dequantize_pair(bytes.x, bytes.z, HIGH_BYTES | which),
+            dequantize_pair(bytes.y, bytes.w, LOW_BYTES | which),
+            dequantize_pair(bytes.y, bytes.w, HIGH_BYTES | which)};
 }
 
-/* Adding 1 to a byte changes its top bit only if it is NaN, which widen_pair would take for 480. */
+/* Adding 1 to a byte changes its top bit only if it is NaN, which dequantize_pair would take for 480. */
 LT_DEVICE uint32_t nan_marks(uint32_t bytes) {
     return (bytes + 0x01010101) ^ bytes;
 }
 
-template <typename Factor> LT_DEVICE void store_scaled(uint32_t to, uint4 piece, Factor factor) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(factor.times(piece.x)),
-                 "r"(factor.times(piece.y)), "r"(factor.times(piece.z)), "r"(factor.times(piece.w))
+template <typename Factor> LT_DEVICE void store_scaled(uint32_t to, uint4 vector, Factor factor) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(factor.times(vector.x)),
+                 "r"(factor.times(vector.y)), "r"(factor.times(vector.z)), "r"(factor.times(vector.w))
                  : "memory");
 }
 
@@ -188,16 +194,16 @@ template <lt_row_format format> struct fp8_row {
         }
     }
 
-    /* Lanes 4 to 7 store their second piece first, which keeps the eight in different banks. */
+    /* Lanes 4 to 7 store their second vector first, which keeps the eight in different banks. */
     template <typename Factor> __device__ void store_latent(uint32_t to, uint32_t other) const {
         uint32_t first = threadIdx.x & 4 ? OF_SECOND_WORD : 0;
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
             Factor factor(SCALED ? __shfl_sync(LT_ALL_LANES, scale * FP8_FACTOR, tile, ROW_TILES)
                                  : FP8_FACTOR);
-            store_scaled(to + 2 * tile * SLAB_BYTES, widen_piece(latent[tile], first), factor);
-            store_scaled(other + 2 * tile * SLAB_BYTES, widen_piece(latent[tile], first ^ OF_SECOND_WORD),
-                         factor);
+            store_scaled(to + 2 * tile * SLAB_BYTES, dequantize_vector(latent[tile], first), factor);
+            store_scaled(other + 2 * tile * SLAB_BYTES,
+                         dequantize_vector(latent[tile], first ^ OF_SECOND_WORD), factor);
         }
     }
 
@@ -212,7 +218,7 @@ template <lt_row_format format> struct fp8_row {
     /* A NaN anywhere in the row reaches its scores through these columns. */
     __device__ void store_rope(uint32_t to) const {
         short_factor factor(has_nan() ? NAN : SCALED ? FP8_SHRINK : FP8_FACTOR);
-        store_scaled(to, SCALED ? rope : widen_piece(rope, 0), factor);
+        store_scaled(to, SCALED ? rope : dequantize_vector(rope, 0), factor);
     }
 
     /* `down` bytes below the places of the thread's first row. */
@@ -272,12 +278,17 @@ LT_DEVICE void load_fp8_tiles(const sparse_call &call, sparse_shared<heads> &sha
     }
 }
 
+LT_DEVICE lt_row_format loaded_format(const sparse_call &call) {
+    return call.copy.complete() ? LT_ROWS_PLAIN : call.args.cache.format;
+}
+
 template <int threads, int heads>
 LT_DEVICE void run_loader(const sparse_call &call, sparse_shared<heads> &shared) {
     constexpr int ROWS = TILE_KEYS * ROW_LANES / threads;
-    if (call.args.cache.format == LT_ROWS_FP8_DS_MLA)
+    int format = lt_uniform(loaded_format(call));
+    if (format == LT_ROWS_FP8_DS_MLA)
         load_fp8_tiles<LT_ROWS_FP8_DS_MLA, ROWS>(call, shared);
-    else if (call.args.cache.format == LT_ROWS_FP8)
+    else if (format == LT_ROWS_FP8)
         load_fp8_tiles<LT_ROWS_FP8, ROWS>(call, shared);
     else
         load_plain_tiles<ROWS>(call, shared);

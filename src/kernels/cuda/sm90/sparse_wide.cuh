@@ -1,13 +1,13 @@
 /* Sparse attention for 64 heads a block. One warpgroup scores each tile and takes the softmax, and two each
  * multiply the weights by half of the latents:
  *
- *     loader --loaded--> scorer --weighed--> summers --spent--> loader */
+ *     loader --loaded--> QK warpgroup --weighed--> PV warpgroups --spent--> loader */
 #ifndef LT_KERNELS_CUDA_SM90_SPARSE_WIDE_CUH
 #define LT_KERNELS_CUDA_SM90_SPARSE_WIDE_CUH
 
 #include "kernels/cuda/sm90/sparse_plan.cuh"
 
-enum { SUMMER_COLUMNS = LATENT / 2 };
+enum { PV_WARPGROUP_COLUMNS = LATENT / 2 };
 
 /* `exchange[stage]` holds what the sums so far are multiplied by before that stage's tile is added. */
 typedef sparse_shared<WIDE_HEADS> wide_shared;
@@ -26,7 +26,8 @@ LT_DEVICE void mask_skipped(float (&scores)[TILE_KEYS / 2], const int (&slots)[2
     }
 }
 
-/* Dividing the last tile's weights and factors by the total leaves the summers with the finished output. */
+/* Dividing the last tile's weights and factors by the total leaves the PV warpgroups with the finished
+ * output. */
 LT_DEVICE void normalise(const results &to, const lt_softmax &softmax, float (&weights)[TILE_KEYS / 2],
                          float (&factors)[2]) {
     float inverses[2];
@@ -57,7 +58,8 @@ LT_DEVICE void score_item(const sparse_call &call, wide_shared &shared, stage_ri
         softmax.weigh(scores, call.score_scale, factors);
         if (left.tiles == 1)
             normalise(to, softmax, scores, factors);
-        lt_named_sync(SCORER_BARRIER, LT_WARPGROUP); /* no warp still reads the rotated columns or queries */
+        lt_named_sync(QK_WARPGROUP_BARRIER,
+                      LT_WARPGROUP); /* no warp still reads the rotated columns or queries */
         lt_store_weights(weights_address(shared, ring.index) + lt_addressed_row() * LT_LINE_BYTES, scores,
                          shared.exchange[ring.index], factors);
         arrive_as_warp(&shared.weighed[ring.index]);
@@ -65,8 +67,8 @@ LT_DEVICE void score_item(const sparse_call &call, wide_shared &shared, stage_ri
     }
 }
 
-LT_DEVICE void add_tile(wide_shared &shared, stage_ring ring, int half, float (&sums)[SUMMER_COLUMNS / 2],
-                        bool first) {
+LT_DEVICE void add_tile(wide_shared &shared, stage_ring ring, int half,
+                        float (&sums)[PV_WARPGROUP_COLUMNS / 2], bool first) {
     lt_wait(&shared.weighed[ring.index], ring.parity);
     const float *own = &shared.exchange[ring.index][lt_own_row()];
     float factors[2] = {own[0], own[8]};
@@ -78,7 +80,7 @@ LT_DEVICE void add_tile(wide_shared &shared, stage_ring ring, int half, float (&
     lt_pin(sums);
     lt_wgmma_begin();
     /* Two products a step, because no instruction may name more registers than a thread starts with. */
-    auto &quarters = (float(&)[2][SUMMER_COLUMNS / 4]) sums;
+    auto &quarters = (float(&)[2][PV_WARPGROUP_COLUMNS / 4]) sums;
 #pragma unroll
     for (int step = 0; step < TILE_KEYS / 16; step++)
 #pragma unroll
@@ -92,24 +94,24 @@ LT_DEVICE void add_tile(wide_shared &shared, stage_ring ring, int half, float (&
 }
 
 LT_DEVICE void store_sums(wide_shared &shared, const results &to, int half,
-                          const float (&sums)[SUMMER_COLUMNS / 2], float factor) {
-    constexpr int LINES = SUMMER_COLUMNS / LT_LINE_COLUMNS;
+                          const float (&sums)[PV_WARPGROUP_COLUMNS / 2], float factor) {
+    constexpr int LINES = PV_WARPGROUP_COLUMNS / LT_LINE_COLUMNS;
     auto &lines = (const float(&)[LINES][LT_LINE_COLUMNS / 2]) sums;
-    char *staging = shared.staging[threadIdx.x / LT_WARP % SUMMER_WARPS];
+    char *staging = shared.staging[threadIdx.x / LT_WARP % PV_WARPGROUP_WARPS];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         int head = lt_own_row() + 8 * row;
 #pragma unroll
         for (int line = 0; line < LINES; line++)
-            lt_store_row(to.output + head * LATENT + half * SUMMER_COLUMNS + line * LT_LINE_COLUMNS,
+            lt_store_row(to.output + head * LATENT + half * PV_WARPGROUP_COLUMNS + line * LT_LINE_COLUMNS,
                          lines[line], row, factor, head < to.heads, staging);
     }
 }
 
-LT_DEVICE void run_summer(const sparse_call &call, wide_shared &shared, int half) {
+LT_DEVICE void run_pv_warpgroup(const sparse_call &call, wide_shared &shared, int half) {
     stage_ring ring;
     for (item_walk walk; int tiles = walk.share(call).tiles; walk.advance()) {
-        float sums[SUMMER_COLUMNS / 2] = {};
+        float sums[PV_WARPGROUP_COLUMNS / 2] = {};
         results to = results_of(call, walk.item);
         for (int tile = 0; tile < tiles; tile++, ring.advance()) {
             add_tile(shared, ring, half, sums, tile == 0);

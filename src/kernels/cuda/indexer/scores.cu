@@ -1,0 +1,198 @@
+/* Planning the indexer's scores, and computing them in fp32 for keys of any type and width. */
+#include "kernels/cuda/indexer/scores.cuh"
+#include "kernels/cuda/operations.h"
+#include "kernels/cuda/vec8.cuh"
+
+/* A plan has one thread for each token. */
+enum { PLAN_TOKENS = 1024, HEAD_LANES = 16, BLOCK_HEADS = PLAN_TOKENS / HEAD_LANES };
+
+/* Costs are in tiles of a group that is at most half full. */
+enum { FULL_TILE_COST = 2, START_COST = 2 };
+
+LT_DEVICE int tile_cost(const lt_index_work &work, const lt_index_split &group) {
+    return 2 * group.tokens > work.group ? FULL_TILE_COST : 1;
+}
+
+/* The group that `token` leads, with all the keys that any member sees. Other tokens get one without keys. */
+LT_DEVICE lt_index_split group_led_by(const lt_index_scores_args &args, const lt_index_work &work,
+                                      int token) {
+    if (token >= work.tokens)
+        return {};
+    const lt_attention_batch &batch = args.batch;
+    int sequence = lt_sequence_of(batch, args.first_token + token);
+    int start = max(batch.query_starts[sequence] - args.first_token, 0);
+    int stop = min(batch.query_starts[sequence + 1] - args.first_token, work.tokens);
+    if ((token - start) % work.group)
+        return {};
+    int tokens = min(stop - token, work.group);
+    const lt_visible *visible = batch.visible + args.first_token + token;
+    return {token, tokens, visible[0].first / LT_INDEX_TILE * LT_INDEX_TILE, visible[tokens - 1].end,
+            lt_pages_of(batch, sequence)};
+}
+
+/* Where a group's keys stand after `cost` has been spent on it. */
+LT_DEVICE int position_after(const lt_index_work &work, const lt_index_split &group, int cost) {
+    int64_t tiles = max(cost - START_COST, 0) / tile_cost(work, group);
+    return (int)min(group.first + tiles * LT_INDEX_TILE, (int64_t)group.end);
+}
+
+/* Share s numbers its splits from s + the token at which it starts, which keeps them clear of all others. */
+LT_DEVICE void plan(const lt_index_scores_args &args, const lt_index_work &work) {
+    __shared__ lt_index_split groups[PLAN_TOKENS];
+    __shared__ int32_t cost_before[PLAN_TOKENS];
+    lt_index_split own = groups[threadIdx.x] = group_led_by(args, work, threadIdx.x);
+    int tiles = (int)lt_ceil_div(own.end - own.first, LT_INDEX_TILE), total;
+    cost_before[threadIdx.x] =
+        lt_block_sum_before(tiles ? START_COST + tiles * tile_cost(work, own) : 0, total);
+    __syncthreads();
+    int quota = (total + work.blocks - 1) / work.blocks;
+    for (int share = threadIdx.x; share < work.blocks; share += PLAN_TOKENS) {
+        int from = share * quota, token = lt_last_not_above(cost_before, work.tokens, from);
+        int2 splits = {share + token, share + token};
+        for (; token < work.tokens && cost_before[token] < from + quota; token++) {
+            lt_index_split split = groups[token];
+            if (!split.tokens)
+                continue;
+            split.first = position_after(work, groups[token], from - cost_before[token]);
+            split.end = position_after(work, groups[token], from + quota - cost_before[token]);
+            if (split.first < split.end)
+                work.splits[splits.y++] = split;
+        }
+        work.shares[share] = splits;
+    }
+}
+
+LT_DEVICE void store_query_vec8(lt_rows row, int column, int width, bool round, float (&values)[LT_VEC8]) {
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < LT_VEC8 && round; i++)
+        words[i / 4] |= (uint32_t)lt_to_e4m3(values[i]) << i % 4 * 8;
+    if (row.dtype == LT_E4M3) {
+        *(uint2 *)((char *)row.data + column) = {words[0], words[1]};
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < LT_VEC8 && round; i++)
+        values[i] = lt_from_e4m3((uint8_t)(words[i / 4] >> i % 4 * 8));
+    lt_store_vec8(row.data, row.dtype, column, width, values);
+}
+
+/* HEAD_LANES lanes make one row of `work.queries`, and its weight. */
+LT_DEVICE void prepare_head(const lt_index_scores_args &args, const lt_index_work &work, int row) {
+    int token = args.first_token + row / work.heads, head = row % work.heads, width = args.keys.width;
+    bool exists = row < work.tokens * work.heads, real = exists && head < args.heads;
+    const void *from = lt_rows_at(args.queries, token, head * width).data;
+    float weight = real ? lt_read(args.weights, token, head) : 0;
+    auto for_each_vec8 = [&](auto use) {
+        for (int column = threadIdx.x % HEAD_LANES * LT_VEC8; column < width;
+             column += HEAD_LANES * LT_VEC8) {
+            float values[LT_VEC8];
+            lt_unpack_vec8(lt_fetch_vec8(from, args.queries.dtype, column, real ? width : 0),
+                           args.queries.dtype, values);
+            use(column, values);
+        }
+    };
+    bool round = args.keys.format == LT_ROWS_FP8_SCALED;
+    float largest = 0;
+    if (round)
+        for_each_vec8([&](int, float(&values)[LT_VEC8]) {
+            for (float value : values)
+                largest = fmaxf(largest, fabsf(value));
+        });
+    float scale = round ? lt_key_scale(lt_warp_max(largest, HEAD_LANES)) : 1, inverse = 1 / scale;
+    if (!exists)
+        return;
+    for_each_vec8([&](int column, float(&values)[LT_VEC8]) {
+        for (float &value : values)
+            value *= inverse;
+        store_query_vec8(lt_rows_at(work.queries, row, 0), column, width, round, values);
+    });
+    if (threadIdx.x % HEAD_LANES == 0)
+        work.weights[row] = weight * scale;
+}
+
+static __global__ void __launch_bounds__(PLAN_TOKENS, 2)
+    prepare(lt_index_scores_args args, lt_index_work work) {
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    if (blockIdx.x == 0)
+        plan(args, work);
+    else
+        prepare_head(args, work, (blockIdx.x - 1) * BLOCK_HEADS + threadIdx.x / HEAD_LANES);
+}
+
+/* The scalar kernel: a thread scores one key, for this many heads at a time. */
+enum { SCALAR_HEADS = 8, SCALAR_BLOCKS = 8 /* for each multiprocessor */ };
+
+LT_DEVICE float score_key(const lt_index_work &work, int token, int page, int row) {
+    float score = 0;
+    for (int head = token * work.heads; head < (token + 1) * work.heads; head += SCALAR_HEADS) {
+        const float *queries = (const float *)lt_row(work.queries, head);
+        float dots[SCALAR_HEADS] = {};
+#pragma unroll 1
+        for (int i = 0; i < work.keys.width; i++) {
+            float key = lt_row_element(&work.keys, page, row, i);
+#pragma unroll
+            for (int h = 0; h < SCALAR_HEADS; h++)
+                dots[h] += key * queries[h * work.keys.width + i];
+        }
+#pragma unroll
+        for (int h = 0; h < SCALAR_HEADS; h++)
+            score += work.weights[head + h] * fmaxf(dots[h], 0);
+    }
+    return score;
+}
+
+static __global__ void __launch_bounds__(LT_INDEX_TILE) score(const __grid_constant__ lt_index_work work) {
+    lt_let_next_start();
+    lt_wait_for_inputs();
+    int page_size = work.keys.page_size;
+    lt_for_each_split(work, [&](const lt_index_split &split) {
+        float *scores = (float *)lt_row(work.scores, split.token);
+        for (int p = split.first + threadIdx.x; p < split.end; p += LT_INDEX_TILE)
+            scores[p] = score_key(work, split.token, split.pages[p / page_size], p % page_size);
+    });
+}
+
+static void launch_scalar(lt_device *device, const lt_index_work &work) {
+    lt_launch(device, score, {(unsigned)work.blocks, LT_INDEX_TILE}, work);
+}
+
+static lt_index_kernel choose_kernel(const lt_device *device, const lt_index_scores_args &args) {
+    for (lt_index_kernel kernel : {lt_index_wgmma_kernel(device, args), lt_index_prompt_kernel(device, args),
+                                   lt_index_mma_kernel(device, args)})
+        if (kernel.launch)
+            return kernel;
+    return {LT_F32, (int)lt_round_up(args.heads, SCALAR_HEADS), 1, SCALAR_BLOCKS * device->processors,
+            launch_scalar};
+}
+
+/* Work for as many tokens as one plan and the scratch can hold. */
+static lt_index_work take_work(lt_exec exec, const lt_index_scores_args &args,
+                               const lt_index_kernel &kernel) {
+    lt_index_work work = {0, kernel.heads, kernel.group};
+    work.keys = args.keys;
+    work.blocks = kernel.blocks;
+    work.shares = (int2 *)lt_scratch_take(&exec, work.blocks * sizeof(int2));
+    work.splits =
+        (lt_index_split *)lt_scratch_take(&exec, (work.blocks + PLAN_TOKENS) * sizeof(lt_index_split));
+    work.weights = (float *)lt_scratch_take(&exec, (size_t)PLAN_TOKENS * work.heads * sizeof(float));
+    work.queries = {exec.scratch, kernel.query_dtype, args.keys.width};
+    size_t token_bytes = (size_t)work.heads * args.keys.width * lt_dtype_bytes(kernel.query_dtype);
+    work.tokens = (int)LT_MIN(exec.scratch_bytes / token_bytes, (size_t)PLAN_TOKENS);
+    return work;
+}
+
+void lt_cuda_index_scores(lt_exec exec, const lt_index_scores_args *args) {
+    lt_index_kernel kernel = choose_kernel(exec.device, *args);
+    lt_index_work work = take_work(exec, *args, kernel);
+    lt_index_scores_args part = *args;
+    for (int done = 0; done < args->tokens; done += work.tokens) {
+        work.tokens = LT_MIN(work.tokens, args->tokens - done);
+        work.scores = lt_rows_at(args->scores, done, 0);
+        part.first_token = args->first_token + done;
+        lt_launch(exec.device, prepare,
+                  {1 + lt_blocks_for(work.tokens * work.heads, BLOCK_HEADS), PLAN_TOKENS}, part, work);
+        kernel.launch(exec.device, work);
+    }
+}

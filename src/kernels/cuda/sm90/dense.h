@@ -1,0 +1,42 @@
+/* Hopper's kernels for the dense part of a layer. Each function returns false, with nothing queued, unless it
+ * suits the device and the call. The GEMMs take bf16 and FP8 weights, also together. */
+#ifndef LT_KERNELS_CUDA_SM90_DENSE_H
+#define LT_KERNELS_CUDA_SM90_DENSE_H
+
+#include "kernels/cuda/common.cuh"
+#include "kernels/kernels.h"
+
+/* What a call does beside its GEMM. */
+struct lt_dense_extras {
+    const lt_cache_update_args *updates; /* as for lt_kernels.fused_linear */
+    int update_count;
+    lt_rows normalized; /* gets the normalised input of bf16 weights; or absent */
+    /* For lt_hopper_gemv only, without updates: the results are this router's logits, and the launch chooses
+     * the experts instead of writing them. */
+    const lt_route_args *route;
+};
+
+/* Multiplies one token, in one launch. */
+bool lt_hopper_gemv(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras);
+
+/* Multiplies up to a few hundred tokens, after a launch that prepares the input if it needs that. On a
+ * batch-invariant device it takes any number. */
+bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras);
+
+bool lt_hopper_cache_update(lt_exec exec, const lt_cache_update_args *args);
+
+/* What both GEMMs ask of a call. */
+static inline bool lt_suits_hopper_dense(const lt_device *device, const lt_linear_args &args,
+                                         const lt_dense_extras &extras) {
+    for (int p = 0; p < args.count; p++) {
+        const lt_weight &weight = args.projections[p].weight;
+        if ((weight.dtype != LT_BF16 && weight.dtype != LT_E4M3) || (uintptr_t)weight.data % 16 ||
+            lt_array_bytes(weight.dtype, weight.columns) % 16 || !weight.rows || !weight.columns)
+            return false;
+    }
+    return device->compute_capability == 90 && args.dtype == LT_BF16 && args.count && args.tokens &&
+           lt_rows_aligned(args.input) && lt_rows_aligned(extras.normalized) &&
+           (uintptr_t)args.norm.weight % 16 == 0;
+}
+
+#endif
