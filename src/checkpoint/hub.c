@@ -3,7 +3,8 @@
 #include "checkpoint/hub.h"
 
 #include "base/file.h"
-#include "checkpoint/hub_cache.h"
+#include "checkpoint/config.h"
+#include "checkpoint/hub_batch.h"
 #include "checkpoint/safetensors.h"
 
 #include <stdlib.h>
@@ -14,6 +15,7 @@ enum { ATTEMPTS = 5, MAX_NAME_PART = 96 };
 typedef struct resolver {
     const char *repository;
     lt_hub_files level;
+    lt_hub_source source;
     lt_hub_cache cache;
     lt_downloader downloader; /* without a client, only the cache is looked at */
     char commit[LT_SHA1_DIGITS + 1];
@@ -21,30 +23,32 @@ typedef struct resolver {
     size_t unknown_files; /* those that are neither cached nor known to be lacking */
 } resolver;
 
-static latens_status fetch(resolver *hub, const lt_hub_file *file, bool *present, latens_error *error) {
-    lt_hub_reply description;
-    latens_status status = lt_hub_describe(&hub->downloader, file, &description, error);
-    if (status == LATENS_NOT_FOUND && strcmp(description.error_code, "RepoNotFound") != 0)
-        return lt_hub_cache_mark_lacking(&hub->cache, file, error);
-    LT_TRY(status);
-    *present = true;
-    return lt_hub_cache_add(&hub->cache, &hub->downloader, file, &description, error);
+/* Brings the files that the snapshot lacks, as far as the commit has them. A file that is `needed` is asked
+ * for even if the cache marks it as lacking, since an earlier release took any 404 for the Hub's word. */
+static latens_status want_all(resolver *hub, const char *const *names, size_t count, bool needed,
+                              latens_error *error) {
+    lt_hub_file *files = calloc(count, sizeof *files);
+    if (!files)
+        return LT_FAIL_MEMORY(error);
+    size_t missing = 0;
+    for (size_t i = 0; i < count; i++) {
+        lt_hub_file file = {hub->repository, hub->commit, names[i]};
+        if (!lt_file_exists(hub->snapshot, file.name) && (needed || !lt_hub_cache_lacks(&hub->cache, &file)))
+            files[missing++] = file;
+    }
+    latens_status status = LATENS_OK;
+    if (!hub->downloader.client)
+        hub->unknown_files += missing;
+    else if (missing)
+        status = lt_hub_fetch_all(&hub->cache, &hub->downloader, files, missing, needed, error);
+    free(files);
+    return status;
 }
 
-/* Brings a file into the snapshot if the commit has it. */
 static latens_status want(resolver *hub, const char *name, bool *present, latens_error *error) {
-    lt_hub_file file = {hub->repository, hub->commit, name};
+    LT_TRY(want_all(hub, &name, 1, false, error));
     *present = lt_file_exists(hub->snapshot, name);
-    if (*present || lt_hub_cache_lacks(&hub->cache, &file))
-        return LATENS_OK;
-    if (!hub->downloader.client) {
-        hub->unknown_files++;
-        return LATENS_OK;
-    }
-    latens_status status = fetch(hub, &file, present, error);
-    if (status != LATENS_OK)
-        lt_error_prefix(error, "%s", name);
-    return status;
+    return LATENS_OK;
 }
 
 static latens_status fail_uncached(const char *name, latens_error *error) {
@@ -63,13 +67,12 @@ static latens_status want_either(resolver *hub, const char *first, const char *s
     return hub->unknown_files == unknown_before ? LATENS_OK : fail_uncached(first, error);
 }
 
-static latens_status need(resolver *hub, const char *name, latens_error *error) {
-    bool present;
-    LT_TRY(want(hub, name, &present, error));
-    if (present)
-        return LATENS_OK;
-    return hub->downloader.client ? LT_FAIL(error, LATENS_NOT_FOUND, "commit %s has no %s", hub->commit, name)
-                                  : fail_uncached(name, error);
+static latens_status need_all(resolver *hub, const char *const *names, size_t count, latens_error *error) {
+    LT_TRY(want_all(hub, names, count, true, error));
+    for (size_t i = 0; i < count; i++)
+        if (!lt_file_exists(hub->snapshot, names[i]))
+            return fail_uncached(names[i], error);
+    return LATENS_OK;
 }
 
 static latens_status gather_text(resolver *hub, latens_error *error) {
@@ -77,8 +80,7 @@ static latens_status gather_text(resolver *hub, latens_error *error) {
         "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
         "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
     bool present;
-    for (size_t i = 0; i < LT_COUNT(optional); i++)
-        LT_TRY(want(hub, optional[i], &present, error));
+    LT_TRY(want_all(hub, optional, LT_COUNT(optional), false, error));
     return want_either(hub, "tokenizer.json", "tiktoken.model", &present, error);
 }
 
@@ -93,8 +95,8 @@ static latens_status gather_weights(resolver *hub, latens_error *error) {
         return LATENS_OK;
     lt_shard_index index;
     latens_status status = lt_shard_index_load(hub->snapshot, &index, error);
-    for (size_t i = 0; status == LATENS_OK && i < index.shards.count; i++)
-        status = need(hub, index.shards.items[i], error);
+    if (status == LATENS_OK)
+        status = need_all(hub, index.shards.items, index.shards.count, error);
     lt_shard_index_free(&index);
     return status;
 }
@@ -103,7 +105,8 @@ static latens_status gather(resolver *hub, latens_error *error) {
     hub->snapshot = lt_hub_cache_snapshot(&hub->cache, hub->commit);
     if (!hub->snapshot)
         return LT_FAIL_MEMORY(error);
-    LT_TRY(need(hub, "config.json", error));
+    LT_TRY(need_all(hub, (const char *const[]){"config.json"}, 1, error));
+    LT_TRY(want_all(hub, (const char *const[]){LT_MODELOPT_FILE}, 1, false, error));
     if (hub->level >= LT_HUB_TEXT)
         LT_TRY(gather_text(hub, error));
     return hub->level >= LT_HUB_WEIGHTS ? gather_weights(hub, error) : LATENS_OK;
@@ -114,7 +117,8 @@ static latens_status gather(resolver *hub, latens_error *error) {
 static latens_status download(resolver *hub, const char *revision, latens_error *error) {
     const char *endpoint = lt_hub_variable("HF_ENDPOINT");
     LT_TRY(lt_hub_client_create(endpoint ? endpoint : "https://huggingface.co",
-                                lt_hub_cache_token(&hub->cache), &hub->downloader.client, error));
+                                lt_hub_cache_token(&hub->cache, hub->source.token), &hub->downloader.client,
+                                error));
     if (!revision)
         return gather(hub, error);
     lt_hub_file config = {hub->repository, revision, "config.json"};
@@ -147,10 +151,9 @@ static latens_status gather_cached(resolver *hub, const char *revision, latens_e
     return gather(hub, error);
 }
 
-/* `named` is the user's revision, or NULL. */
-static latens_status resolve(resolver *hub, const char *named, latens_error *error) {
-    LT_TRY(lt_hub_cache_open(&hub->cache, hub->repository, error));
-    const char *revision = named ? named : "main";
+static latens_status resolve(resolver *hub, latens_error *error) {
+    LT_TRY(lt_hub_cache_open(&hub->cache, hub->source.cache_dir, hub->repository, error));
+    const char *named = hub->source.revision, *revision = named ? named : "main";
     bool pinned = lt_is_hash(revision, LT_SHA1_DIGITS);
     latens_status cached = gather_cached(hub, revision, error);
     if (is_offline()) {
@@ -214,15 +217,15 @@ static latens_status copy_path(const char *path, char **copy, latens_error *erro
     return *copy ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
-latens_status lt_hub_resolve(const char *model, const char *revision, lt_hub_files files,
+latens_status lt_hub_resolve(const char *model, lt_hub_source source, lt_hub_files files,
                              const latens_observer *observer, char **folder, latens_error *error) {
     *folder = NULL;
     if (lt_path_is_folder(model))
         return copy_path(model, folder, error);
-    LT_TRY(check_arguments(model, revision, error));
-    resolver hub = {.repository = model, .level = files, .downloader.observer = observer};
+    LT_TRY(check_arguments(model, source.revision, error));
+    resolver hub = {.repository = model, .level = files, .source = source, .downloader.observer = observer};
     latens_error failure = {0};
-    latens_status status = resolve(&hub, revision, &failure);
+    latens_status status = resolve(&hub, &failure);
     if (status == LATENS_OK)
         status = copy_path(hub.snapshot, folder, error);
     else

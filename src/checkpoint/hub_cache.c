@@ -28,11 +28,15 @@ LT_PRINTF(2) static char *format(lt_hub_cache *cache, const char *pattern, ...) 
     return kept;
 }
 
-/* A variable that holds a path. Unit files and .env files leave "~" for the program to expand. */
+/* Unit files, .env files and config files leave "~" for the program to expand. `path` may be NULL. */
+static const char *expand_home(lt_hub_cache *cache, const char *path) {
+    const char *user_home = lt_hub_variable("HOME");
+    return path && user_home && strncmp(path, "~/", 2) == 0 ? format(cache, "%s%s", user_home, path + 1)
+                                                            : path;
+}
+
 static const char *path_variable(lt_hub_cache *cache, const char *name) {
-    const char *value = lt_hub_variable(name), *user_home = lt_hub_variable("HOME");
-    bool expand = value && user_home && strncmp(value, "~/", 2) == 0;
-    return expand ? format(cache, "%s%s", user_home, value + 1) : value;
+    return expand_home(cache, lt_hub_variable(name));
 }
 
 static const char *find_home(lt_hub_cache *cache) {
@@ -46,10 +50,11 @@ static const char *find_home(lt_hub_cache *cache) {
     return folder ? format(cache, "%s/.cache/huggingface", folder) : NULL;
 }
 
-latens_status lt_hub_cache_open(lt_hub_cache *cache, const char *repository, latens_error *error) {
+latens_status lt_hub_cache_open(lt_hub_cache *cache, const char *root, const char *repository,
+                                latens_error *error) {
     *cache = (lt_hub_cache){0};
     cache->home = find_home(cache);
-    const char *root = path_variable(cache, "HF_HUB_CACHE");
+    root = root && *root ? expand_home(cache, root) : path_variable(cache, "HF_HUB_CACHE");
     if (!root)
         root = path_variable(cache, "HUGGINGFACE_HUB_CACHE");
     if (!root && !cache->home)
@@ -78,7 +83,7 @@ static const char *first_word(lt_hub_cache *cache, const char *text) {
     return *text ? lt_arena_strndup(&cache->paths, text, strcspn(text, white_space)) : NULL;
 }
 
-/* NULL also when `path` is NULL or cannot be read. */
+/* The file's first word. NULL also when `path` is NULL or cannot be read. */
 static const char *first_word_of_file(lt_hub_cache *cache, const char *path) {
     lt_buffer content = {0};
     bool read = path && lt_file_read(path, &content, NULL) == LATENS_OK;
@@ -87,8 +92,8 @@ static const char *first_word_of_file(lt_hub_cache *cache, const char *path) {
     return word;
 }
 
-const char *lt_hub_cache_token(lt_hub_cache *cache) {
-    const char *token = lt_hub_variable("HF_TOKEN");
+const char *lt_hub_cache_token(lt_hub_cache *cache, const char *given) {
+    const char *token = given ? given : lt_hub_variable("HF_TOKEN");
     if (!token)
         token = lt_hub_variable("HUGGING_FACE_HUB_TOKEN");
     if (token)
@@ -190,8 +195,10 @@ static latens_status add_blob(lt_hub_cache *cache, const lt_downloader *download
                               const lt_hub_reply *description, latens_error *error) {
     char *blob = format(cache, "%s/blobs/%s", cache->folder, description->etag);
     LT_TRY(make_parents(blob, error));
-    if (access(blob, F_OK) == 0)
+    if (access(blob, F_OK) == 0) {
+        lt_download_advance(downloader, 0, -description->size);
         return LATENS_OK;
+    }
     const char *partial = format(cache, "%s.incomplete", blob);
     if (!partial)
         return LT_FAIL_MEMORY(error);
@@ -214,13 +221,20 @@ static latens_status link_blob(lt_hub_cache *cache, const lt_hub_file *file, con
     return LATENS_OK;
 }
 
-latens_status lt_hub_cache_add(lt_hub_cache *cache, const lt_downloader *downloader, const lt_hub_file *file,
-                               const lt_hub_reply *description, latens_error *error) {
+latens_status lt_hub_cache_add(const lt_hub_cache *shared, const lt_downloader *downloader,
+                               const lt_hub_file *file, const lt_hub_reply *description,
+                               latens_error *error) {
+    lt_hub_cache cache = {.folder = shared->folder,
+                          .locks = shared->locks}; /* with this thread's own paths */
     int lock = -1;
-    LT_TRY(lock_blob(cache, description->etag, file->name, downloader->observer, &lock, error));
-    latens_status status = add_blob(cache, downloader, file, description, error);
+    latens_status status =
+        lock_blob(&cache, description->etag, file->name, downloader->observer, &lock, error);
     if (status == LATENS_OK)
-        status = link_blob(cache, file, description->etag, error);
-    close(lock);
+        status = add_blob(&cache, downloader, file, description, error);
+    if (status == LATENS_OK)
+        status = link_blob(&cache, file, description->etag, error);
+    if (lock >= 0)
+        close(lock);
+    lt_hub_cache_close(&cache);
     return status;
 }

@@ -19,12 +19,15 @@ typedef struct lt_hub_cache {
     const char *home, *folder, *locks;
 } lt_hub_cache;
 
-/* Finds the folders from the environment, and creates none. Close the cache whatever this returns. */
-latens_status lt_hub_cache_open(lt_hub_cache *cache, const char *repository, latens_error *error);
+/* Finds the folders, under `root` or else from the environment, and creates none. Close the cache whatever
+ * this returns. */
+latens_status lt_hub_cache_open(lt_hub_cache *cache, const char *root, const char *repository,
+                                latens_error *error);
 void lt_hub_cache_close(lt_hub_cache *cache);
 
-/* The user's access token from the environment or from the file that `hf auth login` writes; may be NULL. */
-const char *lt_hub_cache_token(lt_hub_cache *cache);
+/* The access token: `given`, or else from the environment or the file that `hf auth login` writes, or NULL.
+ */
+const char *lt_hub_cache_token(lt_hub_cache *cache, const char *given);
 
 /* Lives as long as the cache. NULL when memory runs out. */
 const char *lt_hub_cache_snapshot(lt_hub_cache *cache, const char *commit);
@@ -34,12 +37,12 @@ bool lt_hub_cache_read_ref(lt_hub_cache *cache, const char *revision, char *comm
 latens_status lt_hub_cache_write_ref(lt_hub_cache *cache, const char *revision, const char *commit,
                                      latens_error *error);
 
-/* In these three the file's revision is a commit. */
+/* In the next three functions the file's revision is a commit. */
 bool lt_hub_cache_lacks(lt_hub_cache *cache, const lt_hub_file *file);
 latens_status lt_hub_cache_mark_lacking(lt_hub_cache *cache, const lt_hub_file *file, latens_error *error);
 
-/* Puts the file in its snapshot, downloading it unless its blob is there. */
-latens_status lt_hub_cache_add(lt_hub_cache *cache, const lt_downloader *downloader, const lt_hub_file *file,
-                               const lt_hub_reply *description, latens_error *error);
+/* Puts the file in its snapshot, downloading it unless its blob is there. Threads may do this at once. */
+latens_status lt_hub_cache_add(const lt_hub_cache *shared, const lt_downloader *downloader,
+                               const lt_hub_file *file, const lt_hub_reply *description, latens_error *error);
 
 #endif

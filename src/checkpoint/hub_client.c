@@ -12,6 +12,8 @@
 
 enum { MAX_REDIRECTS = 10, CONNECT_SECONDS = 10, DEFAULT_STALL_SECONDS = 30 };
 
+static const char BEARER[] = "Authorization: Bearer ";
+
 #define CURL_FUNCTIONS(X) \
     X(easy_init) X(easy_setopt) X(easy_perform) X(easy_getinfo) X(easy_strerror) X(easy_cleanup)
 
@@ -78,6 +80,11 @@ static size_t on_header(char *line, size_t unit, size_t count, void *context) {
     char value[80];
     if (header_value(line, length, "HTTP/", value, sizeof value)) {
         reply->status = strtol(value + strcspn(value, " "), NULL, 10);
+        reply->error_code[0] = reply->error_message[0] = '\0';
+        reply->retry_after = 0;
+    } else if (header_value(line, length, "ratelimit:", value, sizeof value)) { /* "api";r=0;t=SECONDS */
+        if (reply->status == 429 && strstr(value, ";t="))
+            reply->retry_after = strtoll(strstr(value, ";t=") + 3, NULL, 10);
     } else if (header_value(line, length, "x-linked-etag:", reply->etag, sizeof reply->etag)) {
         request->linked = true;
     } else if (header_value(line, length, "x-linked-size:", value, sizeof value)) {
@@ -90,6 +97,7 @@ static size_t on_header(char *line, size_t unit, size_t count, void *context) {
     }
     header_value(line, length, "x-repo-commit:", reply->commit, sizeof reply->commit);
     header_value(line, length, "x-error-code:", reply->error_code, sizeof reply->error_code);
+    header_value(line, length, "x-error-message:", reply->error_message, sizeof reply->error_message);
     if (reply->status == 200)
         request->offset = 0;
     return length;
@@ -144,7 +152,7 @@ static latens_status initialize(lt_hub_client *client, const char *endpoint, con
     client->endpoint = strndup(endpoint, length - (endpoint[length - 1] == '/'));
     if (!client->endpoint)
         return LT_FAIL_MEMORY(error);
-    if (token && asprintf(&client->authorization, "Authorization: Bearer %s", token) < 0) {
+    if (token && asprintf(&client->authorization, "%s%s", BEARER, token) < 0) {
         client->authorization = NULL;
         return LT_FAIL_MEMORY(error);
     }
@@ -166,6 +174,11 @@ latens_status lt_hub_client_create(const char *endpoint, const char *token, lt_h
     return status;
 }
 
+latens_status lt_hub_client_copy(const lt_hub_client *original, lt_hub_client **client, latens_error *error) {
+    const char *token = original->authorization ? original->authorization + strlen(BEARER) : NULL;
+    return lt_hub_client_create(original->endpoint, token, client, error);
+}
+
 void lt_hub_client_destroy(lt_hub_client *client) {
     if (!client)
         return;
@@ -182,6 +195,14 @@ static bool has_endpoint_origin(const lt_hub_client *client, const char *url) {
     if (host < length)
         length = host + strcspn(client->endpoint + host, "/");
     return strncasecmp(url, client->endpoint, length) == 0 && url[length] == '/';
+}
+
+/* The host and port of a web address, without any user or password. */
+static void copy_host(const char *url, char *host, size_t size) {
+    const char *start = strstr(url, "://") + 3, *end = start + strcspn(start, "/?#");
+    const char *at = memrchr(start, '@', (size_t)(end - start));
+    start = at ? at + 1 : start;
+    snprintf(host, size, "%.*s", (int)(end - start), start);
 }
 
 static latens_status request_once(lt_hub_client *client, const char *url, transfer *request,
@@ -201,6 +222,13 @@ static latens_status request_once(lt_hub_client *client, const char *url, transf
     client->easy_setopt(curl, CURLOPT_WRITEDATA, request);
     CURLcode code = client->easy_perform(curl);
     client->easy_setopt(curl, CURLOPT_HTTPHEADER, NULL);
+    lt_hub_reply *reply = request->reply;
+    curl_off_t retry_after = 0; /* libcurl reads both seconds and dates */
+    client->easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
+    reply->retry_after = LT_MAX(reply->retry_after, (int64_t)retry_after);
+    reply->storage_host[0] = '\0';
+    if (!has_endpoint_origin(client, url))
+        copy_host(url, reply->storage_host, sizeof reply->storage_host);
 
     const char *reason = client->reason[0] ? client->reason : client->easy_strerror(code);
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)

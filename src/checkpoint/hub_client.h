@@ -16,15 +16,22 @@ typedef struct lt_hub_file {
 typedef struct lt_hub_reply {
     long status;
     int64_t size; /* of the file; -1 when unknown */
-    char commit[80], etag[80], error_code[40];
+    char commit[80], etag[80];
+    /* Of the last reply, after any redirects. */
+    char error_code[40], error_message[200];
+    char storage_host[100]; /* who sent it, unless that was the endpoint */
+    int64_t retry_after;    /* the seconds that it asks the client to wait; 0 if it does not say */
 } lt_hub_reply;
 
 /* Receives the bytes of a file, which start at `offset`. False ends the transfer. */
 typedef bool lt_hub_sink(void *context, uint64_t offset, const char *bytes, size_t length);
 
-/* `token` may be NULL. It is sent to the endpoint's own scheme, host and port, and to no other. */
+/* One thread at a time may create a client, or use one. `token` may be NULL. It is sent to the endpoint's own
+ * scheme, host and port, and to no other. */
 latens_status lt_hub_client_create(const char *endpoint, const char *token, lt_hub_client **client,
                                    latens_error *error);
+/* Another connection to the same endpoint, with the same token. */
+latens_status lt_hub_client_copy(const lt_hub_client *original, lt_hub_client **client, latens_error *error);
 void lt_hub_client_destroy(lt_hub_client *client);
 
 /* Both follow redirects, and are LATENS_OK for any complete reply, whatever its status. LATENS_IO means that

@@ -14,18 +14,26 @@
 #define OPENSSL_API_COMPAT 10101
 #include <openssl/sha.h>
 
-enum { FIRST_PAUSE_MS = 200, PROGRESS_STEP_BYTES = 1 << 20 };
+enum { FIRST_PAUSE_MS = 200, PROGRESS_STEP_BYTES = 1 << 18 };
+
+/* The most that one request waits because it is told to. The Hub counts requests in windows of 5 minutes. */
+enum { MOST_TOLD_SECONDS = 900 };
 
 typedef struct download {
     const lt_downloader *downloader;
     const lt_hub_file *file;
     const char *path, *etag;
     int descriptor;
-    uint64_t done, size, reported; /* bytes */
+    uint64_t done, size; /* bytes */
     int write_errno;
     bool overran;
-    char task[256];
 } download;
+
+/* The failures of one request since it last got further. */
+typedef struct retries {
+    int failures;
+    int64_t told_seconds;
+} retries;
 
 bool lt_is_hash(const char *text, size_t digits) {
     return strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
@@ -39,26 +47,74 @@ static latens_status check_status(const lt_hub_file *file, const lt_hub_reply *r
     if (strcmp(reply->error_code, "RevisionNotFound") == 0)
         return LT_FAIL(error, LATENS_INVALID, "the repository has no revision '%s': check --revision",
                        file->revision);
-    if (status == 401 || status == 403)
+    const char *said = reply->error_message, *colon = *said ? ": " : "";
+    if (*reply->storage_host) /* its links expire, and another attempt gets a new one */
+        return LT_FAIL(error, LATENS_IO,
+                       "the storage host %s, to which the Hub redirects, answers HTTP %ld: try again, and "
+                       "check that a proxy or firewall lets it through",
+                       reply->storage_host, status);
+    if (strcmp(reply->error_code, "GatedRepo") == 0)
         return LT_FAIL(error, LATENS_INVALID,
-                       "the Hub refuses access (HTTP %ld): check the name, and if the model is private or "
-                       "gated, accept its terms and set HF_TOKEN",
-                       status);
+                       "the model is gated (HTTP %ld): accept its terms on the Hub and set HF_TOKEN", status);
+    if (status == 401)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "the Hub refuses access (HTTP 401%s%s): check the name, and set HF_TOKEN if the model "
+                       "is private",
+                       colon, said);
+    if (status == 403)
+        return LT_FAIL(error, LATENS_INVALID,
+                       "the Hub or a proxy forbids the request (HTTP 403%s%s): check the proxy, HF_ENDPOINT "
+                       "and the permissions of HF_TOKEN",
+                       colon, said);
     if (status == 404)
         return LT_FAIL(error, LATENS_NOT_FOUND,
                        "the Hub has no such repository or file (HTTP 404): check the name and the revision");
+    if (reply->retry_after > 0)
+        return LT_FAIL(error, LATENS_IO, "the Hub answers HTTP %ld: try again in %" PRId64 " s", status,
+                       reply->retry_after);
     if (status == 408 || status == 429 || status >= 500)
         return LT_FAIL(error, LATENS_IO, "the Hub answers HTTP %ld: try again later", status);
     return LT_FAIL(error, LATENS_INVALID, "the Hub answers HTTP %ld: check HF_ENDPOINT", status);
 }
 
-/* Counts a failure, and pauses before the next attempt if there is to be one. */
-static bool should_retry(const lt_downloader *downloader, latens_status status, int *failures) {
-    if (status != LATENS_IO || ++*failures >= downloader->attempts)
+bool lt_download_has_failed(const lt_downloader *downloader) {
+    if (!downloader->batch)
         return false;
-    long pause_ms = (long)FIRST_PAUSE_MS << (*failures - 1);
-    nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
-    return true;
+    pthread_mutex_lock(&downloader->batch->lock);
+    bool failed = downloader->batch->failure.status != LATENS_OK;
+    pthread_mutex_unlock(&downloader->batch->lock);
+    return failed;
+}
+
+void lt_download_advance(const lt_downloader *downloader, uint64_t received, int64_t remaining) {
+    lt_download_batch *batch = downloader->batch;
+    pthread_mutex_lock(&batch->lock);
+    batch->received += received;
+    batch->remaining += (uint64_t)remaining;
+    if (batch->remaining && batch->received - batch->reported >= PROGRESS_STEP_BYTES) {
+        lt_progress(downloader->observer, batch->task, batch->received, batch->received + batch->remaining);
+        batch->reported = batch->received;
+    }
+    pthread_mutex_unlock(&batch->lock);
+}
+
+/* Pauses before the next attempt if there is to be one. A wait that the server asks for counts as no failure.
+ */
+static bool should_retry(const lt_downloader *downloader, latens_status status, const lt_hub_reply *reply,
+                         retries *so_far) {
+    int64_t told = LT_MAX(reply->retry_after, 0);
+    if (status != LATENS_IO || downloader->attempts == 1 || told > MOST_TOLD_SECONDS - so_far->told_seconds ||
+        (!told && ++so_far->failures >= downloader->attempts))
+        return false;
+    so_far->told_seconds += told;
+    if (told)
+        lt_log(downloader->observer, LATENS_LOG_INFO,
+               "the Hub answers HTTP %ld, and asks for a wait of %" PRId64 " s", reply->status, told);
+    int64_t pause_ms = told ? 1000 * told : (int64_t)FIRST_PAUSE_MS << (so_far->failures - 1);
+    for (; pause_ms > 0 && !lt_download_has_failed(downloader); pause_ms -= FIRST_PAUSE_MS)
+        for (struct timespec left = {.tv_nsec = FIRST_PAUSE_MS * 1000000L}; nanosleep(&left, &left) != 0;)
+            continue;
+    return !lt_download_has_failed(downloader);
 }
 
 static latens_status describe_once(const lt_downloader *downloader, const lt_hub_file *file,
@@ -75,11 +131,18 @@ static latens_status describe_once(const lt_downloader *downloader, const lt_hub
 latens_status lt_hub_describe(const lt_downloader *downloader, const lt_hub_file *file, lt_hub_reply *reply,
                               latens_error *error) {
     latens_status status;
-    int failures = 0;
+    retries so_far = {0};
     do
         status = describe_once(downloader, file, reply, error);
-    while (should_retry(downloader, status, &failures));
+    while (should_retry(downloader, status, reply, &so_far));
     return status;
+}
+
+/* Notes that the file holds its first `done` bytes, of which the last `received` are new. */
+static void set_done(download *job, uint64_t done, uint64_t received) {
+    uint64_t before = LT_MIN(job->done, job->size), after = LT_MIN(done, job->size);
+    lt_download_advance(job->downloader, received, (int64_t)before - (int64_t)after);
+    job->done = done;
 }
 
 static bool store(void *context, uint64_t offset, const char *bytes, size_t length) {
@@ -87,26 +150,21 @@ static bool store(void *context, uint64_t offset, const char *bytes, size_t leng
     job->overran = offset + length > job->size;
     if (job->overran)
         return false;
-    for (job->done = offset; job->done < offset + length;) {
-        size_t written = job->done - offset;
-        ssize_t count = pwrite(job->descriptor, bytes + written, length - written, (off_t)job->done);
+    for (size_t written = 0; written < length;) {
+        ssize_t count = pwrite(job->descriptor, bytes + written, length - written, (off_t)(offset + written));
         if (count < 0 && errno != EINTR) {
             job->write_errno = errno;
             return false;
         }
-        job->done += (uint64_t)LT_MAX(count, 0);
+        written += (size_t)LT_MAX(count, 0);
     }
-    if (job->done < job->size && job->done - job->reported >= PROGRESS_STEP_BYTES) {
-        lt_progress(job->downloader->observer, job->task, job->done, job->size);
-        job->reported = job->done;
-    }
-    return true;
+    set_done(job, offset + length, length);
+    return !lt_download_has_failed(job->downloader);
 }
 
-static latens_status fetch_rest_once(download *job, latens_error *error) {
-    lt_hub_reply reply;
+static latens_status fetch_rest_once(download *job, lt_hub_reply *reply, latens_error *error) {
     latens_status status =
-        lt_hub_get(job->downloader->client, job->file, job->done, store, job, &reply, error);
+        lt_hub_get(job->downloader->client, job->file, job->done, store, job, reply, error);
     if (job->write_errno) {
         errno = job->write_errno;
         return lt_file_error("write", job->path, error);
@@ -115,7 +173,7 @@ static latens_status fetch_rest_once(download *job, latens_error *error) {
         return LT_FAIL(error, LATENS_IO, "the Hub sends more than the %" PRIu64 " bytes that it announced",
                        job->size);
     LT_TRY(status);
-    LT_TRY(check_status(job->file, &reply, error));
+    LT_TRY(check_status(job->file, reply, error));
     if (job->done < job->size)
         return LT_FAIL(error, LATENS_IO, "the transfer ended early: run again to resume it");
     return LATENS_OK;
@@ -123,13 +181,14 @@ static latens_status fetch_rest_once(download *job, latens_error *error) {
 
 static latens_status fetch_rest(download *job, latens_error *error) {
     uint64_t furthest = job->done;
-    for (int failures = 0; job->done < job->size;) {
-        latens_status status = fetch_rest_once(job, error);
+    for (retries so_far = {0}; job->done < job->size;) {
+        lt_hub_reply reply;
+        latens_status status = fetch_rest_once(job, &reply, error);
         if (job->done > furthest) {
             furthest = job->done;
-            failures = 0;
+            so_far = (retries){0};
         }
-        if (job->write_errno || !should_retry(job->downloader, status, &failures))
+        if (job->write_errno || !should_retry(job->downloader, status, &reply, &so_far))
             return status;
     }
     return LATENS_OK;
@@ -175,7 +234,7 @@ static latens_status fetch_verified(download *job, latens_error *error) {
             return fsync(job->descriptor) == 0 ? LATENS_OK : lt_file_error("write", job->path, error);
         if (ftruncate(job->descriptor, 0) != 0)
             return lt_file_error("write", job->path, error);
-        job->done = 0;
+        set_done(job, 0, 0);
     }
     return LT_FAIL(error, LATENS_IO,
                    "the data does not match its checksum, twice over: check the proxy and HF_ENDPOINT");
@@ -192,11 +251,8 @@ latens_status lt_hub_download(const lt_downloader *downloader, const lt_hub_file
     if (job.descriptor < 0)
         return lt_file_error("create", path, error);
     off_t present = lseek(job.descriptor, 0, SEEK_END);
-    job.done = (uint64_t)LT_MAX(present, 0);
-    snprintf(job.task, sizeof job.task, "Downloading %s", file->name);
+    set_done(&job, (uint64_t)LT_MAX(present, 0), 0);
     latens_status status = fetch_verified(&job, error);
     close(job.descriptor);
-    if (status == LATENS_OK)
-        lt_progress(downloader->observer, job.task, job.size, job.size);
     return status;
 }

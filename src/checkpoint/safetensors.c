@@ -18,17 +18,19 @@ typedef struct parser {
 static latens_status read_type(parser *file, const json_object *fields, lt_tensor_entry *entry,
                                latens_error *error) {
     static const char *const names[] = {
-        [LT_F32] = "F32", [LT_BF16] = "BF16", [LT_F16] = "F16", [LT_E4M3] = "F8_E4M3"};
+        [LT_F32] = "F32", [LT_BF16] = "BF16", [LT_F16] = "F16", [LT_E4M3] = "F8_E4M3", [LT_E8M0] = "F8_E8M0"};
     const char *name;
     LT_TRY(lt_json_as_string(lt_json_get(fields, "dtype"), "dtype", &name, NULL, error));
     for (size_t i = 0; i < LT_COUNT(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             entry->tensor.dtype = (lt_dtype)i;
+            entry->tensor.type = names[i];
             return LATENS_OK;
         }
     }
-    entry->foreign_type = lt_arena_strndup(file->arena, name, strlen(name));
-    return entry->foreign_type ? LATENS_OK : LT_FAIL_MEMORY(error);
+    entry->is_foreign = true;
+    entry->tensor.type = lt_arena_strndup(file->arena, name, strlen(name));
+    return entry->tensor.type ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
 static latens_status read_sizes(const json_object *fields, const char *key, size_t min_count,
@@ -71,31 +73,11 @@ static latens_status read_entry(parser *file, const json_object *fields, lt_tens
                        (size_t)offsets[1] - file->payload_bytes);
     tensor->data = file->payload + offsets[0];
     tensor->bytes = (size_t)(offsets[1] - offsets[0]);
-    return entry->foreign_type ? LATENS_OK : check_bytes(tensor, lt_dtype_bytes(tensor->dtype), error);
-}
-
-/* The compressed-tensors package stores its narrow types in integers, and tells them by the tensor's name.
- * They get their real type here, and a shape that counts its elements. */
-static latens_status unpack_type(lt_tensor_entry *entry, const char *name, latens_error *error) {
-    static const struct {
-        const char *suffix, *carrier;
-        lt_dtype dtype;
-        int bytes, elements; /* of one integer */
-    } kinds[] = {{".weight_packed", "I32", LT_INT4, 4, 8},
-                 {".weight_packed", "U8", LT_E2M1, 1, 2},
-                 {".weight_scale", "U8", LT_E8M0, 1, 1}};
-    lt_stored_tensor *tensor = &entry->tensor;
-    const char *suffix = strrchr(name, '.');
-    for (size_t i = 0; i < LT_COUNT(kinds) && suffix && entry->foreign_type && tensor->rank && tensor->bytes;
-         i++) {
-        if (strcmp(suffix, kinds[i].suffix) != 0 || strcmp(entry->foreign_type, kinds[i].carrier) != 0)
-            continue;
-        LT_TRY(check_bytes(tensor, (size_t)kinds[i].bytes, error));
-        entry->foreign_type = NULL;
-        tensor->dtype = kinds[i].dtype;
-        tensor->shape[tensor->rank - 1] *= kinds[i].elements;
-    }
-    return LATENS_OK;
+    size_t element_bytes = !entry->is_foreign                    ? lt_dtype_bytes(tensor->dtype)
+                           : lt_is_one_of(tensor->type, "I8|U8") ? 1
+                           : strcmp(tensor->type, "I32") == 0    ? 4
+                                                                 : 0; /* no matrix is made of the others */
+    return element_bytes ? check_bytes(tensor, element_bytes, error) : LATENS_OK;
 }
 
 static latens_status add_entry(parser *file, const lt_buffer *name, const json_object *fields,
@@ -104,8 +86,6 @@ static latens_status add_entry(parser *file, const lt_buffer *name, const json_o
         return LT_FAIL(error, LATENS_INVALID, "a tensor's name contains NUL");
     lt_tensor_entry entry = {.tensor.path = file->path};
     latens_status status = read_entry(file, fields, &entry, error);
-    if (status == LATENS_OK)
-        status = unpack_type(&entry, name->data, error);
     if (status != LATENS_OK) {
         lt_error_prefix(error, "tensor %s", name->data);
         return status;

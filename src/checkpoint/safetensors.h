@@ -5,14 +5,14 @@
 #define LT_CHECKPOINT_SAFETENSORS_H
 
 #include "base/json.h"
-#include "checkpoint/weights.h"
+#include "checkpoint/stored_tensor.h"
 
 #define LT_SINGLE_FILE "model.safetensors"
 #define LT_INDEX_FILE "model.safetensors.index.json"
 
 typedef struct lt_tensor_entry {
-    lt_stored_tensor tensor;  /* `data` points into the file, and may not be aligned */
-    const char *foreign_type; /* the header's name for a type that is no lt_dtype, or NULL */
+    lt_stored_tensor tensor; /* `data` points into the file, and may not be aligned */
+    bool is_foreign;         /* its type is no lt_dtype */
 } lt_tensor_entry;
 
 typedef LT_VEC(lt_tensor_entry) lt_tensor_entries;

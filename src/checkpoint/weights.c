@@ -7,10 +7,12 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 typedef struct shard {
     char *path;
     lt_mapping mapping;
+    struct stat opened; /* from just before it was mapped */
 } shard;
 
 struct lt_weights {
@@ -40,6 +42,8 @@ static latens_status add_shard(lt_weights *weights, const char *folder, const ch
     file->path = lt_path_join(folder, name);
     if (!file->path)
         return LT_FAIL_MEMORY(error);
+    if (stat(file->path, &file->opened) != 0)
+        return lt_file_error("open", file->path, error);
     LT_TRY(lt_file_map(file->path, &file->mapping, error));
     return lt_safetensors_parse(file->path, file->mapping.data, file->mapping.length, &weights->arena,
                                 &weights->entries, error);
@@ -117,7 +121,7 @@ static const char *explain_absence(const char *folder) {
 static latens_status align_tensors(lt_weights *weights, latens_error *error) {
     for (size_t i = 0; i < weights->entries.count; i++) {
         lt_stored_tensor *tensor = &weights->entries.items[i].tensor;
-        if (weights->entries.items[i].foreign_type ||
+        if (weights->entries.items[i].is_foreign ||
             (uintptr_t)tensor->data % lt_dtype_bytes(tensor->dtype) == 0)
             continue;
         void *copy = lt_arena_alloc(&weights->arena, tensor->bytes, 1);
@@ -128,6 +132,23 @@ static latens_status align_tensors(lt_weights *weights, latens_error *error) {
         tensor->data = copy;
     }
     return LATENS_OK;
+}
+
+/* The names are the arena's own copies, and only get shorter. */
+static latens_status lift_language_model(lt_weights *weights, latens_error *error) {
+    static const char *const renames[][2] = {{"model.language_model.", "model."},
+                                             {"model.visual.", "visual."}};
+    bool renamed = false;
+    for (size_t i = 0; i < weights->entries.count; i++)
+        for (size_t r = 0; r < LT_COUNT(renames); r++) {
+            const char **name = &weights->entries.items[i].tensor.name;
+            size_t before = strlen(renames[r][0]), after = strlen(renames[r][1]);
+            if (strncmp(*name, renames[r][0], before) != 0)
+                continue;
+            *name = memcpy((char *)*name + before - after, renames[r][1], after);
+            renamed = true;
+        }
+    return renamed ? sort_entries(weights, error) : LATENS_OK;
 }
 
 static latens_status open_files(lt_weights *weights, const char *folder, latens_error *error) {
@@ -147,6 +168,7 @@ static latens_status open_files(lt_weights *weights, const char *folder, latens_
         lt_shard_index_free(&index);
         LT_TRY(status);
     }
+    LT_TRY(lift_language_model(weights, error));
     return align_tensors(weights, error);
 }
 
@@ -188,17 +210,42 @@ bool lt_weights_has(const lt_weights *weights, const char *name) {
     return find_entry(weights, name) != NULL;
 }
 
+void lt_weights_mark(const lt_weights *weights, const char *name, bool *marks) {
+    const lt_tensor_entry *entry = marks ? find_entry(weights, name) : NULL;
+    if (entry)
+        marks[entry - weights->entries.items] = true;
+}
+
+bool lt_weights_find_any(const lt_weights *weights, const char *name, lt_stored_tensor *tensor) {
+    const lt_tensor_entry *entry = find_entry(weights, name);
+    if (entry)
+        *tensor = entry->tensor;
+    return entry != NULL;
+}
+
 latens_status lt_weights_find(const lt_weights *weights, const char *name, lt_stored_tensor *tensor,
                               latens_error *error) {
     const lt_tensor_entry *entry = find_entry(weights, name);
     if (!entry)
         return LT_FAIL(error, LATENS_NOT_FOUND, "%s has no tensor %s, which the config calls for",
                        weights->source, name);
-    if (entry->foreign_type)
+    if (entry->is_foreign)
         return LT_FAIL(error, LATENS_UNSUPPORTED,
                        "%s: tensor %s is stored as %s: use a checkpoint in BF16, F16, F32 or F8_E4M3",
-                       entry->tensor.path, name, entry->foreign_type);
+                       entry->tensor.path, name, entry->tensor.type);
     *tensor = entry->tensor;
+    return LATENS_OK;
+}
+
+latens_status lt_weights_require_int64(const lt_weights *weights, const char *name, int64_t count,
+                                       const char **data, latens_error *error) {
+    const lt_tensor_entry *entry = find_entry(weights, name);
+    if (!entry)
+        return lt_weights_find(weights, name, &(lt_stored_tensor){0}, error);
+    if (strcmp(entry->tensor.type, "I64") != 0 || entry->tensor.bytes != (size_t)count * sizeof(int64_t))
+        return LT_FAIL(error, LATENS_INVALID, "%s: tensor %s must have %" PRId64 " elements of type I64",
+                       entry->tensor.path, name, count);
+    *data = entry->tensor.data;
     return LATENS_OK;
 }
 
@@ -214,9 +261,8 @@ static void append_shape(lt_buffer *text, int rank, const int64_t *shape) {
     lt_buffer_puts(text, "]");
 }
 
-latens_status lt_weights_require(const lt_weights *weights, const char *name, int rank, const int64_t *shape,
-                                 lt_stored_tensor *tensor, latens_error *error) {
-    LT_TRY(lt_weights_find(weights, name, tensor, error));
+latens_status lt_stored_check_shape(const lt_stored_tensor *tensor, int rank, const int64_t *shape,
+                                    latens_error *error) {
     bool matches = tensor->rank == rank;
     for (int i = 0; matches && i < rank; i++)
         matches = shape[i] == LT_ANY_SIZE || shape[i] == tensor->shape[i];
@@ -228,12 +274,46 @@ latens_status lt_weights_require(const lt_weights *weights, const char *name, in
     append_shape(&text, rank, shape);
     latens_status status = text.failed ? LT_FAIL_MEMORY(error)
                                        : LT_FAIL(error, LATENS_INVALID, "%s: tensor %s has shape %s",
-                                                 tensor->path, name, text.data);
+                                                 tensor->path, tensor->name, text.data);
     lt_buffer_free(&text);
     return status;
 }
 
+latens_status lt_weights_require(const lt_weights *weights, const char *name, int rank, const int64_t *shape,
+                                 lt_stored_tensor *tensor, latens_error *error) {
+    LT_TRY(lt_weights_find(weights, name, tensor, error));
+    return lt_stored_check_shape(tensor, rank, shape, error);
+}
+
 void lt_weights_evict(const lt_weights *weights, const lt_stored_tensor *tensor) {
-    for (size_t i = 0; i < weights->shards.count; i++)
-        lt_file_evict(&weights->shards.items[i].mapping, tensor->data, tensor->bytes);
+    lt_weights_evict_range(weights, (uintptr_t)tensor->data, (uintptr_t)tensor->data + tensor->bytes);
+}
+
+void lt_weights_evict_range(const lt_weights *weights, uintptr_t first, uintptr_t end) {
+    for (size_t i = 0; i < weights->shards.count; i++) {
+        const lt_mapping *file = &weights->shards.items[i].mapping;
+        uintptr_t start = (uintptr_t)file->data, from = LT_MAX(first, start),
+                  to = LT_MIN(end, start + file->length);
+        if (from < to)
+            lt_file_evict(file, file->data + (from - start), to - from);
+    }
+}
+
+static bool is_same_time(struct timespec a, struct timespec b) {
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+/* A file that was replaced counts too: other ranks may have opened the new one. */
+latens_status lt_weights_check_unchanged(const lt_weights *weights, latens_error *error) {
+    for (size_t i = 0; weights && i < weights->shards.count; i++) {
+        const shard *file = &weights->shards.items[i];
+        struct stat now;
+        if (stat(file->path, &now) != 0 || now.st_size != file->opened.st_size ||
+            !is_same_time(now.st_mtim, file->opened.st_mtim) ||
+            !is_same_time(now.st_ctim, file->opened.st_ctim))
+            return LT_FAIL(error, LATENS_IO,
+                           "%s changed while it was being loaded; start again when it is complete",
+                           file->path);
+    }
+    return LATENS_OK;
 }
