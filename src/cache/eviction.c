@@ -18,13 +18,18 @@ static int64_t history_tokens(const lt_tree *tree) {
 
 /* The memory of one checkpoint, in tokens' rows. */
 static double checkpoint_tokens(const lt_tree *tree) {
-    double panes = tree->window.tokens ? lt_window_end(tree->window, tree->window.tokens) : 0;
-    return (tree->memory->slots.size + panes * tree->memory->panes.size) * tree->page_tokens;
+    double pages = 0;
+    for (int g = 1; g < tree->geometry->owner_count; g++) {
+        const lt_cache_group *group = &tree->geometry->groups[g];
+        pages += (double)lt_blocks_for(group, lt_most_needed(group)) * group->pages_per_block;
+    }
+    return pages * tree->page_tokens;
 }
 
 /* Measuring. */
 
-/* Few uses are told apart one by one, and many by powers of two. */
+/* The class of a use count. Small counts have a class each, and larger ones share one for each power of two.
+ * */
 static int use_class(int32_t uses) {
     return uses < 8 ? uses : LT_MIN(5 + ilogb(uses), LT_USE_CLASSES - 1);
 }
@@ -70,7 +75,7 @@ void lt_eviction_keep_checkpoint(lt_eviction *eviction, lt_node *node, lt_checkp
 
 void lt_eviction_use_checkpoint(lt_eviction *eviction, lt_node *node) {
     eviction->checkpoints[node->checkpoint.kind].reused += checkpoint_tokens(eviction->tree);
-    /* Its writer and the next turn make two uses. A third shows that several sequences go on from here. */
+    /* The request that wrote it and the next turn make two uses. A third shows that sequences fork here. */
     bool forks = node->checkpoint.usage.count >= 2;
     lt_eviction_keep_checkpoint(eviction, node, forks ? LT_CHECKPOINT_FORK : LT_CHECKPOINT_TURN);
 }
@@ -91,14 +96,21 @@ static bool can_lose_rows(const lt_node *node) {
     return lt_node_is_leaf(node) && !node->pins;
 }
 
-bool lt_eviction_can_take_from(const lt_node *node) {
-    return can_lose_rows(node) || lt_node_has_checkpoint(node) || node->stretch.panes.count;
+bool lt_eviction_can_take_from(const lt_tree *tree, const lt_node *node) {
+    return can_lose_rows(node) || lt_node_has_checkpoint(node) || lt_node_has_blocks(tree, node);
+}
+
+static bool has_surplus(const lt_tree *tree, const lt_node *node) {
+    for (int group = 1; group < tree->geometry->owner_count; group++)
+        if (lt_node_surplus(tree, node, group))
+            return true;
+    return false;
 }
 
 static double worth(const lt_eviction *eviction, const lt_node *node) {
     const lt_tree *tree = eviction->tree;
     const lt_checkpoint *checkpoint = &node->checkpoint;
-    if (lt_node_surplus(tree, node))
+    if (has_surplus(tree, node))
         return (double)node->usage.last - 0x1p52;
     /* Without this node, or its checkpoint, a hit falls back to the resume point before it. */
     double saved = node->end - lt_tree_resume_point(tree, node->parent, node->start);
@@ -106,7 +118,7 @@ static double worth(const lt_eviction *eviction, const lt_node *node) {
         bool resumable = lt_tree_resume_point(tree, node, node->end) == node->end;
         return resumable ? rank_rows(eviction, node, saved / (saved + checkpoint_tokens(tree))) : -INFINITY;
     }
-    if (node->pins && !lt_node_has_checkpoint(node)) /* its request has those panes too, as a rule */
+    if (node->pins && !lt_node_has_checkpoint(node)) /* a running request usually holds the same blocks */
         return INFINITY;
     if (checkpoint->kind == LT_CHECKPOINT_SUPERSEDED)
         return -INFINITY;
@@ -119,7 +131,7 @@ void lt_eviction_update(lt_eviction *eviction, lt_node *node) {
     if (!node->parent) {
         if (!node->children.count && !node->pins)
             lt_tree_remove(eviction->tree, node);
-    } else if (lt_eviction_can_take_from(node)) {
+    } else if (lt_eviction_can_take_from(eviction->tree, node)) {
         lt_heap_insert(&eviction->residents, &node->link, worth(eviction, node));
     } else if (!node->resident && !node->children.count) {
         lt_heap_insert(&eviction->ghosts, &node->link, rank_rows(eviction, node, 1));
@@ -151,26 +163,45 @@ static void evict_rows(lt_eviction *eviction, lt_node *leaf, int32_t pages) {
     lt_tree_merge_down(tree, leaf);
 }
 
+/* A hit needs every group, so surplus blocks go in the order of the last position that each serves. */
 static void evict_surplus(lt_eviction *eviction, lt_node *node, int32_t pages) {
     lt_tree *tree = eviction->tree;
-    int32_t panes =
-        LT_MIN(lt_node_surplus(tree, node), (int32_t)lt_ceil_div(pages, tree->memory->panes.size));
-    lt_stretch_trim(&node->stretch, node->stretch.first + panes, tree->memory, LT_HELD_BY_TREE);
+    const lt_geometry *geometry = tree->geometry;
+    int32_t dropped[LT_MAX_CACHE_GROUPS] = {0};
+    while (pages > 0) {
+        int next = 0;
+        int64_t earliest = INT64_MAX;
+        for (int g = 1; g < geometry->owner_count; g++) {
+            const lt_cache_group *group = &geometry->groups[g];
+            int64_t number = lt_node_table(node, g)->first + dropped[g];
+            int64_t served = (number + 1) * group->block_tokens + group->window;
+            if (dropped[g] < lt_node_surplus(tree, node, g) && served < earliest) {
+                next = g;
+                earliest = served;
+            }
+        }
+        if (!next)
+            break;
+        dropped[next]++;
+        pages -= geometry->groups[next].pages_per_block;
+    }
+    for (int group = 1; group < geometry->owner_count; group++)
+        lt_tree_trim_blocks(tree, node, group, dropped[group]);
     lt_eviction_update(eviction, node);
 }
 
-bool lt_eviction_make_room(lt_eviction *eviction, int32_t pages) {
+bool lt_eviction_make_room(lt_eviction *eviction, int64_t pages) {
     const lt_pages *memory = eviction->tree->memory;
-    if (pages > memory->pages.count - lt_pages_in_use(memory))
+    if (pages > lt_pages_total(memory) - memory->in_use)
         return false;
     while (lt_pages_unheld(memory) < pages && eviction->residents.least) {
         lt_node *node = (lt_node *)eviction->residents.least;
-        if (worth(eviction, node) > node->link.key) { /* as when the checkpoint before it has gone */
+        if (worth(eviction, node) > node->link.key) { /* worth rises when an earlier checkpoint goes */
             lt_eviction_update(eviction, node);
-        } else if (lt_node_surplus(eviction->tree, node)) {
-            evict_surplus(eviction, node, pages - lt_pages_unheld(memory));
+        } else if (has_surplus(eviction->tree, node)) {
+            evict_surplus(eviction, node, (int32_t)pages - lt_pages_unheld(memory));
         } else if (can_lose_rows(node)) {
-            evict_rows(eviction, node, pages - lt_pages_unheld(memory));
+            evict_rows(eviction, node, (int32_t)pages - lt_pages_unheld(memory));
             forget_ghosts(eviction);
         } else {
             lt_tree_drop_checkpoint(eviction->tree, node);

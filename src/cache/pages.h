@@ -1,4 +1,6 @@
-/* Who holds each page, each state slot and each pane of window.h. It is free once nobody does.
+/* The allocator: who holds each block of each group. A block is free once nobody does. The blocks of group 0
+ * are the pages themselves; a block of another group takes its pages from those, and holds them as the tree
+ * would.
  *
  * The latest to be freed is the first to be reused, and fresh ones are given out in ascending order. Host
  * memory becomes resident when touched, so the cache and these tables cost only their peak use. */
@@ -6,71 +8,75 @@
 #define LT_CACHE_PAGES_H
 
 #include "base/status.h"
+#include "cache/group.h"
 
-/* A slot or a pane holds its pages as the tree would. */
 typedef enum lt_holder { LT_HELD_BY_TREE, LT_HELD_BY_REQUEST } lt_holder;
 
 typedef struct lt_holders {
     int32_t by[2];
 } lt_holders;
 
-typedef struct lt_ids {
+/* The blocks of one group. */
+typedef struct lt_block_ids {
     int32_t count;
     int32_t fresh;       /* ids from here on were never given out */
-    int32_t in_use;      /* held by some request */
     lt_holders *holders; /* [count] */
     int32_t *freed;      /* a stack */
     int32_t freed_count;
-} lt_ids;
+    int pages_per_block;
+    int32_t *pages; /* [count][pages_per_block]; NULL in group 0 */
+} lt_block_ids;
 
-static inline bool lt_is_in_use(const lt_ids *ids, int32_t id) {
-    return ids->holders[id].by[LT_HELD_BY_REQUEST] > 0;
+typedef struct lt_pages {
+    int32_t in_use; /* pages that some request holds, through a block of any group */
+    int group_count;
+    lt_block_ids groups[LT_MAX_CACHE_GROUPS];
+} lt_pages;
+
+latens_status lt_pages_init(lt_pages *memory, const lt_geometry *geometry, int32_t page_count,
+                            latens_error *error);
+void lt_pages_free(lt_pages *memory);
+
+static inline int32_t lt_pages_total(const lt_pages *memory) {
+    return memory->groups[0].count;
+}
+
+static inline int32_t lt_pages_unheld(const lt_pages *memory) {
+    return lt_pages_total(memory) - memory->groups[0].fresh + memory->groups[0].freed_count;
 }
 
 static inline int32_t lt_holder_count(lt_holders holders) {
     return holders.by[LT_HELD_BY_TREE] + holders.by[LT_HELD_BY_REQUEST];
 }
 
-/* Slots and panes are bundles of pages. */
-typedef struct lt_bundles {
-    lt_ids ids;
-    int size;       /* 0 for a model without any */
-    int32_t *pages; /* [ids.count][size] */
-} lt_bundles;
-
-static inline int32_t *lt_bundle_pages(const lt_bundles *bundles, int32_t id) {
-    return bundles->pages + (int64_t)id * bundles->size;
+static inline bool lt_block_is_in_use(const lt_pages *memory, int group, int32_t block) {
+    return memory->groups[group].holders[block].by[LT_HELD_BY_REQUEST] > 0;
 }
 
-typedef struct lt_pages {
-    lt_ids pages;
-    lt_bundles slots, panes;
-} lt_pages;
-
-latens_status lt_pages_init(lt_pages *memory, int32_t page_count, int pages_per_state, int pages_per_pane,
-                            latens_error *error);
-void lt_pages_free(lt_pages *memory);
-
-static inline int32_t lt_pages_unheld(const lt_pages *memory) {
-    return memory->pages.count - memory->pages.fresh + memory->pages.freed_count;
+/* The block's page number `piece`. */
+static inline int32_t lt_block_page(const lt_pages *memory, int group, int32_t block, int piece) {
+    const lt_block_ids *ids = &memory->groups[group];
+    return group ? ids->pages[(int64_t)block * ids->pages_per_block + piece] : block;
 }
 
-/* What requests hold, in any form. */
-static inline int32_t lt_pages_in_use(const lt_pages *memory) {
-    return memory->pages.in_use + memory->slots.ids.in_use * memory->slots.size +
-           memory->panes.ids.in_use * memory->panes.size;
+/* Allocates a block, held by a request. The caller must have made sure that enough pages are unheld. */
+int32_t lt_block_take(lt_pages *memory, int group);
+
+static inline void lt_block_hold(lt_pages *memory, int group, int32_t block, lt_holder holder) {
+    lt_block_ids *ids = &memory->groups[group];
+    if (ids->holders[block].by[holder]++ == 0 && holder == LT_HELD_BY_REQUEST)
+        memory->in_use += ids->pages_per_block;
 }
 
-/* These give it to a request. The caller has seen to it that enough pages are unheld. */
-int32_t lt_page_take(lt_pages *memory);
-int32_t lt_slot_take(lt_pages *memory);
-int32_t lt_pane_take(lt_pages *memory);
+/* For lt_block_drop: frees a block that nobody holds any more. */
+void lt_block_free(lt_pages *memory, int group, int32_t block);
 
-void lt_page_hold(lt_pages *memory, int32_t page, lt_holder holder);
-void lt_page_drop(lt_pages *memory, int32_t page, lt_holder holder);
-void lt_slot_hold(lt_pages *memory, int32_t slot, lt_holder holder);
-void lt_slot_drop(lt_pages *memory, int32_t slot, lt_holder holder);
-void lt_pane_hold(lt_pages *memory, int32_t pane, lt_holder holder);
-void lt_pane_drop(lt_pages *memory, int32_t pane, lt_holder holder);
+static inline void lt_block_drop(lt_pages *memory, int group, int32_t block, lt_holder holder) {
+    lt_block_ids *ids = &memory->groups[group];
+    if (--ids->holders[block].by[holder] == 0 && holder == LT_HELD_BY_REQUEST)
+        memory->in_use -= ids->pages_per_block;
+    if (!lt_holder_count(ids->holders[block]))
+        lt_block_free(memory, group, block);
+}
 
 #endif

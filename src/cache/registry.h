@@ -1,29 +1,29 @@
 /* The registry: what every layer keeps between steps. The memory plan, the layout of pages, the prefix tree
  * and the metrics all derive from it, never from the model's config.
  *
- * Cache memory is one array of equal pages. A page holds either the rows of some tokens for one *group* of
- * entries, or a piece of one state. Group 0 is the entries without a window. The others fill as many groups
- * as they need, and one page of each of those makes a pane (window.h):
+ * Cache memory is one array of equal pages. A page holds the rows of some tokens for some entries, or a piece
+ * of one state. The entries of a group (group.h) fill as many pages as they need, and those make a block:
  *
- *     row page     | entry 0: page_size rows | entry 2: page_size rows | ... |
- *     pane         | entry 4: pane_size rows | entry 5: pane_size rows |   | entry 6: pane_size rows | ... |
- *     state slot   | entry 1 | entry 3 | ... |   cut into pages_per_state pieces of page_payload bytes
+ *     all rows     | entry 0: its rows of page_tokens positions | entry 2: the same | ... |
+ *     a window     | entry 4: its rows of block_tokens positions | entry 5 |   | entry 6 | ... |
+ *     a state      | entry 1 | entry 3 | ... |   cut into pages_per_state pieces of page_payload bytes
  *
- * So a page is copied or moved as one run of bytes, and memory passes between rows and states without
- * fragmenting. Every pipeline stage has the same pages and slots, sized for the stage that needs most, and
- * keeps its own entries in them. */
+ * So a page is copied or moved as one run of bytes, and memory passes between groups without fragmenting.
+ * Every pipeline stage has the same blocks, sized for the stage that needs most, and keeps its own entries in
+ * them. */
 #ifndef LT_CACHE_REGISTRY_H
 #define LT_CACHE_REGISTRY_H
 
-#include "cache/window.h"
+#include "base/containers.h"
+#include "cache/group.h"
 #include "kernels/rows.h"
 
 typedef enum lt_cache_kind {
-    LT_CACHE_ROWS, /* one row for each token */
+    LT_CACHE_ROWS, /* one row for every tokens_per_row tokens */
     LT_CACHE_STATE /* one state for each sequence */
 } lt_cache_kind;
 
-/* How ranks share an entry. */
+/* How ranks share an entry. Rows that are split by token are dealt out by their number. */
 typedef enum lt_split { LT_SPLIT_NONE, LT_SPLIT_BY_TOKEN, LT_SPLIT_BY_HEAD } lt_split;
 
 /* A row or a state that is split by head is several arrays of [heads][elements], end to end. Tensor rank r
@@ -42,53 +42,47 @@ typedef struct lt_cache_entry {
     lt_split split;
     lt_row_format format; /* of rows */
     lt_layer_scales scales;
-    int stage; /* the pipeline stage that keeps it */
+    int scale_span; /* as in lt_paged_rows */
+    int stage;      /* the pipeline stage that keeps it */
     lt_head_split heads;
     int window; /* unless 0, a token reads only the rows of this many positions, which end with its own */
+    int tokens_per_row; /* a power of two up to LT_MAX_TOKENS_PER_ROW; 0 is registered as 1 */
 } lt_cache_entry;
+
+/* The bytes of one row, or one state, of the entry on this rank. */
+int64_t lt_entry_bytes(const lt_cache_entry *entry);
+
+/* The part of lt_entry_bytes that is a row's own scales. */
+int64_t lt_entry_scale_bytes(const lt_cache_entry *entry);
 
 typedef struct lt_registry {
     LT_VEC(lt_cache_entry) entries;
 } lt_registry;
 
-/* *index names the entry from then on. Stages come in order. */
+/* Appends the entry, and sets *index to its number. Add the entries in the order of their pipeline stages. */
 latens_status lt_registry_add(lt_registry *registry, lt_cache_entry entry, int *index, latens_error *error);
 void lt_registry_free(lt_registry *registry);
 
-/* Among the entries from `first` on. */
-bool lt_registry_has_states(const lt_registry *registry, size_t first);
+/* Whether every entry can take a token back, as lt_can_step_back says of a group. */
+bool lt_registry_can_step_back(const lt_registry *registry);
 
-/* The registry laid out in pages, as one rank sees it. */
-typedef struct lt_geometry {
-    int page_size;   /* rows that a rank keeps in a page */
-    int row_ranks;   /* ranks that share out the rows by token; states are never split that way */
-    int page_tokens; /* consecutive positions that a page covers: page_size * row_ranks */
-    int64_t page_bytes;
-    int64_t token_bytes; /* one token's rows in group 0, on the rank that keeps them */
-    int64_t state_bytes; /* 0 for a model without states */
-    uint32_t page_payload;
-    int pages_per_state;
-    /* Of the windowed entries, or all 0. */
-    lt_window window; /* the widest, at least */
-    int64_t window_token_bytes;
-    int pane_size, pages_per_pane;
-} lt_geometry;
+/* The scratch states that a drafter needs to run the entries from `first` on ahead of a sequence. */
+int lt_registry_scratch_states(const lt_registry *registry, size_t first);
 
-static inline int lt_group_count(const lt_geometry *geometry) {
-    return 1 + geometry->pages_per_pane;
-}
+typedef struct lt_page_settings {
+    int page_size;        /* the fewest rows of group 0, or of a window, that a rank keeps in a page */
+    int row_ranks;        /* context-parallel ranks */
+    int interleave;       /* consecutive rows that one of them keeps; 0 means 1 */
+    int window_alignment; /* as in lt_cache_group; 0 means 1 */
+} lt_page_settings;
 
-/* The rows that a rank keeps in a page of the group. */
-static inline int lt_group_page_size(const lt_geometry *geometry, int group) {
-    return group ? geometry->pane_size : geometry->page_size;
-}
-
-latens_status lt_geometry_make(const lt_registry *registry, int page_size, int row_ranks,
-                               lt_geometry *geometry, latens_error *error);
+latens_status lt_geometry_make(const lt_registry *registry, lt_page_settings settings, lt_geometry *geometry,
+                               latens_error *error);
 
 typedef struct lt_place {
     int group;
-    int64_t offset; /* within a page of that group, or within a state */
+    int table;      /* of rows: the page table that lists the entry's pages */
+    int64_t offset; /* within one of those pages, or within a state */
 } lt_place;
 
 lt_place lt_registry_place(const lt_registry *registry, const lt_geometry *geometry, int index);

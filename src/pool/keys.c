@@ -24,22 +24,21 @@ lt_key lt_key_after(const lt_key *before, const void *bytes, size_t count) {
     return finish(begin(before, bytes, count));
 }
 
-lt_parcel lt_parcel_at(lt_keyed_tokens sequence, int32_t end, bool is_state) {
-    lt_parcel parcel = {.end = end, .is_state = is_state};
+lt_chunk lt_chunk_at(lt_keyed_tokens sequence, int32_t end, int group) {
+    lt_chunk chunk = {.end = end, .group = group};
     if (end % LT_CHUNK)
-        lt_parcels_between(sequence, end - 1, end, is_state, &parcel);
+        lt_chunks_between(sequence, end - 1, end, group, &chunk);
     else
-        parcel.prefix = sequence.chain[end / LT_CHUNK];
-    return parcel;
+        chunk.prefix = sequence.chain[end / LT_CHUNK];
+    return chunk;
 }
 
-void lt_parcels_between(lt_keyed_tokens sequence, int32_t first, int32_t last, bool is_state,
-                        lt_parcel *parcels) {
+void lt_chunks_between(lt_keyed_tokens sequence, int32_t first, int32_t last, int group, lt_chunk *chunks) {
     int32_t start = first / LT_CHUNK * LT_CHUNK;
     SHA256_CTX hash = begin(&sequence.chain[start / LT_CHUNK], sequence.tokens + start,
                             (size_t)(first - start) * sizeof *sequence.tokens);
     for (int32_t at = first; at < last; at++) {
         SHA256_Update(&hash, &sequence.tokens[at], sizeof *sequence.tokens);
-        *parcels++ = (lt_parcel){finish(hash), at + 1, is_state};
+        *chunks++ = (lt_chunk){finish(hash), at + 1, group};
     }
 }

@@ -7,159 +7,101 @@ latens_status lt_pool_create(const lt_pool_settings *settings, lt_cache *cache, 
     *pool = malloc(sizeof **pool);
     if (!*pool)
         return LT_FAIL_MEMORY(error);
-    **pool = (lt_pool){*settings, cache, .next_deadline = INFINITY};
-    return lt_shelf_init(&(*pool)->shelf, settings->frames, settings->retains, error);
+    **pool = (lt_pool){.settings = *settings, .cache = cache, .next_deadline = INFINITY};
+    lt_host_cache *host_cache = &(*pool)->host_cache;
+    LT_TRY(lt_host_cache_init(host_cache, settings->host_blocks, settings->retains, error));
+    if (!cache->settings.events)
+        return LATENS_OK;
+    host_cache->user = (*pool)->announcer = lt_announcer_create(cache->settings.events);
+    host_cache->on_discard = lt_withdraw_entry;
+    return host_cache->user ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
 void lt_pool_destroy(lt_pool *pool) {
     if (!pool)
         return;
-    lt_shelf_free(&pool->shelf);
-    free(pool->orders.moves.items);
-    free(pool->orders.errands.items);
-    free(pool->orders.frames.items);
+    lt_pool_resume_saves(pool, true);
+    free(pool->deferred.items);
+    lt_host_cache_free(&pool->host_cache);
+    lt_announcer_destroy(pool->announcer);
+    free(pool->batch.copies.items);
+    free(pool->batch.transfers.items);
+    free(pool->batch.host_blocks.items);
     free(pool->savings.items);
     free(pool->held.items);
     free(pool);
 }
 
-bool lt_claim_extend_chain(lt_claim *claim, const int32_t *tokens, int32_t count) {
-    if (!claim->chain.count || !LT_VEC_RESERVE(&claim->chain, count / LT_CHUNK + 1))
-        return false;
-    for (size_t *length = &claim->chain.count; *length <= (size_t)(count / LT_CHUNK); ++*length)
-        claim->chain.items[*length] = lt_key_after(
-            &claim->chain.items[*length - 1], tokens + (*length - 1) * LT_CHUNK, LT_CHUNK * sizeof *tokens);
-    return true;
-}
-
-static int32_t page_in_group(const lt_pool *pool, const lt_lease *lease, int group, int32_t number) {
-    return group ? lt_bundle_pages(&pool->cache->memory.panes,
-                                   lt_stretch_pane(&lease->stretch, number))[group - 1]
-                 : lease->pages.items[number];
-}
-
-bool lt_pool_order_rows(lt_pool *pool, const lt_shelved *item, const lt_lease *lease, int32_t start,
-                        int32_t end, bool restores) {
-    const lt_geometry *geometry = &pool->settings.geometry;
-    lt_pool_orders *orders = &pool->orders;
-    size_t most = (size_t)lt_group_count(geometry) * (LT_CHUNK / (size_t)geometry->page_tokens + 2);
-    if (!LT_VEC_RESERVE(&orders->moves, orders->moves.count + most))
-        return false;
-    for (int group = 0; group < lt_group_count(geometry); group++) {
-        int32_t in_page = lt_group_page_size(geometry, group) * geometry->row_ranks;
-        for (int32_t at = LT_MAX(start, group ? lease->stretch.first * in_page : 0), count; at < end;
-             at += count) {
-            count = LT_MIN(in_page - at % in_page, end - at);
-            orders->moves.items[orders->moves.count++] =
-                (lt_move){item->frames[0],
-                          page_in_group(pool, lease, group, at / in_page),
-                          at,
-                          count,
-                          (int16_t)group,
-                          false,
-                          restores};
-        }
-    }
-    return true;
-}
-
-bool lt_pool_order_state(lt_pool *pool, const lt_shelved *item, int32_t slot, bool restores) {
-    const lt_geometry *geometry = &pool->settings.geometry;
-    const lt_frame_geometry *frames = &pool->shelf.geometry;
-    lt_pool_orders *orders = &pool->orders;
-    if (!LT_VEC_RESERVE(&orders->moves,
-                        orders->moves.count + (size_t)(geometry->pages_per_state + frames->frames_per_state)))
-        return false;
-    const int32_t *pages = lt_bundle_pages(&pool->cache->memory.slots, slot);
-    int32_t in_page = (int32_t)(geometry->page_payload / LT_STATE_GRAIN),
-            in_frame = (int32_t)(frames->bytes / LT_STATE_GRAIN);
-    for (int32_t at = 0, end = (int32_t)(geometry->state_bytes / LT_STATE_GRAIN), count; at < end;
-         at += count) {
-        count = LT_MIN(LT_MIN(in_page - at % in_page, in_frame - at % in_frame), end - at);
-        orders->moves.items[orders->moves.count++] =
-            (lt_move){item->frames[at / in_frame], pages[at / in_page], at, count, 0, true, restores};
-    }
-    return true;
-}
-
-bool lt_pool_order_errand(lt_pool *pool, lt_shelved *item, bool loads, double seconds) {
-    lt_pool_orders *orders = &pool->orders;
-    size_t count = (size_t)lt_frames_of(&pool->shelf.geometry, &item->parcel);
-    if (!LT_VEC_RESERVE(&orders->frames, orders->frames.count + count) ||
-        !LT_VEC_PUSH(&orders->errands,
-                     (lt_errand){item->parcel, (int32_t)orders->frames.count, loads, (float)seconds}))
-        return false;
-    for (size_t i = 0; i < count; i++)
-        orders->frames.items[orders->frames.count++] = item->frames[i];
-    lt_shelf_pin(&pool->shelf, item);
-    item->storing = !loads;
-    pool->stats.pool_saves_begun += !loads;
-    return true;
-}
-
-static void hear_answer(const lt_pool *pool, const lt_inquiry *inquiry) {
-    lt_claim *claim = inquiry->asker;
-    if (!claim)
+static void hear_answer(const lt_pool *pool, const lt_store_lookup *store_lookup) {
+    lt_prefetch *prefetch = store_lookup->asker;
+    if (!prefetch)
         return;
-    claim->inquiry = NULL;
-    claim->phase = LT_ANSWERED;
-    claim->store_reach = inquiry->reach;
-    claim->stored = inquiry->stored;
-    claim->spent = pool->settings.timeout - (inquiry->deadline - inquiry->answered);
+    prefetch->store_lookup = NULL;
+    prefetch->phase = LT_ANSWERED;
+    prefetch->store_hit = store_lookup->hit;
+    prefetch->stored = store_lookup->stored;
+    prefetch->spent = pool->settings.timeout - (store_lookup->deadline - store_lookup->answered);
 }
 
-static void hear_errand(lt_pool *pool, const lt_report *report) {
-    lt_shelved *item = lt_shelf_find(&pool->shelf, &report->errand.parcel);
-    if (report->errand.loads) {
+static void finish_transfer(lt_pool *pool, const lt_report *report) {
+    lt_host_entry *item = lt_host_cache_find(&pool->host_cache, &report->transfer.chunk);
+    if (report->transfer.loads) {
         item->filling = report->done ? LT_FILLED : LT_LOST;
         item->loaded = lt_now();
         pool->stats.pool_store_bytes_read += report->bytes;
     } else {
         item->storing = false;
         pool->stats.pool_store_bytes_written += report->bytes;
-        pool->stats.pool_saves_ended++;
+        lt_pool_end_save(pool, report->done);
     }
-    lt_shelf_unpin(&pool->shelf, item);
+    lt_host_cache_unpin(&pool->host_cache, item);
 }
 
 void lt_pool_listen(lt_pool *pool) {
     pool->next_deadline = INFINITY;
     for (lt_report report;
-         pool->settings.couriers && lt_couriers_take_report(pool->settings.couriers, &report);) {
-        pool->stats.pool_store_failures += report.failed || (!report.inquiry && !report.done);
-        if (report.inquiry)
-            hear_answer(pool, report.inquiry);
+         pool->settings.io_workers &&
+         lt_io_workers_take_report(pool->settings.io_workers, pool->settings.engine, &report);) {
+        pool->stats.pool_store_failures += report.failed || (!report.store_lookup && !report.done);
+        if (report.timed_out)
+            lt_io_workers_report_stall(pool->settings.io_workers,
+                                       report.transfer.loads ? &report.transfer.chunk : NULL);
+        if (!report.failed && (report.store_lookup || report.transfer.loads))
+            *(report.store_lookup ? &pool->last_answer : &pool->last_load) = lt_now();
+        if (report.store_lookup)
+            hear_answer(pool, report.store_lookup);
         else
-            hear_errand(pool, &report);
-        lt_inquiry_destroy(report.inquiry);
+            finish_transfer(pool, &report);
+        lt_store_lookup_destroy(report.store_lookup);
     }
+    lt_pool_resume_saves(pool, false);
 }
 
-/* Later steps follow this one on every rank, so its frames count as filled at once. */
-void lt_pool_give_orders(lt_pool *pool, lt_pool_orders *orders) {
+/* Every rank runs later steps after this one, so the host blocks that it saves to count as filled at once. */
+void lt_pool_take_batch(lt_pool *pool, lt_transfer_batch *batch) {
     while (pool->held.count) {
         lt_held held = pool->held.items[--pool->held.count];
-        held.drop(&pool->cache->memory, held.id, LT_HELD_BY_REQUEST);
+        lt_block_drop(&pool->cache->memory, held.group, held.id, LT_HELD_BY_REQUEST);
     }
     while (pool->savings.count) {
-        lt_shelved *item = pool->savings.items[--pool->savings.count];
+        lt_host_entry *item = pool->savings.items[--pool->savings.count];
         item->filling = LT_FILLED;
-        lt_shelf_unpin(&pool->shelf, item);
+        lt_host_cache_unpin(&pool->host_cache, item);
     }
-    lt_pool_orders empty = *orders;
-    *orders = pool->orders;
-    pool->orders = empty;
+    lt_transfer_batch empty = *batch;
+    *batch = pool->batch;
+    pool->batch = empty;
 }
 
 double lt_pool_next_deadline(const lt_pool *pool) {
-    return pool->next_deadline;
+    return pool->deferred.count ? fmin(pool->next_deadline, pool->deferred_deadline) : pool->next_deadline;
 }
 
 void lt_pool_stats(const lt_pool *pool, latens_stats *stats) {
-    const lt_shelf *shelf = &pool->shelf;
-    stats->pool_host_bytes = (uint64_t)(shelf->geometry.count * shelf->geometry.bytes);
+    const lt_host_cache *host_cache = &pool->host_cache;
+    stats->pool_host_bytes = (uint64_t)(host_cache->geometry.count * host_cache->geometry.bytes);
     stats->pool_host_bytes_in_use =
-        stats->pool_host_bytes - (uint64_t)(shelf->free_count * shelf->geometry.bytes);
+        stats->pool_host_bytes - (uint64_t)(host_cache->free_count * host_cache->geometry.bytes);
     stats->pool_store_bytes_read = pool->stats.pool_store_bytes_read;
     stats->pool_store_bytes_written = pool->stats.pool_store_bytes_written;
     stats->pool_store_failures = pool->stats.pool_store_failures;
@@ -167,18 +109,21 @@ void lt_pool_stats(const lt_pool *pool, latens_stats *stats) {
     stats->pool_saves_ended = pool->stats.pool_saves_ended;
 }
 
-/* A chunk is of no use without those before it, so the last is the first to go. */
-void lt_claim_close(lt_pool *pool, lt_claim *claim) {
-    lt_claim_unpin(pool, claim);
-    for (size_t i = claim->chain.count; i-- > 1;) {
-        lt_shelved *item = lt_shelf_find(&pool->shelf, &(lt_parcel){claim->chain.items[i]});
+/* Touches the request's chunks from last to first. A chunk is useless without those before it, so the last
+ * should be evicted first. */
+void lt_prefetch_close(lt_pool *pool, lt_prefetch *prefetch) {
+    lt_prefetch_unpin(pool, prefetch);
+    for (size_t i = prefetch->chain.count; i-- > 1;) {
+        lt_host_entry *item =
+            lt_host_cache_find(&pool->host_cache, &(lt_chunk){.prefix = prefetch->chain.items[i]});
         if (item) {
-            lt_shelf_pin(&pool->shelf, item);
-            lt_shelf_unpin(&pool->shelf, item);
+            lt_host_cache_pin(&pool->host_cache, item);
+            lt_host_cache_unpin(&pool->host_cache, item);
         }
     }
-    if (claim->inquiry)
-        claim->inquiry->asker = NULL;
-    free(claim->chain.items);
-    free(claim->pinned.items);
+    if (prefetch->store_lookup)
+        prefetch->store_lookup->asker = NULL;
+    free(prefetch->chain.items);
+    free(prefetch->hashed.hashes.items);
+    free(prefetch->pinned.items);
 }
