@@ -11,26 +11,25 @@ typedef struct gqa_block {
     int cache;
 } gqa_block;
 
-static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const gqa_block *b = (const gqa_block *)block;
-    lt_paged_rows cache = lt_forward_rows(forward, b->cache);
-    lt_attention_step step = lt_forward_attention(forward, b->cache);
-    LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[QUERIES]),
-               lt_into(b->key, x[ROWS]),
-               lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
+    lt_paged_rows cache = lt_view_rows(pass->caches, b->cache);
+    lt_attention_step step = lt_pass_attention(pass, b->cache);
+    LT_PROJECT_INPUT(pass, exec, b->norm, lt_into(b->query, x[QUERIES]), lt_into(b->key, x[ROWS]),
+                     lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
     lt_cache_update(exec, &step, b->attention.row_transform, cache, x[ROWS]);
-    if (forward->caches_only)
+    if (pass->caches_only)
         return;
     lt_attend(exec, &step, &b->attention, cache, x[QUERIES], x[HEADS]);
-    lt_add_projected(forward, exec, x[HEADS], b->output);
+    lt_add_projected(pass, exec, x[HEADS], b->output);
 }
 
-static void store(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+static void store(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const gqa_block *b = (const gqa_block *)block;
-    LT_PROJECT(forward, exec, forward->input, LT_NO_NORM, lt_into(b->key, x[ROWS]),
+    LT_PROJECT(pass, exec, pass->activations->input, LT_NO_NORM, lt_into(b->key, x[ROWS]),
                lt_into(b->value, lt_rows_at(x[ROWS], 0, b->attention.shape.value_offset)));
-    lt_cache_update(exec, &forward->attention, b->attention.row_transform, lt_forward_rows(forward, b->cache),
-                    x[ROWS]);
+    lt_attention_step step = lt_pass_attention(pass, b->cache);
+    lt_cache_update(exec, &step, b->attention.row_transform, lt_view_rows(pass->caches, b->cache), x[ROWS]);
 }
 
 static lt_head_transform load_transform(const lt_builder *builder, int heads, const char *norm_name) {
@@ -39,7 +38,8 @@ static lt_head_transform load_transform(const lt_builder *builder, int heads, co
     lt_head_transform transform = {.heads = heads,
                                    .head_dim = dim,
                                    .rope_dim = spec->rope.dim,
-                                   .rope_interleaved = spec->rope.interleaved};
+                                   .rope_interleaved = spec->rope.interleaved,
+                                   .rope_first = spec->rope.dim < dim};
     if (spec->gqa.head_norms) {
         transform.norm = lt_load_norm(builder->loader, dim, spec->epsilon, norm_name);
         transform.norm_dim = dim;
@@ -53,18 +53,28 @@ static int kv_copies(const lt_builder *builder) {
     return LT_MAX(builder->model->settings.layout.tensor / builder->spec->gqa.kv_heads, 1);
 }
 
-static void share_heads(const lt_builder *builder, lt_share *heads, lt_share *kv_heads) {
+static void share_heads(const lt_builder *builder, lt_weight_shard *heads, lt_weight_shard *kv_heads) {
     lt_gqa_spec gqa = builder->spec->gqa;
     lt_layout layout = builder->model->settings.layout;
     int group = gqa.heads / gqa.kv_heads, copies = kv_copies(builder);
     int rank = lt_layout_tensor_rank(layout);
-    *kv_heads = lt_share_of(gqa.kv_heads, rank / copies, (int)lt_ceil_div(layout.tensor, copies));
-    *heads = lt_share_times(*kv_heads, group);
+    *kv_heads = lt_weight_shard_of(gqa.kv_heads, rank / copies, (int)lt_ceil_div(layout.tensor, copies));
+    *heads = lt_weight_shard_times(*kv_heads, group);
     if (copies > 1) {
-        lt_share part = lt_share_of(group, rank % copies, copies);
-        *heads = (lt_share){gqa.heads, heads->first + part.first, part.count,
-                            heads->idle ? part.count : part.idle};
+        lt_weight_shard part = lt_weight_shard_of(group, rank % copies, copies);
+        *heads = (lt_weight_shard){gqa.heads, heads->first + part.first, part.count,
+                                   heads->idle ? part.count : part.idle};
     }
+}
+
+static void check_layout(const lt_builder *builder) {
+    lt_layout layout = builder->model->settings.layout;
+    int kv_heads = builder->spec->gqa.kv_heads;
+    if (layout.context > 1 && layout.tensor % (kv_heads * layout.context) && lt_loader_ok(builder->loader))
+        lt_error_set(&builder->loader->failure, LATENS_INVALID, "decode-context-parallel-size",
+                     "only ranks with the same KV head can share its rows, so --tensor-parallel-size %d "
+                     "must be a multiple of the model's %d KV heads times --decode-context-parallel-size %d",
+                     layout.tensor, kv_heads, layout.context);
 }
 
 void lt_add_gqa(const lt_builder *builder) {
@@ -73,14 +83,17 @@ void lt_add_gqa(const lt_builder *builder) {
         return;
     lt_loader *loader = builder->loader;
     lt_gqa_spec gqa = builder->spec->gqa;
-    lt_share hidden = lt_whole(builder->spec->hidden), heads, kv_heads;
+    lt_weight_shard hidden = lt_whole(builder->spec->hidden), input = lt_mixer_columns(builder), heads,
+                    kv_heads;
+    check_layout(builder);
     share_heads(builder, &heads, &kv_heads);
-    lt_share width = lt_share_times(heads, gqa.head_dim), kv_width = lt_share_times(kv_heads, gqa.head_dim);
+    lt_weight_shard width = lt_weight_shard_times(heads, gqa.head_dim),
+                    kv_width = lt_weight_shard_times(kv_heads, gqa.head_dim);
 
-    b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
-    b->query = lt_load_projection(loader, width, hidden, gqa.input_bias, "self_attn.q_proj");
-    b->key = lt_load_bottleneck(loader, kv_width, hidden, gqa.input_bias, "self_attn.k_proj");
-    b->value = lt_load_bottleneck(loader, kv_width, hidden, gqa.input_bias, "self_attn.v_proj");
+    b->norm = lt_load_mixer_norm(builder);
+    b->query = lt_load_projection(loader, width, input, gqa.input_bias, "self_attn.q_proj");
+    b->key = lt_load_bottleneck(loader, kv_width, input, gqa.input_bias, "self_attn.k_proj");
+    b->value = lt_load_bottleneck(loader, kv_width, input, gqa.input_bias, "self_attn.v_proj");
     b->output = lt_load_projection(loader, hidden, width, gqa.output_bias, "self_attn.o_proj");
     b->attention.shape =
         (lt_attention_shape){heads.count, kv_heads.count, gqa.head_dim, gqa.head_dim, kv_width.count};
@@ -97,7 +110,8 @@ void lt_add_gqa(const lt_builder *builder) {
                                                          gqa.head_dim, gqa.head_dim}});
 
     b->base.store = store;
+    b->base.takes_input = true;
     b->base.widths[QUERIES] = b->base.widths[HEADS] = width.count;
     b->base.widths[ROWS] = 2 * kv_width.count;
-    lt_block_projects(builder, &b->base, LT_MAX(hidden.count, width.count));
+    lt_block_projects(builder, &b->base, LT_MAX(input.count, width.count));
 }

@@ -12,39 +12,40 @@ typedef struct kda_block {
     int cache;
 } kda_block;
 
-static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const kda_block *b = (const kda_block *)block;
     int64_t width = block->widths[HEADS];
     lt_rows gate_first = x[block->widths[GATE_LATENTS] ? GATE_LATENTS : GATES];
-    LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->query, x[INPUTS]),
-               lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
-               lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)),
-               lt_into(b->decay_down, x[DECAY_LATENTS]), lt_into(b->gate_down, gate_first),
-               lt_into(b->beta, x[BETAS]));
-    LT_PROJECT(forward, exec, x[DECAY_LATENTS], LT_NO_NORM, lt_into(b->decay_up, x[DECAYS]));
-    LT_PROJECT(forward, exec, x[GATE_LATENTS], LT_NO_NORM, lt_into(b->gate_up, x[GATES]));
+    LT_PROJECT_INPUT(
+        pass, exec, b->norm, lt_into(b->query, x[INPUTS]), lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
+        lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)), lt_into(b->decay_down, x[DECAY_LATENTS]),
+        lt_into(b->gate_down, gate_first), lt_into(b->beta, x[BETAS]));
+    LT_PROJECT(pass, exec, x[DECAY_LATENTS], LT_NO_NORM, lt_into(b->decay_up, x[DECAYS]));
+    LT_PROJECT(pass, exec, x[GATE_LATENTS], LT_NO_NORM, lt_into(b->gate_up, x[GATES]));
 
     lt_kda_args kda = b->kda;
-    kda.tokens = forward->tokens;
-    kda.sequences = forward->attention.batch.sequences;
-    kda.query_starts = forward->attention.batch.query_starts;
-    kda.resume_slots = forward->resume_slots;
-    kda.save_slots = forward->save_slots;
-    kda.states = lt_forward_states(forward, b->cache);
+    kda.tokens = pass->tokens;
+    kda.sequences = pass->batch->sequences;
+    kda.query_starts = pass->batch->arrays.query_starts;
+    kda.resume_slots = pass->batch->arrays.resume_slots;
+    kda.save_slots = pass->batch->arrays.save_slots;
+    kda.states = lt_view_states(pass->caches, b->cache);
     kda.input = x[INPUTS];
     kda.decay = x[DECAYS];
     kda.gate = x[GATES];
     kda.beta = x[BETAS];
     kda.output = x[HEADS];
-    forward->kernels->kda(exec, &kda);
-    lt_add_projected(forward, exec, x[HEADS], b->output);
+    pass->kernels->kda(exec, &kda);
+    lt_add_projected(pass, exec, x[HEADS], b->output);
 }
 
-static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, lt_share heads, float epsilon) {
+static lt_kda_args load_recurrence(lt_loader *loader, lt_kda_spec spec, lt_weight_shard heads,
+                                   float epsilon) {
     static const char a_log[] = "self_attn.A_log";
     lt_kda_args kda = {
         .heads = heads.count, .head_dim = spec.head_dim, .taps = spec.taps, .decay_floor = spec.decay_floor};
-    lt_share width = lt_share_times(heads, spec.head_dim), taps = lt_share_times(width, spec.taps);
+    lt_weight_shard width = lt_weight_shard_times(heads, spec.head_dim),
+                    taps = lt_weight_shard_times(width, spec.taps);
     lt_loader_begin_run(loader);
     kda.convolution = lt_load_vector(loader, taps, 0, 0.5f, "self_attn.q_conv1d.weight");
     lt_load_vector(loader, taps, 0, 0.5f, "self_attn.k_conv1d.weight");
@@ -63,8 +64,10 @@ void lt_add_kda(const lt_builder *builder) {
         return;
     lt_loader *loader = builder->loader;
     lt_kda_spec kda = builder->spec->kda;
-    lt_share hidden = lt_whole(builder->spec->hidden), rank = lt_whole(kda.head_dim);
-    lt_share heads = lt_own_share(builder, kda.heads), width = lt_share_times(heads, kda.head_dim);
+    lt_weight_shard hidden = lt_whole(builder->spec->hidden), rank = lt_whole(kda.head_dim);
+    lt_weight_shard heads = lt_own_shard(builder, kda.heads),
+                    width = lt_weight_shard_times(heads, kda.head_dim);
+    b->base.takes_input = true;
     int *widths = b->base.widths;
     widths[INPUTS] = 3 * width.count;
     widths[DECAY_LATENTS] = rank.count;

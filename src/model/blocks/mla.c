@@ -6,8 +6,9 @@
  *
  * A sparse model (DeepSeek-V3.2, section 2.1) attends only to what an indexer selects. A layer without one of
  * its own uses the last selection. The indexer's key comes from h and has its own cache; its queries come
- * from the query latent. */
-#include "model/blocks/block.h"
+ * from the query latent. While contexts are so short that it would select everything, it only stores its
+ * keys. */
+#include "model/blocks/compressor.h"
 
 enum { QUERY_LATENTS, QUERIES, ROWS, HEADS, GATES, INDEX_QUERIES, INDEX_KEYS };
 
@@ -20,42 +21,86 @@ typedef struct mla_block {
     int cache;
     lt_projection index_query, index_key, index_weights;
     lt_indexer indexer;
+    lt_weight pool_gate;
+    lt_row_maker pools;
     int index_cache;
 } mla_block;
 
-static void run(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+static lt_attention_layer as_dense(lt_attention_layer layer) {
+    layer.sparse = false;
+    return layer;
+}
+
+/* GLM-5.3-Flash's indexer has one key for each pool of tokens. `keys` are the tokens', before their norm. */
+static void store_pooled_keys(const mla_block *b, const lt_pass *pass, lt_exec exec, lt_rows keys) {
+    lt_rows gates = lt_take_rows(&exec, pass->tokens, b->pool_gate.rows, pass->dtype);
+    LT_PROJECT(pass, exec, lt_mixer_input(pass), b->norm, {.weight = b->pool_gate, .output = gates});
+    pass->kernels->transform(
+        exec,
+        &(lt_transform_args){.tokens = pass->tokens, .rows = keys, .transform = b->indexer.key_transform});
+    lt_compress_part part = lt_compress_part_of(pass, &b->pools, keys, gates);
+    lt_compress(pass, exec, &part, 1);
+}
+
+static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const mla_block *b = (const mla_block *)block;
-    const lt_attention_step *step = &forward->attention;
-    lt_rows index_weights = lt_take_rows(&exec, forward->tokens, b->index_weights.weight.rows, LT_F32);
-    LT_PROJECT(forward, exec, forward->input, b->norm, lt_into(b->full_query, x[QUERIES]),
-               lt_into(b->query_down, x[QUERY_LATENTS]), lt_into(b->row, x[ROWS]), lt_into(b->gate, x[GATES]),
-               lt_into(b->index_key, x[INDEX_KEYS]), lt_into(b->index_weights, index_weights));
-    lt_paged_rows cache = lt_forward_rows(forward, b->cache), keys = lt_forward_rows(forward, b->index_cache);
-    lt_cache_update(exec, step, b->attention.row_transform, cache, x[ROWS]);
-    if (block->widths[INDEX_KEYS])
-        lt_cache_update(exec, step, b->indexer.key_transform, keys, x[INDEX_KEYS]);
-    if (forward->caches_only)
+    bool indexes = block->widths[INDEX_KEYS] && !pass->activations->keeps_selection;
+    bool attends = !pass->caches_only, selects = indexes && attends && !pass->activations->selects_all;
+    lt_attention_step step = lt_pass_attention(pass, b->cache),
+                      index_step = lt_pass_attention(pass, b->index_cache);
+    lt_paged_rows cache = lt_view_rows(pass->caches, b->cache),
+                  keys = lt_view_rows(pass->caches, b->index_cache);
+
+    lt_rows index_weights = lt_take_rows(&exec, lt_pass_rows(pass), b->index_weights.weight.rows, LT_F32);
+    bool projects_heads = b->full_query.weight.rows || b->gate.weight.rows;
+    (projects_heads ? lt_project_input : lt_project_input_once)(
+        pass, exec, b->norm,
+        LT_PROJECTIONS(lt_into(b->full_query, x[QUERIES]), lt_into(b->query_down, x[QUERY_LATENTS]),
+                       lt_into(b->row, x[ROWS]), lt_into(b->gate, x[GATES]),
+                       lt_into(b->index_key, x[INDEX_KEYS]),
+                       lt_into(lt_only_if(selects, b->index_weights), index_weights)));
+    bool pools = indexes && b->indexer.expands_pools;
+    if (pools)
+        store_pooled_keys(b, pass, exec, x[INDEX_KEYS]);
+    lt_cache_update_args updates[] = {
+        lt_cache_update_of(&step, b->attention.row_transform, cache, x[ROWS]),
+        lt_cache_update_of(&index_step, b->indexer.key_transform, keys, x[INDEX_KEYS])};
+    lt_projection queries[] = {lt_into(lt_only_if(attends, b->query_up), x[QUERIES]),
+                               lt_into(lt_only_if(selects, b->index_query), x[INDEX_QUERIES])};
+    bool index_queries_apart = selects && lt_token_sharers(pass);
+    if (index_queries_apart) {
+        lt_token_range own = lt_own_index_queries(&index_step);
+        lt_project_range(pass, exec, own, lt_rows_at(x[QUERY_LATENTS], own.first, 0), b->query_norm,
+                         &queries[1], 1);
+    }
+    lt_project_and_update(pass, exec, x[QUERY_LATENTS], b->query_norm, queries, index_queries_apart ? 1 : 2,
+                          updates, 1 + (indexes && !pools));
+    if (!attends)
         return;
-    LT_PROJECT(forward, exec, x[QUERY_LATENTS], b->query_norm, lt_into(b->query_up, x[QUERIES]),
-               lt_into(b->index_query, x[INDEX_QUERIES]));
-    if (block->widths[INDEX_KEYS])
-        lt_select(exec, step, &b->indexer, keys, x[INDEX_QUERIES], index_weights);
-    lt_attend(exec, step, &b->attention, cache, x[QUERIES], x[HEADS]);
+    if (selects && pools)
+        lt_select_pools(exec, &index_step, &b->indexer, keys, x[INDEX_QUERIES], index_weights, &step,
+                        cache.page_size);
+    else if (selects)
+        lt_select(exec, &index_step, &b->indexer, keys, x[INDEX_QUERIES], index_weights);
+    if (selects)
+        lt_trace_selection(pass, exec);
+    lt_attention_layer layer = pass->activations->selects_all ? as_dense(b->attention) : b->attention;
+    lt_attend(exec, &step, &layer, cache, x[QUERIES], x[HEADS]);
     if (block->widths[GATES])
-        forward->kernels->gate_heads(exec, &(lt_gate_heads_args){forward->tokens, b->attention.up.heads,
-                                                                 b->attention.up.value_dim, x[HEADS],
-                                                                 .gates = x[GATES]});
-    lt_add_projected(forward, exec, x[HEADS], b->output);
+        pass->kernels->gate_heads(exec, &(lt_gate_heads_args){pass->tokens, b->attention.up.heads,
+                                                              b->attention.up.value_dim, x[HEADS],
+                                                              .gates = x[GATES]});
+    lt_add_projected(pass, exec, x[HEADS], b->output);
 }
 
-static void store(const lt_block *block, const lt_forward *forward, lt_exec exec, const lt_rows *x) {
+static void store(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const mla_block *b = (const mla_block *)block;
-    LT_PROJECT(forward, exec, forward->input, LT_NO_NORM, lt_into(b->row, x[ROWS]));
-    lt_cache_update(exec, &forward->attention, b->attention.row_transform, lt_forward_rows(forward, b->cache),
-                    x[ROWS]);
+    LT_PROJECT(pass, exec, pass->activations->input, LT_NO_NORM, lt_into(b->row, x[ROWS]));
+    lt_attention_step step = lt_pass_attention(pass, b->cache);
+    lt_cache_update(exec, &step, b->attention.row_transform, lt_view_rows(pass->caches, b->cache), x[ROWS]);
 }
 
-static lt_attention_layer load_attention(const lt_builder *builder, lt_share heads) {
+static lt_attention_layer load_attention(const lt_builder *builder, lt_weight_shard heads) {
     lt_loader *loader = builder->loader;
     lt_mla_spec mla = builder->spec->mla;
     const lt_rope_spec *rope = &builder->spec->rope;
@@ -74,7 +119,7 @@ static lt_attention_layer load_attention(const lt_builder *builder, lt_share hea
     layer.row_transform.head_dim = layer.shape.key_dim;
     layer.row_transform.norm_dim = mla.latent;
     layer.row_transform.norm = lt_load_norm(loader, mla.latent, mla.epsilon, "self_attn.kv_a_layernorm");
-    lt_matrix_request up = {lt_share_times(heads, mla.nope_dim + mla.value_dim), lt_whole(mla.latent),
+    lt_matrix_request up = {lt_weight_shard_times(heads, mla.nope_dim + mla.value_dim), lt_whole(mla.latent),
                             LT_AT_LEAST_BF16};
     layer.up.weight = lt_load_matrix(loader, up, "self_attn.kv_b_proj.weight");
     if (mla.sinks)
@@ -89,8 +134,8 @@ static void load_indexer(const lt_builder *builder, mla_block *b) {
     const lt_model_spec *spec = builder->spec;
     const lt_model_settings *settings = &builder->model->settings;
     lt_indexer_spec indexer = spec->indexer;
-    lt_share width = lt_whole(indexer.heads * indexer.dim), hidden = lt_whole(spec->hidden),
-             dim = lt_whole(indexer.dim);
+    lt_weight_shard width = lt_whole(indexer.heads * indexer.dim), hidden = lt_whole(spec->hidden),
+                    dim = lt_whole(indexer.dim);
     b->base.widths[INDEX_QUERIES] = width.count;
     b->base.widths[INDEX_KEYS] = indexer.dim;
     b->index_query =
@@ -105,17 +150,46 @@ static void load_indexer(const lt_builder *builder, mla_block *b) {
                                    .rope_dim = spec->rope.dim,
                                    .rope_interleaved = indexer.rope_interleaved,
                                    .rope_first = indexer.rope_first};
-    b->indexer = (lt_indexer){.query_transform = transform, .max_length = spec->max_length};
+    b->indexer = (lt_indexer){.query_transform = transform,
+                              .max_length = spec->max_length,
+                              .tokens_per_key = indexer.pool_size,
+                              .expands_pools = indexer.pool_size > 0,
+                              .pool_shift = indexer.pool_shift};
     transform.heads = 1;
     transform.norm_dim = indexer.dim;
     transform.norm = lt_load_norm(loader, indexer.dim, indexer.epsilon, "self_attn.indexer.k_norm");
     transform.norm_bias = lt_load_vector(loader, dim, 0, 0.1f, "self_attn.indexer.k_norm.bias");
     b->indexer.key_transform = transform;
 
-    lt_cache_entry keys = {.name = "indexer keys", .elements = indexer.dim, .split = LT_SPLIT_BY_TOKEN};
-    keys.format = settings->cache_format == LT_ROWS_PLAIN ? LT_ROWS_PLAIN : LT_ROWS_FP8_KEYS;
+    lt_cache_entry keys = {.name = "indexer keys",
+                           .elements = indexer.dim,
+                           .split = LT_SPLIT_BY_TOKEN,
+                           .tokens_per_row = indexer.pool_size};
+    keys.format = settings->cache_format == LT_ROWS_PLAIN ? LT_ROWS_PLAIN : LT_ROWS_FP8_SCALED;
     b->index_cache = lt_register_rows(builder, keys);
     lt_block_needs(&b->base, lt_select_scratch(&builder->model->attention_limits, &b->indexer, indexer.k));
+}
+
+static void load_key_pools(const lt_builder *builder, mla_block *b) {
+    const lt_model_settings *settings = &builder->model->settings;
+    lt_indexer_spec indexer = builder->spec->indexer;
+    lt_matrix_request gate = {.rows = lt_whole(indexer.dim),
+                              .columns = lt_whole(builder->spec->hidden),
+                              .precision = LT_AT_LEAST_BF16};
+    lt_compressor *compressor = &b->pools.compressor;
+    b->pool_gate = lt_load_matrix(builder->loader, gate, "self_attn.indexer.index_kpool_compress_gate");
+    compressor->pools = (lt_pool_layout){.size = indexer.pool_size, .shift = indexer.pool_shift};
+    compressor->bias = lt_load_vector(builder->loader, lt_whole(indexer.pool_size * indexer.dim), 0, 0.5f,
+                                      "self_attn.indexer.index_kpool_compress_ape");
+    b->pools.cache = b->index_cache;
+    b->pools.state = lt_register_compressor_state(builder, compressor, indexer.dim, "unfinished key");
+    b->base.scratch_bytes += lt_rows_bytes(settings->max_tokens, indexer.dim, settings->target.dtype);
+}
+
+static void list_weights(mla_block *b) {
+    const lt_projection *first[] = {&b->full_query, &b->query_down, &b->row, &b->gate, &b->index_key};
+    for (size_t i = 0; i < LT_COUNT(first); i++)
+        lt_add_next_weight(&b->base.first_weights, first[i]->weight);
 }
 
 void lt_add_mla(const lt_builder *builder) {
@@ -124,9 +198,11 @@ void lt_add_mla(const lt_builder *builder) {
         return;
     lt_loader *loader = builder->loader;
     lt_mla_spec mla = builder->spec->mla;
-    lt_share hidden = lt_whole(builder->spec->hidden), rank = lt_whole(mla.query_rank);
-    lt_share heads = lt_own_share(builder, mla.heads), values = lt_share_times(heads, mla.value_dim);
-    lt_share queries = lt_share_times(heads, mla.nope_dim + mla.rope_dim);
+    lt_weight_shard hidden = lt_whole(builder->spec->hidden), input = lt_mixer_columns(builder),
+                    rank = lt_whole(mla.query_rank);
+    lt_weight_shard heads = lt_own_shard(builder, mla.heads),
+                    values = lt_weight_shard_times(heads, mla.value_dim);
+    lt_weight_shard queries = lt_weight_shard_times(heads, mla.nope_dim + mla.rope_dim);
     b->base.store = store;
     int *widths = b->base.widths;
     widths[QUERY_LATENTS] = mla.query_rank;
@@ -135,27 +211,35 @@ void lt_add_mla(const lt_builder *builder) {
     widths[HEADS] = values.count;
     widths[GATES] = mla.gate ? values.count : 0;
 
-    b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
+    b->norm = lt_load_mixer_norm(builder);
     if (mla.query_rank) {
-        b->query_down = lt_load_bottleneck(loader, rank, hidden, mla.bias, "self_attn.q_a_proj");
+        b->query_down = lt_load_bottleneck(loader, rank, input, mla.bias, "self_attn.q_a_proj");
         b->query_norm = lt_load_norm(loader, mla.query_rank, mla.epsilon, "self_attn.q_a_layernorm");
         b->query_up = lt_load_projection(loader, queries, rank, false, "self_attn.q_b_proj");
     } else {
-        b->full_query = lt_load_projection(loader, queries, hidden, false, "self_attn.q_proj");
+        b->full_query = lt_load_projection(loader, queries, input, false, "self_attn.q_proj");
     }
-    /* It keeps the format of the query's projection, so that one product does both. */
+    /* The row's projection gets the format of the query's, so that one matmul does both. */
     b->row = (mla.query_rank ? lt_load_bottleneck : lt_load_projection)(
-        loader, lt_whole(widths[ROWS]), hidden, mla.bias, "self_attn.kv_a_proj_with_mqa");
+        loader, lt_whole(widths[ROWS]), input, mla.bias, "self_attn.kv_a_proj_with_mqa");
     b->attention = load_attention(builder, heads);
     if (mla.gate)
-        b->gate = lt_load_projection(loader, values, hidden, false, mla.gate);
+        b->gate = lt_load_projection(loader, values, input, false, mla.gate);
     b->output = lt_load_projection(loader, hidden, values, mla.bias, "self_attn.o_proj");
     b->cache = lt_register_attention(
         builder, &b->base, &b->attention,
         (lt_cache_entry){.name = "latent", .elements = widths[ROWS], .split = LT_SPLIT_BY_TOKEN});
+    b->index_cache = b->cache;
     if (builder->spec->indexed[builder->layer])
         load_indexer(builder, b);
-    lt_block_projects(builder, &b->base, LT_MAX(LT_MAX(hidden.count, mla.query_rank), widths[HEADS]));
+    b->base.takes_input = !b->indexer.expands_pools; /* pooling reads the input too */
+    list_weights(b);
+    lt_attention_layer dense = as_dense(b->attention);
+    lt_block_needs(&b->base, lt_attend_scratch(&builder->model->attention_limits, &dense));
+    lt_block_projects(builder, &b->base, LT_MAX(LT_MAX(input.count, mla.query_rank), widths[HEADS]));
+    b->base.selected_cache = b->cache;
+    if (b->indexer.expands_pools)
+        load_key_pools(builder, b);
     b->base.scratch_bytes +=
-        lt_rows_bytes(builder->model->settings.max_tokens, b->index_weights.weight.rows, LT_F32);
+        lt_rows_bytes(lt_most_pass_rows(builder->model), b->index_weights.weight.rows, LT_F32);
 }

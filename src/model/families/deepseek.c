@@ -9,8 +9,8 @@ static latens_status read_dense(const json_object *config, lt_model_spec *spec, 
     return lt_read_rope(config, spec->mla.rope_dim, interleaved, spec, error);
 }
 
-latens_status lt_read_deepseek_layout(const json_object *config, int dense_layers, lt_model_spec *spec,
-                                      latens_error *error) {
+latens_status lt_read_deepseek_experts(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                       latens_error *error) {
     static const lt_expert_keys keys = {.count = "n_routed_experts",
                                         .chosen = "num_experts_per_tok",
                                         .shared = "n_shared_experts",
@@ -18,8 +18,13 @@ latens_status lt_read_deepseek_layout(const json_object *config, int dense_layer
                                         .renormalize = "norm_topk_prob",
                                         .scoring = "scoring_func"};
     spec->experts.names = (lt_expert_names){"mlp", "gate_proj", "up_proj", "down_proj"};
-    LT_TRY(read_dense(config, spec, error));
     return lt_read_experts(config, &keys, dense_layers, spec, error);
+}
+
+latens_status lt_read_deepseek_layout(const json_object *config, int dense_layers, lt_model_spec *spec,
+                                      latens_error *error) {
+    LT_TRY(read_dense(config, spec, error));
+    return lt_read_deepseek_experts(config, dense_layers, spec, error);
 }
 
 latens_status lt_read_deepseek_v2(const json_object *config, lt_model_spec *spec, latens_error *error) {
@@ -46,7 +51,9 @@ latens_status lt_read_glm4_moe_lite(const json_object *config, lt_model_spec *sp
     spec->experts.shared = 1;
     spec->experts.router =
         (lt_router){.sigmoid = true, .renormalize = true, .groups = 1, .chosen_groups = 1, .scale = 1.8f};
-    return lt_read_deepseek_layout(config, 1, spec, error);
+    LT_TRY(lt_read_deepseek_layout(config, 1, spec, error));
+    lt_use_model_epsilon_for_latents(spec);
+    return LATENS_OK;
 }
 
 latens_status lt_read_youtu(const json_object *config, lt_model_spec *spec, latens_error *error) {

@@ -10,13 +10,19 @@ static const family families[] = {
     {"deepseek_v2", lt_read_deepseek_v2},
     {"deepseek_v3", lt_read_deepseek_v3},
     {"deepseek_v32", lt_read_deepseek_v32},
+    {"deepseek_v4", lt_read_deepseek_v4},
+    {"deepseek_v41", lt_read_deepseek_v41, "deepseek_v41_text|deepseek_v41"},
     {"kimi_k2", lt_read_deepseek_v3},
     {"kimi_k25", lt_read_deepseek_v3, "kimi_k2|deepseek_v3"},
     {"kimi_k3", lt_read_kimi_k3, "kimi_linear"},
+    {"kimi_k31", lt_read_kimi_k31, "kimi_linear"},
     {"kimi_linear", lt_read_kimi_linear},
+    {"glm4_moe", lt_read_glm4_moe},
     {"glm4_moe_lite", lt_read_glm4_moe_lite},
     {"glm_moe_dsa", lt_read_glm_moe_dsa},
+    {"glm5_next", lt_read_glm5_next, "glm5_next_text"},
     {"hy_v4", lt_read_hy_v4},
+    {"minicpm3", lt_read_minicpm3},
     {"youtu", lt_read_youtu},
     {"llama", lt_read_llama},
     {"qwen2", lt_read_qwen2},
@@ -65,6 +71,7 @@ static latens_status read_language_model(const json_object *config, const family
                              f->model_type, type, f->text_types);
     LT_TRY(refuse_misplaced(config, text, error));
     spec->root = "language_model.";
+    spec->unused_modules = "vision_tower|mm_projector";
     read_stored_dtype(config, spec);
     latens_status status = f->read(text, spec, error);
     if (status != LATENS_OK)
@@ -74,13 +81,15 @@ static latens_status read_language_model(const json_object *config, const family
 
 static latens_status read_family(const json_object *config, lt_model_spec *spec, latens_error *error) {
     const char *model_type = "";
-    LT_TRY(lt_refuse_dspark(config, error));
     LT_TRY(lt_json_require(config, "model_type", error));
     LT_TRY(lt_json_get_string(config, "model_type", &model_type, NULL, error));
     for (const family *f = families; f < families + LT_COUNT(families); f++)
         if (strcmp(model_type, f->model_type) == 0) {
-            *spec = (lt_model_spec){
-                .model_type = f->model_type, .root = "", .stored_dtype = LT_BF16, .epsilon = 1e-6f};
+            *spec = (lt_model_spec){.model_type = f->model_type,
+                                    .root = "",
+                                    .mtp.final_norm = "shared_head.norm",
+                                    .stored_dtype = LT_BF16,
+                                    .epsilon = 1e-6f};
             return f->text_types ? read_language_model(config, f, spec, error) : f->read(config, spec, error);
         }
     return refuse_model_type(model_type, error);
@@ -105,6 +114,22 @@ latens_status lt_refuse_switch(const json_object *config, const char *key, laten
     return on ? LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, key, "'%s' is not supported", key) : LATENS_OK;
 }
 
+latens_status lt_require_switch(const json_object *config, const char *key, latens_error *error) {
+    bool on = true;
+    LT_TRY(lt_json_get_bool(config, key, &on, error));
+    return on ? LATENS_OK : LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, key, "'%s' must be true", key);
+}
+
+latens_status lt_read_mixing_streams(const json_object *config, lt_hyper_connection_spec *streams,
+                                     latens_error *error) {
+    *streams =
+        (lt_hyper_connection_spec){.count = 4, .floor = 1e-6f, .magnitude = 2, .sinkhorn_iterations = 20};
+    LT_TRY(lt_json_get_int(config, "hc_mult", 1, LT_MAX_STREAMS, &streams->count, error));
+    LT_TRY(lt_json_get_float(config, "hc_eps", 0, 1, &streams->floor, error));
+    LT_TRY(lt_json_get_int(config, "hc_sinkhorn_iters", 1, 1000, &streams->sinkhorn_iterations, error));
+    return lt_require_switch(config, "mhc", error);
+}
+
 latens_status lt_read_layer_list(const json_object *config, const char *key, const char *no, const char *yes,
                                  int layers, bool *is_yes, latens_error *error) {
     json_object *list = NULL;
@@ -115,27 +140,33 @@ latens_status lt_read_layer_list(const json_object *config, const char *key, con
     for (int i = 0; list && i < layers; i++) {
         const char *kind;
         LT_TRY(lt_json_as_string(json_object_array_get_idx(list, (size_t)i), key, &kind, NULL, error));
-        is_yes[i] = yes && strcmp(kind, yes) == 0;
-        if (!is_yes[i] && strcmp(kind, no) != 0)
+        is_yes[i] = yes && lt_is_one_of(kind, yes);
+        if (!is_yes[i] && !lt_is_one_of(kind, no))
             return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, key, "'%.80s' in '%s' is not supported", kind,
                                  key);
     }
     return LATENS_OK;
 }
 
+latens_status lt_read_architecture(const json_object *config, const char **architecture,
+                                   latens_error *error) {
+    json_object *list = NULL;
+    *architecture = "";
+    LT_TRY(lt_json_get_array(config, "architectures", &list, error));
+    if (!list || !json_object_array_length(list))
+        return LATENS_OK;
+    return lt_json_as_string(json_object_array_get_idx(list, 0), "architectures", architecture, NULL, error);
+}
+
 static latens_status refuse_other_variants(const json_object *config, const lt_model_spec *spec,
                                            latens_error *error) {
-    const char *activation = "silu", *architecture = "ForCausalLM";
+    const char *activation = "silu", *architecture;
     LT_TRY(lt_json_get_string(config, "hidden_act", &activation, NULL, error));
     if (!lt_is_one_of(activation, spec->situ.gate_bound > 0 ? "situ" : "silu|swish"))
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "hidden_act", "hidden_act '%.80s' is not supported",
                              activation);
-    json_object *architectures = NULL;
-    LT_TRY(lt_json_get_array(config, "architectures", &architectures, error));
-    if (architectures && json_object_array_length(architectures))
-        LT_TRY(lt_json_as_string(json_object_array_get_idx(architectures, 0), "architectures", &architecture,
-                                 NULL, error));
-    if (!strstr(architecture, "ForCausalLM"))
+    LT_TRY(lt_read_architecture(config, &architecture, error));
+    if (*architecture && !strstr(architecture, "ForCausalLM"))
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "architectures",
                              "the architecture '%.80s' is not a causal language model", architecture);
     return lt_refuse_switch(config, "mlp_bias", error);
@@ -145,9 +176,11 @@ latens_status lt_read_decoder(const json_object *config, lt_model_spec *spec, la
     LT_TRY(refuse_other_variants(config, spec, error));
     LT_TRY(lt_read_size(config, "num_hidden_layers", LT_MAX_LAYERS, &spec->layers, error));
     LT_TRY(lt_json_get_int(config, "num_nextn_predict_layers", 0, LT_MAX_LAYERS - spec->layers,
-                           &spec->mtp_layers, error));
+                           &spec->mtp.layers, error));
+    LT_TRY(lt_json_get_bool(config, "index_share_for_mtp_iteration", &spec->mtp.shares_selection, error));
     LT_TRY(lt_read_size(config, "hidden_size", LT_MAX_WIDTH, &spec->hidden, error));
-    LT_TRY(lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &spec->dense_width, error));
+    if (!spec->dense_width)
+        LT_TRY(lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &spec->dense_width, error));
     LT_TRY(lt_read_size(config, "vocab_size", 1 << 24, &spec->vocab, error));
     LT_TRY(lt_json_get_int(config, "max_position_embeddings", 2, 1 << 30, &spec->max_length, error));
     LT_TRY(lt_json_get_float(config, "rms_norm_eps", 0, 1, &spec->epsilon, error));
@@ -161,27 +194,36 @@ latens_status lt_read_latent_attention(const json_object *config, lt_model_spec 
     LT_TRY(lt_read_size(config, "num_attention_heads", 512, &mla->heads, error));
     LT_TRY(lt_read_size(config, "kv_lora_rank", 2048, &mla->latent, error));
     LT_TRY(lt_read_size(config, "qk_nope_head_dim", 512, &mla->nope_dim, error));
-    LT_TRY(lt_read_size(config, "qk_rope_head_dim", LT_MAX_ROPE_DIM, &mla->rope_dim, error));
-    LT_TRY(lt_read_size(config, "v_head_dim", 512, &mla->value_dim, error));
+    LT_TRY(lt_json_require(config, "qk_rope_head_dim", error));
+    LT_TRY(lt_json_get_int(config, "qk_rope_head_dim", 0, LT_MAX_ROPE_DIM, &mla->rope_dim, error));
+    if (!mla->value_dim || mla->value_dim > 512 || lt_json_get(config, "v_head_dim"))
+        LT_TRY(lt_read_size(config, "v_head_dim", 512, &mla->value_dim, error));
     if (json_object_object_get_ex(config, "q_lora_rank", NULL)) /* here null means none, not the default */
         mla->query_rank = 0;
     LT_TRY(lt_json_get_int(config, "q_lora_rank", 0, LT_MAX_WIDTH, &mla->query_rank, error));
     LT_TRY(lt_json_get_bool(config, "attention_bias", &mla->bias, error));
-    mla->epsilon = 1e-6f; /* as in transformers, whatever rms_norm_eps says */
+    mla->epsilon = 1e-6f; /* as in DeepSeek's and Kimi's own code, whatever rms_norm_eps says */
     for (int i = 0; i < spec->layers; i++)
         spec->mixers[i] = LT_MIXER_MLA;
     return LATENS_OK;
 }
 
+void lt_use_model_epsilon_for_latents(lt_model_spec *spec) {
+    if (spec->mla.epsilon != spec->epsilon)
+        spec->correction = "latent norms take rms_norm_eps";
+    spec->mla.epsilon = spec->epsilon;
+}
+
 static latens_status read_routing_rule(const json_object *config, const lt_expert_keys *keys,
                                        lt_experts_spec *experts, latens_error *error) {
     lt_router *router = &experts->router;
-    const char *scoring = router->sigmoid ? "sigmoid" : "softmax";
-    const char *method = router->sigmoid ? "noaux_tc" : "greedy";
+    const char *scoring = router->sqrt_softplus ? "sqrtsoftplus" : router->sigmoid ? "sigmoid" : "softmax";
+    const char *method = router->sigmoid || router->sqrt_softplus ? "noaux_tc" : "greedy";
     LT_TRY(lt_json_get_string(config, keys->scoring, &scoring, NULL, error));
     LT_TRY(lt_json_get_string(config, "topk_method", &method, NULL, error));
     router->sigmoid = strcmp(scoring, "sigmoid") == 0;
-    if (!router->sigmoid && strcmp(scoring, "softmax") != 0)
+    router->sqrt_softplus = strcmp(scoring, "sqrtsoftplus") == 0;
+    if (!lt_is_one_of(scoring, "softmax|sigmoid|sqrtsoftplus"))
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, keys->scoring, "%s '%.80s' is not supported",
                              keys->scoring, scoring);
     experts->has_bias = strcmp(method, "noaux_tc") == 0;
@@ -213,8 +255,9 @@ latens_status lt_read_experts(const json_object *config, const lt_expert_keys *k
     LT_TRY(lt_json_get_int(config, "moe_layer_freq", 1, LT_MAX_LAYERS, &frequency, error));
     for (int i = 0; i < spec->layers; i++)
         spec->routed[i] = i >= dense_layers && i % frequency == 0;
-    LT_TRY(
-        lt_read_layer_list(config, "mlp_layer_types", "dense", "sparse", spec->layers, spec->routed, error));
+    LT_TRY(lt_read_layer_list(config, "mlp_layer_types", "dense",
+                              keys->routed_types ? keys->routed_types : "sparse", spec->layers, spec->routed,
+                              error));
     if (!memchr(spec->routed, true, (size_t)spec->layers))
         return LATENS_OK;
 

@@ -1,5 +1,5 @@
 /* Kimi Linear: KDA layers beside latent attention that keeps its rotary elements but never rotates them.
- * Kimi K3's language model calls itself kimi_linear too, and differs by switches. */
+ * Kimi K3's language model calls itself kimi_linear too, and differs by switches. K3.1 adds an indexer. */
 #include "model/families/family.h"
 
 /* Marks the layers that a list names, counting from 1. */
@@ -42,9 +42,9 @@ static latens_status read_mixers(const json_object *config, const json_object *l
     return LATENS_OK;
 }
 
-static latens_status read_kda(const json_object *config, const json_object *linear, lt_kda_spec *kda,
-                              latens_error *error) {
-    *kda = (lt_kda_spec){.heads = 32, .head_dim = 128, .taps = 4};
+latens_status lt_read_kda(const json_object *config, lt_kda_spec *kda, latens_error *error) {
+    json_object *linear = NULL;
+    LT_TRY(lt_json_get_object(config, "linear_attn_config", &linear, error));
     LT_TRY(lt_json_get_int(config, "linear_num_heads", 1, 512, &kda->heads, error));
     LT_TRY(lt_json_get_int(config, "linear_head_dim", 1, 128, &kda->head_dim, error));
     LT_TRY(lt_json_get_int(config, "linear_conv_kernel_dim", 2, 4, &kda->taps, error));
@@ -78,13 +78,15 @@ static latens_status read_attention(const json_object *config, lt_model_spec *sp
     return lt_read_latent_attention(config, spec, error);
 }
 
-static latens_status read_spans(const json_object *config, lt_model_spec *spec, latens_error *error) {
+static latens_status read_residual_blocks(const json_object *config, lt_model_spec *spec,
+                                          latens_error *error) {
     static const char key[] = "attn_res_block_size";
-    LT_TRY(lt_json_get_int(config, key, 1, INT32_MAX, &spec->span_layers, error));
-    if (lt_spans_closed_before(spec, spec->layers) > LT_MAX_SPANS)
+    LT_TRY(lt_json_get_int(config, key, 1, INT32_MAX, &spec->residual_block_layers, error));
+    if (spec->residual_block_layers &&
+        lt_ceil_div(spec->layers, spec->residual_block_layers) > LT_MAX_RESIDUAL_BLOCKS)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, key,
                              "'%s' cuts the %d layers into more than %d blocks, which is not supported", key,
-                             spec->layers, LT_MAX_SPANS);
+                             spec->layers, LT_MAX_RESIDUAL_BLOCKS);
     return LATENS_OK;
 }
 
@@ -118,8 +120,9 @@ static latens_status read_layout(const json_object *config, int dense_layers, lt
     LT_TRY(lt_json_get_int(config, "model_max_length", 2, 1 << 30, &spec->max_length, error));
     LT_TRY(read_attention(config, spec, error));
     LT_TRY(read_mixers(config, linear, spec, error));
-    LT_TRY(read_kda(config, linear, &spec->kda, error));
-    LT_TRY(read_spans(config, spec, error));
+    spec->kda = (lt_kda_spec){.heads = 32, .head_dim = 128, .taps = 4};
+    LT_TRY(lt_read_kda(config, &spec->kda, error));
+    LT_TRY(read_residual_blocks(config, spec, error));
     return read_experts(config, dense_layers, spec, error);
 }
 
@@ -130,11 +133,36 @@ latens_status lt_read_kimi_linear(const json_object *config, lt_model_spec *spec
     return read_layout(config, 1, spec, error);
 }
 
-/* transformers lacks it, so the defaults are its publisher's, who does not renormalise a lone expert. */
+/* transformers lacks Kimi K3, so the defaults are its publisher's, who does not renormalise a lone expert. */
 latens_status lt_read_kimi_k3(const json_object *config, lt_model_spec *spec, latens_error *error) {
     spec->max_length = 4096;
     spec->experts.router.scale = 1;
     LT_TRY(read_layout(config, 0, spec, error));
     spec->experts.router.renormalize &= spec->experts.router.chosen > 1;
     return LATENS_OK;
+}
+
+static latens_status read_indexer(const json_object *dsa, lt_model_spec *spec, latens_error *error) {
+    int rotated = 0, period = 1;
+    spec->indexer = (lt_indexer_spec){.k = 2048, .heads = 32, .dim = 128, .epsilon = spec->epsilon};
+    LT_TRY(lt_read_indexer_sizes(dsa, "index_num_heads", spec, error));
+    LT_TRY(lt_json_get_int(dsa, "index_rope_dim", 0, 0, &rotated, error));
+    LT_TRY(lt_json_get_int(dsa, "index_topk_freq", 1, 1, &period, error));
+    if (!lt_json_is(lt_json_get(dsa, "index_k_norm_type"), "layernorm"))
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "index_k_norm_type",
+                             "'index_k_norm_type' must be layernorm");
+    LT_TRY(read_numbers(dsa, "dsa_layers", spec->layers, spec->indexed, error));
+    for (int i = 0; i < spec->layers; i++)
+        if (spec->indexed[i] != (spec->mixers[i] == LT_MIXER_MLA))
+            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "dsa_layers",
+                                 "'dsa_layers' must be the same as full_attn_layers");
+    return LATENS_OK;
+}
+
+latens_status lt_read_kimi_k31(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    json_object *dsa = NULL;
+    LT_TRY(lt_read_kimi_k3(config, spec, error));
+    LT_TRY(lt_json_require(config, "dsa_config", error));
+    LT_TRY(lt_json_get_object(config, "dsa_config", &dsa, error));
+    return read_indexer(dsa, spec, error);
 }

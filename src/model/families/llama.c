@@ -1,4 +1,4 @@
-/* Llama and Qwen: grouped-query attention and dense feed-forward blocks. */
+/* Grouped-query attention: Llama and Qwen with dense feed-forward blocks, and GLM-4.5 with experts. */
 #include "model/families/family.h"
 
 static latens_status read_grouped(const json_object *config, lt_model_spec *spec, latens_error *error) {
@@ -72,4 +72,17 @@ latens_status lt_read_qwen3(const json_object *config, lt_model_spec *spec, late
     LT_TRY(read_attention_bias(config, &spec->gqa, error));
     LT_TRY(read_grouped(config, spec, error));
     return read_windows(config, spec, error);
+}
+
+latens_status lt_read_glm4_moe(const json_object *config, lt_model_spec *spec, latens_error *error) {
+    spec->max_length = 131072;
+    spec->epsilon = 1e-5f;
+    spec->rope.default_share = 0.5f;
+    spec->experts.shared = 1;
+    spec->experts.router =
+        (lt_router){.sigmoid = true, .renormalize = true, .groups = 1, .chosen_groups = 1, .scale = 1};
+    LT_TRY(lt_json_get_bool(config, "attention_bias", &spec->gqa.input_bias, error));
+    LT_TRY(lt_json_get_bool(config, "use_qk_norm", &spec->gqa.head_norms, error));
+    LT_TRY(read_grouped(config, spec, error));
+    return lt_read_deepseek_experts(config, 1, spec, error);
 }

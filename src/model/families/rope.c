@@ -27,7 +27,7 @@ static double yarn_gain(double factor, double strength) {
     return factor > 1 ? 1 + 0.1 * strength * log(factor) : 1;
 }
 
-/* YaRN does likewise over a ramp of dimensions, and sharpens attention. */
+/* YaRN slows long waves too, over a ramp of dimensions, and sharpens attention. */
 static latens_status scale_yarn(const json_object *parameters, double theta, double original,
                                 lt_model_spec *spec, latens_error *error) {
     lt_rope_spec *rope = &spec->rope;
@@ -58,6 +58,32 @@ static latens_status scale_yarn(const json_object *parameters, double theta, dou
     return LATENS_OK;
 }
 
+/* LongRoPE has a factor for each frequency. It changes to other factors beyond the original length, which
+ * would make every cached row wrong. So the length ends there, unless the two lists are equal. */
+static latens_status scale_longrope(const json_object *parameters, double theta, double original,
+                                    lt_model_spec *spec, latens_error *error) {
+    lt_rope_spec *rope = &spec->rope;
+    json_object *factors = NULL, *long_factors = NULL;
+    double stretch = spec->max_length / original;
+    LT_TRY(lt_json_get_array(parameters, "short_factor", &factors, error));
+    LT_TRY(lt_json_get_array(parameters, "long_factor", &long_factors, error));
+    LT_TRY(lt_json_get_double(parameters, "factor", 1e-6, 1e6, &stretch, error));
+    rope->scale = stretch > 1 ? (float)sqrt(1 + log(stretch) / log(fmax(original, 2))) : 1;
+    LT_TRY(lt_json_get_float(parameters, "attention_factor", 1e-6, 1e6, &rope->scale, error));
+    if (!factors || json_object_array_length(factors) != (size_t)rope->dim / 2)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "short_factor", "'short_factor' must have %d entries",
+                             rope->dim / 2);
+    for (int i = 0; i < rope->dim / 2; i++) {
+        double factor = 1;
+        LT_TRY(lt_json_as_double(json_object_array_get_idx(factors, (size_t)i), "short_factor", 1e-6, 1e12,
+                                 &factor, error));
+        rope->frequencies[i] = 1 / ((float)factor * powf((float)theta, (float)(2 * i) / (float)rope->dim));
+    }
+    if (!json_object_equal(factors, long_factors))
+        spec->max_length = (int)fmin(spec->max_length, fmax(original, 2));
+    return LATENS_OK;
+}
+
 static latens_status scale_linear(const json_object *parameters, lt_rope_spec *rope, latens_error *error) {
     double factor = 1;
     LT_TRY(read_required(parameters, "factor", &factor, error));
@@ -70,7 +96,9 @@ latens_status lt_read_rope(const json_object *config, int dim, bool interleaved,
                            latens_error *error) {
     json_object *parameters = NULL;
     const char *type = "default";
-    double theta = 10000, partial = 1, original = spec->max_length;
+    bool may_be_partial = spec->rope.default_share > 0;
+    double theta = 10000, partial = may_be_partial ? spec->rope.default_share : 1,
+           original = spec->max_length;
     LT_TRY(lt_json_get_object(config, "rope_parameters", &parameters, error));
     LT_TRY(lt_json_get_object(config, "rope_scaling", &parameters, error));
     LT_TRY(lt_json_get_string(parameters, "type", &type, NULL, error));
@@ -82,7 +110,8 @@ latens_status lt_read_rope(const json_object *config, int dim, bool interleaved,
         LT_TRY(lt_json_get_double(weakest_first[i], "original_max_position_embeddings", 1, 1e9, &original,
                                   error));
     }
-    if (partial != 1 || dim % 2)
+    dim = (int)(dim * partial);
+    if ((partial != 1 && !may_be_partial) || dim % 2)
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "partial_rotary_factor",
                              "a partial_rotary_factor or an odd rotary width is not supported");
 
@@ -95,9 +124,11 @@ latens_status lt_read_rope(const json_object *config, int dim, bool interleaved,
         return scale_linear(parameters, &spec->rope, error);
     if (strcmp(type, "llama3") == 0)
         return scale_llama3(parameters, original, &spec->rope, error);
+    if (strcmp(type, "longrope") == 0)
+        return scale_longrope(parameters, theta, original, spec, error);
     if (strcmp(type, "yarn") == 0)
         return scale_yarn(parameters, theta, original, spec, error);
-    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "rope_type",
-                         "rope_type '%.80s' is not supported; these are: default, linear, llama3, yarn",
-                         type);
+    return LT_FAIL_PARAM(
+        error, LATENS_UNSUPPORTED, "rope_type",
+        "rope_type '%.80s' is not supported; these are: default, linear, llama3, longrope, yarn", type);
 }

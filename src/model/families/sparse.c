@@ -17,6 +17,21 @@ static latens_status read_owners(const json_object *config, lt_model_spec *spec,
     return LATENS_OK;
 }
 
+latens_status lt_read_indexer_sizes(const json_object *config, const char *heads_key, lt_model_spec *spec,
+                                    latens_error *error) {
+    lt_indexer_spec *indexer = &spec->indexer;
+    LT_TRY(lt_json_get_int(config, "index_topk", 1, 1 << 16, &indexer->k, error));
+    LT_TRY(lt_json_get_int(config, heads_key, 1, 256, &indexer->heads, error));
+    LT_TRY(lt_json_get_int(config, "index_head_dim", 1, 512, &indexer->dim, error));
+    if (!(spec->mla.query_rank || spec->compressed.query_rank) || indexer->dim < spec->rope.dim ||
+        indexer->dim % 4)
+        return LT_FAIL_PARAM(
+            error, LATENS_UNSUPPORTED, "index_head_dim",
+            "an indexer needs a q_lora_rank, and an index_head_dim that is a multiple of 4 and at "
+            "least qk_rope_head_dim");
+    return LATENS_OK;
+}
+
 /* Unless the config says otherwise, layers 0 to `offset - 1` own an indexer, and then every `period`th. */
 static latens_status read_indexer(const json_object *config, int offset, int period, lt_model_spec *spec,
                                   latens_error *error) {
@@ -24,11 +39,9 @@ static latens_status read_indexer(const json_object *config, int offset, int per
     bool other[LT_MAX_LAYERS];
     indexer->k = 2048;
     indexer->dim = 128;
-    LT_TRY(lt_read_layer_list(config, "layer_types", "deepseek_sparse_attention", NULL, spec->layers, other,
-                              error));
-    LT_TRY(lt_json_get_int(config, "index_topk", 1, 1 << 16, &indexer->k, error));
-    LT_TRY(lt_json_get_int(config, "index_n_heads", 1, 256, &indexer->heads, error));
-    LT_TRY(lt_json_get_int(config, "index_head_dim", 1, 512, &indexer->dim, error));
+    LT_TRY(lt_read_layer_list(config, "layer_types", "deepseek_sparse_attention|indexed_attention", NULL,
+                              spec->layers, other, error));
+    LT_TRY(lt_read_indexer_sizes(config, "index_n_heads", spec, error));
     LT_TRY(lt_json_get_bool(config, "indexer_rope_interleave", &indexer->rope_interleaved, error));
     LT_TRY(lt_json_get_int(config, "index_skip_topk_offset", 0, LT_MAX_LAYERS, &offset, error));
     LT_TRY(lt_json_get_int(config, "index_topk_freq", 1, LT_MAX_LAYERS, &period, error));
@@ -38,11 +51,6 @@ static latens_status read_indexer(const json_object *config, int offset, int per
     if (!spec->indexed[0])
         return LT_FAIL_PARAM(error, LATENS_INVALID, "indexer_types",
                              "'indexer_types': the first layer has no earlier indexer to share");
-    if (!spec->mla.query_rank || indexer->dim < spec->rope.dim || indexer->dim % 4)
-        return LT_FAIL_PARAM(
-            error, LATENS_UNSUPPORTED, "index_head_dim",
-            "an indexer needs a q_lora_rank, and an index_head_dim that is a multiple of 4 and at "
-            "least qk_rope_head_dim");
     return LATENS_OK;
 }
 
@@ -62,6 +70,7 @@ latens_status lt_read_glm_moe_dsa(const json_object *config, lt_model_spec *spec
     spec->indexer =
         (lt_indexer_spec){.heads = 32, .epsilon = 1e-6f, .rope_first = true, .rope_interleaved = true};
     LT_TRY(lt_read_deepseek_layout(config, 3, spec, error));
+    lt_use_model_epsilon_for_latents(spec);
     return read_indexer(config, 2, 1, spec, error);
 }
 
@@ -70,7 +79,7 @@ static latens_status read_hy_v4_parts(const json_object *config, lt_model_spec *
     bool has_streams = true;
     bool gated = true;
     spec->mla.sinks = true;
-    spec->streams = (lt_streams_spec){.count = 4, .floor = 1e-6f, .magnitude = 2};
+    spec->streams = (lt_hyper_connection_spec){.count = 4, .floor = 1e-6f, .magnitude = 2};
     spec->experts.limit = 10;
     LT_TRY(lt_json_get_bool(config, "gated_mla", &gated, error));
     spec->mla.gate = gated ? "self_attn.linear_gate" : NULL;
@@ -98,9 +107,12 @@ latens_status lt_read_hy_v4(const json_object *config, lt_model_spec *spec, late
     spec->experts.router =
         (lt_router){.sigmoid = true, .renormalize = true, .groups = 1, .chosen_groups = 1, .scale = 2.827f};
     LT_TRY(lt_read_deepseek_layout(config, 1, spec, error));
+    lt_use_model_epsilon_for_latents(spec);
     LT_TRY(read_hy_v4_parts(config, spec, error));
+    spec->mtp.module = "mtp_layers";
+    spec->mtp.final_norm = "final_layernorm";
     spec->experts.names =
         (lt_expert_names){"mlp", "gate_up_proj", "gate_up_proj", "down_proj", .stacked = true};
-    spec->indexer = (lt_indexer_spec){.heads = 16, .epsilon = spec->epsilon, .rope_interleaved = true};
+    spec->indexer = (lt_indexer_spec){.heads = 16, .epsilon = 1e-6f, .rope_interleaved = true};
     return read_indexer(config, 2, 4, spec, error);
 }
