@@ -11,7 +11,7 @@ latens_status lt_nccl_check_support(latens_error *error);
 void lt_nccl_share_gpu(int rank);
 
 /* The ranks of `hosts` call this together. It connects them, so that NCCL's buffers exist before the memory
- * plan is made. *group is NULL, or to be destroyed, whatever the status. */
+ * plan is made. Whatever the status, *group is either unchanged or a new group that has `hosts`. */
 latens_status lt_nccl_group_open(lt_group *hosts, lt_device *device, lt_group **group, latens_error *error);
 
 #endif

@@ -25,7 +25,8 @@ void lt_launcher_says(int *rank, int *size) {
     }
 }
 
-/* It is found through the run path. It stays loaded, and global, since MPI loads components of its own. */
+/* The plug-in is found through the run path. It stays loaded, and global, since MPI loads components of its
+ * own. */
 static latens_status load_plugin(const lt_mpi_plugin **plugin, latens_error *error) {
     void *library = dlopen(LT_MPI_PLUGIN_FILE, RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
     *plugin = library ? dlsym(library, LT_STRING(LT_MPI_PLUGIN_SYMBOL)) : NULL;
@@ -45,6 +46,11 @@ latens_status lt_world_check_support(latens_error *error) {
 latens_status lt_world_status(const lt_world *world, int code, latens_error *error) {
     if (!code)
         return LATENS_OK;
+    LT_TRY(lt_watchdog_check(world->watchdog, error));
+    return lt_mpi_error(world, code, error);
+}
+
+latens_status lt_mpi_error(const lt_world *world, int code, latens_error *error) {
     char reason[256];
     world->mpi->describe(code, reason, sizeof reason);
     return LT_FAIL(error, LATENS_IO, "MPI failed: %s", reason);
@@ -72,17 +78,25 @@ static latens_status find_site(lt_world *world, latens_error *error) {
     return status;
 }
 
-latens_status lt_world_join(lt_world *world, latens_error *error) {
+latens_status lt_world_join(lt_world *world, double timeout, latens_error *error) {
     *world = (lt_world){0};
     LT_TRY(load_plugin(&world->mpi, error));
     LT_TRY(lt_world_status(world, world->mpi->join(&world->comm, &world->rank, &world->size), error));
+    LT_TRY(lt_watchdog_start(world, timeout, &world->watchdog, error));
     return find_site(world, error);
 }
 
+/* MPI's own wait for the others cannot be abandoned, so the ranks meet first, while they are still watched.
+ */
 void lt_world_leave(lt_world *world) {
-    if (world->comm)
-        world->mpi->leave(world->comm);
-    world->comm = NULL;
+    float nothing = 0;
+    if (!world->comm || world->mpi->all_reduce(world->comm, &nothing, 1) != 0) {
+        lt_watchdog_stop(world->watchdog);
+        return;
+    }
+    lt_watchdog_destroy(world->watchdog);
+    world->mpi->leave(world->comm);
+    *world = (lt_world){0};
 }
 
 latens_status lt_world_all_gather(lt_world *world, const void *own, void *all, size_t bytes,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-/* A text with its NUL. */
+/* The key that follows from `key` and a text with its NUL. */
 static lt_key then_text(lt_key key, const char *text) {
     return lt_key_after(&key, text, strlen(text) + 1);
 }
@@ -54,15 +54,26 @@ static bool mix_json(lt_key *key, json_object *value) {
     return ok;
 }
 
+/* A tensor that only repeats a packed matrix's shape is no part of the keys. */
+static bool find_hashed(const lt_weights *weights, size_t index, lt_stored_tensor *tensor) {
+    const char *name = lt_weights_name(weights, index), *dot = strrchr(name, '.');
+    return !(dot && strcmp(dot, ".weight_shape") == 0) && lt_weights_find_any(weights, name, tensor);
+}
+
 /* The XOR over this rank's tensors of a key made from the name and the XXH3-128 of the bytes. */
 static lt_key sum_tensors(const lt_weights *weights, lt_layout layout, const latens_observer *observer) {
     lt_key sum = {0};
-    size_t count = lt_weights_count(weights);
-    for (size_t i = (size_t)layout.rank; i < count; i += (size_t)lt_layout_ranks(layout)) {
-        lt_stored_tensor tensor;
-        lt_progress(observer, "Fingerprinting weights", i, count);
-        if (lt_weights_find(weights, lt_weights_name(weights, i), &tensor, NULL) != LATENS_OK)
-            continue; /* of a type that no model reads */
+    size_t count = lt_weights_count(weights), ranks = (size_t)lt_job_ranks(layout);
+    uint64_t done = 0, total = 0;
+    lt_stored_tensor tensor;
+    for (size_t i = (size_t)lt_job_rank(layout); i < count; i += ranks)
+        if (find_hashed(weights, i, &tensor))
+            total += tensor.bytes;
+    for (size_t i = (size_t)lt_job_rank(layout); i < count; i += ranks) {
+        if (!find_hashed(weights, i, &tensor))
+            continue;
+        lt_progress(observer, "Fingerprinting weights", done, total);
+        done += tensor.bytes;
         XXH128_canonical_t hash;
         XXH128_canonicalFromHash(&hash, XXH3_128bits(tensor.data, tensor.bytes));
         lt_weights_evict(weights, &tensor);
@@ -70,7 +81,7 @@ static lt_key sum_tensors(const lt_weights *weights, lt_layout layout, const lat
         for (size_t j = 0; j < sizeof sum.bytes; j++)
             sum.bytes[j] ^= own.bytes[j];
     }
-    lt_progress(observer, "Fingerprinting weights", count, count);
+    lt_progress(observer, "Fingerprinting weights", total, total);
     return sum;
 }
 
@@ -81,28 +92,39 @@ static latens_status mix_weights(lt_key *key, const lt_weights *weights, lt_layo
         snprintf(text, sizeof text, "dummy %" PRIu64 " %d %d", options->seed, layout.tensor,
                  layout.whole_experts);
         *key = then_text(*key, text);
+        if (layout.engines > 1)
+            *key = lt_key_after(key, &layout.engines, sizeof layout.engines);
         return LATENS_OK;
     }
     lt_key sum = sum_tensors(weights, layout, &options->observer);
-    lt_key *sums = calloc((size_t)lt_layout_ranks(layout), sizeof *sums);
+    lt_key *sums = calloc((size_t)lt_job_ranks(layout), sizeof *sums);
     latens_status status = !sums   ? LT_FAIL_MEMORY(error)
                            : world ? lt_world_all_gather(world, &sum, sums, sizeof sum, error)
                                    : LATENS_OK;
-    for (int rank = 0; status == LATENS_OK && rank < lt_layout_ranks(layout); rank++)
-        for (size_t j = 0; j < sizeof sum.bytes && rank != layout.rank; j++)
+    for (int rank = 0; status == LATENS_OK && rank < lt_job_ranks(layout); rank++)
+        for (size_t j = 0; j < sizeof sum.bytes && rank != lt_job_rank(layout); j++)
             sum.bytes[j] ^= sums[rank].bytes[j];
     free(sums);
     *key = lt_key_after(key, &sum, sizeof sum);
     return status;
 }
 
-static const char *format_name(const lt_model_settings *settings) {
-    return settings->cache_format == LT_ROWS_PLAIN ? "auto"
-           : settings->cache_format == LT_ROWS_FP8 ? "fp8"
-                                                   : "fp8_ds_mla";
+/* Names the format of a model's own rows. Under `fp8` it matters whether the checkpoint calibrates them all.
+ */
+static const char *format_name(const lt_model *model) {
+    const lt_model *target = model->settings.drafts_for;
+    if (model->spec.compressed.heads)
+        return lt_is_narrow(model->registry.entries.items[model->attention[0].entry].format) ? "narrow"
+                                                                                             : "auto";
+    if (model->settings.cache_format != LT_ROWS_FP8)
+        return model->settings.cache_format == LT_ROWS_PLAIN ? "auto" : "fp8_ds_mla";
+    for (size_t i = target ? target->registry.entries.count : 0; i < model->registry.entries.count; i++)
+        if (model->registry.entries.items[i].scale_span)
+            return "fp8 with row scales";
+    return "fp8";
 }
 
-static latens_status key_of_model(const lt_model *model, const lt_checkpoint_files *files,
+static latens_status key_of_model(const lt_model *model, const lt_checkpoint_files *files, lt_layout layout,
                                   const latens_options *options, lt_world *world, lt_key *key,
                                   latens_error *error) {
     const lt_model_settings *settings = &model->settings;
@@ -111,25 +133,48 @@ static latens_status key_of_model(const lt_model *model, const lt_checkpoint_fil
         return LT_FAIL_MEMORY(error);
     *key = then_text(*key, settings->dtype == LT_F32 ? "float32" : "bfloat16");
     *key = then_text(*key, lt_quantization_name(settings->quantization));
-    *key = then_text(*key, format_name(settings));
-    return mix_weights(key, files->weights, settings->layout, options, world, error);
+    *key = then_text(*key, format_name(model));
+    if (model->spec.correction)
+        *key = then_text(*key, model->spec.correction);
+    return mix_weights(key, files->weights, layout, options, world, error);
 }
 
-latens_status lt_fingerprint(const lt_blueprint *blueprint, const latens_options *options, lt_world *world,
-                             lt_key *model, lt_key *caches, latens_error *error) {
-    LT_TRY(key_of_model(blueprint->model, &blueprint->files, options, world, model, error));
+/* Batch-invariant values serve only an engine that would have computed the same bits. */
+static lt_key with_arithmetic(lt_key key, const lt_engine_config *engine_config,
+                              const latens_options *options) {
+    const lt_device *device = engine_config->device;
+    lt_layout layout = engine_config->layout;
+    const int32_t sizes[] = {device->compute_capability,
+                             lt_device_backend(device)->uses_host_memory ? 0 : device->processors,
+                             layout.tensor,
+                             layout.context,
+                             lt_layout_shard(layout).interleave,
+                             layout.whole_experts};
+    key = then_text(then_text(key, "batch-invariant"), latens_version());
+    key = then_text(key, lt_device_kernels(device)->name);
+    key = then_text(key, options->attention_backend ? options->attention_backend : "auto");
+    return lt_key_after(&key, sizes, sizeof sizes);
+}
+
+latens_status lt_fingerprint(const lt_engine_config *engine_config, const latens_options *options,
+                             lt_world *world, lt_key *model, lt_key *caches, latens_error *error) {
+    lt_layout layout = engine_config->layout;
+    LT_TRY(key_of_model(engine_config->model, &engine_config->files, layout, options, world, model, error));
+    if (options->batch_invariant)
+        *model = with_arithmetic(*model, engine_config, options);
     lt_key drafter = {0};
     if (options->draft.model)
-        LT_TRY(key_of_model(blueprint->drafter, &blueprint->draft_files, options, world, &drafter, error));
-    else if (blueprint->drafter)
-        drafter = then_text(drafter, format_name(&blueprint->drafter->settings));
+        LT_TRY(key_of_model(engine_config->drafter->models[0], &engine_config->draft_files, layout, options,
+                            world, &drafter, error));
+    else if (engine_config->drafter)
+        drafter = then_text(drafter, format_name(engine_config->drafter->models[0]));
 
-    const lt_registry *registry = lt_blueprint_registry(blueprint);
+    const lt_registry *registry = lt_engine_config_registry(engine_config);
     for (size_t i = 0; i < registry->entries.count; i++) {
         char name[80];
         snprintf(name, sizeof name, "%s %d", registry->entries.items[i].name,
                  registry->entries.items[i].layer);
-        caches[i] = then_text(i < blueprint->model->registry.entries.count ? (lt_key){0} : drafter, name);
+        caches[i] = then_text(i < engine_config->model->registry.entries.count ? (lt_key){0} : drafter, name);
     }
     return LATENS_OK;
 }

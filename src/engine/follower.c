@@ -1,7 +1,8 @@
-/* A rank other than 0. One thread receives steps as soon as they are sent, the pipeline's launches them, and
- * the caller's waits for each to end. */
-#include "engine/rank.h"
-#include "engine/step_message.h"
+/* A rank other than 0. The caller's thread receives steps as soon as they are sent, the step queue's launches
+ * them, and a third waits for each to end. A failure anywhere goes through the watchdog, which ends the
+ * caller's waits. */
+#include "engine/engine.h"
+#include "scheduler/step_message.h"
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -9,9 +10,8 @@
 
 typedef struct follower {
     lt_rank rank;
-    sem_t vacancies;      /* lanes that hold no step */
-    sem_t arrivals;       /* steps submitted and not collected, and at last one more for the end */
-    latens_error failure; /* of the receiving thread */
+    sem_t vacancies; /* step buffers that hold no step */
+    sem_t arrivals;  /* steps submitted and not collected, and at last one more for the end */
 } follower;
 
 static void wait_on(sem_t *semaphore) {
@@ -19,92 +19,91 @@ static void wait_on(sem_t *semaphore) {
         continue;
 }
 
-static latens_status receive_masks(follower *f, lt_step *step, lt_message *message) {
-    LT_TRY(lt_world_receive(&f->rank.world, 0, message, &f->failure));
+static latens_status receive_masks(follower *f, lt_step *step, lt_message *message, latens_error *error) {
+    LT_TRY(lt_world_receive(&f->rank.world, 0, message, error));
     size_t words = message->count / sizeof *step->masks.items;
     if (!LT_VEC_RESERVE(&step->masks, words))
-        return LT_FAIL_MEMORY(&f->failure);
+        return LT_FAIL_MEMORY(error);
     memcpy(step->masks.items, message->items, words * sizeof *step->masks.items);
     step->masks.count = words;
+    lt_step_queue_submit_masks(f->rank.step_queue);
     return LATENS_OK;
 }
 
 /* An empty message is the last. */
-static latens_status receive_steps(follower *f, lt_message *message) {
+static latens_status receive_steps(follower *f, lt_message *message, latens_error *error) {
     lt_rank *rank = &f->rank;
     for (;;) {
-        LT_TRY(lt_world_receive(&rank->world, 0, message, &f->failure));
+        LT_TRY(lt_world_receive(&rank->world, 0, message, error));
         if (!message->count)
             return LATENS_OK;
         wait_on(&f->vacancies);
-        LT_TRY(
-            lt_step_decode(message->items, message->count, lt_pipeline_vacant(rank->pipeline), &f->failure));
-        lt_pipeline_submit(rank->pipeline);
+        LT_TRY(lt_watchdog_check(rank->world.watchdog, error));
+        LT_TRY(lt_step_decode(message->items, message->count, lt_step_queue_vacant(rank->step_queue), error));
+        lt_step_queue_submit(rank->step_queue);
         sem_post(&f->arrivals);
-        lt_step *masked = lt_pipeline_awaiting_masks(rank->pipeline);
-        if (!masked)
-            continue;
-        latens_status status = receive_masks(f, masked, message);
-        lt_pipeline_submit_masks(rank->pipeline); /* or a failure would leave the step waiting for ever */
-        LT_TRY(status);
+        lt_step *masked = lt_step_queue_awaiting_masks(rank->step_queue);
+        if (masked)
+            LT_TRY(receive_masks(f, masked, message, error));
     }
-}
-
-static void *run_receiver(void *argument) {
-    follower *f = argument;
-    lt_message message = {0};
-    receive_steps(f, &message);
-    free(message.items);
-    sem_post(&f->arrivals);
-    return NULL;
 }
 
 static latens_status complete_steps(follower *f, latens_error *error) {
     lt_rank *rank = &f->rank;
-    for (wait_on(&f->arrivals); lt_pipeline_in_flight(rank->pipeline); wait_on(&f->arrivals)) {
-        size_t bytes = lt_step_result_bytes(
-            lt_step_result_count(lt_pipeline_oldest(rank->pipeline), &rank->blueprint.limits));
+    for (wait_on(&f->arrivals); lt_step_queue_in_flight(rank->step_queue); wait_on(&f->arrivals)) {
+        size_t bytes = lt_step_result_bytes(lt_step_result_count(lt_step_queue_oldest(rank->step_queue)));
         const lt_step_result *result;
         LT_TRY(lt_rank_end_step(rank, &result, error));
-        if (rank->world.rank == lt_reporting_rank(rank->blueprint.layout))
+        lt_layout layout = rank->engine_config.layout;
+        if (rank->world.rank == lt_reporting_rank(layout, layout.engine))
             LT_TRY(lt_world_send(&rank->world, 0, result, bytes, error));
         sem_post(&f->vacancies);
     }
-    return f->failure.status ? LT_FAIL(error, f->failure.status, "%s", f->failure.message) : LATENS_OK;
+    return LATENS_OK;
+}
+
+static void *run_completer(void *argument) {
+    follower *f = argument;
+    latens_error error;
+    if (complete_steps(f, &error) != LATENS_OK)
+        lt_watchdog_fail(f->rank.world.watchdog, &error);
+    return NULL;
+}
+
+static void wake_receiver(void *user, const latens_error *failure) {
+    (void)failure;
+    sem_post(&((follower *)user)->vacancies);
 }
 
 static latens_status follow(follower *f, const char *model, const latens_options *options,
                             latens_error *error) {
-    pthread_t receiver;
+    pthread_t completer;
     LT_TRY(lt_rank_plan(&f->rank, model, options, error));
     LT_TRY(lt_rank_load(&f->rank, options, LATENS_OK, error));
-    sem_init(&f->vacancies, 0, (unsigned)lt_steps_in_flight(&f->rank.blueprint.limits));
+    sem_init(&f->vacancies, 0, (unsigned)lt_steps_in_flight(&f->rank.engine_config.limits));
     sem_init(&f->arrivals, 0, 0);
-    if (pthread_create(&receiver, NULL, run_receiver, f) != 0)
+    lt_watchdog_set_handler(f->rank.world.watchdog, wake_receiver, f);
+    if (pthread_create(&completer, NULL, run_completer, f) != 0)
         return LT_FAIL(error, LATENS_NO_MEMORY, "cannot start a thread");
-    LT_TRY(complete_steps(f, error));
-    pthread_join(receiver, NULL);
-    return LATENS_OK;
+    lt_message message = {0};
+    latens_status status = receive_steps(f, &message, error);
+    free(message.items);
+    LT_TRY(status);
+    sem_post(&f->arrivals);
+    pthread_join(completer, NULL);
+    return lt_watchdog_check(f->rank.world.watchdog, error);
 }
 
-int32_t latens_launched_rank(void) {
-    int rank, size;
-    lt_launcher_says(&rank, &size);
-    return size > 1 ? rank : -1;
-}
-
-latens_status latens_engine_follow(const char *model, const latens_options *options, latens_error *error) {
-    if (latens_launched_rank() < 1 || latens_options_ranks(options) == 1)
-        return LT_FAIL(error, LATENS_INVALID,
-                       "only the ranks after the first of an engine with several can follow it");
+latens_status lt_engine_follow(const char *model, const latens_options *options, latens_error *error) {
     follower *f = calloc(1, sizeof *f);
     if (!f)
         return LT_FAIL_MEMORY(error);
     latens_error cause;
     latens_status status = follow(f, model, options, &cause);
-    if (status != LATENS_OK && !f->rank.failed_together) /* the other threads may still be using `f` */
-        return LT_FAIL(error, status, "rank %d: %s", f->rank.world.rank, cause.message);
-    lt_rank_free(&f->rank, false);
-    free(f);
-    return LATENS_OK;
+    bool alone = status != LATENS_OK && !f->rank.failed_together; /* otherwise rank 0 has the error */
+    if (alone)
+        lt_error_set(error, status, "", "rank %d: %s", f->rank.world.rank, cause.message);
+    if (lt_rank_free(&f->rank, alone))
+        free(f);
+    return alone ? status : LATENS_OK;
 }

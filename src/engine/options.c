@@ -1,14 +1,16 @@
-/* The one table of the engine's options. It drives parsing, defaults, help and docs/cli.md. */
+/* The one table of the engine's options. It drives parsing, defaults, help and docs/reference/cli.md. */
 #include "engine/options.h"
 
 #include "base/containers.h"
 #include "base/json.h"
 #include "base/util.h"
+#include "engine/vllm_flags.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -95,7 +97,7 @@ static latens_status set_number(latens_options *options, const option *o, const 
     return LATENS_OK;
 }
 
-/* NULL clears it. */
+/* Stores a copy of the text. NULL clears the option. */
 static latens_status set_text(latens_options *options, const option *o, const char *value,
                               latens_error *error) {
     char *copy = value ? strdup(value) : NULL;
@@ -103,15 +105,6 @@ static latens_status set_text(latens_options *options, const option *o, const ch
         return LT_FAIL_MEMORY(error);
     free(FIELD(char *, options, o));
     FIELD(char *, options, o) = copy;
-    return LATENS_OK;
-}
-
-static latens_status ignore(latens_options *options, const option *o, const char *value,
-                            latens_error *error) {
-    (void)error;
-    bool shown = o->info.value_name != NULL;
-    lt_log(&options->observer, LATENS_LOG_INFO, "--%s%s%s has no effect in Latens", o->info.name,
-           shown ? " " : "", shown ? value : "");
     return LATENS_OK;
 }
 
@@ -137,9 +130,13 @@ static latens_status set_dtype(latens_options *options, const option *o, const c
 
 static latens_status set_quantization(latens_options *options, const option *o, const char *value,
                                       latens_error *error) {
-    if (!lt_is_one_of(value, "none|None|fp8|int8|int4|compressed-tensors"))
+    bool stored =
+        lt_is_one_of(value, "compressed-tensors|modelopt|modelopt_fp4|modelopt_mxfp8|modelopt_mixed|quark|"
+                            "mxfp4|w4afp8|awq|awq_marlin|auto_awq|gptq|gptq_marlin|auto_gptq|moe_wna16|"
+                            "deepseek_v4_fp8");
+    if (!stored && !lt_is_one_of(value, "none|None|fp8|int8|int4"))
         return fail_value(o, value, o->info.value_name, error);
-    options->expects_packed = strcmp(value, "compressed-tensors") == 0;
+    options->expects_quantized = stored;
     options->quantization = LT_UNQUANTIZED;
     for (lt_quantization q = LT_TO_FP8; q <= LT_TO_INT4; q++)
         if (strcmp(value, lt_quantization_name(q)) == 0)
@@ -149,7 +146,8 @@ static latens_status set_quantization(latens_options *options, const option *o, 
 
 static latens_status set_cache_format(latens_options *options, const option *o, const char *value,
                                       latens_error *error) {
-    if (strcmp(value, "auto") == 0)
+    options->plain_cache = strcmp(value, "bfloat16") == 0;
+    if (lt_is_one_of(value, "auto|bfloat16"))
         options->cache_format = LT_ROWS_PLAIN;
     else if (lt_is_one_of(value, "fp8|fp8_e4m3"))
         options->cache_format = LT_ROWS_FP8;
@@ -162,10 +160,10 @@ static latens_status set_cache_format(latens_options *options, const option *o, 
 
 static latens_status set_load_format(latens_options *options, const option *o, const char *value,
                                      latens_error *error) {
-    if (!lt_is_one_of(value, "auto|dummy|safetensors|fastsafetensors"))
+    if (!lt_is_one_of(value, "auto|dummy|safetensors"))
         return fail_value(o, value, o->info.value_name, error);
     options->dummy_weights = strcmp(value, "dummy") == 0;
-    return strcmp(value, "fastsafetensors") == 0 ? ignore(options, o, value, error) : LATENS_OK;
+    return LATENS_OK;
 }
 
 static latens_status set_overrides(latens_options *options, const option *o, const char *value,
@@ -179,6 +177,12 @@ static latens_status set_overrides(latens_options *options, const option *o, con
     return is_object ? set_text(options, o, value, error) : fail_value(o, value, "a JSON object", error);
 }
 
+/* In vLLM `true` means the token that `hf auth login` saved, which is the default here. */
+static latens_status set_hub_token(latens_options *options, const option *o, const char *value,
+                                   latens_error *error) {
+    return set_text(options, o, lt_is_one_of(value, "true|True") ? NULL : value, error);
+}
+
 static latens_status set_seed(latens_options *options, const option *o, const char *value,
                               latens_error *error) {
     char *end;
@@ -187,21 +191,15 @@ static latens_status set_seed(latens_options *options, const option *o, const ch
     if (!isdigit((unsigned char)*value) || *end || errno)
         return fail_value(o, value, "an integer from 0 to 2^64 - 1", error);
     options->seed = seed;
+    options->has_seed = true;
     return LATENS_OK;
 }
 
 static latens_status set_backend(latens_options *options, const option *o, const char *value,
                                  latens_error *error) {
-    static const char vllm_names[] =
-        "FLASH_ATTN|FLASH_ATTN_MLA|FLASHMLA|FLASHMLA_SPARSE|FLASHINFER|FLASHINFER_MLA|FLASHINFER_MLA_SPARSE|"
-        "CUTLASS_MLA|TRITON_ATTN|TRITON_MLA|FLEX_ATTENTION|TORCH_SDPA|CPU_ATTN";
-    bool foreign = lt_is_one_of(value, vllm_names);
-    if (!foreign && !lt_is_one_of(value, o->info.value_name))
+    if (!lt_is_one_of(value, o->info.value_name))
         return fail_value(o, value, o->info.value_name, error);
-    if (foreign)
-        lt_log(&options->observer, LATENS_LOG_INFO, "--%s %s is vLLM's and means auto in Latens",
-               o->info.name, value);
-    return set_text(options, o, foreign || strcmp(value, "auto") == 0 ? NULL : value, error);
+    return set_text(options, o, strcmp(value, "auto") == 0 ? NULL : value, error);
 }
 
 static latens_status set_block_size(latens_options *options, const option *o, const char *value,
@@ -242,12 +240,24 @@ static latens_status set_drafting(latens_options *options, const option *o, cons
 static latens_status set_role(latens_options *options, const option *o, const char *value,
                               latens_error *error) {
     (void)o;
-    return lt_pool_role_parse(value, &options->observer, &options->pool.role, error);
+    return lt_transfer_config_parse(value, &options->observer, &options->pool, error);
+}
+
+static latens_status set_events(latens_options *options, const option *o, const char *value,
+                                latens_error *error) {
+    (void)o;
+    return lt_publisher_options_parse(value, &options->events, error);
+}
+
+static latens_status set_policy(latens_options *options, const option *o, const char *value,
+                                latens_error *error) {
+    if (!lt_is_one_of(value, o->info.value_name))
+        return fail_value(o, value, o->info.value_name, error);
+    options->by_priority = strcmp(value, "priority") == 0;
+    return LATENS_OK;
 }
 
 #define AT(name) .field = offsetof(latens_options, name)
-#define IGNORED(name, value_name, help) \
-    { {name, NULL, value_name, NULL, "Accepted without effect", help}, .set = ignore }
 
 static const option OPTIONS[] = {
     {{"device", NULL, "auto|cpu|cuda", "auto", "Model",
@@ -262,7 +272,7 @@ static const option OPTIONS[] = {
       "Type of activations and caches. auto is bfloat16."},
      .set = set_dtype},
     {{"quantization", "q", "none|fp8|int8|int4", "none", "Model",
-      "Converts weights to 8 or 4 bits while loading. A checkpoint in FP8, int4 or MXFP4 needs no flag."},
+      "Converts weights to 8 or 4 bits while loading. A quantised checkpoint needs no flag."},
      .set = set_quantization},
     {{"load-format", NULL, "auto|dummy", "auto", "Model",
       "dummy makes random weights from the config alone."},
@@ -273,18 +283,47 @@ static const option OPTIONS[] = {
     {{"revision", NULL, "NAME", NULL, "Model", "Branch, tag or commit of a Hub repository."},
      set_text,
      AT(revision)},
-    {{"seed", NULL, "N", "0", "Model", "Seeds dummy weights, and requests that bring no seed."},
+    {{"tokenizer", NULL, "MODEL", NULL, "Model", "Take the tokenizer and the chat template from here."},
+     set_text,
+     AT(tokenizer)},
+    {{"tokenizer-revision", NULL, "NAME", NULL, "Model", "Their revision."},
+     set_text,
+     AT(tokenizer_revision)},
+    {{"skip-tokenizer-init", NULL, NULL, NULL, "Model", "Take and give token ids alone."},
+     set_switch,
+     AT(skip_tokenizer)},
+    {{"generation-config", NULL, "auto|vllm|DIR", NULL, "Model",
+      "Defaults for sampling: the checkpoint's, neutral ones, or this folder's generation_config.json."},
+     set_text,
+     AT(generation_config)},
+    {{"override-generation-config", NULL, "JSON", NULL, "Model",
+      "Replaces some of them. `max_new_tokens` limits every reply."},
+     set_overrides,
+     AT(generation_overrides)},
+    {{"download-dir", NULL, "DIR", NULL, "Model", "The Hub's cache, in place of HF_HUB_CACHE."},
+     set_text,
+     AT(download_dir)},
+    {{"hf-token", NULL, "TOKEN", NULL, "Model",
+      "The Hub's access token. Prefer HF_TOKEN, which other users cannot see."},
+     set_hub_token,
+     AT(hf_token)},
+    {{"seed", NULL, "N", NULL, "Model",
+      "Seeds dummy weights, and requests that bring no seed. Without it those differ from run to run."},
      .set = set_seed},
 
     {{"attention-backend", NULL, "auto|reference|cpu|cuda|hopper", "auto", "Attention",
       "Attention kernels. vLLM's names mean auto."},
      set_backend,
      AT(attention_backend)},
-    {{"kv-cache-dtype", NULL, "auto|fp8|fp8_ds_mla", "auto", "Attention",
-      "Format of cache rows. auto follows --dtype."},
+    {{"kv-cache-dtype", NULL, "auto|bfloat16|fp8|fp8_ds_mla", "auto", "Attention",
+      "Format of cache rows. auto follows --dtype, but is narrow for DeepSeek-V4."},
      .set = set_cache_format},
     {{"block-size", NULL, "N", "auto", "Attention", "Tokens in a cache page; a power of two."},
      .set = set_block_size},
+    {{"batch-invariant", NULL, NULL, NULL, "Attention",
+      "Give a request the same bits whatever else runs or is cached. Also set by VLLM_BATCH_INVARIANT=1."},
+     set_switch,
+     AT(batch_invariant)},
     {{"enforce-eager", NULL, NULL, NULL, "Attention", "Launch kernels one by one, without CUDA graphs."},
      set_switch,
      AT(enforce_eager)},
@@ -292,6 +331,10 @@ static const option OPTIONS[] = {
       "Fill the cache and the workspace with NaN at load, to expose stray reads."},
      set_switch,
      AT(poison_memory)},
+    {{"trace-dir", NULL, "DIR", NULL, "Attention",
+      "Record every token's choices and layer outputs there, to check them. It is slow."},
+     set_text,
+     AT(trace_dir)},
 
     {{"max-model-len", NULL, "N", "auto", "Limits", "Most tokens in a prompt and its output together."},
      set_int,
@@ -309,12 +352,27 @@ static const option OPTIONS[] = {
      AT(max_num_batched_tokens),
      1,
      1 << 20},
+    {{"max-logprobs", NULL, "N", "20", "Limits", "Most alternatives for a token. No more than 20 are given."},
+     set_int,
+     AT(max_logprobs),
+     0,
+     INT_MAX,
+     .automatic = LATENS_MAX_LOGPROBS},
+    {{"scheduling-policy", NULL, "fcfs|priority", "fcfs", "Limits",
+      "With priority, requests with a lower `priority` go first."},
+     .set = set_policy},
     {{"gpu-memory-utilization", NULL, "SHARE", "0.92", "Limits",
       "Share of the device's memory for weights, workspace and cache."},
      .set = set_utilization},
     {{"kv-cache-memory-bytes", NULL, "BYTES", "auto", "Limits",
       "Size of the cache, rows and states together. auto takes what the share leaves."},
      .set = set_cache_bytes},
+    {{"cpu-offload-gb", NULL, "GIB", "0", "Limits",
+      "Routed experts that each rank keeps in host memory, rounded up to whole layers."},
+     set_number,
+     AT(offload_gib),
+     0,
+     1 << 20},
 
     {{"enable-prefix-caching", NULL, NULL, "true", "Prefix cache",
       "Reuse what earlier requests computed. --no-enable-prefix-caching turns it off."},
@@ -327,12 +385,15 @@ static const option OPTIONS[] = {
      0,
      INT_MAX,
      .automatic = -1},
+    {{"kv-events-config", NULL, "JSON", NULL, "Prefix cache",
+      "Tell a router through ZeroMQ which prefixes are cached."},
+     .set = set_events},
 
     {{"tensor-parallel-size", "tp", "N", "1", "Ranks", "Ranks that share out each layer's heads and widths."},
      set_int,
      AT(layout.tensor),
      1,
-     1024,
+     LT_MAX_TENSOR_RANKS,
      .automatic = 1},
     {{"decode-context-parallel-size", "dcp", "N", "1", "Ranks",
       "How many of those also share out each sequence's rows, and so hold that many times the tokens."},
@@ -353,13 +414,37 @@ static const option OPTIONS[] = {
      1,
      LT_MAX_STAGES,
      .automatic = 1},
-    {{"enable-expert-parallel", "ep", NULL, NULL, "Ranks",
-      "Give each tensor-parallel rank whole routed experts."},
+    {{"data-parallel-size", "dp", "N", "1", "Ranks",
+      "Engines, each with those ranks, its own requests and its own cache. They share out the routed "
+      "experts."},
+     set_int,
+     AT(layout.engines),
+     1,
+     LT_MAX_ENGINES,
+     .automatic = 1},
+    {{"data-parallel-size-local", "dpl", "N", NULL, "Ranks",
+      "For vLLM's command lines: it must equal --data-parallel-size."},
+     set_int,
+     AT(local_engines),
+     1,
+     LT_MAX_ENGINES},
+    {{"enable-expert-parallel", "ep", NULL, NULL, "Ranks", "Give each rank whole routed experts."},
      set_switch,
      AT(layout.whole_experts)},
+    {{"disable-custom-all-reduce", NULL, NULL, NULL, "Ranks",
+      "Use NCCL for all collectives, and no peer memory."},
+     set_switch,
+     AT(disable_custom_all_reduce)},
+    {{"rank-timeout", NULL, "SECONDS", "60", "Ranks",
+      "How long a rank may show no sign of life before the job fails; 0 for ever. A long step is a sign of "
+      "life."},
+     set_number,
+     AT(rank_timeout),
+     0,
+     86400},
 
     {{"speculative-config", "sc", "JSON", NULL, "Drafting",
-      "Guess several tokens a step, with `method` mtp, dspark, draft_model or ngram."},
+      "Draft several tokens a step, with `method` mtp, eagle3, dspark, draft_model or ngram."},
      .set = set_drafting},
 
     {{"kv-offloading-size", NULL, "GIB", "0", "Pool",
@@ -369,7 +454,8 @@ static const option OPTIONS[] = {
      0,
      1 << 20},
     {{"kv-pool", NULL, "URL", NULL, "Pool",
-      "A store that keeps and shares prefixes: file:///DIR or redis://HOST:PORT."},
+      "A store that keeps and shares prefixes: file:///DIR, redis://HOST:PORT or mooncake://HOST:PORT. "
+      "LATENS_KV_POOL gives it too."},
      set_text,
      AT(pool.url)},
     {{"kv-pool-timeout", NULL, "SECONDS", "10", "Pool", "The longest that a request waits for the store."},
@@ -380,21 +466,14 @@ static const option OPTIONS[] = {
     {{"kv-transfer-config", NULL, "JSON", NULL, "Pool",
       "`kv_role` is kv_producer to only write to the store, kv_consumer to only read, or kv_both."},
      .set = set_role},
-
-    IGNORED("trust-remote-code", NULL, "Latens never runs a checkpoint's code."),
-    IGNORED("language-model-only", NULL, "Latens loads only the language model."),
-    IGNORED("moe-backend", "NAME", "Expert kernels are chosen for each step."),
-    IGNORED("mamba-cache-mode", "MODE", "Recurrent state is checkpointed at any token."),
-    IGNORED("dcp-comm-backend", "NAME", "There is one way to merge partial attention."),
-    IGNORED("prefix-match-unit", "N", "Prefixes match to the token."),
 };
 
-const latens_option_info *latens_option_at(size_t index) {
+const latens_option_info *lt_option_at(size_t index) {
     return index < LT_COUNT(OPTIONS) ? &OPTIONS[index].info : NULL;
 }
 
-latens_status latens_options_create(const latens_observer *observer, latens_options **options,
-                                    latens_error *error) {
+latens_status lt_options_create(const latens_observer *observer, latens_options **options,
+                                latens_error *error) {
     *options = calloc(1, sizeof **options);
     if (!*options)
         return LT_FAIL_MEMORY(error);
@@ -403,47 +482,72 @@ latens_status latens_options_create(const latens_observer *observer, latens_opti
     for (const option *o = OPTIONS; o < OPTIONS + LT_COUNT(OPTIONS); o++)
         if (o->info.default_value)
             o->set(*options, o, o->info.default_value, NULL); /* defaults are legal, and allocate nothing */
+    const char *invariant = getenv("VLLM_BATCH_INVARIANT");
+    (*options)->batch_invariant = invariant && *invariant && !lt_is_one_of(invariant, "0|false|False");
     return LATENS_OK;
 }
 
-void latens_options_destroy(latens_options *options) {
+void lt_options_destroy(latens_options *options) {
     if (!options)
         return;
     free(options->hf_overrides);
     free(options->revision);
+    free(options->trace_dir);
+    free(options->tokenizer);
+    free(options->tokenizer_revision);
+    free(options->generation_config);
+    free(options->generation_overrides);
+    free(options->download_dir);
+    free(options->hf_token);
     free(options->attention_backend);
     free(options->pool.url);
     lt_draft_options_free(&options->draft);
     free(options);
 }
 
-static bool is_spelling(const char *given, const char *name) {
-    if (!name)
-        return false;
-    for (; *name && (*given == '_' ? '-' : *given) == *name; name++)
-        given++;
-    return !*name && !*given;
+static latens_status set_vllm_flag(const latens_options *options, const char *name, const char *value,
+                                   latens_error *error) {
+    if (lt_vllm_flag_kind(name) == LT_FLAG_UNKNOWN)
+        return LT_FAIL_PARAM(error, LATENS_NOT_FOUND, name, "there is no option --%s", name);
+    const char *reason = lt_vllm_flag_refusal(name, value);
+    if (reason)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, name, "cannot honour --%s (%s)", name, reason);
+    lt_log(&options->observer, LATENS_LOG_INFO, "no effect in Latens: --%s", name);
+    return LATENS_OK;
 }
 
-latens_status latens_options_set(latens_options *options, const char *name, const char *value,
-                                 latens_error *error) {
+latens_status lt_options_set(latens_options *options, const char *name, const char *value,
+                             latens_error *error) {
+    char flag[128];
+    snprintf(flag, sizeof flag, "%s", name);
+    for (char *c = flag; (c = strchr(c, '_'));)
+        *c = '-';
+    if (value && lt_vllm_value_is_ignored(flag, value)) {
+        lt_log(&options->observer, LATENS_LOG_INFO, "no effect in Latens: --%s %s", flag, value);
+        value = "auto";
+    }
     for (const option *o = OPTIONS; o < OPTIONS + LT_COUNT(OPTIONS); o++) {
-        if (!is_spelling(name, o->info.name) && !is_spelling(name, o->info.alias))
+        if (strcmp(flag, o->info.name) != 0 && !(o->info.alias && strcmp(flag, o->info.alias) == 0))
             continue;
         if (!value && o->info.value_name)
             return LT_FAIL_PARAM(error, LATENS_INVALID, o->info.name, "--%s needs a value", o->info.name);
         return o->set(options, o, value ? value : "true", error);
     }
-    return LT_FAIL_PARAM(error, LATENS_NOT_FOUND, name, "there is no option --%s", name);
+    return set_vllm_flag(options, lt_vllm_flag_name(flag), value ? value : "true", error);
 }
 
-int32_t latens_options_ranks(const latens_options *options) {
-    return lt_layout_ranks(options->layout);
+int32_t lt_options_ranks(const latens_options *options) {
+    return lt_job_ranks(options->layout);
 }
 
 latens_status lt_options_layout(const latens_options *options, lt_layout *layout, latens_error *error) {
     *layout = options->layout;
-    layout->whole_experts &= layout->tensor > 1;
+    layout->whole_experts &= lt_expert_ranks(*layout) > 1;
+    if (options->local_engines && options->local_engines != layout->engines)
+        return LT_FAIL_PARAM(
+            error, LATENS_UNSUPPORTED, "data-parallel-size-local",
+            "--data-parallel-size-local differs from --data-parallel-size; on several machines, "
+            "leave it out and start one command under mpirun or srun");
     if (layout->tensor % layout->context)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "decode-context-parallel-size",
                              "--decode-context-parallel-size %d must divide --tensor-parallel-size %d, whose "
