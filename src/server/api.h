@@ -15,9 +15,12 @@ typedef struct api_prompt {
     size_t count, stable_count;
     const char *text; /* for `echo`; otherwise it may be NULL */
     size_t text_length;
+    size_t unechoed_count; /* leading tokens, such as BOS, that `echo` leaves out */
+    bool is_spliced;       /* the tokens are not just those of its text or conversation */
+    uint64_t id;           /* the engine's request id, shared by the prompt's choices */
 } api_prompt;
 
-/* A place among the parts of a chat reply. */
+/* A position within the parts of a chat reply. */
 typedef struct api_cursor {
     size_t part, bytes;
     size_t shown, calls; /* the parts, and the calls among them, that the client has had in full */
@@ -28,10 +31,9 @@ typedef struct api_choice {
     struct api_request *request;
     const api_prompt *prompt;
     size_t index;
-    uint64_t id; /* the engine's */
 
-    /* What has arrived and is not written yet. */
-    lt_buffer text; /* unless there is a parser */
+    /* Output that has arrived from the engine and has not been written yet. */
+    lt_buffer text; /* unused if there is a parser */
     LT_VEC(int32_t) tokens;
     LT_VEC(latens_logprobs) logprobs;
     LT_VEC(size_t) text_offsets;            /* where each token starts in the reply, in code points */
@@ -40,43 +42,60 @@ typedef struct api_choice {
 
     latens_parser *parser; /* holds all of a chat reply */
     api_cursor written;
-    size_t reasoning_count; /* tokens */
+    size_t reasoning_count; /* tokens of reasoning */
     size_t generated_at_last_event;
 
     latens_finish finish;
     const char *stop_string;
     int32_t stop_token;
     size_t cached_count, generated_count;
-    double seconds; /* from submission to the latest output */
+    int32_t parted_at, tokens_beyond; /* as in latens_output */
+    double seconds;                   /* from submission to the latest output */
 
-    latens_detokenizer *detokenizer; /* these two follow the text for text_offsets */
+    /* Decodes the reply for `text_offsets`; `characters` counts its code points. */
+    latens_detokenizer *detokenizer;
     size_t characters;
 } api_choice;
+
+enum { API_MAX_CLIENT_ID = 256 };
 
 typedef struct api_request {
     const server_config *config;
     const latens_tokenizer *tokenizer; /* or NULL */
     lt_arena arena;                    /* holds whatever must outlive the body */
-    char serial[17], id[48];           /* unique hex digits, and those after the route's prefix */
-    int64_t created;                   /* Unix time */
+    char serial[17], id[API_MAX_CLIENT_ID +
+                        16]; /* unique hex digits, and the route's prefix before those or the client's id */
+    int64_t created;         /* Unix time */
 
     api_prompt *prompts; /* [prompt_count]; none if reading the body gave the whole reply */
     size_t prompt_count;
     int n;                   /* choices for each prompt */
-    latens_request sampling; /* all but the prompt */
+    latens_request sampling; /* the engine's request, without the prompt */
     bool stream, include_usage, continuous_usage;
     bool echo, return_token_ids, tokens_as_ids;
     bool wants_text_offsets;
+    int prompt_logprobs; /* the request's field, or -1. `echo` may raise the engine's above it. */
+    int truncation;      /* truncate_prompt_tokens; 0 for none */
+    bool truncates_right;
+    bool returns_prompt_text;
+    const char *echoed_message; /* chat: the text that the reply continues, or NULL */
 
-    latens_prompt *rendered; /* of a conversation; otherwise NULL */
+    latens_prompt *rendered; /* the rendered conversation; NULL for a completion */
     latens_reply_format reply_format;
+    bool is_constrained;           /* `demands` may constrain the reply, so api_request_compile must run */
+    latens_demands demands;        /* its texts are in the arena */
     latens_constraint *constraint; /* or NULL */
     bool single_call, hides_reasoning;
-    const char *settings; /* /v1/responses: JSON fields that the reply repeats, each after a comma */
-    size_t event_count;   /* /v1/responses: streamed so far */
+    bool needs_unique_call_ids;        /* the client drops a call whose id it has seen */
+    struct responses_state *responses; /* for /v1/responses */
 
     api_choice *choices; /* those of the first prompt, then those of the second ... */
     size_t choice_count;
+
+    unsigned given_aliases;                  /* bit i: the body had the field of the route's alias i */
+    size_t reading_bytes, max_reading_bytes; /* see api_count_reading */
+    size_t decoded_bytes;                    /* text decoded from prompts that came as token ids */
+    size_t held_bytes, echo_bytes; /* estimated memory of the whole request, and of its echoed prompts */
 } api_request;
 
 /* A route's own name for a field that the shared code or the engine may find at fault. */
@@ -89,7 +108,8 @@ typedef struct api_route {
      * released afterwards. */
     latens_status (*read)(api_request *request, json_object *body, lt_buffer *reply, latens_error *error);
 
-    /* For a route that generates. write_reply may run on any thread. */
+    /* The next four members are set only by routes that generate. write_reply, and a choice's first
+     * write_chunk, may run on any thread. */
     const char *id_prefix;
     void (*write_reply)(const api_request *request, lt_buffer *out);
     void (*write_chunk)(api_choice *choice, lt_buffer *out);
@@ -98,39 +118,79 @@ typedef struct api_route {
 
     void (*write_error)(int http_status, const latens_error *error, lt_buffer *out); /* NULL for OpenAI's */
     const api_alias *aliases; /* ends with a zeroed one; may be NULL */
+    const char *tokens_field; /* whose arrays of numbers only api_read_tokens reads; may be NULL */
+    bool takes_client_id;     /* its reply is named after the header X-Request-Id */
 } api_route;
 
 extern const api_route api_completions, api_chat, api_messages, api_count_tokens, api_responses, api_tokenize,
-    api_detokenize;
+    api_detokenize, api_render_completions, api_render_chat, api_render_messages, api_render_responses;
 
 /* api_request.c: from a body to the engine's requests, and from its outputs to choices. */
 
 /* Parses the body, runs the route's `read`, and makes the choices if the engine would accept them all. */
 latens_status api_request_read(api_request *request, const api_route *route, const char *body, size_t length,
                                lt_buffer *reply, latens_error *error);
+
+/* Must follow api_request_read if the request `is_constrained`. A schema can take a second. */
+latens_status api_request_compile(api_request *request, const api_route *route, latens_error *error);
+
+/* Sets `serial`, `id` and `created`. `client_id` may be NULL, and is used only if it is safe in JSON and
+ * logs. The serial is random, since it is all that guards a stored response. */
+latens_status api_request_name(api_request *request, const api_route *route, const char *client_id,
+                               latens_error *error);
+
+/* Frees the request's contents and zeroes it. */
 void api_request_free(api_request *request);
+
+int api_http_status(const latens_error *error);
 
 /* LATENS_NOT_FOUND unless `model` is empty or a name of the model. */
 latens_status api_check_model(const server_config *config, const char *model, latens_error *error);
 
-latens_request api_choice_request(api_choice *choice);
+/* Refuses more choices than the server queues. */
+latens_status api_check_choice_count(const api_request *request, latens_error *error);
 
-/* False when memory runs out; the finish reason and the counts are taken even then. */
+/* Submits all prompts or none, and sets their ids. An output's `user` is the first choice of its prompt. */
+latens_status api_request_submit(api_request *request, latens_error *error);
+
+/* Adds an engine output to the choice. Returns false when memory runs out, but still takes the finish reason
+ * and the counts. */
 bool api_choice_take(api_choice *choice, const latens_output *output);
 
-/* Drops what a chunk, which may be empty, has carried. */
+/* Drops the choice's pending output once `chunk`, which may be empty, has been written. */
 void api_choice_written(api_choice *choice, const lt_buffer *chunk);
 
-/* A prompt counts once, however many choices it has. */
+/* Token counts of a request. A prompt counts once, however many choices it has. */
 typedef struct api_usage {
-    size_t prompt, cached, generated;
+    size_t prompt, cached, generated, reasoning;
 } api_usage;
 
 api_usage api_request_usage(const api_request *request);
 
+/* api_memory.c: estimates of memory, in bytes. */
+
+enum { API_READING_BYTES_PER_BYTE = 16 }; /* memory to parse each byte of a mostly textual body */
+
+/* Adds to `reading_bytes` what reading a JSON text takes, and refuses one with too many values. It also fails
+ * when that passes `max_reading_bytes`, unless that is 0: the request is then to be read again with more. */
+latens_status api_count_reading(api_request *request, const char *json, size_t length, latens_error *error);
+
+/* The memory that a JSON text, which may be NULL, takes as a tree. */
+size_t api_tree_bytes(const char *json);
+
+/* The memory that a choice's reply needs for its echoed prompt, and for one engine output. */
+size_t api_echo_bytes(const api_request *request, const api_prompt *prompt);
+size_t api_output_bytes(const api_request *request, const latens_output *output);
+
+/* Completes `held_bytes` and `echo_bytes`. Refuses a request that could never fit the server's budget. */
+latens_status api_count_memory(api_request *request, latens_error *error);
+
 /* api_fields.c: the fields that routes share. */
 
 latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error);
+
+/* For completions and chat, once `echo` and `logprobs` are known: `prompt_logprobs`, `logprob_token_ids`. */
+latens_status api_read_scores(api_request *request, const json_object *body, latens_error *error);
 
 /* A field that would change the answer and is not implemented. */
 typedef struct api_refusal {
@@ -141,43 +201,65 @@ typedef struct api_refusal {
 latens_status api_refuse_fields(const json_object *body, const api_refusal *refusals, size_t count,
                                 latens_error *error);
 
-/* Fails, naming `field`, if the checkpoint has no tokenizer. */
-latens_status api_require_tokenizer(const api_request *request, const char *field, latens_error *error);
-
 /* A zeroed array in the request's arena, and a copy there followed by a NUL. NULL when memory runs out. */
 #define API_NEW(request, type, count) ((type *)lt_arena_alloc(&(request)->arena, count, sizeof(type)))
 void *api_keep(api_request *request, const void *bytes, size_t length);
 
-/* Each puts a prompt into the request's arena: from an array of token ids, and from a string. */
+/* api_prompt.c */
+
+/* Fails, naming `field`, if the checkpoint has no tokenizer. */
+latens_status api_require_tokenizer(const api_request *request, const char *field, latens_error *error);
+
+/* The most tokens that a prompt and its reply may have. */
+size_t api_context_length(const api_request *request);
+
+/* The context length, or 0 if the request truncates longer prompts. */
+size_t api_token_limit(const api_request *request);
+
+/* Fails for a prompt of `count` tokens, in the words that clients of OpenAI's completions look for. */
+latens_status api_refuse_length(const api_request *request, size_t count, latens_error *error);
+
+/* Each puts a prompt into the request's arena: from an array of token ids, and from a string. A text that is
+ * far longer than `limit` tokens is refused, unless that is 0. */
 latens_status api_read_tokens(api_request *request, const json_object *array, const char *field,
                               api_prompt *prompt, latens_error *error);
 latens_status api_read_text(api_request *request, const json_object *string, bool add_special_tokens,
-                            api_prompt *prompt, latens_error *error);
+                            size_t limit, api_prompt *prompt, latens_error *error);
+
+/* Puts before a conversation's tokens those that the tokenizer would add to a text. */
+latens_status api_add_special_tokens(api_request *request, api_prompt *prompt, latens_error *error);
+
+/* Applies `truncate_prompt_tokens`, once `max_tokens` is known. A text keeps the tokens that were added to
+ * it.
+ */
+latens_status api_truncate(api_request *request, bool has_added_tokens, api_prompt *prompt,
+                           latens_error *error);
 
 /* Sets the prompt's text from its tokens, special ones included. */
 latens_status api_decode_prompt(api_request *request, api_prompt *prompt, latens_error *error);
 
 /* api_format.c */
 
-/* Adds the body's `response_format` to the demands, and constrains the reply to them and to its strict tools.
- */
-latens_status api_constrain(api_request *request, const json_object *body, latens_demands demands,
-                            latens_error *error);
+/* Adds the body's `response_format` to the demands, and keeps them for api_request_compile. */
+latens_status api_read_demands(api_request *request, const json_object *body, latens_demands demands,
+                               latens_error *error);
 
 /* api_write.c */
 
-/* NULL is written as null. */
+/* Writes a JSON string, or null for NULL. */
 void api_write_string(const char *text, lt_buffer *out);
 
-/* The comma before every item of a list but the first. */
+/* Writes a comma unless `index` is 0. */
 void api_separate(size_t index, lt_buffer *out);
 
 /* A named server-sent event, whose data is an object with the same `type`. Its other fields go between. */
 void api_begin_event(const char *type, lt_buffer *out);
 void api_end_event(lt_buffer *out);
 
-/* The object under the key "error", and OpenAI's type for it. */
-void api_write_error(const char *type, int http_status, const latens_error *error, lt_buffer *out);
+/* api_write_error writes the object under the key "error", with the status as its code if `code` is NULL.
+ * api_error_type gives OpenAI's `type` for a status. */
+void api_write_error(const char *type, int http_status, const char *code, const latens_error *error,
+                     lt_buffer *out);
 const char *api_error_type(int http_status);
 
 #endif

@@ -8,14 +8,13 @@
 
 enum {
     TOKENS_BETWEEN_SIGNS_OF_LIFE = 32,
+    LONG_PREFIX_TOKENS = 256,
     HELD_CALL_BYTES = 256 /* about a second of generation, and enough for a name and a first key */
 };
 
 /* The conversation. */
 
-/* Takes over `value`, which is NULL if memory ran out. */
-static latens_status set_field(json_object *object, const char *key, json_object *value,
-                               latens_error *error) {
+latens_status api_set_field(json_object *object, const char *key, json_object *value, latens_error *error) {
     if (value && json_object_object_add(object, key, value) == 0)
         return LATENS_OK;
     json_object_put(value);
@@ -25,27 +24,42 @@ static latens_status set_field(json_object *object, const char *key, json_object
 latens_status api_adopt_field(json_object *body, const json_object *holder, const char *from, const char *to,
                               latens_error *error) {
     json_object *value = lt_json_get(holder, from);
-    return value ? set_field(body, to, json_object_get(value), error) : LATENS_OK;
+    return value ? api_set_field(body, to, json_object_get(value), error) : LATENS_OK;
 }
 
-/* Lends out `chat_template_kwargs`, which it adds if need be. */
+/* Returns the body's `chat_template_kwargs`, borrowed, and creates it if it is absent. */
 static latens_status find_variables(json_object *body, json_object **variables, latens_error *error) {
     *variables = NULL;
     LT_TRY(lt_json_get_object(body, "chat_template_kwargs", variables, error));
-    return *variables ? LATENS_OK
-                      : set_field(body, "chat_template_kwargs", *variables = json_object_new_object(), error);
+    return *variables
+               ? LATENS_OK
+               : api_set_field(body, "chat_template_kwargs", *variables = json_object_new_object(), error);
 }
 
-/* Templates know the switch under two names. What the client has put in the kwargs itself wins. */
+/* Sets both names of the thinking switch, unless the client's `chat_template_kwargs` set either. */
 latens_status api_set_thinking(json_object *body, bool thinks, const char *effort, latens_error *error) {
     json_object *variables;
     LT_TRY(find_variables(body, &variables, error));
     if (effort)
-        LT_TRY(set_field(variables, "reasoning_effort", json_object_new_string(effort), error));
+        LT_TRY(api_set_field(variables, "reasoning_effort", json_object_new_string(effort), error));
     if (lt_json_get(variables, "enable_thinking") || lt_json_get(variables, "thinking"))
         return LATENS_OK;
-    LT_TRY(set_field(variables, "enable_thinking", json_object_new_boolean(thinks), error));
-    return set_field(variables, "thinking", json_object_new_boolean(thinks), error);
+    LT_TRY(api_set_field(variables, "enable_thinking", json_object_new_boolean(thinks), error));
+    return api_set_field(variables, "thinking", json_object_new_boolean(thinks), error);
+}
+
+latens_status api_keep_reasoning(json_object *body, latens_error *error) {
+    static const struct {
+        const char *name;
+        bool value;
+    } switches[] = {{"clear_thinking", false}, {"drop_thinking", false}, {"preserve_thinking", true}};
+    json_object *variables;
+    LT_TRY(find_variables(body, &variables, error));
+    for (size_t i = 0; i < LT_COUNT(switches); i++)
+        if (!lt_json_get(variables, switches[i].name))
+            LT_TRY(api_set_field(variables, switches[i].name, json_object_new_boolean(switches[i].value),
+                                 error));
+    return LATENS_OK;
 }
 
 latens_status api_read_effort(json_object *body, const json_object *holder, const char *key,
@@ -77,39 +91,70 @@ latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *
     return api_serialise(tools && json_object_array_length(tools) ? tools : NULL, &turns->tools, error);
 }
 
-/* Some formats tell the model what is demanded of its reply. */
+/* Passes `tool_choice` and `response_format` to the template, since some formats show them to the model. */
 static latens_status add_demands(const json_object *body, const api_turns *turns, json_object *variables,
                                  latens_error *error) {
     const char *choice = turns->forbids_calls ? "none" : turns->demands.requires_call ? "required" : NULL;
     if (choice && turns->tools)
-        LT_TRY(set_field(variables, "tool_choice", json_object_new_string(choice), error));
+        LT_TRY(api_set_field(variables, "tool_choice", json_object_new_string(choice), error));
     return api_adopt_field(variables, body, "response_format", "response_format", error);
 }
 
-static latens_status read_template_fields(json_object *body, const api_turns *turns,
-                                          latens_conversation *conversation, latens_error *error) {
-    static const api_refusal refusals[] = {
-        {"chat_template", "[]"}, {"documents", "[[]]"}, {"add_special_tokens", "[false]"}};
+static bool is_thinking_switch(const char *key) {
+    return lt_is_one_of(key, "enable_thinking|thinking");
+}
+
+/* Adds --default-chat-template-kwargs. A request that sets either thinking switch overrides both defaults. */
+static latens_status add_default_variables(const char *text, json_object *variables, latens_error *error) {
+    json_object *defaults;
+    if (!text)
+        return LATENS_OK;
+    LT_TRY(lt_json_parse(text, strlen(text), &defaults, error));
+    bool has_switch = lt_json_get(variables, "enable_thinking") || lt_json_get(variables, "thinking");
+    latens_status status = LATENS_OK;
+    json_object_object_foreach(defaults, key, value) {
+        if (status == LATENS_OK && value && !lt_json_get(variables, key) &&
+            !(has_switch && is_thinking_switch(key)))
+            status = api_set_field(variables, key, json_object_get(value), error);
+    }
+    json_object_put(defaults);
+    return status;
+}
+
+static latens_status read_template_fields(const server_config *config, json_object *body,
+                                          const api_turns *turns, latens_conversation *conversation,
+                                          latens_error *error) {
+    static const api_refusal refusals[] = {{"chat_template", "[]"}};
     json_object *variables;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_effort(body, body, "reasoning_effort", error));
     LT_TRY(find_variables(body, &variables, error));
+    LT_TRY(add_default_variables(config->default_template_variables, variables, error));
+    LT_TRY(api_adopt_field(variables, body, "documents", "documents", error));
     LT_TRY(add_demands(body, turns, variables, error));
+    if (json_object_is_type(lt_json_get(variables, "reasoning_effort"), json_type_string))
+        LT_TRY(
+            lt_json_get_string(variables, "reasoning_effort", &conversation->reasoning_effort, NULL, error));
     LT_TRY(lt_json_get_bool(body, "continue_final_message", &conversation->continue_final_message, error));
     conversation->add_generation_prompt = !conversation->continue_final_message;
     LT_TRY(lt_json_get_bool(body, "add_generation_prompt", &conversation->add_generation_prompt, error));
     return api_serialise(variables, &conversation->variables, error);
 }
 
-latens_status api_render(api_request *request, json_object *body, const api_turns *turns, api_prompt *prompt,
-                         latens_error *error) {
+latens_status api_render(api_request *request, json_object *body, const api_turns *turns, size_t limit,
+                         api_prompt *prompt, latens_error *error) {
     const server_config *config = request->config;
-    latens_conversation conversation = {.size = sizeof conversation,
-                                        .messages = turns->messages,
-                                        .tools = turns->tools,
-                                        .continue_final_message = turns->continues,
-                                        .trust_special_tokens = config->trust_special_tokens};
-    LT_TRY(read_template_fields(body, turns, &conversation, error));
+    latens_conversation conversation = {
+        .size = sizeof conversation,
+        .messages = turns->messages,
+        .tools = turns->forbids_calls && config->hides_forbidden_tools ? NULL : turns->tools,
+        .continue_final_message = turns->continues,
+        .trust_special_tokens = config->trust_special_tokens,
+        .token_limit = limit,
+        .declare_tools = true};
+    LT_TRY(read_template_fields(config, body, turns, &conversation, error));
+    LT_TRY(lt_json_get_string(body, "cache_salt", &conversation.cache_salt, &conversation.cache_salt_length,
+                              error));
     LT_TRY(api_require_tokenizer(request, "messages", error));
     if (!config->chat)
         return LT_FAIL_PARAM(
@@ -121,7 +166,11 @@ latens_status api_render(api_request *request, json_object *body, const api_turn
     const latens_prompt *rendered = request->rendered;
     *prompt = (api_prompt){
         .tokens = rendered->tokens, .count = rendered->token_count, .stable_count = rendered->stable_count};
-    return LATENS_OK;
+    request->held_bytes += rendered->text_length + rendered->token_count * sizeof *rendered->tokens +
+                           api_tree_bytes(turns->tools);
+    bool add_special_tokens = false;
+    LT_TRY(lt_json_get_bool(body, "add_special_tokens", &add_special_tokens, error));
+    return add_special_tokens ? api_add_special_tokens(request, prompt, error) : LATENS_OK;
 }
 
 /* Tools. */
@@ -133,7 +182,7 @@ latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, 
     turns->demands.requires_call = lt_json_is(word, "required") || lt_json_is(word, "any");
     if (!choice || turns->forbids_calls || turns->demands.requires_call || lt_json_is(word, "auto"))
         return LATENS_OK;
-    if (name && (lt_json_is(word, "function") || lt_json_is(word, "tool")))
+    if (name && (lt_json_is(word, "function") || lt_json_is(word, "tool") || lt_json_is(word, "custom")))
         return lt_json_as_string(name, "tool_choice", &turns->demands.function, NULL, error);
     return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
                          "'tool_choice' must be auto, none or required, or name one function");
@@ -159,6 +208,16 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
     return LATENS_OK;
 }
 
+static latens_status fit_context(api_request *request, const api_turns *turns, latens_error *error) {
+    size_t count = request->prompts->count, limit = api_context_length(request);
+    if (!turns->refuse_length)
+        return request->prompts->tokens || !count ? LATENS_OK : api_refuse_length(request, count, error);
+    if (count >= limit)
+        return turns->refuse_length(count, limit, error);
+    request->sampling.max_tokens = LT_MIN(request->sampling.max_tokens, (int32_t)(limit - count));
+    return LATENS_OK;
+}
+
 latens_status api_read_chat(api_request *request, json_object *body, const api_turns *turns,
                             const char *length_field, latens_error *error) {
     LT_TRY(api_read_sampling(request, body, error));
@@ -173,9 +232,26 @@ latens_status api_read_chat(api_request *request, json_object *body, const api_t
     if (!request->prompts)
         return LT_FAIL_MEMORY(error);
     request->prompt_count = 1;
-    LT_TRY(api_render(request, body, turns, request->prompts, error));
+    LT_TRY(api_render(request, body, turns, api_token_limit(request), request->prompts, error));
+    LT_TRY(api_truncate(request, false, request->prompts, error));
+    LT_TRY(fit_context(request, turns, error));
     LT_TRY(choose_parsers(request, turns, error));
-    return api_constrain(request, body, turns->demands, error);
+    request->is_constrained = turns->tools && strstr(turns->tools, "\"strict\":true");
+    return api_read_demands(request, body, turns->demands, error);
+}
+
+void api_write_parting(const api_request *request, lt_buffer *out) {
+    const api_choice *choice = request->choices;
+    if (!request->rendered || request->prompts->is_spliced || choice->tokens_beyond < LONG_PREFIX_TOKENS)
+        return;
+    int32_t source = latens_prompt_locate(request->rendered, (size_t)choice->parted_at);
+    lt_buffer_puts(out, " parted_at=");
+    if (source >= 0)
+        lt_buffer_printf(out, "%s[%d]", request->responses ? "input" : "messages", source);
+    else if (source == API_FROM_SYSTEM)
+        lt_buffer_puts(out, request->responses ? "instructions" : "system");
+    else
+        lt_buffer_puts(out, source == LATENS_FROM_TOOLS ? "tools" : "previous_response_id");
 }
 
 /* The reply. */
@@ -208,22 +284,39 @@ bool api_next_delta(const api_choice *choice, api_cursor *cursor, api_delta *del
     return true;
 }
 
-bool api_has_calls(const api_choice *choice) {
+static bool has_call(const api_choice *choice, bool broken) {
     api_cursor cursor = {0};
     for (api_delta delta; api_next_delta(choice, &cursor, &delta);)
-        if (delta.part->kind == LATENS_PART_TOOL_CALL && !delta.part->broken)
+        if (delta.part->kind == LATENS_PART_TOOL_CALL && delta.part->broken == broken)
             return true;
     return false;
+}
+
+bool api_has_calls(const api_choice *choice) {
+    return has_call(choice, false) && !has_call(choice, true);
+}
+
+bool api_has_broken_call(const api_choice *choice) {
+    return has_call(choice, true);
 }
 
 bool api_owes_sign_of_life(const api_choice *choice) {
     return choice->generated_count >= choice->generated_at_last_event + TOKENS_BETWEEN_SIGNS_OF_LIFE;
 }
 
+/* A repeated id gets a suffix, which text/chat/history.c removes when the id comes back in a history. */
 void api_write_call_id(const api_choice *choice, const api_delta *call, lt_buffer *out) {
-    if (call->part->id)
-        api_write_string(call->part->id, out);
-    else
+    const api_request *request = choice->request;
+    const char *id = call->part->id;
+    if (id && request->needs_unique_call_ids &&
+        memmem(request->rendered->text, request->rendered->text_length, id, strlen(id))) {
+        lt_buffer_puts(out, "\"");
+        lt_json_append_characters(out, id, strlen(id));
+        lt_buffer_printf(out, "_%s%zu\"", request->serial, call->call_index);
+    } else if (id) {
+        api_write_string(id, out);
+    } else {
         lt_buffer_printf(out, "\"call_%s_%zu_%zu\"", choice->request->serial, choice->index,
                          call->call_index);
+    }
 }

@@ -38,86 +38,35 @@ latens_status api_refuse_fields(const json_object *body, const api_refusal *refu
     return LATENS_OK;
 }
 
-/* Prompts. */
-
-latens_status api_require_tokenizer(const api_request *request, const char *field, latens_error *error) {
-    if (request->tokenizer)
-        return LATENS_OK;
-    return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, field,
-                         "'%s' needs a tokenizer and the checkpoint has none; it serves only completions of "
-                         "token ids",
-                         field);
-}
-
-latens_status api_read_tokens(api_request *request, const json_object *array, const char *field,
-                              api_prompt *prompt, latens_error *error) {
-    if (!json_object_is_type(array, json_type_array))
-        return LT_FAIL_JSON(error, array, field, "an array of token ids");
-    size_t count = json_object_array_length(array);
-    int32_t *tokens = API_NEW(request, int32_t, count);
-    if (!tokens)
-        return LT_FAIL_MEMORY(error);
-    int32_t last = latens_engine_describe(request->config->engine)->vocab_size - 1;
-    for (size_t i = 0; i < count; i++) {
-        int64_t token;
-        latens_status status =
-            lt_json_as_int64(json_object_array_get_idx(array, i), field, 0, last, &token, error);
-        if (status != LATENS_OK) {
-            lt_error_prefix(error, "the token id at position %zu is not in the vocabulary", i);
-            return status;
-        }
-        tokens[i] = (int32_t)token;
-    }
-    *prompt = (api_prompt){.tokens = tokens, .count = count};
-    return LATENS_OK;
-}
-
-latens_status api_read_text(api_request *request, const json_object *string, bool add_special_tokens,
-                            api_prompt *prompt, latens_error *error) {
-    const char *text;
-    size_t length, count;
-    int32_t *tokens;
-    LT_TRY(lt_json_as_string(string, "prompt", &text, &length, error));
-    LT_TRY(api_require_tokenizer(request, "prompt", error));
-    LT_TRY(latens_tokenizer_encode(request->tokenizer, text, length,
-                                   add_special_tokens ? LATENS_ADD_SPECIAL_TOKENS : 0, &tokens, &count,
-                                   error));
-    *prompt = (api_prompt){.tokens = api_keep(request, tokens, count * sizeof *tokens), .count = count};
-    latens_free(tokens);
-    if (request->echo) {
-        prompt->text = api_keep(request, text, length);
-        prompt->text_length = length;
-    }
-    return prompt->tokens && (prompt->text || !request->echo) ? LATENS_OK : LT_FAIL_MEMORY(error);
-}
-
-latens_status api_decode_prompt(api_request *request, api_prompt *prompt, latens_error *error) {
-    char *text;
-    LT_TRY(latens_tokenizer_decode(request->tokenizer, prompt->tokens, prompt->count, 0, &text,
-                                   &prompt->text_length, error));
-    prompt->text = api_keep(request, text, prompt->text_length);
-    latens_free(text);
-    return prompt->text ? LATENS_OK : LT_FAIL_MEMORY(error);
-}
-
-/* Sampling. */
-
-static latens_status read_stop_strings(api_request *request, const json_object *stop, latens_error *error) {
-    bool several = json_object_is_type(stop, json_type_array);
-    size_t count = several ? json_object_array_length(stop) : stop != NULL;
-    const char **strings = API_NEW(request, const char *, count);
+/* Reads a field that is one string or an array of them. */
+static latens_status read_strings(api_request *request, const json_object *body, const char *field,
+                                  const char *const **items, size_t *count, latens_error *error) {
+    const json_object *value = lt_json_get(body, field);
+    bool several = json_object_is_type(value, json_type_array);
+    *count = several ? json_object_array_length(value) : value != NULL;
+    const char **strings = API_NEW(request, const char *, *count);
     if (!strings)
         return LT_FAIL_MEMORY(error);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < *count; i++) {
         const char *text;
-        LT_TRY(lt_json_as_string(several ? json_object_array_get_idx(stop, i) : stop, "stop", &text, NULL,
+        LT_TRY(lt_json_as_string(several ? json_object_array_get_idx(value, i) : value, field, &text, NULL,
                                  error));
         strings[i] = api_keep(request, text, strlen(text));
         if (!strings[i])
             return LT_FAIL_MEMORY(error);
     }
-    request->sampling.stop = strings;
-    request->sampling.stop_count = count;
+    *items = strings;
+    return LATENS_OK;
+}
+
+static latens_status read_token_list(api_request *request, const json_object *body, const char *field,
+                                     const int32_t **tokens, size_t *count, latens_error *error) {
+    const json_object *ids = lt_json_get(body, field);
+    api_prompt list = {0};
+    if (ids)
+        LT_TRY(api_read_tokens(request, ids, field, &list, error));
+    *tokens = list.tokens;
+    *count = list.count;
     return LATENS_OK;
 }
 
@@ -127,14 +76,45 @@ static latens_status read_stopping(api_request *request, const json_object *body
     LT_TRY(lt_json_get_bool(body, "ignore_eos", &sampling->ignore_eos, error));
     LT_TRY(
         lt_json_get_bool(body, "include_stop_str_in_output", &sampling->include_stop_str_in_output, error));
-    LT_TRY(read_stop_strings(request, lt_json_get(body, "stop"), error));
-    const json_object *ids = lt_json_get(body, "stop_token_ids");
-    api_prompt list = {0};
-    if (ids)
-        LT_TRY(api_read_tokens(request, ids, "stop_token_ids", &list, error));
-    sampling->stop_token_ids = list.tokens;
-    sampling->stop_token_count = list.count;
-    return LATENS_OK;
+    LT_TRY(read_strings(request, body, "stop", &sampling->stop, &sampling->stop_count, error));
+    return read_token_list(request, body, "stop_token_ids", &sampling->stop_token_ids,
+                           &sampling->stop_token_count, error);
+}
+
+static latens_status read_token_limits(api_request *request, const json_object *body, latens_error *error) {
+    latens_request *sampling = &request->sampling;
+    LT_TRY(read_token_list(request, body, "allowed_token_ids", &sampling->allowed_token_ids,
+                           &sampling->allowed_token_count, error));
+    if (sampling->allowed_token_ids && !sampling->allowed_token_count)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "allowed_token_ids",
+                             "'allowed_token_ids' must not be empty");
+    return read_strings(request, body, "bad_words", &sampling->bad_words, &sampling->bad_word_count, error);
+}
+
+static latens_status read_truncation(api_request *request, const json_object *body, latens_error *error) {
+    const json_object *side = lt_json_get(body, "truncation_side");
+    LT_TRY(lt_json_get_int(body, "truncate_prompt_tokens", -1, (int)api_context_length(request),
+                           &request->truncation, error));
+    if (!request->truncation && lt_json_get(body, "truncate_prompt_tokens"))
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "truncate_prompt_tokens",
+                             "'truncate_prompt_tokens' must keep at least one token, or be -1");
+    request->truncates_right = lt_json_is(side, "right");
+    return !side || request->truncates_right || lt_json_is(side, "left")
+               ? LATENS_OK
+               : LT_FAIL_JSON(error, side, "truncation_side", "left or right");
+}
+
+latens_status api_read_scores(api_request *request, const json_object *body, latens_error *error) {
+    latens_request *sampling = &request->sampling;
+    LT_TRY(
+        lt_json_get_int(body, "prompt_logprobs", 0, LATENS_MAX_LOGPROBS, &request->prompt_logprobs, error));
+    if (request->stream && request->prompt_logprobs > 0)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt_logprobs",
+                             "'prompt_logprobs' are not available when 'stream' is true");
+    request->prompt_logprobs = request->stream ? -1 : request->prompt_logprobs;
+    sampling->prompt_logprobs = LT_MAX(request->prompt_logprobs, request->echo ? sampling->logprobs : -1);
+    return read_token_list(request, body, "logprob_token_ids", &sampling->logprob_token_ids,
+                           &sampling->logprob_token_count, error);
 }
 
 static latens_status read_bias(const char *key, const json_object *value, latens_logit_bias *bias,
@@ -182,7 +162,7 @@ static latens_status read_distribution(latens_request *sampling, const json_obje
     for (size_t i = 0; i < LT_COUNT(numbers); i++)
         LT_TRY(lt_json_get_float(body, numbers[i].field, -FLT_MAX, FLT_MAX, numbers[i].value, error));
     LT_TRY(lt_json_get_int(body, "top_k", -1, INT_MAX, &sampling->top_k, error));
-    int64_t seed = -1; /* which asks for none, as in vLLM */
+    int64_t seed = -1; /* -1 means no seed, as in vLLM */
     LT_TRY(lt_json_get_int64(body, "seed", INT64_MIN, INT64_MAX, &seed, error));
     sampling->has_seed = seed != -1;
     sampling->seed = (uint64_t)seed;
@@ -195,19 +175,30 @@ static latens_status read_cache_salt(api_request *request, const json_object *bo
     LT_TRY(lt_json_get_string(body, "cache_salt", &salt, &sampling->cache_salt_length, error));
     if (!salt)
         return LATENS_OK;
-    /* Taking it for no salt would share what the client meant to keep apart. */
+    /* Treating an empty salt as none would share what the client meant to keep apart. */
     if (!sampling->cache_salt_length)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "cache_salt", "'cache_salt' must not be empty");
     sampling->cache_salt = api_keep(request, salt, sampling->cache_salt_length);
     return sampling->cache_salt ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
+/* A decode server needs nothing of `kv_transfer_params`: it finds the prompt in the pool by its tokens. */
+static latens_status read_routing(latens_request *sampling, const json_object *body, latens_error *error) {
+    json_object *transfer = NULL;
+    LT_TRY(lt_json_get_int64(body, "priority", INT64_MIN, INT64_MAX, &sampling->priority, error));
+    LT_TRY(lt_json_get_object(body, "kv_transfer_params", &transfer, error));
+    return lt_json_get_bool(transfer, "do_remote_decode", &sampling->awaits_store, error);
+}
+
 static latens_status read_reply_form(api_request *request, const json_object *body, latens_error *error) {
     json_object *options = NULL;
+    request->tokens_as_ids = request->config->tokens_as_ids;
     LT_TRY(lt_json_get_bool(body, "stream", &request->stream, error));
     LT_TRY(lt_json_get_object(body, "stream_options", &options, error));
     LT_TRY(lt_json_get_bool(options, "include_usage", &request->include_usage, error));
     LT_TRY(lt_json_get_bool(options, "continuous_usage_stats", &request->continuous_usage, error));
+    if (request->config->always_includes_usage)
+        request->include_usage = request->continuous_usage = true;
     LT_TRY(lt_json_get_bool(body, "skip_special_tokens", &request->sampling.skip_special_tokens, error));
     LT_TRY(lt_json_get_bool(body, "return_token_ids", &request->return_token_ids, error));
     return lt_json_get_bool(body, "return_tokens_as_token_ids", &request->tokens_as_ids, error);
@@ -225,18 +216,27 @@ static latens_status read_choice_count(api_request *request, const json_object *
 }
 
 latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error) {
-    static const api_refusal refusals[] = {
-        {"structured_outputs", "[{}]"}, {"structural_tag", "[]"},    {"guided_json", "[]"},
-        {"guided_regex", "[]"},         {"guided_choice", "[]"},     {"guided_grammar", "[]"},
-        {"use_beam_search", "[false]"}, {"allowed_token_ids", "[]"}, {"bad_words", "[[]]"},
-        {"logits_processors", "[[]]"},  {"prompt_logprobs", "[]"},   {"truncate_prompt_tokens", "[]"},
-    };
+    static const api_refusal refusals[] = {{"structural_tag", "[]"},
+                                           {"guided_json", "[]"},
+                                           {"guided_regex", "[]"},
+                                           {"guided_choice", "[]"},
+                                           {"guided_grammar", "[]"},
+                                           {"use_beam_search", "[false]"},
+                                           {"logits_processors", "[[]]"},
+                                           {"repetition_detection", "[]"},
+                                           {"watermarking", "[false]"},
+                                           {"vllm_xargs", "[{}]"},
+                                           {"previous_input_messages", "[[]]"}};
     latens_request_init(request->config->engine, &request->sampling, sizeof request->sampling);
+    request->prompt_logprobs = -1;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(read_token_limits(request, body, error));
+    LT_TRY(read_truncation(request, body, error));
     LT_TRY(read_choice_count(request, body, error));
     LT_TRY(read_distribution(&request->sampling, body, error));
     LT_TRY(read_logit_bias(request, body, error));
     LT_TRY(read_stopping(request, body, error));
     LT_TRY(read_cache_salt(request, body, error));
+    LT_TRY(read_routing(&request->sampling, body, error));
     return read_reply_form(request, body, error);
 }

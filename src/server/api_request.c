@@ -4,32 +4,28 @@
 #include "base/utf8.h"
 #include "base/util.h"
 
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { MAX_CONTAINERS = 1 << 18 };
-
-/* json-c takes about 800 bytes for the two of "{}", so the limit on a body's size does not bound memory. */
-static latens_status check_container_count(const char *body, size_t length, latens_error *error) {
-    size_t containers = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < length; i++) {
-        if (body[i] == '\\')
-            i++;
-        else if (body[i] == '"')
-            in_string = !in_string;
-        else if (!in_string && (body[i] == '{' || body[i] == '['))
-            containers++;
+int api_http_status(const latens_error *error) {
+    switch (error->status) {
+    case LATENS_INVALID:
+    case LATENS_UNSUPPORTED:
+        return 400;
+    case LATENS_NOT_FOUND:
+        return 404;
+    default:
+        return 500;
     }
-    if (containers > MAX_CONTAINERS)
-        return LT_FAIL(error, LATENS_INVALID, "the body has %zu JSON objects and arrays; the limit is %d",
-                       containers, MAX_CONTAINERS);
-    return LATENS_OK;
 }
 
-static latens_status parse_body(const char *text, size_t length, json_object **body, latens_error *error) {
-    LT_TRY(check_container_count(text, length, error));
-    latens_status status = lt_json_parse(text, length, body, error);
+static latens_status parse_body(const api_route *route, const char *text, size_t length, json_object **body,
+                                latens_error *error) {
+    latens_status status = lt_json_parse_packing(text, length, route->tokens_field, body, error);
     if (status == LATENS_INVALID)
         lt_error_prefix(error, "cannot parse the request body");
     return status;
@@ -44,20 +40,43 @@ latens_status api_check_model(const server_config *config, const char *model, la
                          config->names.items[0]);
 }
 
-latens_request api_choice_request(api_choice *choice) {
-    latens_request sequence = choice->request->sampling;
-    sequence.user = choice;
-    sequence.prompt = choice->prompt->tokens;
-    sequence.prompt_count = choice->prompt->count;
-    sequence.stable_count = choice->prompt->stable_count;
-    sequence.seed += choice->index % (size_t)choice->request->n; /* or a prompt's choices would be alike */
-    return sequence;
+static latens_request engine_request(const api_request *request, size_t prompt_index) {
+    const api_prompt *prompt = &request->prompts[prompt_index];
+    latens_request params = request->sampling;
+    params.user = &request->choices[prompt_index * (size_t)request->n];
+    params.prompt = prompt->tokens;
+    params.prompt_count = prompt->count;
+    params.stable_count = prompt->stable_count;
+    params.n = request->n;
+    params.constraint = request->constraint;
+    return params;
 }
 
-static void use_callers_name(const api_alias *aliases, const json_object *body, latens_error *error) {
-    for (const api_alias *alias = aliases; alias && alias->own; alias++)
-        if (strcmp(error->param, alias->shared) == 0 && lt_json_get(body, alias->own))
-            lt_error_set(error, error->status, alias->own, "%s: %s", alias->own, error->message);
+latens_status api_request_submit(api_request *request, latens_error *error) {
+    size_t count = request->prompt_count;
+    latens_request *batch = API_NEW(request, latens_request, count);
+    uint64_t *ids = API_NEW(request, uint64_t, count);
+    if (!batch || !ids)
+        return LT_FAIL_MEMORY(error);
+    for (size_t i = 0; i < count; i++)
+        batch[i] = engine_request(request, i);
+    LT_TRY(latens_engine_submit_batch(request->config->engine, batch, count, ids, error));
+    for (size_t i = 0; i < count; i++)
+        request->prompts[i].id = ids[i];
+    return LATENS_OK;
+}
+
+static void note_aliases(api_request *request, const api_alias *aliases, const json_object *body) {
+    for (unsigned i = 0; aliases && aliases[i].own; i++)
+        request->given_aliases |= (unsigned)(lt_json_get(body, aliases[i].own) != NULL) << i;
+}
+
+static latens_status use_callers_name(const api_request *request, const api_alias *aliases,
+                                      latens_status status, latens_error *error) {
+    for (unsigned i = 0; status != LATENS_OK && aliases && aliases[i].own; i++)
+        if (strcmp(error->param, aliases[i].shared) == 0 && request->given_aliases >> i & 1)
+            lt_error_set(error, error->status, aliases[i].own, "%s: %s", aliases[i].own, error->message);
+    return status;
 }
 
 static latens_status start_offsets(api_choice *choice, latens_error *error) {
@@ -70,13 +89,18 @@ static latens_status start_offsets(api_choice *choice, latens_error *error) {
     return latens_detokenizer_create(request->tokenizer, flags, &choice->detokenizer, error);
 }
 
+latens_status api_check_choice_count(const api_request *request, latens_error *error) {
+    size_t limit = request->config->max_sequences;
+    if (request->prompt_count * (size_t)request->n <= limit)
+        return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_INVALID, request->n > 1 ? "n" : "prompt",
+                         "%zu prompts with n = %d are more than the %zu sequences that the server queues",
+                         request->prompt_count, request->n, limit);
+}
+
 static latens_status make_choices(api_request *request, latens_error *error) {
-    size_t n = (size_t)request->n, count = request->prompt_count * n, limit = request->config->max_sequences;
-    if (count > limit)
-        return LT_FAIL_PARAM(
-            error, LATENS_INVALID, n > 1 ? "n" : "prompt",
-            "%zu prompts with n = %zu are more than the %zu sequences that the server queues",
-            request->prompt_count, n, limit);
+    size_t n = (size_t)request->n, count = request->prompt_count * n;
+    LT_TRY(api_check_choice_count(request, error));
     request->choices = API_NEW(request, api_choice, count);
     if (!request->choices)
         return LT_FAIL_MEMORY(error);
@@ -84,14 +108,14 @@ static latens_status make_choices(api_request *request, latens_error *error) {
     for (size_t i = 0; i < count; i++) {
         api_choice *choice = &request->choices[i];
         *choice = (api_choice){.request = request, .prompt = &request->prompts[i / n], .index = i};
-        latens_request sequence = api_choice_request(choice);
+        latens_request params = engine_request(request, i / n);
         if (i % n == 0)
-            LT_TRY(latens_request_check(request->config->engine, &sequence, error));
+            LT_TRY(latens_request_check(request->config->engine, &params, error));
         LT_TRY(start_offsets(choice, error));
         if (request->rendered)
             LT_TRY(latens_parser_create(request->rendered, &request->reply_format, &choice->parser, error));
     }
-    return LATENS_OK;
+    return api_count_memory(request, error);
 }
 
 static latens_status read_object(api_request *request, const api_route *route, json_object *body,
@@ -108,12 +132,39 @@ static latens_status read_object(api_request *request, const api_route *route, j
 latens_status api_request_read(api_request *request, const api_route *route, const char *body, size_t length,
                                lt_buffer *reply, latens_error *error) {
     json_object *json = NULL;
-    LT_TRY(parse_body(body, length, &json, error));
+    LT_TRY(api_count_reading(request, body, length, error));
+    LT_TRY(parse_body(route, body, length, &json, error));
+    note_aliases(request, route->aliases, json);
     latens_status status = read_object(request, route, json, reply, error);
-    if (status != LATENS_OK)
-        use_callers_name(route->aliases, json, error);
     json_object_put(json);
-    return status;
+    return use_callers_name(request, route->aliases, status, error);
+}
+
+latens_status api_request_compile(api_request *request, const api_route *route, latens_error *error) {
+    latens_status status = latens_constraint_create(&request->demands, request->rendered,
+                                                    request->rendered ? &request->reply_format : NULL,
+                                                    &request->constraint, error);
+    request->held_bytes += request->constraint ? latens_constraint_bytes(request->constraint) : 0;
+    return use_callers_name(request, route->aliases, status, error);
+}
+
+static bool is_plain_id(const char *id) {
+    size_t length = 0;
+    while (isalnum((unsigned char)id[length]) || (id[length] && strchr("-_.:/@+", id[length])))
+        length++;
+    return length && length <= API_MAX_CLIENT_ID && !id[length];
+}
+
+latens_status api_request_name(api_request *request, const api_route *route, const char *client_id,
+                               latens_error *error) {
+    uint64_t serial;
+    if (getentropy(&serial, sizeof serial) != 0)
+        return LT_FAIL(error, LATENS_IO, "the system gives no random bytes");
+    snprintf(request->serial, sizeof request->serial, "%016" PRIx64, serial);
+    snprintf(request->id, sizeof request->id, "%s%s", route->id_prefix,
+             route->takes_client_id && client_id && is_plain_id(client_id) ? client_id : request->serial);
+    request->created = time(NULL);
+    return LATENS_OK;
 }
 
 void api_request_free(api_request *request) {
@@ -129,6 +180,7 @@ void api_request_free(api_request *request) {
     latens_constraint_destroy(request->constraint);
     latens_prompt_destroy(request->rendered);
     lt_arena_free(&request->arena);
+    *request = (api_request){0};
 }
 
 static bool take_offset(api_choice *choice, int32_t token) {
@@ -156,8 +208,11 @@ static bool take_text(api_choice *choice, const latens_output *output) {
     }
     const latens_part *first = latens_parser_part(choice->parser, 0);
     bool was_complete = first && first->complete;
-    bool ends = output->finish == LATENS_FINISH_STOP || output->finish == LATENS_FINISH_LENGTH;
-    if (latens_parser_push(choice->parser, output->text, output->text_length, ends, NULL) != LATENS_OK)
+    bool by_model = output->finish == LATENS_FINISH_STOP && !output->stop_string && output->stop_token < 0;
+    bool is_cut =
+        !by_model && (output->finish == LATENS_FINISH_STOP || output->finish == LATENS_FINISH_LENGTH);
+    if (latens_parser_push(choice->parser, output->text, output->text_length, is_cut, NULL) != LATENS_OK ||
+        (by_model && latens_parser_finish(choice->parser, NULL) != LATENS_OK))
         return false;
     first = latens_parser_part(choice->parser, 0);
     if (first && first->kind == LATENS_PART_REASONING && !was_complete)
@@ -171,6 +226,8 @@ bool api_choice_take(api_choice *choice, const latens_output *output) {
     choice->cached_count = output->cached_count;
     choice->generated_count = output->generated_count;
     choice->seconds = output->seconds;
+    choice->parted_at = output->parted_at;
+    choice->tokens_beyond = output->tokens_beyond;
     if (output->stop_string) {
         choice->stop_string = api_keep(choice->request, output->stop_string, strlen(output->stop_string));
         if (!choice->stop_string)
@@ -202,6 +259,7 @@ api_usage api_request_usage(const api_request *request) {
             usage.cached += choice->cached_count;
         }
         usage.generated += choice->generated_count;
+        usage.reasoning += choice->reasoning_count;
     }
     return usage;
 }

@@ -34,10 +34,14 @@ const char *api_error_type(int http_status) {
     }
 }
 
-void api_write_error(const char *type, int http_status, const latens_error *error, lt_buffer *out) {
+void api_write_error(const char *type, int http_status, const char *code, const latens_error *error,
+                     lt_buffer *out) {
     lt_buffer_puts(out, "{\"message\":");
     api_write_string(error->message, out);
     lt_buffer_printf(out, ",\"type\":\"%s\",\"param\":", type);
     api_write_string(*error->param ? error->param : NULL, out);
-    lt_buffer_printf(out, ",\"code\":%d}", http_status);
+    if (code)
+        lt_buffer_printf(out, ",\"code\":\"%s\"}", code);
+    else
+        lt_buffer_printf(out, ",\"code\":%d}", http_status);
 }

@@ -1,6 +1,7 @@
 #include "server/openai.h"
 
 #include "base/utf8.h"
+#include "base/util.h"
 #include "server/api_chat.h"
 
 #include <inttypes.h>
@@ -16,16 +17,60 @@ const char *openai_finish_name(latens_finish finish) {
 
 void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out) {
     lt_buffer_puts(out, "[");
-    for (size_t i = 0; i < count; i++)
-        lt_buffer_printf(out, i ? ",%d" : "%d", tokens[i]);
+    for (size_t i = 0; i < count; i++) { /* printf would take 10 ms over a long prompt */
+        char text[sizeof ",4294967295"], *end = text + sizeof text, *at = end;
+        for (uint32_t rest = (uint32_t)tokens[i]; rest || at == end; rest /= 10)
+            *--at = (char)('0' + rest % 10);
+        if (i)
+            *--at = ',';
+        lt_buffer_append(out, at, (size_t)(end - at));
+    }
     lt_buffer_puts(out, "]");
 }
 
-void openai_write_prompt_ids(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
-    if (!request->return_token_ids)
-        return;
-    lt_buffer_puts(out, ",\"prompt_token_ids\":");
-    openai_write_token_ids(prompt->tokens, prompt->count, out);
+static void write_score(const api_request *request, int32_t token, float logprob, int32_t rank,
+                        lt_buffer *out) {
+    lt_buffer_printf(out, "\"%d\":{\"logprob\":", token);
+    openai_write_logprob(logprob, out);
+    lt_buffer_printf(out, ",\"rank\":%d,\"decoded_token\":", rank);
+    openai_write_token(request, token, out);
+    lt_buffer_puts(out, "}");
+}
+
+/* Writes an object by token id for each position, with the prompt's own token first. The first position has
+ * no log-probability. */
+static void write_prompt_logprobs(const api_choice *choice, lt_buffer *out) {
+    const api_request *request = choice->request;
+    lt_buffer_puts(out, "[null");
+    for (size_t position = 1; position < choice->prompt->count; position++) {
+        const latens_logprobs *entry = &choice->prompt_logprobs[position - 1];
+        lt_buffer_puts(out, ",{");
+        write_score(request, entry->token, entry->logprob, entry->rank, out);
+        for (int32_t i = 0; i < entry->top_count && i < request->prompt_logprobs; i++) {
+            if (entry->top_tokens[i] != entry->token) {
+                lt_buffer_puts(out, ",");
+                write_score(request, entry->top_tokens[i], entry->top_logprobs[i], i + 1, out);
+            }
+        }
+        lt_buffer_puts(out, "}");
+    }
+    lt_buffer_puts(out, "]");
+}
+
+/* Writes ,"KEY": and returns true if the field is wanted. Otherwise writes it as null, in a stream only
+ * once. */
+static bool begin_optional(const api_choice *choice, const char *key, bool wanted, lt_buffer *out) {
+    if (wanted || !choice->begun)
+        lt_buffer_printf(out, ",\"%s\":%s", key, wanted ? "" : "null");
+    return wanted;
+}
+
+void openai_write_prompt(const api_choice *choice, lt_buffer *out) {
+    const api_request *request = choice->request;
+    if (begin_optional(choice, "prompt_token_ids", request->return_token_ids, out))
+        openai_write_token_ids(choice->prompt->tokens, choice->prompt->count, out);
+    if (begin_optional(choice, "prompt_logprobs", request->prompt_logprobs >= 0, out))
+        write_prompt_logprobs(choice, out);
 }
 
 void openai_write_token(const api_request *request, int32_t token, lt_buffer *out) {
@@ -55,21 +100,21 @@ static void write_head(const api_request *request, const char *object, lt_buffer
     api_write_string(request->config->names.items[0], out);
 }
 
-static void write_usage(const api_request *request, lt_buffer *out) {
-    api_usage usage = api_request_usage(request);
+static void write_usage(const api_request *request, api_usage usage, lt_buffer *out) {
     lt_buffer_printf(out,
                      ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
-                     "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
+                     "\"prompt_tokens_details\":{\"cached_tokens\":%zu}",
                      usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached);
+    if (request->rendered)
+        lt_buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}", usage.reasoning);
+    lt_buffer_puts(out, "}");
 }
 
 static void write_choice(const openai_format *format, const api_choice *choice, lt_buffer *out) {
     lt_buffer_printf(out, "{\"index\":%zu", choice->index);
     format->write_content(choice, out);
-    if (choice->request->return_token_ids) {
-        lt_buffer_puts(out, ",\"token_ids\":");
+    if (begin_optional(choice, "token_ids", choice->request->return_token_ids, out))
         openai_write_token_ids(choice->tokens.items, choice->tokens.count, out);
-    }
     lt_buffer_puts(out, ",\"finish_reason\":");
     bool calls = choice->finish == LATENS_FINISH_STOP && choice->parser && api_has_calls(choice);
     api_write_string(calls ? "tool_calls" : openai_finish_name(choice->finish), out);
@@ -91,7 +136,12 @@ void openai_write_reply(const openai_format *format, const api_request *request,
     lt_buffer_puts(out, "]");
     if (format->write_extras)
         format->write_extras(request, out);
-    write_usage(request, out);
+    if (request->sampling.awaits_store) /* routers forward this field to the decode server */
+        lt_buffer_puts(out, ",\"kv_transfer_params\":{\"do_remote_prefill\":true,\"do_remote_decode\":false,"
+                            "\"remote_engine_id\":\"latens\",\"remote_block_ids\":[],\"remote_host\":null,"
+                            "\"remote_port\":null}");
+    lt_buffer_puts(out, ",\"service_tier\":null,\"system_fingerprint\":null");
+    write_usage(request, api_request_usage(request), out);
     lt_buffer_puts(out, "}");
 }
 
@@ -104,10 +154,15 @@ void openai_write_chunk(const openai_format *format, const api_choice *choice, l
     lt_buffer_puts(out, "]");
     if (format->write_extras && !choice->begun)
         format->write_extras(request, out);
-    if (request->include_usage && request->continuous_usage)
-        write_usage(request, out);
-    else if (request->include_usage)
+    if (request->include_usage && request->continuous_usage) {
+        api_usage usage = api_request_usage(request);
+        /* An opening chunk comes before the tokens that its choice has already had. */
+        usage.generated -= request->choices[choice->index].generated_count - choice->generated_count;
+        usage.reasoning = LT_MIN(usage.reasoning, usage.generated);
+        write_usage(request, usage, out);
+    } else if (request->include_usage) {
         lt_buffer_puts(out, ",\"usage\":null");
+    }
     lt_buffer_puts(out, "}\n\n");
 }
 
@@ -121,7 +176,7 @@ void openai_write_end(const openai_format *format, const api_request *request, i
         lt_buffer_puts(out, "data: ");
         write_head(request, format->chunk_object, out);
         lt_buffer_puts(out, ",\"choices\":[]");
-        write_usage(request, out);
+        write_usage(request, api_request_usage(request), out);
         lt_buffer_puts(out, "}\n\n");
     }
     lt_buffer_puts(out, "data: [DONE]\n\n");
@@ -129,7 +184,7 @@ void openai_write_end(const openai_format *format, const api_request *request, i
 
 void openai_write_error(int http_status, const latens_error *error, lt_buffer *out) {
     lt_buffer_puts(out, "{\"error\":");
-    api_write_error(api_error_type(http_status), http_status, error, out);
+    api_write_error(api_error_type(http_status), http_status, NULL, error, out);
     lt_buffer_puts(out, "}");
 }
 

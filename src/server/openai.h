@@ -4,11 +4,11 @@
 
 #include "server/api.h"
 
-/* How the two kinds of reply differ. */
+/* What differs between a completion's reply and a chat's. */
 typedef struct openai_format {
     const char *reply_object, *chunk_object;
-    /* Each writes fields that begin with a comma: those of a choice's content, and further ones of the whole
-     * reply or of a choice's first chunk. The second may be NULL. */
+    /* write_content writes a choice's content. write_extras, which may be NULL, writes further fields of the
+     * whole reply or of a choice's first chunk. Each field begins with a comma. */
     void (*write_content)(const api_choice *choice, lt_buffer *out);
     void (*write_extras)(const api_request *request, lt_buffer *out);
 } openai_format;
@@ -24,11 +24,11 @@ void openai_write_error(int http_status, const latens_error *error, lt_buffer *o
 void openai_write_models(const server_config *config, int64_t created, lt_buffer *out);
 void openai_write_model(const server_config *config, const char *name, int64_t created, lt_buffer *out);
 
-/* A JSON array. */
+/* Writes a JSON array of token ids. */
 void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out);
 
-/* Writes ,"prompt_token_ids":[...] if the request asks for it. */
-void openai_write_prompt_ids(const api_request *request, const api_prompt *prompt, lt_buffer *out);
+/* Writes the fields `prompt_token_ids` and `prompt_logprobs`, which are null unless asked for. */
+void openai_write_prompt(const api_choice *choice, lt_buffer *out);
 
 /* A JSON string that tells the token from any other: its text, "bytes:\xe2\x80" for part of a character, or
  * "token_id:123" on request and for a token without text. */

@@ -15,22 +15,53 @@ static latens_status read_logprobs(latens_request *sampling, const json_object *
     return LATENS_OK;
 }
 
+/* `echo` repeats the start of the reply that the client has given. */
+static latens_status read_echo(api_request *request, const json_object *body, latens_error *error) {
+    const json_object *messages = lt_json_get(body, "messages");
+    const json_object *last = json_object_array_get_idx(messages, json_object_array_length(messages) - 1);
+    bool echo = false;
+    const char *text = "";
+    LT_TRY(lt_json_get_bool(body, "echo", &echo, error));
+    if (!echo || !lt_json_is(lt_json_get(last, "role"), "assistant"))
+        return LATENS_OK;
+    LT_TRY(lt_json_get_string(last, "content", &text, NULL, error));
+    request->echoed_message = api_keep(request, text, strlen(text));
+    return request->echoed_message ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+/* A router may forward the prefill server's tokens. The rendered conversation still sets up the parsers. As
+ * in vLLM, a request that asks for its own text back is answered from its messages. */
+static latens_status read_forwarded_prompt(api_request *request, const json_object *body,
+                                           latens_error *error) {
+    const json_object *ids = lt_json_get(lt_json_get(body, "kv_transfer_params"), "prompt_token_ids");
+    if (!ids || !request->config->takes_forwarded_prompts || request->returns_prompt_text ||
+        request->echoed_message)
+        return LATENS_OK;
+    LT_TRY(api_read_tokens(request, ids, "kv_transfer_params.prompt_token_ids", request->prompts, error));
+    request->prompts->is_spliced = true;
+    return LATENS_OK;
+}
+
 static latens_status read_body(api_request *request, json_object *body, lt_buffer *reply,
                                latens_error *error) {
     (void)reply;
     static const api_refusal refusals[] = {
-        {"functions", "[[]]"}, {"function_call", "[\"none\", \"auto\"]"},
-        {"echo", "[false]"},   {"modalities", "[[\"text\"]]"},
-        {"audio", "[]"},       {"web_search_options", "[]"},
+        {"functions", "[[]]"},          {"function_call", "[\"none\", \"auto\"]"},
+        {"modalities", "[[\"text\"]]"}, {"audio", "[]"},
+        {"web_search_options", "[]"},
     };
     api_turns turns;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_turns(body, &turns, error));
     LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
-    return read_logprobs(&request->sampling, body, error);
+    LT_TRY(lt_json_get_bool(body, "return_prompt_text", &request->returns_prompt_text, error));
+    LT_TRY(read_echo(request, body, error));
+    LT_TRY(read_forwarded_prompt(request, body, error));
+    LT_TRY(read_logprobs(&request->sampling, body, error));
+    return api_read_scores(request, body, error);
 }
 
-/* Leaves the object open. */
+/* Writes a token with its log-probability and bytes, and leaves the object open. */
 static void write_token(const api_request *request, int32_t token, float logprob, lt_buffer *out) {
     lt_buffer_puts(out, "{\"token\":");
     openai_write_token(request, token, out);
@@ -44,11 +75,20 @@ static void write_token(const api_request *request, int32_t token, float logprob
     lt_buffer_puts(out, "]");
 }
 
+/* Writes one position. With `logprob_token_ids`, the sampled token leads its alternatives. */
 static void write_position(const api_request *request, const latens_logprobs *entry, lt_buffer *out) {
     write_token(request, entry->token, entry->logprob, out);
     lt_buffer_puts(out, ",\"top_logprobs\":[");
-    for (size_t i = 0; i < (size_t)entry->top_count; i++) {
-        api_separate(i, out);
+    bool leads = request->sampling.logprob_token_count > 0;
+    size_t written = leads;
+    if (leads) {
+        write_token(request, entry->token, entry->logprob, out);
+        lt_buffer_puts(out, "}");
+    }
+    for (int32_t i = 0; i < entry->top_count; i++) {
+        if (leads && entry->top_tokens[i] == entry->token)
+            continue;
+        api_separate(written++, out);
         write_token(request, entry->top_tokens[i], entry->top_logprobs[i], out);
         lt_buffer_puts(out, "}");
     }
@@ -80,7 +120,7 @@ static void add_call(const api_choice *choice, const api_delta *call, lt_buffer 
     lt_buffer_puts(calls, "}}");
 }
 
-/* Clients know reasoning under either name. */
+/* Writes a message's fields. Reasoning gets both of the names that clients read. */
 static void write_fields(const lt_buffer *content, const lt_buffer *reasoning, const lt_buffer *calls,
                          lt_buffer *out) {
     static const char *const names[] = {"reasoning", "reasoning_content"};
@@ -101,6 +141,8 @@ static void write_fields(const lt_buffer *content, const lt_buffer *reasoning, c
 static void write_message(const api_choice *choice, lt_buffer *out) {
     lt_buffer content = {0}, reasoning = {0}, calls = {0};
     api_cursor cursor = choice->written;
+    if (!choice->begun && choice->request->echoed_message)
+        lt_buffer_puts(&content, choice->request->echoed_message);
     for (api_delta delta; choice->parser && api_next_delta(choice, &cursor, &delta);) {
         latens_part_kind kind = delta.part->kind;
         if (kind == LATENS_PART_TOOL_CALL)
@@ -128,7 +170,14 @@ static void write_content(const api_choice *choice, lt_buffer *out) {
 }
 
 static void write_extras(const api_request *request, lt_buffer *out) {
-    openai_write_prompt_ids(request, request->prompts, out);
+    openai_write_prompt(&(api_choice){.request = request->choices->request,
+                                      .prompt = request->prompts,
+                                      .prompt_logprobs = request->choices->prompt_logprobs},
+                        out);
+    if (request->returns_prompt_text) {
+        lt_buffer_puts(out, ",\"prompt_text\":");
+        lt_json_append_string(out, request->rendered->text, request->rendered->text_length);
+    }
 }
 
 static const openai_format FORMAT = {"chat.completion", "chat.completion.chunk", write_content, write_extras};
@@ -154,4 +203,5 @@ static void write_end(api_request *request, int status, const latens_error *fail
 
 static const api_alias ALIASES[] = {{"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}, {0}};
 
-const api_route api_chat = {read_body, "chatcmpl-", write_reply, write_chunk, write_end, .aliases = ALIASES};
+const api_route api_chat = {
+    read_body, "chatcmpl-", write_reply, write_chunk, write_end, .aliases = ALIASES, .takes_client_id = true};

@@ -11,12 +11,14 @@ enum { DEFAULT_MAX_TOKENS = 16 };
 
 static latens_status read_prompt(api_request *request, const json_object *json, bool add_special_tokens,
                                  api_prompt *prompt, latens_error *error) {
-    if (json_object_is_type(json, json_type_string))
-        return api_read_text(request, json, add_special_tokens, prompt, error);
-    if (!json_object_is_type(json, json_type_array))
+    bool is_text = json_object_is_type(json, json_type_string);
+    if (!is_text && !json_object_is_type(json, json_type_array))
         return LT_FAIL_JSON(error, json, "prompt", "text, token ids, or a list of either");
-    LT_TRY(api_read_tokens(request, json, "prompt", prompt, error));
-    return request->echo && request->tokenizer ? api_decode_prompt(request, prompt, error) : LATENS_OK;
+    LT_TRY(is_text ? api_read_text(request, json, add_special_tokens, api_token_limit(request), prompt, error)
+                   : api_read_tokens(request, json, "prompt", prompt, error));
+    if (!is_text && request->echo && request->tokenizer)
+        LT_TRY(api_decode_prompt(request, prompt, error));
+    return api_truncate(request, is_text && add_special_tokens, prompt, error);
 }
 
 static bool is_list_of_prompts(const json_object *json) {
@@ -33,6 +35,7 @@ static latens_status read_prompts(api_request *request, const json_object *body,
     const json_object *json = lt_json_get(body, "prompt");
     bool several = is_list_of_prompts(json);
     request->prompt_count = several ? json_object_array_length(json) : 1;
+    LT_TRY(api_check_choice_count(request, error));
     request->prompts = API_NEW(request, api_prompt, request->prompt_count);
     if (!request->prompts)
         return LT_FAIL_MEMORY(error);
@@ -45,7 +48,7 @@ static latens_status read_prompts(api_request *request, const json_object *body,
 static latens_status read_body(api_request *request, json_object *body, lt_buffer *reply,
                                latens_error *error) {
     (void)reply;
-    static const api_refusal refusals[] = {{"suffix", "[\"\"]"}, {"prompt_embeds", "[]"}};
+    static const api_refusal refusals[] = {{"suffix", "[\"\"]"}, {"prompt_embeds", "[[]]"}};
     latens_request *sampling = &request->sampling;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_sampling(request, body, error));
@@ -53,23 +56,25 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     sampling->max_tokens = DEFAULT_MAX_TOKENS;
     LT_TRY(lt_json_get_int(body, "max_tokens", request->echo ? 0 : 1, INT_MAX, &sampling->max_tokens, error));
     LT_TRY(lt_json_get_int(body, "logprobs", 0, LATENS_MAX_LOGPROBS, &sampling->logprobs, error));
-    if (request->echo)
-        sampling->prompt_logprobs = sampling->logprobs;
+    LT_TRY(api_read_scores(request, body, error));
     request->wants_text_offsets = sampling->logprobs >= 0;
-    LT_TRY(api_constrain(request, body, (latens_demands){0}, error));
+    LT_TRY(api_read_demands(request, body, (latens_demands){0}, error));
     return read_prompts(request, body, error);
 }
 
 /* How many of the prompt's tokens go into this reply or chunk. */
 static size_t echoed_count(const api_choice *choice) {
-    return choice->request->echo && !choice->begun ? choice->prompt->count : 0;
+    return choice->request->echo && !choice->begun ? choice->prompt->count - choice->prompt->unechoed_count
+                                                   : 0;
 }
 
-/* Of the echoed tokens and then the generated ones. NULL for a prompt's first, which nothing predicts. */
+/* Log-probabilities by index, over the echoed and then the generated tokens. NULL for a prompt's first
+ * token. */
 static const latens_logprobs *logprobs_at(const api_choice *choice, size_t index) {
     size_t echoed = echoed_count(choice);
     if (index >= echoed)
         return &choice->logprobs.items[index - echoed];
+    index += choice->prompt->unechoed_count;
     return index ? &choice->prompt_logprobs[index - 1] : NULL;
 }
 
@@ -92,22 +97,21 @@ static void write_pair(const api_request *request, int32_t token, float logprob,
     openai_write_logprob(logprob, out);
 }
 
-/* The likeliest tokens, and then the chosen one if it is not among them. */
+/* The chosen token, and then the other alternatives. */
 static void write_alternatives(const api_choice *choice, size_t index, lt_buffer *out) {
     const latens_logprobs *entry = logprobs_at(choice, index);
     lt_buffer_puts(out, entry ? "{" : "null");
     if (!entry)
         return;
-    size_t count = (size_t)entry->top_count;
-    bool listed = false;
-    for (size_t i = 0; i < count; i++) {
-        api_separate(i, out);
-        write_pair(choice->request, entry->top_tokens[i], entry->top_logprobs[i], out);
-        listed = listed || entry->top_tokens[i] == entry->token;
-    }
-    if (!listed) {
-        api_separate(count, out);
-        write_pair(choice->request, entry->token, entry->logprob, out);
+    int32_t count = entry->top_count;
+    if (index < echoed_count(choice))
+        count = LT_MIN(count, choice->request->sampling.logprobs);
+    write_pair(choice->request, entry->token, entry->logprob, out);
+    for (int32_t i = 0; i < count; i++) {
+        if (entry->top_tokens[i] != entry->token) {
+            lt_buffer_puts(out, ",");
+            write_pair(choice->request, entry->top_tokens[i], entry->top_logprobs[i], out);
+        }
     }
     lt_buffer_puts(out, "}");
 }
@@ -135,8 +139,9 @@ static void write_echo_offsets(const api_choice *choice, lt_buffer *out) {
     latens_detokenizer *detokenizer = NULL;
     if (tokenizer && latens_detokenizer_create(tokenizer, 0, &detokenizer, NULL) != LATENS_OK)
         out->failed = true;
-    for (size_t i = 0, offset = 0, length; i < choice->prompt->count; i++) {
-        lt_buffer_printf(out, i ? ",%zu" : "%zu", offset);
+    size_t first = choice->prompt->unechoed_count;
+    for (size_t i = first, offset = 0, length; i < choice->prompt->count; i++) {
+        lt_buffer_printf(out, i > first ? ",%zu" : "%zu", offset);
         if (!detokenizer || (i == 0 && begins_with_added_token(tokenizer, choice->prompt)))
             continue;
         const char *text = latens_detokenizer_push(detokenizer, choice->prompt->tokens[i], &length);
@@ -180,7 +185,7 @@ static void write_content(const api_choice *choice, lt_buffer *out) {
     else
         lt_buffer_puts(out, "null");
     if (!choice->begun)
-        openai_write_prompt_ids(choice->request, choice->prompt, out);
+        openai_write_prompt(choice, out);
 }
 
 static const openai_format FORMAT = {"text_completion", "text_completion", write_content, NULL};
@@ -197,4 +202,10 @@ static void write_end(api_request *request, int status, const latens_error *fail
     openai_write_end(&FORMAT, request, status, failure, out);
 }
 
-const api_route api_completions = {read_body, "cmpl-", write_reply, write_chunk, .write_end = write_end};
+const api_route api_completions = {read_body,
+                                   "cmpl-",
+                                   write_reply,
+                                   write_chunk,
+                                   .write_end = write_end,
+                                   .tokens_field = "prompt",
+                                   .takes_client_id = true};

@@ -7,14 +7,14 @@ static latens_status read_prompt(api_request *request, json_object *body, api_pr
     if (lt_json_get(body, "messages")) {
         api_turns turns;
         LT_TRY(api_read_turns(body, &turns, error));
-        return api_render(request, body, &turns, prompt, error);
+        return api_render(request, body, &turns, 0, prompt, error);
     }
     const json_object *text = lt_json_get(body, "prompt");
     if (!text)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt", "'prompt' or 'messages' is required");
     bool add_special_tokens = true;
     LT_TRY(lt_json_get_bool(body, "add_special_tokens", &add_special_tokens, error));
-    return api_read_text(request, text, add_special_tokens, prompt, error);
+    return api_read_text(request, text, add_special_tokens, 0, prompt, error);
 }
 
 static void write_token_strings(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
@@ -37,6 +37,8 @@ static latens_status tokenize(api_request *request, json_object *body, lt_buffer
     openai_write_token_ids(prompt.tokens, prompt.count, reply);
     if (with_strings)
         write_token_strings(request, &prompt, reply);
+    else
+        lt_buffer_puts(reply, ",\"token_strs\":null");
     lt_buffer_puts(reply, "}");
     return LATENS_OK;
 }

@@ -3,85 +3,125 @@
 
 #include "base/util.h"
 #include "server/access.h"
-#include "server/calls.h"
+#include "server/api_chat.h"
+#include "server/api_store.h"
+#include "server/http_requests.h"
 #include "server/openai.h"
 
 #include <event2/http.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 
-enum { OUTPUTS_PER_TURN = 1024 }; /* then sockets get their turn */
-static const char MODEL_PATH[] = "/v1/models/";
+/* The longest that the loop delivers outputs before sockets get their turn. */
+static const double SECONDS_PER_TURN = 0.005;
+static const char MODEL_PATH[] = "/v1/models/", RESPONSE_PATH[] = "/v1/responses/";
 
 enum { OUTPUT_EVENT, TERMINATE_EVENT, INTERRUPT_EVENT, DEADLINE_EVENT, EVENT_COUNT };
 
 typedef struct server {
     const server_config *config;
+    const server_socket *listener;
     struct event_base *base;
+    memory_budget budget;
     struct event *events[EVENT_COUNT];
     http_server *http;
-    call_set *calls;
-    server_metrics metrics;
-    int64_t started; /* Unix time */
+    http_request_set *http_requests;
+    server_metrics *metrics; /* by data-parallel engine */
+    int64_t started;         /* Unix time */
     bool draining;
 } server;
 
-#define REFUSE(s, api, exchange, http_status, ...)                      \
-    do {                                                                \
-        latens_error refusal;                                           \
-        lt_error_set(&refusal, LATENS_INVALID, "", __VA_ARGS__);        \
-        call_refuse((s)->config, api, exchange, http_status, &refusal); \
+#define REFUSE(s, api, exchange, http_status, ...)                              \
+    do {                                                                        \
+        latens_error refusal;                                                   \
+        lt_error_set(&refusal, LATENS_INVALID, "", __VA_ARGS__);                \
+        http_request_refuse((s)->config, api, exchange, http_status, &refusal); \
     } while (0)
 
-/* Routes that need no body. */
-
-static void reply_and_free(http_exchange *exchange, const char *content_type, lt_buffer *body) {
-    http_reply(exchange, 200, content_type, body);
-    lt_buffer_free(body);
+/* The path without --root-path, which a proxy may or may not have taken off. */
+static const char *path_of(const server *s, const http_exchange *exchange) {
+    const char *path = http_path(exchange), *root = s->config->root_path;
+    size_t length = root ? strlen(root) - (*root && root[strlen(root) - 1] == '/') : 0;
+    return length && strncmp(path, root, length) == 0 && path[length] == '/' ? path + length : path;
 }
+
+/* Routes that need no body. */
 
 static void get_health(server *s, http_exchange *exchange) {
     latens_error error;
     if (latens_engine_health(s->config->engine, &error) == LATENS_OK)
         http_reply(exchange, 200, NULL, NULL);
     else
-        call_refuse(s->config, NULL, exchange, 503, &error);
+        http_request_refuse(s->config, NULL, exchange, 503, &error);
 }
 
 static void get_metrics(server *s, http_exchange *exchange) {
     lt_buffer body = {0};
-    metrics_write(&s->metrics, s->config->engine, s->config->names.items[0], &body);
-    reply_and_free(exchange, "text/plain; version=0.0.4; charset=utf-8", &body);
+    metrics_write(s->metrics, s->config->engine, s->config->names.items[0], &body);
+    http_reply(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &body);
+}
+
+/* lm-eval reads the special tokens from here. */
+static void get_tokenizer_info(server *s, http_exchange *exchange) {
+    const latens_engine_info *info = latens_engine_describe(s->config->engine);
+    json_object *settings;
+    const char *text;
+    latens_error error;
+    if (lt_json_load(info->folder, "tokenizer_config.json", &settings, &error) == LATENS_OK &&
+        api_serialise(settings, &text, &error) == LATENS_OK) {
+        lt_buffer body = {0};
+        lt_buffer_puts(&body, text);
+        http_reply(exchange, 200, "application/json", &body);
+    } else {
+        REFUSE(s, NULL, exchange, 404, "the checkpoint has no tokenizer_config.json that can be read");
+    }
+    json_object_put(settings);
+}
+
+static void get_load(server *s, http_exchange *exchange) {
+    lt_buffer body = {0};
+    lt_buffer_printf(&body, "{\"server_load\":%zu}", http_request_set_load(s->http_requests));
+    http_reply(exchange, 200, "application/json", &body);
 }
 
 static void get_version(server *s, http_exchange *exchange) {
     (void)s;
     lt_buffer body = {0};
     lt_buffer_printf(&body, "{\"version\":\"%s\"}", latens_version());
-    reply_and_free(exchange, "application/json", &body);
+    http_reply(exchange, 200, "application/json", &body);
 }
 
 static void get_models(server *s, http_exchange *exchange) {
     lt_buffer body = {0};
     openai_write_models(s->config, s->started, &body);
-    reply_and_free(exchange, "application/json", &body);
+    http_reply(exchange, 200, "application/json", &body);
 }
 
 static void get_model(server *s, http_exchange *exchange) {
-    char *name = evhttp_uridecode(http_path(exchange) + strlen(MODEL_PATH), 0, NULL);
+    char *name = evhttp_uridecode(path_of(s, exchange) + strlen(MODEL_PATH), 0, NULL);
     latens_error error;
     if (!name) {
         http_reply(exchange, 500, NULL, NULL);
     } else if (api_check_model(s->config, name, &error) != LATENS_OK) {
-        call_refuse(s->config, NULL, exchange, 404, &error);
+        http_request_refuse(s->config, NULL, exchange, 404, &error);
     } else {
         lt_buffer body = {0};
         openai_write_model(s->config, name, s->started, &body);
-        reply_and_free(exchange, "application/json", &body);
+        http_reply(exchange, 200, "application/json", &body);
     }
     free(name);
+}
+
+static void get_response(server *s, http_exchange *exchange) {
+    const char *id = path_of(s, exchange) + strlen(RESPONSE_PATH);
+    lt_buffer body = {0};
+    if (api_store_get(s->config->responses, id, STORED_REPLY, &body))
+        http_reply(exchange, 200, "application/json", &body);
+    else
+        REFUSE(s, NULL, exchange, 404, "Response with id '%.100s' not found.", id);
 }
 
 static void reset_prefix_cache(server *s, http_exchange *exchange) {
@@ -93,7 +133,7 @@ static void reset_prefix_cache(server *s, http_exchange *exchange) {
 
 typedef struct route {
     const char *method, *path; /* a path that ends with a slash is a prefix */
-    const api_route *api;      /* or else */
+    const api_route *api;      /* for a route with a body; the others have `answer` */
     void (*answer)(server *s, http_exchange *exchange);
     bool open; /* needs no key */
 } route;
@@ -107,10 +147,17 @@ static const route ROUTES[] = {
     {"POST", "/v1/messages", .api = &api_messages},
     {"POST", "/v1/messages/count_tokens", .api = &api_count_tokens},
     {"POST", "/v1/responses", .api = &api_responses},
+    {"POST", "/v1/completions/render", .api = &api_render_completions},
+    {"POST", "/v1/chat/completions/render", .api = &api_render_chat},
+    {"POST", "/v1/messages/render", .api = &api_render_messages},
+    {"POST", "/v1/responses/render", .api = &api_render_responses},
+    {"GET", RESPONSE_PATH, .answer = get_response},
     {"GET", "/v1/models", .answer = get_models},
     {"GET", MODEL_PATH, .answer = get_model},
     {"GET", "/version", .answer = get_version},
+    {"GET", "/tokenizer_info", .answer = get_tokenizer_info},
     {"GET", "/health", .answer = get_health, .open = true},
+    {"GET", "/load", .answer = get_load, .open = true},
     {"GET", "/metrics", .answer = get_metrics, .open = true},
 };
 
@@ -126,14 +173,25 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-static void on_request(void *user, http_exchange *exchange) {
+/* Whatever can be refused without its body is refused before that is read. */
+static void on_headers(void *user, http_exchange *exchange) {
     server *s = user;
     const server_config *config = s->config;
-    const char *method = http_method(exchange), *path = http_path(exchange);
+    const char *method = http_method(exchange), *path = path_of(s, exchange);
     const route *found = find_route(path);
     const api_route *api = found ? found->api : NULL;
-    access_allow_origin(config->allowed_origins, exchange);
-    if (strcmp(method, "OPTIONS") == 0) {
+    const char *id = http_header(exchange, REQUEST_ID_HEADER);
+    if (id)
+        http_set_header(exchange, REQUEST_ID_HEADER, id);
+    if (!access_allows_host(config, s->listener, exchange)) {
+        REFUSE(s, api, exchange, 403,
+               "the server does not answer to the host '%.200s'; add it to --allowed-hosts",
+               http_header(exchange, "Host"));
+    } else if (!access_allow_origin(config, exchange)) {
+        REFUSE(s, api, exchange, 403,
+               "the origin '%.200s' may not call the server; add it to --allowed-origins",
+               http_header(exchange, "Origin"));
+    } else if (strcmp(method, "OPTIONS") == 0) {
         http_reply(exchange, 200, NULL, NULL);
     } else if (!found) {
         REFUSE(s, api, exchange, 404, "there is no route %.200s; the API is under /v1, as in /v1/models",
@@ -144,17 +202,28 @@ static void on_request(void *user, http_exchange *exchange) {
     } else if (!found->open && !access_has_key(config->api_keys, exchange)) {
         http_set_header(exchange, "WWW-Authenticate", "Bearer");
         REFUSE(s, api, exchange, 401, "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
-    } else if (s->draining && found->answer != get_metrics) {
-        http_set_header(exchange, "Connection", "close");
-        REFUSE(s, api, exchange, 503, "the server is shutting down");
-    } else if (evbuffer_get_length(http_body(exchange)) > config->max_body_bytes) {
-        REFUSE(s, api, exchange, 413, "the request body is over the limit of %zu bytes (--max-body-bytes)",
-               config->max_body_bytes);
-    } else if (api) {
-        call_set_start(s->calls, api, found->path, exchange);
+    } else if (found->open && http_has_body(exchange)) {
+        REFUSE(s, api, exchange, 400, "%s takes no body", found->path);
+    }
+}
+
+static void on_request(void *user, http_exchange *exchange) {
+    server *s = user;
+    const route *found = find_route(path_of(s, exchange));
+    if (s->draining && found->answer != get_metrics) {
+        http_end_keep_alive(exchange);
+        REFUSE(s, found->api, exchange, 503, "the server is shutting down");
+    } else if (found->api) {
+        http_request_set_start(s->http_requests, found->api, found->path, exchange);
     } else {
         found->answer(s, exchange);
     }
+}
+
+static void on_refusal(void *user, http_exchange *exchange, int status, const latens_error *reason) {
+    const server *s = user;
+    const route *found = find_route(path_of(s, exchange));
+    http_request_refuse(s->config, found ? found->api : NULL, exchange, status, reason);
 }
 
 /* Stopping. */
@@ -182,7 +251,7 @@ static void on_deadline(evutil_socket_t fd, short what, void *user) {
     server *s = user;
     latens_error reason;
     lt_error_set(&reason, LATENS_IO, "", "the server shut down before the reply was complete");
-    call_set_abort(s->calls, &reason);
+    http_request_set_abort(s->http_requests, &reason);
     event_base_loopexit(s->base, &(struct timeval){.tv_sec = 1});
 }
 
@@ -202,15 +271,16 @@ static void on_outputs(evutil_socket_t fd, short what, void *user) {
     (void)what;
     server *s = user;
     latens_engine *engine = s->config->engine;
-    bool failures = false;
+    bool failures = false, is_empty = true; /* an idle engine that fails wakes the loop with no output */
     latens_output *output;
-    for (int i = 0; i < OUTPUTS_PER_TURN && (output = latens_engine_next(engine, 0)); i++) {
+    for (double end = lt_now() + SECONDS_PER_TURN;
+         lt_now() < end && (output = latens_engine_next(engine, 0));) {
         failures = failures || output->finish == LATENS_FINISH_ERROR;
-        call_set_deliver(s->calls, output);
-        latens_output_destroy(output);
+        is_empty = false;
+        http_request_set_deliver(output);
     }
     /* A failed engine stays failed. Exiting lets a supervisor start another. */
-    if (failures && !s->draining && latens_engine_health(engine, NULL) != LATENS_OK)
+    if ((failures || is_empty) && !s->draining && latens_engine_health(engine, NULL) != LATENS_OK)
         drain(s);
 }
 
@@ -223,15 +293,36 @@ static void allow_all_descriptors(void) {
     }
 }
 
-static bool start(server *s, int listener) {
+/* Creates an event loop that polls again after each event of the lowest priority. */
+static struct event_base *create_loop(void) {
+    struct event_config *settings = event_config_new();
+    if (!settings)
+        return NULL;
+    event_config_set_max_dispatch_interval(settings, NULL, 1, PRIORITY_HUGE_BODY);
+    struct event_base *base = event_base_new_with_config(settings);
+    event_config_free(settings);
+    return base;
+}
+
+static bool start(server *s) {
     const server_config *config = s->config;
-    s->base = event_base_new();
-    if (!s->base)
+    s->base = create_loop();
+    s->metrics =
+        calloc((size_t)latens_engine_describe(config->engine)->data_parallel_size, sizeof *s->metrics);
+    if (!s->base || !s->metrics || event_base_priority_init(s->base, PRIORITY_COUNT) != 0 ||
+        !budget_init(&s->budget, s->base, config->max_memory_bytes))
         return false;
-    /* libevent's own 413 is HTML, so it is kept for bodies too large to be worth reading. */
-    http_config http = {listener, 2 * config->max_body_bytes, config->idle_seconds, s, on_request, on_idle};
+    http_config http = {.listener = s->listener->fd,
+                        .budget = &s->budget,
+                        .max_body_bytes = config->max_body_bytes,
+                        .idle_seconds = config->idle_seconds,
+                        .user = s,
+                        .on_headers = on_headers,
+                        .on_request = on_request,
+                        .on_refusal = on_refusal,
+                        .on_idle = on_idle};
     s->http = http_server_create(s->base, &http);
-    s->calls = call_set_create(s->base, config, &s->metrics);
+    s->http_requests = http_request_set_create(s->base, config, &s->budget, s->metrics);
     s->events[OUTPUT_EVENT] =
         event_new(s->base, latens_engine_output_fd(config->engine), EV_READ | EV_PERSIST, on_outputs, s);
     s->events[TERMINATE_EVENT] = evsignal_new(s->base, SIGTERM, on_signal, s);
@@ -240,25 +331,31 @@ static bool start(server *s, int listener) {
     for (int i = 0; i < EVENT_COUNT; i++)
         if (!s->events[i] || (i != DEADLINE_EVENT && event_add(s->events[i], NULL) != 0))
             return false;
-    return s->http && s->calls;
+    return s->http && s->http_requests;
 }
 
-/* Connections go first: closing them tells their calls. */
+/* Connections go first: closing them tells their requests. */
 static void stop(server *s) {
     http_server_destroy(s->http);
-    call_set_destroy(s->calls);
+    http_request_set_destroy(s->http_requests);
     for (int i = 0; i < EVENT_COUNT; i++)
         if (s->events[i])
             event_free(s->events[i]);
+    free(s->metrics);
+    budget_free(&s->budget);
     if (s->base)
         event_base_free(s->base);
 }
 
 latens_status server_run(const server_config *config, const server_socket *listener, latens_error *error) {
-    signal(SIGPIPE, SIG_IGN);
+    /* Fast bins put off the work of freeing a JSON tree until it is done all at once, under a lock that the
+     * loop may need. A large block that is mapped grows without being copied, and is given back when freed.
+     */
+    mallopt(M_MXFAST, 0);
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
     allow_all_descriptors();
-    server s = {.config = config, .started = time(NULL)};
-    bool started = start(&s, listener->fd);
+    server s = {.config = config, .listener = listener, .started = time(NULL)};
+    bool started = start(&s);
     if (started)
         lt_log(config->observer, LATENS_LOG_INFO, "serving %s at %s", config->names.items[0], listener->url);
     bool ran = started && event_base_dispatch(s.base) == 0;

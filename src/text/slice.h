@@ -25,6 +25,17 @@ static inline void lt_append_slice(lt_buffer *buffer, lt_slice text) {
     lt_buffer_append(buffer, text.start, lt_slice_length(text));
 }
 
+/* The length of the common prefix of `a` and `b`, which may overlap. */
+static inline size_t lt_common_bytes(const char *a, const char *b, size_t most) {
+    enum { BLOCK = 64 };
+    size_t length = 0;
+    while (length + BLOCK <= most && memcmp(a + length, b + length, BLOCK) == 0)
+        length += BLOCK;
+    while (length < most && a[length] == b[length])
+        length++;
+    return length;
+}
+
 static inline lt_slice lt_trim_start(lt_slice text) {
     while (text.start < text.end && lt_is_blank(*text.start))
         text.start++;
@@ -72,7 +83,7 @@ static inline bool lt_take_until(lt_slice *text, const char *marker, lt_slice *b
     return true;
 }
 
-/* White space may come first. */
+/* Takes `tag`, and any white space before it. */
 static inline bool lt_take_tag(lt_slice *text, const char *tag) {
     lt_slice rest = lt_trim_start(*text);
     if (!lt_take(&rest, tag))

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_NODES = 1 << 19 };
+enum { MAX_NODES = 1 << 20, MAX_PRUNINGS = 16 };
 
 static lt_node_id add(lt_grammar *grammar, lt_grammar_node node) {
     if (grammar->failure.status)
@@ -18,6 +18,11 @@ void lt_grammar_init(lt_grammar *grammar) {
     *grammar = (lt_grammar){0};
     add(grammar, (lt_grammar_node){LT_NODE_DEAD});
     add(grammar, (lt_grammar_node){LT_NODE_RETURN});
+    add(grammar, (lt_grammar_node){LT_NODE_FORK});
+}
+
+lt_node_id lt_add_node(lt_grammar *grammar, lt_grammar_node node) {
+    return node.next == LT_DEAD ? LT_DEAD : add(grammar, node);
 }
 
 lt_node_id lt_bytes(lt_grammar *grammar, int low, int high, lt_node_id next) {
@@ -56,14 +61,25 @@ lt_node_id lt_repeat(lt_grammar *grammar, lt_node_id rule, int32_t least, int32_
                (lt_grammar_node){LT_NODE_REPEAT, .low = least, .high = most, .next = next, .other = rule});
 }
 
-lt_node_id lt_once(lt_grammar *grammar, lt_node_id rule, lt_node_id next) {
-    return lt_repeat(grammar, rule, 1, 1, next);
+lt_node_id lt_call(lt_grammar *grammar, lt_node_id rule, lt_node_id next) {
+    if (rule == LT_DEAD)
+        return LT_DEAD;
+    return lt_add_node(grammar, (lt_grammar_node){LT_NODE_CALL, .next = next, .other = rule});
 }
 
-lt_node_id lt_once_character(lt_grammar *grammar, lt_node_id rule, lt_node_id next) {
-    lt_node_id node = lt_once(grammar, rule, next);
-    if (node != LT_DEAD)
-        grammar->nodes.items[node].is_character = true;
+int32_t lt_shared_rule(lt_grammar *grammar, const int32_t *key, size_t length) {
+    int32_t number = lt_number_list(&grammar->rule_keys, key, length);
+    if (number < 0 ||
+        ((size_t)number == grammar->shared_rules.count && !LT_VEC_PUSH(&grammar->shared_rules, LT_UNBUILT)))
+        (void)LT_GRAMMAR_FAIL_MEMORY(grammar);
+    return grammar->failure.status ? -1 : number;
+}
+
+lt_node_id lt_mark(lt_grammar *grammar, lt_node_id node, lt_node_mark mark) {
+    if (node != LT_DEAD) {
+        grammar->nodes.items[node].mark = (uint8_t)mark;
+        grammar->has_distinct |= mark == LT_OPENS_DISTINCT;
+    }
     return node;
 }
 
@@ -90,18 +106,20 @@ void lt_mark_free(lt_grammar *grammar, lt_node_id choice, lt_freedom freedom) {
     }
 }
 
-/* Pruning spreads life backwards from LT_RETURN. Edge 2n is node n's `next`, and 2n + 1 its `other`. */
+/* Pruning marks live nodes backwards from LT_RETURN. Edge 2n is node n's `next`, and 2n + 1 its `other`. */
 typedef struct life {
-    int32_t first_edge;   /* of those that lead here; 0 for none */
-    int32_t next_edge[2]; /* after each of its own, in the list of their target */
+    int32_t first_edge;   /* the first edge that leads to this node; 0 for none */
+    int32_t next_edge[2]; /* for each of this node's edges, the next edge with the same target */
     lt_node_id next_to_visit;
     bool alive;
 } life;
 
 static bool can_end(const lt_grammar_node *node, const life *lives) {
     bool next = lives[node->next].alive, other = lives[node->other].alive;
-    return node->kind == LT_NODE_EITHER ? next || other
-                                        : next && (node->kind == LT_NODE_BYTE || other || !node->low);
+    if (node->kind == LT_NODE_EITHER)
+        return next || other;
+    bool optional = (node->kind == LT_NODE_REPEAT || node->kind == LT_NODE_MEMBER) && !node->low;
+    return next && (other || optional || node->kind == LT_NODE_BYTE || node->kind == LT_NODE_MEMBERS);
 }
 
 static void spread_life(const lt_grammar_node *nodes, life *lives) {
@@ -116,24 +134,68 @@ static void spread_life(const lt_grammar_node *nodes, life *lives) {
     }
 }
 
-void lt_grammar_prune(lt_grammar *grammar) {
-    if (grammar->failure.status)
-        return;
-    lt_grammar_node *nodes = grammar->nodes.items;
-    int32_t count = (int32_t)grammar->nodes.count;
-    life *lives = calloc((size_t)count, sizeof *lives);
-    if (!lives) {
-        (void)LT_GRAMMAR_FAIL_MEMORY(grammar);
-        return;
+/* Whether enough of the members are alive, and few enough are required. */
+static bool can_count(const lt_grammar_node *nodes, const lt_grammar_node *members) {
+    int64_t least = 0, most = 0;
+    for (const lt_grammar_node *link = &nodes[members->next]; link->kind == LT_NODE_MEMBER;
+         link = &nodes[link->next]) {
+        least += link->low;
+        most += nodes[link->other].kind == LT_NODE_DEAD ? 0 : link->high;
     }
-    for (int32_t edge = 2 * (LT_RETURN + 1); edge < 2 * count; edge++) {
+    return LT_MAX(least, members->low) <= LT_MIN(most, members->high);
+}
+
+/* Removes dead nodes. Returns true if a members node died of its counts, so another pass is needed. */
+static bool prune(lt_grammar_node *nodes, int32_t count, life *lives) {
+    memset(lives, 0, (size_t)count * sizeof *lives);
+    for (int32_t edge = 2 * (LT_FORK + 1); edge < 2 * count; edge++) {
         life *target = &lives[edge % 2 ? nodes[edge / 2].other : nodes[edge / 2].next];
         lives[edge / 2].next_edge[edge % 2] = target->first_edge;
         target->first_edge = edge;
     }
     spread_life(nodes, lives);
-    for (lt_node_id id = 0; id < count; id++)
+    for (lt_node_id id = LT_FORK + 1; id < count; id++)
         if (!lives[id].alive)
-            nodes[id].kind = LT_NODE_DEAD;
+            nodes[id] = (lt_grammar_node){LT_NODE_DEAD};
+    bool again = false;
+    for (lt_node_id id = 0; id < count; id++) {
+        if (nodes[id].kind != LT_NODE_MEMBERS || can_count(nodes, &nodes[id]))
+            continue;
+        nodes[id] = (lt_grammar_node){LT_NODE_DEAD};
+        again = true;
+    }
+    return again;
+}
+
+/* Sets `byte_choices`. A choice's parts have lower numbers than it, unless it came from lt_declare. */
+static void find_byte_choices(lt_grammar_node *nodes, size_t count) {
+    for (lt_grammar_node *node = nodes; node < nodes + count; node++) {
+        const lt_grammar_node *a = &nodes[node->next], *b = &nodes[node->other];
+        if (node->kind == LT_NODE_BYTE)
+            node->byte_choices = 1;
+        if (node->kind != LT_NODE_EITHER || !a->byte_choices || !b->byte_choices || a->mark || b->mark ||
+            a->freedom != b->freedom || a->byte_choices + b->byte_choices > UINT8_MAX)
+            continue;
+        node->byte_choices = (uint8_t)(a->byte_choices + b->byte_choices);
+        node->freedom = a->freedom;
+    }
+}
+
+void lt_grammar_finish(lt_grammar *grammar) {
+    lt_numbering_free(&grammar->rule_keys);
+    free(grammar->shared_rules.items);
+    grammar->shared_rules = (lt_id_list){0};
+    if (grammar->failure.status)
+        return;
+    life *lives = malloc(grammar->nodes.count * sizeof *lives);
+    int rounds = 0;
+    while (lives && rounds < MAX_PRUNINGS &&
+           prune(grammar->nodes.items, (int32_t)grammar->nodes.count, lives))
+        rounds++;
+    if (!lives)
+        (void)LT_GRAMMAR_FAIL_MEMORY(grammar);
+    if (rounds == MAX_PRUNINGS)
+        (void)LT_GRAMMAR_FAIL(grammar, LATENS_INVALID, "too many nested objects cannot have 'minProperties'");
     free(lives);
+    find_byte_choices(grammar->nodes.items, grammar->nodes.count);
 }

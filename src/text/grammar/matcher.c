@@ -1,14 +1,15 @@
 #include "text/grammar/matcher.h"
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/distinct.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
 
 enum {
     KEPT_MASKS = 16,
-    COSTLY_NODES = 2048, /* a mask that took fewer nodes of the tries is not worth keeping */
-    MIN_LIKENESS = 4     /* bytes; with less, nearly all tokens would have to be tried again */
+    MAX_INDENT = 40,     /* without a limit, a model could write white space for ever */
+    COSTLY_NODES = 2048, /* trie nodes; a mask that visited fewer is not worth caching */
+    MIN_EQUIVALENCE = 4  /* bytes; with less, nearly all tokens would have to be tried again */
 };
 
 typedef struct kept_mask {
@@ -16,23 +17,38 @@ typedef struct kept_mask {
     uint32_t *mask;
 } kept_mask;
 
+/* A place in the reply. Draft tokens are tried on a copy. */
+typedef struct position {
+    lt_state_id state;
+    int32_t blanks;            /* spaces and tabs at the end of the reply */
+    int32_t thoughts, closing; /* tokens of reasoning, and forced tokens of its closing tag */
+    lt_distinct_place distinct;
+} position;
+
 struct lt_matcher {
     latens_constraint *constraint;
     const lt_token_index *index;
-    lt_automaton automaton;
-    lt_state_id state;
+    lt_automaton automaton; /* zeroed until the first mask or token, so that making a matcher is quick */
+    lt_distinct distinct;
+    lt_encoding think_close;
+    position at;
     kept_mask kept[KEPT_MASKS]; /* the most recently used first */
 };
 
 latens_status lt_matcher_create(const latens_constraint *constraint, const lt_token_index *index,
                                 lt_matcher **matcher, latens_error *error) {
-    lt_matcher *made = malloc(sizeof *made);
-    if (!made)
+    lt_encoding think_close = {0};
+    if (constraint->thinking_budget != LT_UNBOUNDED)
+        LT_TRY(lt_tokenizer_encode(index->tokenizer, constraint->think_close, strlen(constraint->think_close),
+                                   &(lt_encode_options){0}, &think_close, error));
+    *matcher = malloc(sizeof **matcher);
+    if (!*matcher) {
+        free(think_close.tokens);
         return LT_FAIL_MEMORY(error);
-    *made = (lt_matcher){(latens_constraint *)constraint, index};
-    atomic_fetch_add(&made->constraint->holders, 1);
-    made->state = lt_automaton_init(&made->automaton, &constraint->grammar);
-    *matcher = made;
+    }
+    **matcher = (lt_matcher){
+        .constraint = (latens_constraint *)constraint, .index = index, .think_close = think_close};
+    atomic_fetch_add(&(*matcher)->constraint->holders, 1);
     return LATENS_OK;
 }
 
@@ -42,15 +58,21 @@ void lt_matcher_destroy(lt_matcher *matcher) {
     for (int i = 0; i < KEPT_MASKS; i++)
         free(matcher->kept[i].mask);
     lt_automaton_free(&matcher->automaton);
-    latens_constraint_destroy(matcher->constraint);
+    lt_distinct_free(&matcher->distinct);
+    free(matcher->think_close.tokens);
+    lt_constraint_destroy(matcher->constraint);
     free(matcher);
+}
+
+const latens_constraint *lt_matcher_constraint(const lt_matcher *matcher) {
+    return matcher->constraint;
 }
 
 size_t lt_matcher_mask_words(const lt_matcher *matcher) {
     return matcher->index->words;
 }
 
-/* Making a mask from nothing. Both functions return how many nodes they looked at. */
+/* Computing a mask from scratch. Both functions return how many trie nodes they visited. */
 
 static size_t allow_from_trie(lt_automaton *automaton, const lt_trie *trie, lt_state_id state,
                               uint32_t *mask) {
@@ -118,39 +140,40 @@ static int32_t horizon_of(const lt_matcher *matcher) {
     return LT_MIN(matcher->index->longest, UINT8_MAX - 1);
 }
 
-/* The kept mask of the state that is most like this one, or NULL. */
+/* The cached mask of the state that is most like this one, or NULL. */
 static const kept_mask *find_alike(const lt_matcher *matcher, lt_state_id state, settled *known) {
     const kept_mask *best = NULL;
-    int32_t best_likeness = MIN_LIKENESS - 1, horizon = horizon_of(matcher);
-    for (int i = 0; i < KEPT_MASKS && matcher->kept[i].state && best_likeness < horizon; i++) {
-        int32_t likeness = lt_automaton_likeness(&matcher->automaton, matcher->kept[i].state, state, horizon);
-        best = likeness > best_likeness ? &matcher->kept[i] : best;
-        best_likeness = LT_MAX(likeness, best_likeness);
+    int32_t best_equivalence = MIN_EQUIVALENCE - 1, horizon = horizon_of(matcher);
+    for (int i = 0; i < KEPT_MASKS && matcher->kept[i].state && best_equivalence < horizon; i++) {
+        int32_t equivalence =
+            lt_automaton_equivalence(&matcher->automaton, matcher->kept[i].state, state, horizon);
+        best = equivalence > best_equivalence ? &matcher->kept[i] : best;
+        best_equivalence = LT_MAX(equivalence, best_equivalence);
     }
-    memset(known->bytes, best_likeness, sizeof known->bytes);
+    memset(known->bytes, best_equivalence, sizeof known->bytes);
     return best;
 }
 
-/* The start of a string differs from its middle only in what may come first. True if the latest kept state is
- * alike after most of the bytes with which this one goes on. */
+/* Whether the latest cached state matches this one after most of its possible next bytes, as a string's
+ * middle matches its start. */
 static bool is_alike_after_a_byte(lt_matcher *matcher, lt_state_id state, settled *known) {
     lt_automaton *automaton = &matcher->automaton;
     lt_state_id other = matcher->kept[0].state, compared[2] = {LT_NO_STATE, LT_NO_STATE};
-    int32_t horizon = horizon_of(matcher) - 1, likeness = horizon, balance = 0;
+    int32_t horizon = horizon_of(matcher) - 1, equivalence = horizon, balance = 0;
     for (int byte = 0; byte <= UINT8_MAX; byte++) {
         lt_state_id next[2] = {lt_automaton_next(automaton, other, (uint8_t)byte),
                                lt_automaton_next(automaton, state, (uint8_t)byte)};
         if (memcmp(next, compared, sizeof next) != 0)
-            likeness = lt_automaton_likeness(automaton, next[0], next[1], horizon);
+            equivalence = lt_automaton_equivalence(automaton, next[0], next[1], horizon);
         memcpy(compared, next, sizeof next);
-        known->bytes[byte] = (uint8_t)(likeness + 1);
+        known->bytes[byte] = (uint8_t)(equivalence + 1);
         if (next[0] || next[1])
-            balance += likeness + 1 >= MIN_LIKENESS ? 1 : -1;
+            balance += equivalence + 1 >= MIN_EQUIVALENCE ? 1 : -1;
     }
     return balance > 0;
 }
 
-/* True if the mask is worth keeping. */
+/* Computes the state's mask. Returns true if it is worth caching. */
 static bool make_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
     const lt_token_index *index = matcher->index;
     lt_automaton *automaton = &matcher->automaton;
@@ -191,40 +214,109 @@ static void write_mask(lt_matcher *matcher, lt_state_id state, uint32_t *mask) {
     matcher->kept[0] = kept;
 }
 
-static lt_state_id state_after(lt_matcher *matcher, lt_state_id state, int32_t token) {
-    const latens_tokenizer *tokenizer = matcher->index->tokenizer;
-    if (lt_has_bit(matcher->index->ends, token))
-        return lt_automaton_may_end(&matcher->automaton, state) ? state : LT_NO_STATE;
-    size_t length;
-    const char *piece = latens_tokenizer_piece(tokenizer, token, &length);
-    if (!length || memchr(piece, LT_SPECIAL_BYTE, length))
-        return LT_NO_STATE;
-    if (lt_tokenizer_is_special(tokenizer, token))
-        state = lt_automaton_next(&matcher->automaton, state, LT_SPECIAL_BYTE);
-    for (size_t i = 0; i < length; i++)
-        state = lt_automaton_next(&matcher->automaton, state, (uint8_t)piece[i]);
-    return state;
-}
+/* Following the reply. */
 
-static bool can_go_on(const lt_matcher *matcher, lt_state_id state) {
-    return state != LT_NO_STATE && matcher->automaton.status == LATENS_OK;
-}
-
-int lt_matcher_masks(lt_matcher *matcher, const int32_t *guesses, int guess_count, uint32_t *masks) {
-    int count = 0;
-    for (lt_state_id state = matcher->state; can_go_on(matcher, state); count++) {
-        write_mask(matcher, state, masks + (size_t)count * matcher->index->words);
-        if (matcher->automaton.status)
-            break;
-        state = count < guess_count ? state_after(matcher, state, guesses[count]) : LT_NO_STATE;
+static bool is_in_reasoning(const lt_matcher *matcher, lt_state_id state) {
+    const latens_constraint *constraint = matcher->constraint;
+    size_t count;
+    const int32_t *members = lt_automaton_members(&matcher->automaton, state, &count);
+    for (size_t i = 0; matcher->think_close.count && i < count; i++) {
+        lt_node_id node = lt_automaton_frame(&matcher->automaton, members[i]).node;
+        if (node >= constraint->reasoning_first && node < constraint->reasoning_end)
+            return true;
     }
-    return count;
+    return false;
+}
+
+static void take_byte(lt_matcher *matcher, position *at, uint8_t byte) {
+    lt_automaton *automaton = &matcher->automaton;
+    lt_state_id next = lt_automaton_next(automaton, at->state, byte);
+    if (next != LT_NO_STATE && automaton->grammar->has_distinct &&
+        !lt_distinct_step(&matcher->distinct, automaton, at->state, byte, &at->distinct))
+        next = LT_NO_STATE;
+    at->state = next;
+    at->blanks = byte == ' ' || byte == '\t' ? at->blanks + 1 : 0;
+}
+
+static position after_text(lt_matcher *matcher, position at, int32_t token) {
+    const latens_tokenizer *tokenizer = matcher->index->tokenizer;
+    size_t length;
+    const char *piece = lt_tokenizer_piece(tokenizer, token, &length);
+    bool ends = lt_has_bit(matcher->index->ends, token);
+    if (ends ? !lt_automaton_may_end(&matcher->automaton, at.state)
+             : !length || memchr(piece, LT_SPECIAL_BYTE, length))
+        at.state = LT_NO_STATE;
+    if (ends)
+        return at;
+    if (lt_tokenizer_is_special(tokenizer, token))
+        take_byte(matcher, &at, LT_SPECIAL_BYTE);
+    for (size_t i = 0; i < length; i++)
+        take_byte(matcher, &at, (uint8_t)piece[i]);
+    if (at.blanks >= MAX_INDENT)
+        at.state = lt_automaton_without(&matcher->automaton, at.state, LT_INDENT);
+    return at;
+}
+
+/* The next token of the tag that ends reasoning, if the budget is spent; otherwise -1. A tag that the model
+ * has begun itself can bar that token, and is then left to the model. */
+static int32_t forced_token(lt_matcher *matcher, position at) {
+    if (at.thoughts < matcher->constraint->thinking_budget ||
+        (size_t)at.closing >= matcher->think_close.count || !is_in_reasoning(matcher, at.state))
+        return -1;
+    int32_t token = matcher->think_close.tokens[at.closing];
+    bool is_sampled = (size_t)token < 32 * matcher->index->words;
+    return is_sampled && after_text(matcher, at, token).state != LT_NO_STATE ? token : -1;
+}
+
+static position after_token(lt_matcher *matcher, position at, int32_t token) {
+    at.closing += forced_token(matcher, at) == token;
+    at.thoughts += is_in_reasoning(matcher, at.state);
+    return after_text(matcher, at, token);
+}
+
+static bool can_go_on(lt_matcher *matcher, position *at) {
+    if (!matcher->automaton.grammar)
+        at->state = lt_automaton_init(&matcher->automaton, &matcher->constraint->grammar);
+    return at->state != LT_NO_STATE && matcher->automaton.status == LATENS_OK;
+}
+
+static void write_mask_at(lt_matcher *matcher, position at, uint32_t *mask) {
+    int32_t forced = forced_token(matcher, at);
+    if (forced >= 0) {
+        memset(mask, 0, matcher->index->words * sizeof *mask);
+        lt_set_bit(mask, forced);
+        return;
+    }
+    write_mask(matcher, at.state, mask);
+    if (matcher->automaton.grammar->has_distinct)
+        lt_distinct_filter(&matcher->distinct, &matcher->automaton, matcher->index, at.state, &at.distinct,
+                           mask);
+}
+
+int lt_matcher_masks(lt_matcher *matcher, const int32_t *drafts, int draft_count, uint32_t *masks) {
+    if (!can_go_on(matcher, &matcher->at))
+        return 0;
+    position at = matcher->at;
+    for (int count = 0;; count++) {
+        uint32_t *mask = masks + (size_t)count * matcher->index->words;
+        write_mask_at(matcher, at, mask);
+        if (matcher->automaton.status)
+            return count;
+        bool is_filtered = matcher->automaton.grammar->has_distinct || matcher->think_close.count;
+        if (count == draft_count || (is_filtered && !lt_has_bit(mask, drafts[count])))
+            return count + 1;
+        at = after_token(matcher, at, drafts[count]);
+        if (!can_go_on(matcher, &at))
+            return count + 1;
+    }
 }
 
 latens_status lt_matcher_take(lt_matcher *matcher, int32_t token, latens_error *error) {
-    if (can_go_on(matcher, matcher->state))
-        matcher->state = state_after(matcher, matcher->state, token);
-    if (lt_automaton_tidy(&matcher->automaton, &matcher->state))
+    if (can_go_on(matcher, &matcher->at))
+        matcher->at = after_token(matcher, matcher->at, token);
+    if (!matcher->at.distinct.level.is_inside)
+        matcher->at.distinct = (lt_distinct_place){0};
+    if (lt_automaton_tidy(&matcher->automaton, &matcher->at.state))
         for (int i = 0; i < KEPT_MASKS; i++)
             matcher->kept[i].state = LT_NO_STATE;
     if (matcher->automaton.status == LATENS_NO_MEMORY)
@@ -233,7 +325,7 @@ latens_status lt_matcher_take(lt_matcher *matcher, int32_t token, latens_error *
         return LT_FAIL(
             error, LATENS_INVALID,
             "the schema can be read in too many ways at once; make its alternatives differ earlier");
-    if (matcher->state == LT_NO_STATE)
+    if (matcher->at.state == LT_NO_STATE)
         return LT_FAIL(error, LATENS_INVALID,
                        "the model has no token with which to go on as the schema demands");
     return LATENS_OK;

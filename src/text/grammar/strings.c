@@ -1,44 +1,36 @@
-#include "text/grammar/leaves.h"
+#include "text/grammar/terminals.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_KEY_BYTES = 1024 };
+typedef struct code_range {
+    int32_t first, last;
+} code_range;
 
-int32_t lt_take_code_point(const char **text) {
-    uint8_t first = (uint8_t) * (*text)++;
-    int more = (first >= 0xc0) + (first >= 0xe0) + (first >= 0xf0);
-    int32_t point = more ? first & 0x3f >> more : first;
-    while (more--)
-        point = point << 6 | (*(*text)++ & 0x3f);
-    return point;
-}
-
-static lt_code_range overlap(lt_code_range a, lt_code_range b) {
-    return (lt_code_range){LT_MAX(a.first, b.first), LT_MIN(a.last, b.last)};
+static code_range overlap(code_range a, code_range b) {
+    return (code_range){LT_MAX(a.first, b.first), LT_MIN(a.last, b.last)};
 }
 
 /* A byte that is `lead` plus the highest bits of a value in the range, then `more` of six bits each. */
-static lt_node_id utf8_bytes(lt_grammar *grammar, lt_code_range range, int lead, int more, lt_node_id next) {
+static lt_node_id utf8_bytes(lt_grammar *grammar, code_range range, int lead, int more, lt_node_id next) {
     int32_t shift = 6 * more, rest = (1 << shift) - 1;
     if (range.first > range.last)
         return LT_DEAD;
     int32_t low = range.first >> shift, high = range.last >> shift;
     if (low < high && ((range.first & rest) || (range.last & rest) != rest)) {
         int32_t cut = range.first & rest ? (low + 1) << shift : high << shift;
-        lt_node_id below = utf8_bytes(grammar, (lt_code_range){range.first, cut - 1}, lead, more, next);
+        lt_node_id below = utf8_bytes(grammar, (code_range){range.first, cut - 1}, lead, more, next);
         return lt_either(grammar, below,
-                         utf8_bytes(grammar, (lt_code_range){cut, range.last}, lead, more, next));
+                         utf8_bytes(grammar, (code_range){cut, range.last}, lead, more, next));
     }
     if (more)
-        next =
-            utf8_bytes(grammar, (lt_code_range){range.first & rest, range.last & rest}, 0x80, more - 1, next);
+        next = utf8_bytes(grammar, (code_range){range.first & rest, range.last & rest}, 0x80, more - 1, next);
     return lt_bytes(grammar, lead + low, lead + high, next);
 }
 
-static lt_node_id unescaped(lt_grammar *grammar, lt_code_range range, lt_node_id next) {
+static lt_node_id unescaped(lt_grammar *grammar, code_range range, lt_node_id next) {
     static const struct {
-        lt_code_range range;
+        code_range range;
         int lead, more;
     } forms[] = {{{0, 0x7f}, 0, 0},
                  {{0x80, 0x7ff}, 0xc0, 1},
@@ -53,8 +45,9 @@ static lt_node_id unescaped(lt_grammar *grammar, lt_code_range range, lt_node_id
     return any;
 }
 
-/* What follows the backslash, for those of the range that need one. NUL is left out: keys may not hold it. */
-static lt_node_id escapes(lt_grammar *grammar, lt_code_range range, lt_node_id next) {
+/* What follows the backslash, for the characters in the range that need one. NUL is left out, since keys may
+ * not hold it. */
+static lt_node_id escapes(lt_grammar *grammar, code_range range, lt_node_id next) {
     static const char short_ones[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
     lt_node_id any = LT_DEAD;
     for (int32_t c = LT_MAX(range.first, 1); c <= LT_MIN(range.last, '\\'); c++) {
@@ -70,14 +63,32 @@ static lt_node_id escapes(lt_grammar *grammar, lt_code_range range, lt_node_id n
     return any;
 }
 
-lt_node_id lt_character(lt_grammar *grammar, lt_code_range range, lt_spelling spelling, lt_node_id next) {
-    static const lt_code_range as_they_are[][3] = {
-        [LT_ESCAPED] = {{' ', '"' - 1}, {'"' + 1, '\\' - 1}, {'\\' + 1, LT_LAST_CODE_POINT}},
-        [LT_BARE] = {{'\t', '\n'}, {' ', '<' - 1}, {'<' + 1, LT_LAST_CODE_POINT}}};
-    lt_node_id any = spelling == LT_ESCAPED ? lt_word(grammar, "\\", escapes(grammar, range, next)) : LT_DEAD;
-    for (size_t i = 0; i < LT_COUNT(*as_they_are); i++)
-        any = lt_either(grammar, any, unescaped(grammar, overlap(range, as_they_are[spelling][i]), next));
+static lt_node_id character(lt_grammar *grammar, code_range range, lt_spelling spelling) {
+    static const code_range as_they_are[] = {
+        {' ', '"' - 1}, {'"' + 1, '\\' - 1}, {'\\' + 1, LT_LAST_CODE_POINT}};
+    if (spelling == LT_BARE)
+        return unescaped(grammar, overlap(range, (code_range){1, LT_LAST_CODE_POINT}), LT_RETURN);
+    lt_node_id any = lt_word(grammar, "\\", escapes(grammar, range, LT_RETURN));
+    for (size_t i = 0; i < LT_COUNT(as_they_are); i++)
+        any = lt_either(grammar, any, unescaped(grammar, overlap(range, as_they_are[i]), LT_RETURN));
     return any;
+}
+
+lt_node_id lt_character_rule(lt_grammar *grammar, const int32_t *bounds, size_t count, lt_spelling spelling) {
+    int32_t *key = malloc((count + 2) * sizeof *key);
+    if (!key)
+        return LT_GRAMMAR_FAIL_MEMORY(grammar);
+    key[0] = LT_KEY_CHARACTERS;
+    key[1] = (int32_t)spelling;
+    memcpy(key + 2, bounds, count * sizeof *key);
+    int32_t number = lt_shared_rule(grammar, key, count + 2);
+    free(key);
+    if (number < 0 || grammar->shared_rules.items[number] != LT_UNBUILT)
+        return number < 0 ? LT_DEAD : grammar->shared_rules.items[number];
+    lt_node_id any = count == 2 ? character(grammar, (code_range){bounds[0], bounds[1]}, spelling) : LT_DEAD;
+    for (size_t i = 0; count > 2 && i < count; i += 2)
+        any = lt_either(grammar, any, lt_character_rule(grammar, bounds + i, 2, spelling));
+    return grammar->shared_rules.items[number] = any;
 }
 
 /* \uXXXX, without NUL, and with surrogates only in pairs. */
@@ -99,103 +110,48 @@ static lt_node_id unicode_escape(lt_grammar *grammar, lt_node_id next) {
 }
 
 lt_node_id lt_any_characters(lt_grammar *grammar, lt_lengths lengths, lt_spelling spelling, lt_node_id next) {
-    lt_node_id *rule = &grammar->free_characters[spelling];
-    if (*rule == LT_DEAD) {
-        *rule = lt_character(grammar, (lt_code_range){0, LT_LAST_CODE_POINT}, spelling, LT_RETURN);
+    int32_t number = lt_shared_rule(grammar, (const int32_t[]){LT_KEY_FREE_CHARACTER, (int32_t)spelling}, 2);
+    if (number < 0)
+        return LT_DEAD;
+    if (grammar->shared_rules.items[number] == LT_UNBUILT) {
+        lt_node_id rule = character(grammar, (code_range){0, LT_LAST_CODE_POINT}, spelling);
         if (spelling == LT_ESCAPED) {
-            *rule = lt_either(grammar, *rule, lt_word(grammar, "\\/", LT_RETURN));
-            *rule = lt_either(grammar, *rule, unicode_escape(grammar, LT_RETURN));
+            rule = lt_either(grammar, rule, lt_word(grammar, "\\/", LT_RETURN));
+            rule = lt_either(grammar, rule, unicode_escape(grammar, LT_RETURN));
         }
-        lt_mark_free(grammar, *rule, LT_FREE_CHARACTER);
+        lt_mark_free(grammar, rule, LT_FREE_CHARACTER);
+        grammar->shared_rules.items[number] = rule;
     }
-    return lt_repeat(grammar, *rule, lengths.least, lengths.most, next);
+    return lt_repeat(grammar, grammar->shared_rules.items[number], lengths.least, lengths.most, next);
 }
 
 static int by_text(const void *left, const void *right) {
-    return strcmp(*(const char *const *)left, *(const char *const *)right);
+    const lt_text_choice *a = left, *b = right;
+    int order = strcmp(a->text, b->text);
+    return order ? order : a->next - b->next;
 }
 
-/* The texts are sorted, and have their first `known` bytes in common. */
-static lt_node_id branch(lt_grammar *grammar, const char **texts, size_t count, size_t known,
-                         lt_node_id next) {
+/* A trie of nodes for sorted choices that share their first `known` bytes. */
+static lt_node_id branch(lt_grammar *grammar, const lt_text_choice *choices, size_t count, size_t known) {
     size_t common = known;
-    while (texts[0][common] && texts[0][common] == texts[count - 1][common])
+    while (choices[0].text[common] && choices[0].text[common] == choices[count - 1].text[common])
         common++;
     lt_node_id any = LT_DEAD;
     for (size_t first = 0, end = 0; first < count && !grammar->failure.status; first = end) {
-        while (end < count && texts[end][common] == texts[first][common])
+        while (end < count && choices[end].text[common] == choices[first].text[common])
             end++;
         any = lt_either(grammar, any,
-                        texts[first][common] ? branch(grammar, texts + first, end - first, common, next)
-                                             : next);
+                        choices[first].text[common] ? branch(grammar, choices + first, end - first, common)
+                                                    : choices[first].next);
     }
-    return lt_text(grammar, texts[0] + known, common - known, any);
+    return lt_text(grammar, choices[0].text + known, common - known, any);
 }
 
-lt_node_id lt_one_text(lt_grammar *grammar, const char **texts, size_t count, lt_node_id next) {
+lt_node_id lt_one_text(lt_grammar *grammar, lt_text_choice *choices, size_t count) {
     if (!count)
         return LT_DEAD;
-    qsort(texts, count, sizeof *texts, by_text);
-    return branch(grammar, texts, count, 0, next);
-}
-
-/* Other keys. One follows the known keys for a while, then ends where none does or takes another character.
- */
-
-typedef struct key_search {
-    lt_grammar *grammar;
-    lt_spelling spelling;
-    lt_node_id free_rest, next;
-} key_search;
-
-/* Between tags a key keeps to the characters of identifiers, since the formats have no escapes. */
-static lt_node_id key_character(const key_search *s, lt_code_range range, lt_node_id next) {
-    static const lt_code_range bare[] = {{'-', '.'}, {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    if (s->spelling == LT_ESCAPED) /* control characters would take most of the nodes */
-        return lt_character(s->grammar, overlap(range, (lt_code_range){' ', LT_LAST_CODE_POINT}), LT_ESCAPED,
-                            next);
-    lt_node_id any = LT_DEAD;
-    for (size_t i = 0; i < LT_COUNT(bare); i++)
-        any = lt_either(s->grammar, any, unescaped(s->grammar, overlap(range, bare[i]), next));
-    return any;
-}
-
-/* The keys are sorted, and have their first `known` bytes in common. */
-static lt_node_id part_from_keys(const key_search *s, const char **keys, size_t count, size_t known) {
-    lt_grammar *grammar = s->grammar;
-    size_t i = count && !keys[0][known];
-    lt_node_id any = i ? LT_DEAD : s->next;
-    int32_t unused = 0;
-    while (i < count && !grammar->failure.status) {
-        const char *after = keys[i] + known;
-        int32_t c = lt_take_code_point(&after);
-        size_t length = (size_t)(after - keys[i]), first = i;
-        while (i < count && strncmp(keys[i], keys[first], length) == 0)
-            i++;
-        lt_node_id along = part_from_keys(s, keys + first, i - first, length);
-        any = lt_either(grammar, any, key_character(s, (lt_code_range){c, c}, along));
-        any = lt_either(grammar, any, key_character(s, (lt_code_range){unused, c - 1}, s->free_rest));
-        unused = c + 1;
-    }
-    return lt_either(grammar, any,
-                     key_character(s, (lt_code_range){unused, LT_LAST_CODE_POINT}, s->free_rest));
-}
-
-lt_node_id lt_other_key(lt_grammar *grammar, const char **keys, size_t count, lt_spelling spelling,
-                        lt_node_id next) {
-    key_search s = {grammar, spelling, .next = next};
-    s.free_rest = spelling == LT_ESCAPED
-                      ? lt_any_characters(grammar, (lt_lengths){0, LT_UNBOUNDED}, spelling, next)
-                      : lt_repeat(grammar, key_character(&s, (lt_code_range){0, 'z'}, LT_RETURN), 0,
-                                  LT_UNBOUNDED, next);
-    if (!count)
-        return s.free_rest;
-    for (size_t i = 0; i < count; i++)
-        if (strlen(keys[i]) > MAX_KEY_BYTES)
-            return LT_GRAMMAR_FAIL(grammar, LATENS_INVALID, "a property's name is longer than %d bytes",
-                                   MAX_KEY_BYTES);
-    qsort(keys, count, sizeof *keys, by_text);
-    return part_from_keys(&s, keys, count, 0);
+    qsort(choices, count, sizeof *choices, by_text);
+    return branch(grammar, choices, count, 0);
 }
 
 /* Markup. */
@@ -221,7 +177,7 @@ lt_node_id lt_markup(lt_grammar *grammar, const char *markup, lt_node_id next) {
 typedef struct marker_search {
     lt_grammar *grammar;
     lt_node_id otherwise;
-    lt_node_id start, opened; /* with none of a marker seen, and with its '<' */
+    lt_node_id start, opened; /* the nodes before any marker, and after a marker's '<' */
 } marker_search;
 
 static lt_node_id search_markers(const marker_search *s, lt_exits exits, size_t seen, lt_node_id here);

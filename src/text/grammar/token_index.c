@@ -8,9 +8,9 @@
 
 /* A token as the grammar sees it. */
 typedef struct spelled {
-    uint64_t start; /* its first bytes, in the order of their rank: most comparisons need no more */
+    uint64_t start; /* the token's first bytes as a sort key, which decides most comparisons */
     const char *piece;
-    int32_t length, token; /* the length counts the byte before a special one's piece */
+    int32_t length, token; /* the length includes the byte before a special token's text */
     bool special;
 } spelled;
 
@@ -33,7 +33,7 @@ static int by_bytes(const void *left, const void *right) {
     return at < LT_MIN(a->length, b->length) ? byte_at(a, at) - byte_at(b, at) : a->length - b->length;
 }
 
-/* 0 unless the token is plain. */
+/* The token's characters if it is plain, and otherwise 0. */
 static size_t plain_characters(const spelled *s) {
     size_t length = (size_t)s->length;
     if (s->special || lt_utf8_valid_prefix(s->piece, length) < length)
@@ -47,12 +47,12 @@ static size_t plain_characters(const spelled *s) {
     return count <= LT_MAX_PLAIN_CHARACTERS ? count : 0;
 }
 
-/* Leaves out what no grammar could allow. */
+/* Lists the tokens that some grammar could allow. */
 static size_t list_tokens(const lt_token_index *index, int32_t vocab, spelled *list) {
     size_t count = 0;
-    for (int32_t token = 0; token < LT_MIN(vocab, latens_tokenizer_size(index->tokenizer)); token++) {
+    for (int32_t token = 0; token < LT_MIN(vocab, lt_tokenizer_size(index->tokenizer)); token++) {
         size_t length;
-        const char *piece = latens_tokenizer_piece(index->tokenizer, token, &length);
+        const char *piece = lt_tokenizer_piece(index->tokenizer, token, &length);
         if (!length || length >= LT_MAX_TOKEN_BYTES || memchr(piece, LT_SPECIAL_BYTE, length) ||
             lt_has_bit(index->ends, token))
             continue;
@@ -65,11 +65,11 @@ static size_t list_tokens(const lt_token_index *index, int32_t vocab, spelled *l
     return count;
 }
 
-/* Takes tokens in their order. */
+/* Builds a trie from tokens in sorted order. */
 typedef struct trie_writer {
     lt_trie *trie;
     spelled previous;
-    int32_t path[LT_MAX_TOKEN_BYTES]; /* its nodes */
+    int32_t path[LT_MAX_TOKEN_BYTES]; /* the trie nodes of the latest token */
 } trie_writer;
 
 static void close_path(trie_writer *w, int32_t depth) {
@@ -82,13 +82,18 @@ static bool add_token(trie_writer *w, const spelled *s) {
     close_path(w, depth);
     for (; depth < s->length; depth++) {
         w->path[depth] = (int32_t)w->trie->count;
-        lt_trie_node node = {byte_at(s, depth), 0, (uint16_t)depth, depth == s->length - 1 ? s->token : -1};
+        lt_trie_node node = {.byte = byte_at(s, depth),
+                             .depth = (uint16_t)depth,
+                             .token = depth == s->length - 1 ? s->token : -1};
         if (!LT_VEC_PUSH(w->trie, node))
             return false;
     }
+    size_t bytes = (size_t)s->length - s->special;
+    bool has_bracket = memchr(s->piece, '[', bytes) || memchr(s->piece, '{', bytes);
     for (depth = 0; depth < s->length; depth++) {
-        uint8_t *longest = &w->trie->items[w->path[depth]].longest;
-        *longest = (uint8_t)LT_MAX(*longest, LT_MIN(s->length, UINT8_MAX));
+        lt_trie_node *node = &w->trie->items[w->path[depth]];
+        node->longest = (uint8_t)LT_MAX(node->longest, LT_MIN(s->length, UINT8_MAX));
+        node->has_bracket |= has_bracket;
     }
     w->previous = *s;
     return true;

@@ -46,7 +46,7 @@ void lt_jlist_push(lt_jvm *vm, lt_jlist *list, lt_jvalue item) {
 }
 
 void lt_jlist_extend(lt_jvm *vm, lt_jlist *list, const lt_jlist *more) {
-    lt_jlist source = *more; /* which may be `list` */
+    lt_jlist source = *more; /* a copy, since `more` may be `list` itself */
     for (size_t i = 0; i < source.count; i++)
         lt_jlist_push(vm, list, lt_jlist_at(&source, i));
 }

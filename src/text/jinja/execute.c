@@ -102,7 +102,7 @@ static flow run_in_new_scope(lt_jinterpreter *in, const lt_jstmt *body) {
 
 typedef struct lt_jloop {
     const lt_jstmt *statement;
-    lt_jscope *scope; /* around the loop */
+    lt_jscope *scope; /* the scope around the loop */
     const lt_jlist *source;
     lt_jlist passed; /* with a condition: those of the first `tested` items that met it */
     size_t tested;
@@ -111,8 +111,8 @@ typedef struct lt_jloop {
     lt_jvalue last_changed; /* the arguments of the latest loop.changed() */
 } lt_jloop;
 
-/* The items to visit, at least `wanted` if there are that many. A condition is tested no further ahead than
- * that, since it may depend on what the body does. */
+/* The items to visit: at least `wanted`, if there are that many. The loop's condition is tested no further
+ * ahead, since it may depend on what the body does. */
 static const lt_jlist *loop_items(lt_jinterpreter *in, lt_jloop *loop, size_t wanted) {
     if (!loop->statement->condition)
         return loop->source;
@@ -127,7 +127,7 @@ static const lt_jlist *loop_items(lt_jinterpreter *in, lt_jloop *loop, size_t wa
     return &loop->passed;
 }
 
-/* Absent past either end. */
+/* The loop's item at `index`; an absent value past either end. */
 static lt_jvalue loop_item(lt_jinterpreter *in, lt_jloop *loop, size_t index) {
     const lt_jlist *items = loop_items(in, loop, index + 1);
     return index < items->count ? lt_jlist_at(items, index) : lt_jabsent();
@@ -215,7 +215,8 @@ static lt_jvalue make_macro(lt_jinterpreter *in, const lt_jstmt *s) {
     return (lt_jvalue){.kind = LT_JMACRO, .macro = macro};
 }
 
-/* Takes the keywords that it uses out of `arguments`, and returns the number of parameters. */
+/* Binds a macro's parameters, removes the keywords used from `arguments`, and returns the number of
+ * parameters. */
 static size_t bind_parameters(lt_jinterpreter *in, const lt_jexpr *parameter, lt_jarguments *arguments) {
     size_t count = 0;
     for (; parameter; parameter = parameter->next, count++) {

@@ -6,7 +6,7 @@
 
 static const char origin_tags[UINT8_MAX + 1];
 
-/* json-c itself uses the user data of doubles. */
+/* Doubles cannot have an origin, since json-c uses their user data itself. */
 static bool can_have_origin(const json_object *json) {
     json_type type = json_object_get_type(json);
     return type == json_type_string || type == json_type_array || type == json_type_object;
@@ -61,7 +61,7 @@ static lt_jvalue import_object(importer *im, const json_object *json, uint8_t or
     return dict;
 }
 
-/* The JSON parser has bounded the depth. */
+/* Recursion is safe, since the JSON parser has bounded the depth. */
 static lt_jvalue import_value(importer *im, json_object *json, uint8_t origin) {
     const char *tag = can_have_origin(json) ? json_object_get_userdata(json) : NULL;
     if (tag)

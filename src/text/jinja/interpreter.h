@@ -14,7 +14,7 @@ typedef struct lt_jscope {
         lt_jvalue value;
     } * bindings;
     size_t count, capacity;
-    bool captured; /* by a macro or a loop object, so it cannot be recycled */
+    bool captured; /* a macro or a loop object refers to the scope, so it cannot be recycled */
 } lt_jscope;
 
 typedef struct lt_jinterpreter {
@@ -22,7 +22,7 @@ typedef struct lt_jinterpreter {
     lt_jvalue *globals; /* [symbols] */
     lt_jscope *scope;
     lt_jscope *spare_scopes; /* linked through parent */
-    lt_jstr output;          /* of the innermost macro or block */
+    lt_jstr output;          /* the output of the innermost macro or block */
 } lt_jinterpreter;
 
 /* evaluate.c */

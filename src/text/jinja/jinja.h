@@ -1,5 +1,5 @@
-/* The Jinja language as transformers configures it for chat templates; docs/chat-templates.md lists what it
- * covers. This is the only header for use outside the folder.
+/* The Jinja language as transformers configures it for chat templates; docs/reference/chat-templates.md lists
+ * what it covers. This is the only header for use outside the folder.
  *
  *   source --lexer.c--> tokens --parse_*.c--> tree --execute.c, evaluate.c--> text
  *
@@ -37,6 +37,13 @@ typedef struct lt_jinja_output {
 /* `variables` is a JSON object; the template works on a copy. Free *output whatever the result. */
 latens_status lt_jinja_render(const lt_jinja *jinja, struct json_object *variables, lt_jinja_limits limits,
                               lt_jinja_output *output, latens_error *error);
+
+/* Renders with the variable `flag` true, and sets *common to how many bytes at the start are the same with it
+ * false. Where only a final `if` reads the flag, only that runs twice. */
+latens_status lt_jinja_render_flagged(const lt_jinja *jinja, struct json_object *variables, const char *flag,
+                                      lt_jinja_limits limits, lt_jinja_output *output, size_t *common,
+                                      latens_error *error);
+
 void lt_jinja_output_free(lt_jinja_output *output);
 
 /* The length of `text` without the white space that `trim` would take from its end. */

@@ -57,7 +57,7 @@ static lt_jexpr *constant(lt_jparser *p, lt_jvalue value) {
 }
 
 lt_jexpr *lt_jexpr_text(lt_jparser *p, lt_jstr text) {
-    /* Without its store, nothing can be appended to it in place. */
+    /* The constant drops its store, so that nothing can append to it in place. */
     return constant(p, lt_jstring(p->vm, (lt_jstr){.bytes = text.bytes, .length = text.length}));
 }
 
@@ -143,7 +143,7 @@ static lt_jexpr *parse_enclosed(lt_jparser *p, lt_jexpr_kind kind, lt_jexpr *lef
     return expr;
 }
 
-/* Neighbouring strings are one. */
+/* Adjacent string literals are joined. */
 static lt_jexpr *parse_literal(lt_jparser *p) {
     if (p->token->value.kind != LT_JSTRING)
         return constant(p, take(p)->value);
@@ -282,7 +282,7 @@ static lt_jexpr *parse_filtered(lt_jparser *p) {
     }
 }
 
-/* All group to the left, `**` too. */
+/* All arithmetic operators group to the left, `**` too. */
 static lt_jexpr *parse_arithmetic(lt_jparser *p, size_t level) {
     static const struct {
         lt_joperator first, last;

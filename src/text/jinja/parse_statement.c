@@ -16,7 +16,7 @@ static lt_jstmt *parse_block(lt_jparser *p) {
     return parse_body(p);
 }
 
-/* The same, for a body that `break` and `continue` may or may not leave. */
+/* As parse_block, and sets whether `break` and `continue` are allowed in the body. */
 static lt_jstmt *parse_block_in_loop(lt_jparser *p, bool in_loop) {
     bool outer = p->in_loop;
     p->in_loop = in_loop;
@@ -230,7 +230,16 @@ void lt_jparse(lt_jvm *vm, lt_jstr source, lt_jinja *jinja) {
     for (int symbol = 0; symbol < LT_JBOUND_SYMBOLS; symbol++)
         lt_jdict_set(vm, &jinja->symbols, lt_jstring(vm, lt_jstr_of(bound[symbol])), lt_jint(symbol));
     lt_jparser p = {.vm = vm, .token = lt_jtokenize(vm, source), .symbols = &jinja->symbols};
-    jinja->body = parse_body(&p);
+    lt_jstmt *body = NULL, *last = NULL, **end = &body;
+    for (size_t known = jinja->symbols.count; (*end = parse_statement(&p)); known = jinja->symbols.count) {
+        jinja->symbols_before_last = known;
+        lt_jstmt *next = *end;
+        *end = last;
+        end = last ? &last->next : end;
+        last = next;
+    }
+    jinja->body = body;
+    jinja->last = last;
     if (p.token->kind != LT_JTOKEN_END)
         lt_jfail(vm, "'%.*s' belongs to no open block", LT_JSHOW(p.token->text));
 }

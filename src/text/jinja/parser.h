@@ -24,9 +24,9 @@ const lt_jtoken *lt_jtokenize(lt_jvm *vm, lt_jstr source);
 
 typedef struct lt_jparser {
     lt_jvm *vm;
-    const lt_jtoken *token; /* the next one */
+    const lt_jtoken *token; /* the next token */
     lt_jdict *symbols;
-    int mentions[LT_JBOUND_SYMBOLS]; /* so far */
+    int mentions[LT_JBOUND_SYMBOLS]; /* how often each bound symbol has been mentioned so far */
     bool in_loop;
 } lt_jparser;
 

@@ -1,6 +1,8 @@
 /* Python's str, repr and json.dumps. The last two are one walk with different spellings. */
 #include "text/jinja/value.h"
 
+#include "base/json.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -11,8 +13,8 @@ typedef struct printer {
     lt_jvm *vm;
     lt_jstr text;
     const lt_jjson_style *style;
-    bool json; /* otherwise repr */
-    int level; /* of indentation */
+    bool json; /* json.dumps, as opposed to repr */
+    int level; /* the level of indentation */
 } printer;
 
 static void print_value(printer *p, lt_jvalue value);
@@ -80,7 +82,7 @@ static void print_escape(printer *p, int32_t code, uint8_t origin) {
     unsigned point = (unsigned)code;
     char text[24];
     if (point < sizeof letters && letters[point] && (p->json || (code != '\b' && code != '\f')))
-        snprintf(text, sizeof text, "\\%c", letters[point]);
+        memcpy(text, (char[]){'\\', letters[point], 0}, 3);
     else if (point > 0xffff && p->json)
         snprintf(text, sizeof text, "\\u%04x\\u%04x", 0xd7c0 + (point >> 10), 0xdc00 + (point & 0x3ff));
     else if (point > 0xffff)
@@ -98,7 +100,9 @@ static void print_string(printer *p, lt_jstr text) {
     const char *quote = double_quoted ? "\"" : "'";
     put(p, quote);
     size_t plain = 0; /* where the run without escapes began */
+    bool skips_ascii = p->json && !p->style->ensure_ascii;
     for (size_t at = 0; at < text.length;) {
+        at += skips_ascii ? lt_json_plain_ascii(text.bytes + at, text.length - at - 1) : 0;
         size_t start = at;
         int32_t code = lt_jstr_next(text, &at);
         if (!needs_escape(p, code, *quote))

@@ -71,7 +71,7 @@ size_t lt_jstr_previous(lt_jstr text, size_t at);
 size_t lt_jstr_characters(lt_jvm *vm, lt_jstr text);
 /* Where character `index` starts, counting from the end if negative. LT_JNOT_FOUND when out of range. */
 size_t lt_jstr_offset(lt_jvm *vm, lt_jstr text, int64_t index);
-/* The same, but an index out of range gives the nearer end, as in a slice. */
+/* As lt_jstr_offset, but an index out of range gives the nearer end, as in a slice. */
 size_t lt_jstr_bound(lt_jvm *vm, lt_jstr text, int64_t index);
 
 size_t lt_jstr_find(lt_jvm *vm, lt_jstr text, lt_jstr part, size_t from);

@@ -65,11 +65,12 @@ typedef struct lt_jstmt {
 
 struct lt_jinja {
     lt_arena arena;
-    const lt_jstmt *body;
-    lt_jdict symbols; /* name -> number */
+    const lt_jstmt *body, *last; /* the last statement is not in the body; either may be NULL */
+    size_t symbols_before_last;  /* symbols with higher numbers appear only in `last` */
+    lt_jdict symbols;            /* name -> number */
 };
 
-/* Fills in all but the arena, which is the vm's. */
+/* Parses `source` into `jinja`. The tree is allocated in the vm's arena. */
 void lt_jparse(lt_jvm *vm, lt_jstr source, lt_jinja *jinja);
 
 #endif

@@ -13,13 +13,13 @@ typedef enum lt_jkind {
     LT_JHUGE, /* a JSON integer beyond 64 bits: printed exactly, and a float in arithmetic */
     LT_JFLOAT,
     LT_JSTRING,
-    /* These five hold a list. */
+    /* The next five kinds hold a list. */
     LT_JLIST,
     LT_JTUPLE,
     LT_JRANGE,
     LT_JVIEW,      /* a dict's keys, values or items */
     LT_JGENERATOR, /* what `map` and `select` give: always true, without a length, and used up by reading */
-    /* These two hold a dict. */
+    /* The next two kinds hold a dict. */
     LT_JDICT,
     LT_JNAMESPACE,
     LT_JLOOP,
@@ -127,7 +127,7 @@ typedef struct lt_jdict {
 } lt_jdict;
 
 lt_jvalue lt_jdict_new(lt_jvm *vm, lt_jkind kind);
-/* These two give an absent value if there is no such key. */
+/* lt_jdict_get and lt_jdict_remove give an absent value if there is no such key. */
 lt_jvalue lt_jdict_get(lt_jvm *vm, const lt_jdict *dict, lt_jvalue key);
 lt_jvalue lt_jdict_remove(lt_jvm *vm, lt_jdict *dict, lt_jvalue key);
 void lt_jdict_set(lt_jvm *vm, lt_jdict *dict, lt_jvalue key, lt_jvalue value);

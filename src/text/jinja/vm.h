@@ -15,7 +15,7 @@ typedef struct lt_jvm {
     lt_jinja_limits limits;
     int64_t steps;
     int depth;
-    int line; /* of the construct in hand, for messages */
+    int line; /* the line being run or parsed, for messages */
     jmp_buf failure;
     latens_status status;
     latens_error *error;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-typedef struct lt_trie_node {
+typedef struct lt_added_token_node {
     uint32_t child, sibling, token;
     char byte;
 } node;
@@ -50,7 +50,7 @@ bool lt_added_tokens_put(lt_added_tokens *added, const lt_added_token *token) {
     return leaf->token != 0;
 }
 
-bool lt_added_tokens_finish(lt_added_tokens *added, const lt_normalizer *normalizer) {
+bool lt_added_tokens_finish(lt_added_tokens *added, const lt_text_normalizer *normalizer) {
     lt_normalized form = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < added->tokens.count; i++) {
@@ -132,7 +132,8 @@ static const lt_added_token *longest_at(lt_added_search *search, const lt_trie *
     for (size_t i = search->at; i < search->length && (at = step(trie, at, search->text[i])); i++) {
         uint32_t number = trie->nodes.items[at - 1].token;
         const lt_added_token *token = number ? &search->added->tokens.items[number - 1] : NULL;
-        if (token && token->normalized == search->normalized && (!token->control || i < control_limit)) {
+        if (token && token->normalized == search->normalized &&
+            (!(token->control || search->all_are_controls) || i < control_limit)) {
             longest = token;
             *end = i + 1;
         }
@@ -151,11 +152,22 @@ static void strip(const lt_added_search *search, const lt_added_token *token, lt
         span->end += bytes;
 }
 
+/* The first place from `at` on whose byte starts a token, or the end. */
+static size_t skip_to_start(const lt_trie *trie, const uint8_t *text, size_t at, size_t length) {
+    const uint32_t *roots = trie->roots;
+    while (at + 4 <= length &&
+           !(roots[text[at]] | roots[text[at + 1]] | roots[text[at + 2]] | roots[text[at + 3]]))
+        at += 4;
+    while (at < length && !roots[text[at]])
+        at++;
+    return at;
+}
+
 const lt_added_token *lt_added_search_next(lt_added_search *search, lt_span *span) {
     const lt_trie *trie = search->normalized ? &search->added->by_normalized_text : &search->added->by_text;
-    while (search->at < search->length) {
-        bool may_start = trie->roots[(uint8_t)search->text[search->at]] != 0;
-        const lt_added_token *token = may_start ? longest_at(search, trie, &span->end) : NULL;
+    while (trie->nodes.count && (search->at = skip_to_start(trie, (const uint8_t *)search->text, search->at,
+                                                            search->length)) < search->length) {
+        const lt_added_token *token = longest_at(search, trie, &span->end);
         if (!token) {
             search->at++;
             continue;

@@ -9,7 +9,7 @@ typedef struct lt_added_token {
     size_t length;
     int32_t id;
     bool special;        /* decoding can skip it */
-    bool control;        /* it stays plain text where the caller asks; true of all special tokens */
+    bool control;        /* the token stays plain text where the caller asks; true of all special tokens */
     bool normalized;     /* matched in the normalised text, after the others */
     bool single_word;    /* not matched next to a letter, digit or underscore */
     bool lstrip, rstrip; /* takes in the white space on that side */
@@ -18,7 +18,7 @@ typedef struct lt_added_token {
 /* Nodes and tokens are numbered from 1, and 0 is none. */
 typedef struct lt_trie {
     uint32_t roots[256];
-    LT_VEC(struct lt_trie_node) nodes;
+    LT_VEC(struct lt_added_token_node) nodes;
 } lt_trie;
 
 /* Ready when zeroed. */
@@ -29,11 +29,11 @@ typedef struct lt_added_tokens {
     lt_arena texts;
 } lt_added_tokens;
 
-/* Copies the token and its text, which is not empty. It replaces one with the same text. */
+/* Copies the token and its text, which is not empty. It replaces any token with the same text. */
 bool lt_added_tokens_put(lt_added_tokens *added, const lt_added_token *token);
 
 /* Called once, after the last token is put. Like lt_added_tokens_put, false when memory runs out. */
-bool lt_added_tokens_finish(lt_added_tokens *added, const lt_normalizer *normalizer);
+bool lt_added_tokens_finish(lt_added_tokens *added, const lt_text_normalizer *normalizer);
 
 const lt_added_token *lt_added_tokens_find(const lt_added_tokens *added, const char *text, size_t length);
 void lt_added_tokens_free(lt_added_tokens *added);
@@ -46,6 +46,7 @@ typedef struct lt_added_search {
     size_t length;
     const lt_span *plain; /* sorted; no control token may overlap them */
     size_t plain_count;
+    bool all_are_controls;
     size_t at, taken; /* where to look next, and where the last token's span ended */
 } lt_added_search;
 

@@ -15,8 +15,8 @@ struct latens_detokenizer {
     lt_buffer text;
 };
 
-latens_status latens_detokenizer_create(const latens_tokenizer *tokenizer, unsigned flags,
-                                        latens_detokenizer **detokenizer, latens_error *error) {
+latens_status lt_detokenizer_create(const latens_tokenizer *tokenizer, unsigned flags,
+                                    latens_detokenizer **detokenizer, latens_error *error) {
     *detokenizer = NULL;
     latens_detokenizer *made = calloc(1, sizeof *made);
     if (!made)
@@ -26,14 +26,14 @@ latens_status latens_detokenizer_create(const latens_tokenizer *tokenizer, unsig
     size_t most = MAX_HELD_BYTES + tokenizer->vocabulary.longest + 1;
     if (!lt_grow(&made->held.data, &made->held.capacity, most, 1) ||
         !lt_grow(&made->text.data, &made->text.capacity, most * (sizeof LT_UTF8_REPLACEMENT - 1), 1)) {
-        latens_detokenizer_destroy(made);
+        lt_detokenizer_destroy(made);
         return LT_FAIL_MEMORY(error);
     }
     *detokenizer = made;
     return LATENS_OK;
 }
 
-void latens_detokenizer_destroy(latens_detokenizer *detokenizer) {
+void lt_detokenizer_destroy(latens_detokenizer *detokenizer) {
     if (!detokenizer)
         return;
     lt_buffer_free(&detokenizer->held);
@@ -43,7 +43,7 @@ void latens_detokenizer_destroy(latens_detokenizer *detokenizer) {
 
 static void append_piece(const latens_tokenizer *tokenizer, int32_t token, unsigned flags, lt_buffer *bytes) {
     size_t length;
-    const char *piece = latens_tokenizer_piece(tokenizer, token, &length);
+    const char *piece = lt_tokenizer_piece(tokenizer, token, &length);
     bool skipped = (flags & LATENS_SKIP_SPECIAL_TOKENS) && lt_tokenizer_is_special(tokenizer, token);
     lt_buffer_append(bytes, piece, skipped ? 0 : length);
 }
@@ -57,7 +57,7 @@ static const char *release(latens_detokenizer *detokenizer, size_t count, size_t
     return detokenizer->text.data;
 }
 
-const char *latens_detokenizer_push(latens_detokenizer *detokenizer, int32_t token, size_t *length) {
+const char *lt_detokenizer_push(latens_detokenizer *detokenizer, int32_t token, size_t *length) {
     lt_buffer *held = &detokenizer->held;
     append_piece(detokenizer->tokenizer, token, detokenizer->flags, held);
     size_t settled = 0, bytes;
@@ -67,12 +67,12 @@ const char *latens_detokenizer_push(latens_detokenizer *detokenizer, int32_t tok
     return release(detokenizer, settled, length);
 }
 
-const char *latens_detokenizer_flush(latens_detokenizer *detokenizer, size_t *length) {
+const char *lt_detokenizer_flush(latens_detokenizer *detokenizer, size_t *length) {
     return release(detokenizer, detokenizer->held.length, length);
 }
 
-latens_status latens_tokenizer_decode(const latens_tokenizer *tokenizer, const int32_t *tokens, size_t count,
-                                      unsigned flags, char **text, size_t *length, latens_error *error) {
+latens_status lt_tokenizer_decode(const latens_tokenizer *tokenizer, const int32_t *tokens, size_t count,
+                                  unsigned flags, char **text, size_t *length, latens_error *error) {
     lt_buffer bytes = {0}, repaired = {0};
     for (size_t i = 0; i < count; i++)
         append_piece(tokenizer, tokens[i], flags, &bytes);

@@ -2,14 +2,21 @@
 #include "text/tokenizer/parts.h"
 
 #include "base/utf8.h"
+#include "text/tokenizer/cache.h"
 
+#include <openssl/sha.h>
 #include <stdlib.h>
+
+enum { MIN_CACHED_BYTES = 32 };
 
 typedef struct encoder {
     const latens_tokenizer *tokenizer;
+    lt_token_cache *cache; /* or NULL */
+    uint8_t salt_digest[LT_SALT_DIGEST_BYTES];
+    bool all_added_are_controls;
     lt_token_list tokens;
     size_t before_mark;
-    const size_t *breaks; /* those that have not been passed */
+    const size_t *breaks; /* the breaks not yet passed */
     size_t break_count;
     ptrdiff_t word_mark; /* the mark, counted from the start of the text that is being split */
     lt_normalized normalized;
@@ -46,10 +53,23 @@ static bool encode_word(void *context, const char *word, size_t length, size_t e
     return true;
 }
 
+/* The cache does not know where tokens end, so it cannot serve a part that holds the mark. */
 static latens_status encode_words(encoder *job, const passage *whole, lt_span part) {
+    lt_passage_key key = {whole->text + part.start, part.end - part.start, job->salt_digest};
+    bool is_cached = job->cache && key.length >= MIN_CACHED_BYTES;
     job->word_mark = whole->mark - (ptrdiff_t)part.start;
-    return lt_splitter_split(&job->tokenizer->splitter, whole->text + part.start, part.end - part.start,
-                             &job->split_scratch, encode_word, job, job->error);
+    bool is_before_mark = job->word_mark >= (ptrdiff_t)key.length;
+    if (is_cached && (is_before_mark || job->word_mark < 0) &&
+        lt_token_cache_find(job->cache, key, &job->tokens)) {
+        job->before_mark = is_before_mark ? job->tokens.count : job->before_mark;
+        return LATENS_OK;
+    }
+    size_t first = job->tokens.count;
+    LT_TRY(lt_splitter_split(&job->tokenizer->splitter, key.text, key.length, &job->split_scratch,
+                             encode_word, job, job->error));
+    if (is_cached)
+        lt_token_cache_put(job->cache, key, job->tokens.items + first, job->tokens.count - first);
+    return LATENS_OK;
 }
 
 static latens_status encode_normalized(encoder *job, passage *whole, lt_span part);
@@ -71,7 +91,8 @@ static latens_status encode_around_added(encoder *job, passage *whole, bool norm
                               .text = whole->text,
                               .length = whole->length,
                               .plain = whole->plain,
-                              .plain_count = whole->plain_count};
+                              .plain_count = whole->plain_count,
+                              .all_are_controls = job->all_added_are_controls};
     for (size_t done = 0;;) {
         lt_span span;
         const lt_added_token *token = lt_added_search_next(&search, &span);
@@ -141,9 +162,15 @@ latens_status lt_tokenizer_encode(const latens_tokenizer *tokenizer, const char 
                                   const lt_encode_options *options, lt_encoding *encoding,
                                   latens_error *error) {
     encoder job = {.tokenizer = tokenizer,
+                   .cache = options->cache,
+                   .all_added_are_controls = options->all_added_are_controls,
                    .breaks = options->breaks,
                    .break_count = options->break_count,
                    .error = error};
+    *encoding = (lt_encoding){0};
+    if (job.cache && options->cache_salt &&
+        !SHA256((const uint8_t *)options->cache_salt, options->cache_salt_length, job.salt_digest))
+        return LT_FAIL_MEMORY(error);
     passage whole = {text, length, (ptrdiff_t)LT_MIN(options->mark, length), options->plain,
                      options->plain_count};
     latens_status status = encode(&job, &whole, options->flags & LATENS_ADD_SPECIAL_TOKENS);
@@ -151,20 +178,9 @@ latens_status lt_tokenizer_encode(const latens_tokenizer *tokenizer, const char 
     free(job.normalized_plain.items);
     lt_split_scratch_free(&job.split_scratch);
     lt_bpe_scratch_free(&job.bpe_scratch);
-    *encoding = (lt_encoding){0};
     if (status == LATENS_OK)
         *encoding = (lt_encoding){job.tokens.items, job.tokens.count, job.before_mark};
     else
         free(job.tokens.items);
-    return status;
-}
-
-latens_status latens_tokenizer_encode(const latens_tokenizer *tokenizer, const char *text, size_t length,
-                                      unsigned flags, int32_t **tokens, size_t *count, latens_error *error) {
-    lt_encoding encoding;
-    latens_status status =
-        lt_tokenizer_encode(tokenizer, text, length, &(lt_encode_options){.flags = flags}, &encoding, error);
-    *tokens = encoding.tokens;
-    *count = encoding.count;
     return status;
 }

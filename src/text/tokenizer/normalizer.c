@@ -8,18 +8,18 @@
 
 enum { MAX_DECOMPOSITION = 18, CODE_BITS = 21, CLASS_SHIFT = 56, JUNGSEONG_O_YAE = 0x11a7 };
 
-bool lt_normalizer_add(lt_normalizer *normalizer, const char *form) {
+bool lt_normalizer_add(lt_text_normalizer *normalizer, const char *form) {
     static const char *const forms[] = {"NFD", "NFC", "NFKD", "NFKC"};
     for (size_t i = 0; i < LT_COUNT(forms); i++) {
         if (strcmp(form, forms[i]) == 0) {
-            *normalizer = (lt_normalizer){true, normalizer->compatibility || i >= 2, i % 2 == 1};
+            *normalizer = (lt_text_normalizer){true, normalizer->compatibility || i >= 2, i % 2 == 1};
             return true;
         }
     }
     return false;
 }
 
-static bool decompose(const lt_normalizer *normalizer, const char *text, size_t length,
+static bool decompose(const lt_text_normalizer *normalizer, const char *text, size_t length,
                       lt_normalized *result) {
     utf8proc_option_t options = UTF8PROC_DECOMPOSE | (normalizer->compatibility ? UTF8PROC_COMPAT : 0);
     result->codes.count = 0;
@@ -62,7 +62,7 @@ static bool order_marks(lt_normalized *result) {
 }
 
 /* Some versions of utf8proc swallow U+11A7 after a syllable. It never composes, so runs are cut before it. */
-static void append_codes(const lt_normalizer *normalizer, lt_normalized *result) {
+static void append_codes(const lt_text_normalizer *normalizer, lt_normalized *result) {
     int32_t *codes = result->codes.items;
     for (size_t start = 0, end; start < result->codes.count; start = end) {
         for (end = start + 1; end < result->codes.count && codes[end] != JUNGSEONG_O_YAE;)
@@ -96,7 +96,8 @@ static bool record_edit(const char *text, lt_span before, lt_span after, lt_norm
 
 /* ASCII is normal in every form and never combines with what precedes it. So only the runs of other
  * characters need work, each with the one character before it. */
-bool lt_normalize(const lt_normalizer *normalizer, const char *text, size_t length, lt_normalized *result) {
+bool lt_normalize(const lt_text_normalizer *normalizer, const char *text, size_t length,
+                  lt_normalized *result) {
     result->edits.count = 0;
     lt_buffer_truncate(&result->output, 0);
     size_t done = 0;

@@ -5,12 +5,12 @@
 #include "text/tokenizer.h"
 
 /* Any sequence of NFC, NFD, NFKC and NFKD amounts to one of them. Zeroed, it changes nothing. */
-typedef struct lt_normalizer {
+typedef struct lt_text_normalizer {
     bool enabled, compatibility, compose;
-} lt_normalizer;
+} lt_text_normalizer;
 
 /* False when `form` is none of the four. */
-bool lt_normalizer_add(lt_normalizer *normalizer, const char *form);
+bool lt_normalizer_add(lt_text_normalizer *normalizer, const char *form);
 
 typedef struct lt_text_edit {
     lt_span before, after;
@@ -27,7 +27,8 @@ typedef struct lt_normalized {
 } lt_normalized;
 
 /* `text` is valid UTF-8. False when memory runs out. */
-bool lt_normalize(const lt_normalizer *normalizer, const char *text, size_t length, lt_normalized *result);
+bool lt_normalize(const lt_text_normalizer *normalizer, const char *text, size_t length,
+                  lt_normalized *result);
 
 /* Where an offset of the input went. One inside an edit goes to its start, or with `round_up` to its end. */
 size_t lt_normalized_offset(const lt_normalized *result, size_t offset, bool round_up);

@@ -10,7 +10,7 @@
 
 struct latens_tokenizer {
     lt_added_tokens added;
-    lt_normalizer normalizer;
+    lt_text_normalizer normalizer;
     lt_splitter splitter;
     lt_vocabulary vocabulary;
     lt_token_list prefix, suffix; /* what LATENS_ADD_SPECIAL_TOKENS puts around a text */

@@ -2,7 +2,7 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
-#include "text/tokenizer/stand_ins.h"
+#include "text/tokenizer/unicode_fallback.h"
 
 #include <string.h>
 
@@ -30,7 +30,7 @@ static latens_status add_rule(lt_splitter *splitter, lt_split_rule rule, const c
 }
 
 latens_status lt_splitter_add_pattern(lt_splitter *splitter, const char *pattern, latens_error *error) {
-    return add_rule(splitter, (lt_split_rule){.behavior = LT_SPLIT_ISOLATED}, pattern, false, error);
+    return add_rule(splitter, (lt_split_rule){.behavior = LT_DELIMITER_ISOLATED}, pattern, false, error);
 }
 
 static latens_status read_behavior(const json_object *step, lt_split_behavior *behavior,
@@ -39,7 +39,7 @@ static latens_status read_behavior(const json_object *step, lt_split_behavior *b
                                         "Contiguous"};
     const char *name = "Isolated";
     LT_TRY(lt_json_get_string(step, "behavior", &name, NULL, error));
-    for (*behavior = LT_SPLIT_REMOVED; *behavior <= LT_SPLIT_CONTIGUOUS; ++*behavior)
+    for (*behavior = LT_DELIMITER_REMOVED; *behavior <= LT_DELIMITER_CONTIGUOUS; ++*behavior)
         if (strcmp(name, names[*behavior]) == 0)
             return LATENS_OK;
     return LT_FAIL(error, LATENS_UNSUPPORTED, "the behavior '%s' is not supported", name);
@@ -57,7 +57,7 @@ static latens_status read_split(lt_splitter *splitter, const json_object *step, 
 }
 
 static latens_status read_byte_level(lt_splitter *splitter, const json_object *step, latens_error *error) {
-    lt_split_rule rule = {.behavior = LT_SPLIT_ISOLATED, .prefix_space = true};
+    lt_split_rule rule = {.behavior = LT_DELIMITER_ISOLATED, .prefix_space = true};
     bool use_regex = true;
     LT_TRY(lt_json_get_bool(step, "add_prefix_space", &rule.prefix_space, error));
     LT_TRY(lt_json_get_bool(step, "use_regex", &use_regex, error));
@@ -67,7 +67,7 @@ static latens_status read_byte_level(lt_splitter *splitter, const json_object *s
 
 latens_status lt_splitter_read_step(lt_splitter *splitter, const char *type, const json_object *step,
                                     latens_error *error) {
-    if (splitter->byte_level) /* it would see the bytes' spellings, which are never formed here */
+    if (splitter->byte_level) /* a later rule would see spelled bytes, which are never formed here */
         return LT_FAIL(error, LATENS_UNSUPPORTED, "%s after ByteLevel is not supported", type);
     if (strcmp(type, "ByteLevel") == 0)
         return read_byte_level(splitter, step, error);
@@ -81,7 +81,7 @@ latens_status lt_splitter_read_step(lt_splitter *splitter, const char *type, con
     if (strcmp(type, "Digits") == 0) {
         bool individual = false;
         LT_TRY(lt_json_get_bool(step, "individual_digits", &individual, error));
-        rule.behavior = individual ? LT_SPLIT_ISOLATED : LT_SPLIT_CONTIGUOUS;
+        rule.behavior = individual ? LT_DELIMITER_ISOLATED : LT_DELIMITER_CONTIGUOUS;
         return add_rule(splitter, rule, "\\p{N}", false, error);
     }
     return LT_FAIL(error, LATENS_UNSUPPORTED, "%s is not supported", type);
@@ -104,7 +104,7 @@ typedef struct splitting {
 typedef struct cutter {
     const lt_split_rule *rule;
     const char *text;
-    const char *subject; /* what the pattern sees in its place */
+    const char *subject; /* the text that the pattern sees, after the Unicode fallback */
     size_t length, end;  /* `end` is the piece's offset in the whole text, plus its length */
     size_t start, done;  /* bytes [start, done) are the part that may still grow */
     bool after_match;
@@ -124,11 +124,11 @@ static latens_status pass_on(const splitting *job, cutter *piece) {
 
 static bool joins_previous(lt_split_behavior behavior, bool after_match, bool match) {
     switch (behavior) {
-    case LT_SPLIT_MERGED_WITH_PREVIOUS:
+    case LT_DELIMITER_MERGED_WITH_PREVIOUS:
         return match && !after_match;
-    case LT_SPLIT_MERGED_WITH_NEXT:
+    case LT_DELIMITER_MERGED_WITH_NEXT:
         return after_match && !match;
-    case LT_SPLIT_CONTIGUOUS:
+    case LT_DELIMITER_CONTIGUOUS:
         return match == after_match;
     default:
         return false;
@@ -142,7 +142,7 @@ static latens_status take(const splitting *job, cutter *piece, size_t until, boo
         LT_TRY(pass_on(job, piece));
     piece->done = until;
     piece->after_match = match;
-    if (match && piece->rule->behavior == LT_SPLIT_REMOVED)
+    if (match && piece->rule->behavior == LT_DELIMITER_REMOVED)
         piece->start = until;
     return LATENS_OK;
 }
@@ -207,7 +207,8 @@ static latens_status split(const splitting *job, const lt_split_rule *rule, cons
         return split(job, rule + 1, text, length, end);
     cutter piece = {.rule = rule, .text = text, .subject = text, .length = length, .end = end};
     if (rule->by_category)
-        piece.subject = lt_with_stand_ins(text, length, &job->scratch->subjects[rule - job->splitter->rules]);
+        piece.subject =
+            lt_with_unicode_fallback(text, length, &job->scratch->subjects[rule - job->splitter->rules]);
     return piece.subject ? cut_at_matches(job, &piece) : LT_FAIL_MEMORY(job->error);
 }
 

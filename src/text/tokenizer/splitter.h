@@ -8,17 +8,17 @@
 
 /* What becomes of a match. */
 typedef enum lt_split_behavior {
-    LT_SPLIT_REMOVED,
-    LT_SPLIT_ISOLATED,
-    LT_SPLIT_MERGED_WITH_PREVIOUS,
-    LT_SPLIT_MERGED_WITH_NEXT,
-    LT_SPLIT_CONTIGUOUS /* neighbouring matches form one piece */
+    LT_DELIMITER_REMOVED,
+    LT_DELIMITER_ISOLATED,
+    LT_DELIMITER_MERGED_WITH_PREVIOUS,
+    LT_DELIMITER_MERGED_WITH_NEXT,
+    LT_DELIMITER_CONTIGUOUS /* neighbouring matches form one piece */
 } lt_split_behavior;
 
 typedef struct lt_split_rule {
     pcre2_code *pattern; /* NULL leaves pieces whole */
     lt_split_behavior behavior;
-    bool by_category;  /* the pattern names no character beyond ASCII, so it can be shown stand-ins */
+    bool by_category;  /* the pattern names only ASCII characters, so the Unicode fallback applies */
     bool invert;       /* the text between matches counts as the matches */
     bool prefix_space; /* first give each piece a leading space; only in the last rule */
 } lt_split_rule;

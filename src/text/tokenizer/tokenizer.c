@@ -42,12 +42,36 @@ static latens_status load_config(const char *folder, json_object **config, laten
     return copied ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
-/* The config's add_bos_token and add_eos_token are ignored, as transformers 5 does. */
+/* DeepSeek's tokenizer.json adds no BOS: its config asks for one, of a tokenizer class that obeyed
+ * `add_bos_token` in transformers 4. Version 5 ignores the flag, and SGLang restores it for these classes. */
+static latens_status apply_bos_flag(latens_tokenizer *tokenizer, const json_object *config,
+                                    latens_error *error) {
+    const char *class_name = "";
+    bool add_bos = true;
+    LT_TRY(lt_json_get_string(config, "tokenizer_class", &class_name, NULL, error));
+    if (!lt_is_one_of(class_name, "LlamaTokenizer|LlamaTokenizerFast|CodeLlamaTokenizer|"
+                                  "CodeLlamaTokenizerFast|GemmaTokenizer|GemmaTokenizerFast|"
+                                  "CohereTokenizerFast"))
+        return LATENS_OK;
+    LT_TRY(lt_json_get_bool(config, "add_bos_token", &add_bos, error));
+    for (size_t i = 0; i < tokenizer->named.count; i++) {
+        const lt_named_token *named = &tokenizer->named.items[i];
+        if (strcmp(named->name, "bos_token") != 0)
+            continue;
+        int32_t bos = lt_tokenizer_find(tokenizer, named->text, strlen(named->text));
+        tokenizer->prefix.count = 0;
+        if (add_bos && bos >= 0 && !LT_VEC_PUSH(&tokenizer->prefix, bos))
+            return LT_FAIL_MEMORY(error);
+    }
+    return LATENS_OK;
+}
+
 static latens_status apply_config(latens_tokenizer *tokenizer, json_object *config, bool tiktoken,
                                   latens_error *error) {
     if (!tiktoken)
         LT_TRY(lt_add_numbered_tokens(tokenizer, config, error));
-    return lt_add_named_tokens(tokenizer, config, error);
+    LT_TRY(lt_add_named_tokens(tokenizer, config, error));
+    return apply_bos_flag(tokenizer, config, error);
 }
 
 static latens_status load(latens_tokenizer *tokenizer, const char *folder, bool tiktoken,
@@ -82,10 +106,10 @@ static latens_status fail_without_files(const char *folder, latens_error *error)
     return LT_FAIL(error, LATENS_NOT_FOUND, "%s has no tokenizer.json or tiktoken.model", folder);
 }
 
-latens_status latens_tokenizer_load(const char *folder, latens_tokenizer **tokenizer, latens_error *error) {
+latens_status lt_tokenizer_load(const char *folder, latens_tokenizer **tokenizer, latens_error *error) {
     *tokenizer = NULL;
-    bool tiktoken = !lt_file_exists(folder, "tokenizer.json");
-    if (tiktoken && !lt_file_exists(folder, "tiktoken.model"))
+    bool tiktoken = !lt_file_is_listed(folder, "tokenizer.json");
+    if (tiktoken && !lt_file_is_listed(folder, "tiktoken.model"))
         return fail_without_files(folder, error);
     latens_tokenizer *loaded = calloc(1, sizeof *loaded);
     if (!loaded)
@@ -97,11 +121,11 @@ latens_status latens_tokenizer_load(const char *folder, latens_tokenizer **token
     if (status == LATENS_OK)
         *tokenizer = loaded;
     else
-        latens_tokenizer_destroy(loaded);
+        lt_tokenizer_destroy(loaded);
     return status;
 }
 
-void latens_tokenizer_destroy(latens_tokenizer *tokenizer) {
+void lt_tokenizer_destroy(latens_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
     lt_added_tokens_free(&tokenizer->added);
@@ -114,16 +138,16 @@ void latens_tokenizer_destroy(latens_tokenizer *tokenizer) {
     free(tokenizer);
 }
 
-int32_t latens_tokenizer_size(const latens_tokenizer *tokenizer) {
+int32_t lt_tokenizer_size(const latens_tokenizer *tokenizer) {
     return (int32_t)tokenizer->vocabulary.pieces.count;
 }
 
 static lt_piece piece_of(const latens_tokenizer *tokenizer, int32_t token) {
-    bool known = token >= 0 && token < latens_tokenizer_size(tokenizer);
+    bool known = token >= 0 && token < lt_tokenizer_size(tokenizer);
     return known ? tokenizer->vocabulary.pieces.items[token] : (lt_piece){0};
 }
 
-const char *latens_tokenizer_piece(const latens_tokenizer *tokenizer, int32_t token, size_t *length) {
+const char *lt_tokenizer_piece(const latens_tokenizer *tokenizer, int32_t token, size_t *length) {
     lt_piece piece = piece_of(tokenizer, token);
     *length = piece.length;
     return tokenizer->vocabulary.bytes.data + piece.offset;

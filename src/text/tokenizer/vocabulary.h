@@ -14,7 +14,7 @@ typedef enum lt_piece_kind {
 } lt_piece_kind;
 
 typedef struct lt_piece {
-    uint32_t offset, length; /* in `bytes` */
+    uint32_t offset, length; /* the piece's place in the vocabulary's `bytes` */
     uint8_t kind;
     bool special;
 } lt_piece;
@@ -29,7 +29,7 @@ typedef struct lt_merge {
 typedef struct lt_vocabulary {
     lt_buffer bytes;
     LT_VEC(lt_piece) pieces; /* by id */
-    size_t longest;          /* bytes in a piece */
+    size_t longest;          /* bytes of the longest piece */
 
     int32_t *ids; /* by the hash of a piece; -1 in a free slot */
     size_t id_mask;
@@ -37,8 +37,8 @@ typedef struct lt_vocabulary {
     size_t merge_mask;
 
     int32_t byte_tokens[256]; /* -1 for a byte that has no token */
-    int32_t unknown_token;    /* stands in for such a byte, which is dropped when this is -1 */
-    bool fuse_unknown;        /* one for a run of them */
+    int32_t unknown_token;    /* replaces a byte that has no token; -1 drops the byte */
+    bool fuse_unknown;        /* a run of such bytes becomes one unknown token */
     bool whole_words;         /* a word that is a token is taken without merging */
 } lt_vocabulary;
 
@@ -48,7 +48,7 @@ latens_status lt_vocabulary_add(lt_vocabulary *vocabulary, int32_t id, lt_piece_
 /* Makes the pieces added so far known to lt_vocabulary_find and in byte_tokens. Called once. */
 latens_status lt_vocabulary_index(lt_vocabulary *vocabulary, latens_error *error);
 
-/* -1 when there is none. */
+/* The id of a piece, or -1 when there is none. */
 int32_t lt_vocabulary_find(const lt_vocabulary *vocabulary, lt_piece_kind kind, const char *bytes,
                            size_t length);
 
