@@ -8,7 +8,10 @@ from types import ModuleType
 
 from latens._native import ArgumentError, Error, OutOfPagesError, version
 from latens.cache import Lease, PrefixCache
-from latens.llm import LLM, CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
+from latens.inputs import TextPrompt, TokensPrompt
+from latens.llm import LLM
+from latens.outputs import CompletionOutput, Logprob, RequestOutput
+from latens.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = version()
 __all__ = [
@@ -17,11 +20,14 @@ __all__ = [
     "CompletionOutput",
     "Error",
     "Lease",
+    "Logprob",
     "OutOfPagesError",
     "PrefixCache",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 

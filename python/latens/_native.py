@@ -18,6 +18,7 @@ INVALID, UNSUPPORTED = 1, 2
 
 library = ctypes.CDLL(os.environ.get("LATENS_LIBRARY") or str(FOLDER / "liblatens.so"))
 library.latens_version.restype = ctypes.c_char_p
+library.latens_tokenizer_named_token.restype = ctypes.c_char_p
 library.latens_engine_describe.restype = ctypes.POINTER(_structs.EngineInfo)
 library.latens_engine_next.restype = ctypes.POINTER(_structs.Output)
 library.latens_parser_part.restype = ctypes.POINTER(_structs.Part)

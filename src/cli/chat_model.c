@@ -4,8 +4,12 @@
 
 #include <string.h>
 
+static bool names_file(const char *flag) {
+    return !strstr(flag, "{{") && !strstr(flag, "{%");
+}
+
 static latens_status read_template(const char *flag, lt_buffer *source, latens_error *error) {
-    if (!strstr(flag, "{{") && !strstr(flag, "{%"))
+    if (names_file(flag))
         return lt_file_read(flag, source, error);
     lt_buffer_puts(source, flag);
     return source->failed ? LT_FAIL_MEMORY(error) : LATENS_OK;
@@ -24,8 +28,13 @@ static latens_status load(const cli_call *call, const char *name, const char *ch
     if (chat_template)
         LT_TRY(read_template(chat_template, source, error));
     LT_TRY(latens_engine_create(name, call->options, &model->engine, error));
-    if (load_chat(model, source->data, &model->no_chat) != LATENS_OK && chat_template)
-        return LT_FAIL(error, model->no_chat.status, "--chat-template: %s", model->no_chat.message);
+    latens_status status = load_chat(model, source->data, &model->no_chat);
+    if (status != LATENS_OK && chat_template)
+        return LT_FAIL(error, status, "--chat-template %s: %s",
+                       names_file(chat_template) ? chat_template : "TEXT", model->no_chat.message);
+    /* A checkpoint without a usable template still completes text, but a damaged one is not served. */
+    if (status != LATENS_OK && status != LATENS_NOT_FOUND && status != LATENS_UNSUPPORTED)
+        return LT_FAIL(error, status, "%s", model->no_chat.message);
     return LATENS_OK;
 }
 

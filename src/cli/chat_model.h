@@ -2,7 +2,7 @@
 #ifndef LT_CLI_CHAT_MODEL_H
 #define LT_CLI_CHAT_MODEL_H
 
-#include "cli/cli.h"
+#include "command/command.h"
 
 #define CLI_CHAT_TEMPLATE_FLAG(destination)                                                 \
     {                                                                                       \
@@ -12,8 +12,8 @@
 
 typedef struct cli_chat_model {
     latens_engine *engine;
-    latens_chat *chat;    /* NULL if the checkpoint has no template that works, */
-    latens_error no_chat; /* and then this says why */
+    latens_chat *chat;    /* NULL if the checkpoint has no usable template */
+    latens_error no_chat; /* why `chat` is NULL */
 } cli_chat_model;
 
 /* `chat_template` is the flag's value, or NULL. One that was given must work. */

@@ -1,5 +1,5 @@
 /* The latens program: finds the subcommand, runs it and reports its failure. */
-#include "cli/cli.h"
+#include "command/command.h"
 
 #include "base/util.h"
 
@@ -16,20 +16,22 @@ typedef struct command {
 static const command COMMANDS[] = {
     {"serve", cli_serve, "Serves a model over the OpenAI API."},
     {"run", cli_run, "Streams one answer, or chats when no prompt is given."},
-    {"plan", cli_plan, "Shows how memory would be divided, from the model's config alone."},
+    {"run-batch", cli_run_batch, "Answers a file of requests in OpenAI's batch format."},
+    {"plan", cli_plan, "Divides memory and estimates a decode step, from the model's config alone."},
     {"bench latency", cli_bench_latency, "Times one batch of random prompts."},
     {"bench attention", cli_bench_attention, "Times the attention kernels beside the device's limits."},
     {"bench indexer", cli_bench_indexer, "Times the indexer of sparse attention: scores and top-k."},
     {"bench kda", cli_bench_kda, "Times one layer of Kimi Delta Attention."},
+    {"bench collectives", cli_bench_collectives, "Checks and times the collectives between ranks."},
     {"bench replay", cli_bench_replay, "Measures prefix hit rates on request traces, with no weights."},
     {"bench scheduler", cli_bench_scheduler, "Times prefix lookup and scheduling, with no weights."},
-    {"bench store", cli_bench_store, "Times a KV pool's folder or Redis server beside plain reads."},
+    {"bench store", cli_bench_store, "Times a KV pool's store beside plain reads."},
 };
 
 static void print_commands(void) {
     puts("Usage: latens COMMAND [OPTION...]\n\nCommands:");
     for (size_t i = 0; i < LT_COUNT(COMMANDS); i++)
-        printf("  %-17s%s\n", COMMANDS[i].name, COMMANDS[i].summary);
+        printf("  %-19s%s\n", COMMANDS[i].name, COMMANDS[i].summary);
     puts("\nMODEL is a Hugging Face folder or repository name. `latens COMMAND --help` lists the options.");
 }
 
@@ -91,11 +93,17 @@ static latens_status dispatch(int argc, char **argv, latens_error *error) {
 
 int main(int argc, char **argv) {
     latens_error error = {0};
+    cli_explain_bus_errors();
     latens_status status = dispatch(argc - 1, argv + 1, &error);
     if (status == LATENS_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = LT_FAIL(&error, LATENS_IO, "cannot write to standard output");
     if (status == LATENS_OK)
         return EXIT_SUCCESS;
     cli_print_error(&error);
+    if (latens_launched_rank() >=
+        0) { /* the exit handlers of CUDA would wait for kernels that wait for a lost rank */
+        fflush(NULL);
+        _Exit(EXIT_FAILURE);
+    }
     return EXIT_FAILURE;
 }

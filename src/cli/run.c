@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "base/util.h"
+#include "cli/line_editor.h"
 
 #include <math.h>
 #include <signal.h>
@@ -26,9 +27,9 @@ typedef struct session {
     const settings *settings;
     const latens_observer *observer;
     cli_chat_model model;
-    lt_buffer messages; /* a JSON array without its closing bracket */
+    lt_buffer messages; /* the history: a JSON array without its closing bracket */
     latens_reply_format format;
-    latens_parser *parser; /* of the answer under way, if it is a chat's */
+    latens_parser *parser; /* parses the current answer; NULL outside a chat */
     size_t printed_parts, printed_bytes;
 } session;
 
@@ -99,7 +100,7 @@ static latens_request make_request(const session *s, const latens_prompt *prompt
     return request;
 }
 
-/* Reasoning stands between <think> tags, however the model marks it. */
+/* Prints the answer's new text, with reasoning between <think> tags however the model marks it. */
 static void print_new_parts(session *s) {
     for (const latens_part *part; (part = latens_parser_part(s->parser, s->printed_parts));
          s->printed_parts++) {
@@ -183,7 +184,7 @@ static void add_message(session *s, const char *role, const char *text, size_t l
     lt_buffer_puts(&s->messages, "}");
 }
 
-/* Without a parser of calls, an answer has at most one part of each kind. */
+/* Adds the answer to the history. With no tool-call parser, it has at most one part of each kind. */
 static void add_answer(session *s) {
     lt_buffer_puts(&s->messages, ",{\"role\":\"assistant\"");
     const latens_part *part;
@@ -218,25 +219,33 @@ static latens_status take_turn(session *s, const char *text, size_t length, late
     return status;
 }
 
-/* Each line of standard input is a message. */
+static latens_status take_line(session *s, const char *line, size_t length, latens_error *error) {
+    while (length && (line[length - 1] == '\n' || line[length - 1] == '\r'))
+        length--;
+    return length ? take_turn(s, line, length, error) : LATENS_OK;
+}
+
+static latens_status chat_on_terminal(session *s, latens_error *error) {
+    cli_editor *editor;
+    LT_TRY(cli_editor_create(&editor, error));
+    fputs("Ctrl-C stops an answer, and Ctrl-D leaves.\n", stderr);
+    latens_status status = LATENS_OK;
+    for (const char *text; status == LATENS_OK && (text = cli_editor_read(editor));)
+        status = take_line(s, text, strlen(text), error);
+    fputs("\n", stderr);
+    cli_editor_destroy(editor);
+    return status;
+}
+
+/* Each line of a file or a pipe is a message. */
 static latens_status chat(session *s, latens_error *error) {
-    bool interactive = isatty(STDIN_FILENO);
-    if (interactive)
-        fputs("Ctrl-C stops an answer, and Ctrl-D leaves.\n", stderr);
+    if (isatty(STDIN_FILENO))
+        return chat_on_terminal(s, error);
     char *line = NULL;
     size_t capacity = 0;
     latens_status status = LATENS_OK;
-    while (status == LATENS_OK) {
-        fputs(interactive ? "\n> " : "", stderr);
-        ssize_t length = getline(&line, &capacity, stdin);
-        if (length < 0)
-            break;
-        while (length && (line[length - 1] == '\n' || line[length - 1] == '\r'))
-            length--;
-        if (length)
-            status = take_turn(s, line, (size_t)length, error);
-    }
-    fputs(interactive ? "\n" : "", stderr);
+    for (ssize_t length; status == LATENS_OK && (length = getline(&line, &capacity, stdin)) >= 0;)
+        status = take_line(s, line, (size_t)length, error);
     free(line);
     return status;
 }

@@ -7,9 +7,8 @@
  * mpirun answers SIGINT and SIGTERM by killing its ranks. So SIGUSR1 to rank 0 stands for Ctrl-C, and a
  * SIGTERM that reaches a rank means that the job is over. Not every mpirun passes SIGUSR1 on (Ubuntu 24.04's
  * was seen to drop it), so rank 0 makes its process known with a SIGURG, and is signalled directly. */
-#include "cli/cli.h"
+#include "command/command.h"
 
-#include "comm/world.h"
 #include "engine/plan.h"
 
 #include <errno.h>
@@ -21,62 +20,36 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Defaults for Open MPI on one machine: shared memory alone, which needs no right to trace other processes,
- * and no ssh. */
-static const char *const MPI_SETTINGS[][2] = {
-    {"OMPI_MCA_pml", "ob1"},
-    {"OMPI_MCA_btl", "self,vader"},
-    {"OMPI_MCA_osc", "sm"},
-    {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
-    {"OMPI_MCA_mpi_yield_when_idle", "1"},
-    {"OMPI_MCA_plm_rsh_agent", "false"},
-    {"OMPI_MCA_orte_execute_quiet", "1"},
-    {"PRTE_MCA_plm_ssh_agent", "false"},
-    {"PRTE_MCA_prte_execute_quiet", "1"},
-    {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-};
-
 static const char SUPERVISOR_VARIABLE[] = "LATENS_SUPERVISOR_PID";
 
-enum { CANNOT_EXECUTE = 127 };
-
-static latens_status make_command(cli_call *call, int ranks, char ***command, latens_error *error) {
-    char self[PATH_MAX] = "", count[16], host[32];
+static latens_status run_under_mpirun(cli_call *call, latens_error *error) {
+    char self[PATH_MAX] = "";
     if (readlink("/proc/self/exe", self, sizeof self - 1) < 0)
         return LT_FAIL(error, LATENS_IO, "cannot find this program's file: %s", strerror(errno));
-    snprintf(count, sizeof count, "%d", ranks);
-    snprintf(host, sizeof host, "localhost:%d", ranks);
-    const char *front[] = {"mpirun", "--host", host, "--bind-to", "none", "-n", count, self};
     int words = 1 + (strchr(call->name, ' ') != NULL); /* the command's name comes before its arguments */
-    char **next = *command =
-        lt_arena_alloc(&call->arena, LT_COUNT(front) + (size_t)(words + call->argc) + 1, sizeof *next);
-    for (size_t i = 0; next && i < LT_COUNT(front); i++)
-        next = (*next = lt_arena_strndup(&call->arena, front[i], strlen(front[i]))) ? next + 1 : NULL;
-    if (!next)
+    const char **command = lt_arena_alloc(&call->arena, (size_t)(words + call->argc) + 2, sizeof *command);
+    if (!command)
         return LT_FAIL_MEMORY(error);
-    for (int i = -words; i < call->argc; i++)
-        if (strcmp(*next++ = call->argv[i], ":") == 0)
-            return LT_FAIL(error, LATENS_INVALID, "an argument of ':' cannot be passed through mpirun");
-    return LATENS_OK;
+    command[0] = self;
+    memcpy(command + 1, call->argv - words, (size_t)(words + call->argc) * sizeof *command);
+    return latens_launch_ranks(latens_options_ranks(call->options), command, error);
 }
 
-/* The terminal sends Ctrl-C to mpirun too, so that stays blocked there. */
-static _Noreturn void become_mpirun(char **command, sigset_t mask, pid_t parent) {
-    for (size_t i = 0; i < LT_COUNT(MPI_SETTINGS); i++)
-        setenv(MPI_SETTINGS[i][0], MPI_SETTINGS[i][1], false);
+/* Replaces this process with mpirun. SIGINT stays blocked, since the terminal sends Ctrl-C to mpirun too. */
+static _Noreturn void become_mpirun(cli_call *call, sigset_t mask, pid_t parent) {
     char supervisor[16];
     snprintf(supervisor, sizeof supervisor, "%d", (int)parent);
     setenv(SUPERVISOR_VARIABLE, supervisor, true);
     sigaddset(&mask, SIGINT);
     sigprocmask(SIG_SETMASK, &mask, NULL);
     prctl(PR_SET_PDEATHSIG, SIGTERM);
-    if (getppid() == parent)
-        execvp(command[0], command);
-    _exit(CANNOT_EXECUTE);
+    latens_error error;
+    if (getppid() == parent && run_under_mpirun(call, &error) != LATENS_OK)
+        cli_print_error(&error);
+    exit(EXIT_FAILURE);
 }
 
-static latens_status supervise(char **command, bool drains, int *exit_status, latens_error *error) {
+static latens_status supervise(cli_call *call, bool drains, int *exit_status, latens_error *error) {
     sigset_t watched, before;
     sigemptyset(&watched);
     sigaddset(&watched, SIGINT);
@@ -87,7 +60,7 @@ static latens_status supervise(char **command, bool drains, int *exit_status, la
     sigprocmask(SIG_BLOCK, &watched, &before);
     pid_t parent = getpid(), first_rank = 0, child = fork();
     if (child == 0)
-        become_mpirun(command, before, parent);
+        become_mpirun(call, before, parent);
     if (child < 0)
         return LT_FAIL(error, LATENS_IO, "cannot start mpirun: %s", strerror(errno));
     int status = 0;
@@ -102,8 +75,6 @@ static latens_status supervise(char **command, bool drains, int *exit_status, la
             kill(child, SIGTERM);
     }
     *exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    if (*exit_status == CANNOT_EXECUTE)
-        return LT_FAIL(error, LATENS_NOT_FOUND, "several ranks need mpirun; install openmpi-bin");
     if (*exit_status > 128 && *exit_status < 128 + SIGRTMIN)
         return LT_FAIL(error, LATENS_IO, "a rank died of signal %d (%s), so all have stopped",
                        *exit_status - 128, strsignal(*exit_status - 128));
@@ -112,11 +83,8 @@ static latens_status supervise(char **command, bool drains, int *exit_status, la
 
 static latens_status launch(cli_call *call, const char *model, bool drains, int *exit_status,
                             latens_error *error) {
-    char **command;
     LT_TRY(lt_check_before_launch(model, call->options, error));
-    LT_TRY(lt_world_check_support(error));
-    LT_TRY(make_command(call, latens_options_ranks(call->options), &command, error));
-    return supervise(command, drains, exit_status, error);
+    return supervise(call, drains, exit_status, error);
 }
 
 static void interrupt(int number) {
@@ -132,6 +100,10 @@ static void linger(int number) {
     raise(number);
 }
 
+bool cli_is_first_process(void) {
+    return latens_launched_rank() <= 0 && !getenv(SUPERVISOR_VARIABLE);
+}
+
 static void greet_supervisor(void) {
     const char *text = getenv(SUPERVISOR_VARIABLE);
     pid_t supervisor = text ? (pid_t)strtol(text, NULL, 10) : 0;
@@ -142,9 +114,10 @@ static void greet_supervisor(void) {
 latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, latens_error *error) {
     int rank = latens_launched_rank(), exit_status = EXIT_SUCCESS;
     if (latens_options_ranks(call->options) == 1 && rank >= 0)
-        return LT_FAIL(error, LATENS_INVALID,
-                       "a launcher started several ranks; set --tensor-parallel-size and "
-                       "--pipeline-parallel-size so that their product is that number");
+        return LT_FAIL(
+            error, LATENS_INVALID,
+            "a launcher started several ranks; set --data-parallel-size, --tensor-parallel-size and "
+            "--pipeline-parallel-size so that their product is that number");
     if (latens_options_ranks(call->options) == 1)
         return LATENS_OK;
     if (rank >= 0)
@@ -157,5 +130,13 @@ latens_status cli_start_ranks(cli_call *call, const char *model, bool drains, la
     }
     LT_TRY(rank > 0 ? latens_engine_follow(model, call->options, error)
                     : launch(call, model, drains, &exit_status, error));
+    exit(exit_status);
+}
+
+latens_status cli_start_equal_ranks(cli_call *call, latens_error *error) {
+    int exit_status = EXIT_SUCCESS;
+    if (latens_launched_rank() >= 0)
+        return LATENS_OK;
+    LT_TRY(supervise(call, false, &exit_status, error));
     exit(exit_status);
 }

@@ -1,5 +1,5 @@
-/* Prints a command's flags and the engine's options, for a terminal or for docs/cli.md. */
-#include "cli/cli.h"
+/* Prints a command's flags and the engine's options, for a terminal or for docs/reference/cli.md. */
+#include "command/command.h"
 
 #include "base/util.h"
 
@@ -92,4 +92,8 @@ void cli_print_help(const cli_call *call, const cli_syntax *syntax, bool markdow
             print_heading(group = option->group, markdown);
         print_option(option, markdown);
     }
+    if (syntax->engine_options && !markdown)
+        puts("\n--config FILE reads options from YAML, and --FLAG.KEY VALUE sets one key of a JSON option. "
+             "vLLM's other\n"
+             "flags are accepted without effect, or refused with the reason.");
 }

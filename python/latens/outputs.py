@@ -1,0 +1,48 @@
+"""What generating gives, with the names of vLLM's module."""
+
+from dataclasses import dataclass, field
+
+
+class Logprob(float):
+    """A token's log-probability: a float, with the attributes of vLLM's class."""
+
+    rank: int | None = (
+        None  # 1 for the likeliest; None for a token below the alternatives that were asked for
+    )
+    decoded_token: str | None = None
+
+    @property
+    def logprob(self) -> float:
+        return float(self)
+
+    def __repr__(self) -> str:
+        return f"Logprob(logprob={self.logprob}, rank={self.rank}, decoded_token={self.decoded_token!r})"
+
+    def __str__(self) -> str:
+        return str(self.logprob)
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None  # each starts with the token chosen
+    cumulative_logprob: float | None = None  # their sum
+    finish_reason: str = ""  # "stop" or "length"
+    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    reasoning: str = ""  # of a structured chat reply, whose `text` is then only the JSON
+
+    def finished(self) -> bool:
+        return bool(self.finish_reason)
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none
+    num_cached_tokens: int = 0
+    request_id: str = field(default="", compare=False)
+    finished: bool = True
