@@ -1,8 +1,8 @@
-"""Latens beside llama.cpp on the CPU, with random 16-bit and 8-bit weights in DeepSeek-V2-Lite's shape.
+"""Latens beside llama.cpp on the CPU, with random weights of 16, 8 and 4 bits in DeepSeek-V2-Lite's shape.
 
 python bench/cpu.py build/latens DeepSeek-V2-Lite/config.json --work-dir DIR --llama-cpp DIR
 
-A peer has to be built for this host, as shared libraries. The first run fills the work folder (12 GB) with
+A peer has to be built for this host, as shared libraries. The first run fills the work folder (14 GB) with
 GGUF files, each peer's best settings for each workload, and a long context for Latens. Then the engines take
 turns, and each figure is the best of its rounds.
 """
@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import random_gguf
-from cpu_peers import Peer, Workload, compile_program
+from cpu_peers import FORMATS, Peer, Workload, compile_program
 from harness import Json, count, make_parser, run_for_json, save
 
 BUSY = "decode-busy"  # beside a process that takes a core
@@ -29,6 +29,7 @@ WORKLOADS = {
     "decode-16k": Workload(1, 16384, 1, 32),
     "prefill": Workload(1, 0, 512, 1),
     "prefill-16k": Workload(1, 16384, 512, 1),
+    "append-16k": Workload(1, 16384, 640, 1),
     "decode-8": Workload(8, 0, 1, 16),
     BUSY: Workload(1, 0, 1, 8),
 }
@@ -45,7 +46,7 @@ class Latens:
     def latency(self, bits: int, **settings: object) -> Json:
         flags = [f"--{name}={value}" for name, value in settings.items()]
         flags += [f"--model={self.work}", "--load-format=dummy", "--device=cpu", "--num-iters=1"]
-        flags += ["--quantization=int8"] * (bits == 8)
+        flags += [f"--quantization=int{bits}"] * (bits < 16)
         result = run_for_json(self.program, "bench", "latency", *flags, *self.flags)
         self.device, self.bandwidth = result["device"], max(self.bandwidth, result["read_bandwidth"])
         return result
@@ -186,7 +187,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
         flag = "--" + peer.replace("_", "-").replace(".", "-")
         parser.add_argument(flag, dest=peer, type=Path, metavar="DIR", help=f"{peer}, installed or built")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--bits", nargs="+", type=int, choices=(16, 8), default=[16, 8])
+    parser.add_argument("--bits", nargs="+", type=int, choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--layers", type=count, default=4)
     parser.add_argument("--threads", type=count, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--num-iters", type=count, default=3, help="rounds")

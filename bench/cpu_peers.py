@@ -10,7 +10,7 @@ import random_gguf
 from harness import Json
 
 HERE = Path(__file__).resolve().parent
-FORMATS = {16: ("F16", "BF16"), 8: ("Q8_0",)}  # by bits
+FORMATS = {16: ("F16", "BF16"), 8: ("Q8_0",), 4: ("Q4_0",)}  # by bits
 
 
 class Workload(NamedTuple):

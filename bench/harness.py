@@ -86,7 +86,7 @@ def completion_request(input_len: int, output_len: int, **fields: object) -> byt
 
 def encode_request(path: str, body: Json) -> bytes:
     content = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: bench\r\nConnection: close\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     return f"{head}Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
 
 

@@ -1,7 +1,7 @@
-"""Redraws docs/performance.svg from what bench/attention.py wrote to bench/results/attention.json.
+"""Redraws docs/reference/performance.svg from what bench/attention.py wrote to bench/results/attention.json.
 
-For the sparse suites: --results bench/results/sparse.json --output docs/sparse.svg
-For bench/sparse_context.py: --results bench/results/sparse_context.json --output docs/sparse-context.svg
+For the sparse suites: --results bench/results/sparse.json --output docs/reference/sparse.svg
+For bench/sparse_context.py, see that script.
 """
 
 import argparse
@@ -103,7 +103,9 @@ def draw_sparse_context(results: Json) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=ROOT / "bench/results/attention.json", metavar="FILE")
-    parser.add_argument("--output", type=Path, default=ROOT / "docs/performance.svg", metavar="FILE")
+    parser.add_argument(
+        "--output", type=Path, default=ROOT / "docs/reference/performance.svg", metavar="FILE"
+    )
     options = parser.parse_args()
     # Text stays text, which keeps the file small, and the same results give the same bytes.
     matplotlib.rcParams.update({"font.size": 8.5, "svg.fonttype": "none", "svg.hashsalt": "latens"})

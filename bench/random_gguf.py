@@ -121,7 +121,7 @@ class Numbers:
 
 
 def write(path: Path, config: Json, format_name: str) -> None:
-    """`format_name` is llama.cpp's: F16, BF16 or Q8_0. Holds one tensor in memory at a time."""
+    """`format_name` is llama.cpp's: F16, BF16, Q8_0 or Q4_0. Holds one tensor in memory at a time."""
     numbers = Numbers(gguf.GGMLQuantizationType[format_name])
     unfinished = path.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, "deepseek2")

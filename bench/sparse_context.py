@@ -1,7 +1,9 @@
 """Decode step time as the context grows, with sparse attention and with dense.
 
-    python bench/sparse_context.py build/latens FOLDER --output-json bench/results/sparse_context.json
-    python bench/plot.py --results bench/results/sparse_context.json --output docs/sparse-context.svg
+    python bench/sparse_context.py build/latens FOLDER --output-json bench/results/sparse_context.json \\
+        --kv-cache-memory-bytes 2G
+    python bench/plot.py --results bench/results/sparse_context.json \\
+        --output docs/reference/sparse-context.svg
 
 FOLDER needs only DeepSeek-V3.2's config.json, since the weights are dummies. The dense model is the same
 config read as DeepSeek-V3, which differs in having no indexer. The requests share their context, so
