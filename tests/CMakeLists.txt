@@ -36,7 +36,7 @@ endforeach()
 # The fuzz targets, for a short seeded pass and for libFuzzer. The request's needs the server's routes.
 file(GLOB routes CONFIGURE_DEPENDS ../src/server/api_*.c ../src/server/route_*.c)
 add_library(fuzz_targets STATIC
-  fuzz/targets.c unit/scratch_folder.c ${routes} ../src/server/openai.c ../src/server/transcript.c)
+  fuzz/targets.c fuzz/redis.c unit/scratch_folder.c ${routes} ../src/server/openai.c ../src/server/message_builder.c)
 target_link_libraries(fuzz_targets PUBLIC latens ${CMOCKA_LIBRARY})
 target_compile_definitions(fuzz_targets PUBLIC FUZZ_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/fuzz")
 add_executable(test_fuzz fuzz/test_fuzz.c)
@@ -45,8 +45,21 @@ add_test(NAME test_fuzz COMMAND test_fuzz)
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.c)
 target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
 
+set_tests_properties(test_peers PROPERTIES LABELS gpu RUN_SERIAL ON)
+
 # On the GPU the definitions take most of the time, so the cases are shared out.
 foreach(shard RANGE 7)
   add_test(NAME test_kernels_cuda_${shard} COMMAND test_kernels --device cuda --shard ${shard}/8)
-  set_tests_properties(test_kernels_cuda_${shard} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+  add_test(NAME test_kernels_portable_${shard} COMMAND test_kernels --device cuda --shard ${shard}/8)
+  set_tests_properties(test_kernels_cuda_${shard} test_kernels_portable_${shard} PROPERTIES
+    LABELS gpu SKIP_RETURN_CODE 77)
+  set_tests_properties(test_kernels_portable_${shard} PROPERTIES ENVIRONMENT LATENS_PORTABLE_CUDA=1)
 endforeach()
+
+# Stands in for Mooncake's C library in tests/python/test_mooncake.py.
+add_library(mooncake_store MODULE mooncake/forward.c)
+target_include_directories(mooncake_store PRIVATE ../src)
+target_link_libraries(mooncake_store PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_test(NAME test_offload_cuda COMMAND test_offload cuda)
+set_tests_properties(test_offload_cuda PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)

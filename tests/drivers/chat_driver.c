@@ -3,7 +3,7 @@
  *     {"source", "variables"}  ->  {"text"}: the template language alone
  *     {"folder", "source", "messages", "tools", "variables", and the flags of latens_conversation}
  *                              ->  {"text", "tokens", "stable_count", "seconds"}
- *     the same, with {"reply", "tool_call_parser", "reasoning_parser", "held_call_bytes"}
+ *     the same, with {"reply", "tool_call_parser", "reasoning_parser", "held_call_bytes", "ended_by_model"}
  *                              ->  also the two names and {"parts", "cuts_agree"}
  *
  * The fields of a conversation are strings of JSON. A failure gives {"error", "param", "status"}. */
@@ -66,6 +66,7 @@ typedef struct reply_case {
     latens_reply_format format;
     const char *text;
     size_t length;
+    bool ended_by_model;
 } reply_case;
 
 /* Pushes `first` bytes, and then `step` at a time. Overwrites `parts`. */
@@ -74,9 +75,22 @@ static latens_status parse_in_pieces(const reply_case *c, size_t first, size_t s
     latens_parser *parser;
     LT_TRY(latens_parser_create(c->prompt, &c->format, &parser, error));
     latens_status status = latens_parser_push(parser, c->text, first, false, error);
+    const latens_part *part;
+    lt_buffer shown = {0}; /* of the last part after the first push, which later text may only extend */
+    size_t last = 0;
+    while (latens_parser_part(parser, last + 1))
+        last++;
+    if ((part = latens_parser_part(parser, last)))
+        lt_buffer_append(&shown, part->text, part->length);
     for (size_t at = first; status == LATENS_OK && at <= c->length; at += step)
-        status = latens_parser_push(parser, c->text + at, LT_MIN(step, c->length - at), at + step > c->length,
-                                    error);
+        status = latens_parser_push(parser, c->text + at, LT_MIN(step, c->length - at),
+                                    at + step > c->length && !c->ended_by_model, error);
+    if (status == LATENS_OK && c->ended_by_model)
+        status = latens_parser_finish(parser, error);
+    part = latens_parser_part(parser, last);
+    if (shown.length && (part->length < shown.length || memcmp(part->text, shown.data, shown.length) != 0))
+        status = LT_FAIL(error, LATENS_INTERNAL, "what was shown after %zu bytes has changed", first);
+    lt_buffer_free(&shown);
     lt_buffer_truncate(parts, 0);
     write_parts(parser, parts);
     latens_parser_destroy(parser);
@@ -105,6 +119,7 @@ static latens_status parse_reply(const latens_chat *chat, const latens_prompt *p
                                  const json_object *request, lt_buffer *reply, latens_error *error) {
     reply_case c = {
         .prompt = prompt,
+        .ended_by_model = flag(request, "ended_by_model"),
         .format = {.size = sizeof c.format,
                    .tool_call_parser = text_field(request, "tool_call_parser"),
                    .reasoning_parser = text_field(request, "reasoning_parser"),
@@ -134,6 +149,8 @@ static latens_status render_conversation(const latens_chat *chat, const json_obj
                                         .variables = text_field(request, "variables"),
                                         .add_generation_prompt = flag(request, "add_generation_prompt"),
                                         .continue_final_message = flag(request, "continue_final_message"),
+                                        .declare_tools = flag(request, "declare_tools"),
+                                        .reasoning_effort = text_field(request, "reasoning_effort"),
                                         .trust_special_tokens = flag(request, "trust_special_tokens")};
     latens_prompt *prompt;
     double start = lt_now();

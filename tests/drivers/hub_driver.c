@@ -24,7 +24,8 @@ int main(int argc, char **argv) {
     latens_observer observer = {stderr, print_log, print_progress};
     char *folder;
     latens_error error;
-    if (lt_hub_resolve(argv[2], argv[3], files, &observer, &folder, &error) != LATENS_OK) {
+    if (lt_hub_resolve(argv[2], (lt_hub_source){.revision = argv[3]}, files, &observer, &folder, &error) !=
+        LATENS_OK) {
         fprintf(stderr, "error: %s\n", error.message);
         return 1;
     }

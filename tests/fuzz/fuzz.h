@@ -19,6 +19,11 @@ typedef struct fuzz_world {
 void fuzz_world_create(fuzz_world *world);
 void fuzz_world_destroy(fuzz_world *world);
 
+#define REQUIRE(condition) fuzz_require(condition, #condition, __FILE__, __LINE__)
+void fuzz_require(bool holds, const char *condition, const char *file, int line);
+
+void fuzz_redis(const fuzz_world *world, const char *data, size_t size);
+
 typedef struct fuzz_target {
     const char *name;
     void (*run)(const fuzz_world *world, const char *data, size_t size);

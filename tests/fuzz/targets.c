@@ -4,22 +4,21 @@
 #include "base/file.h"
 #include "base/utf8.h"
 #include "checkpoint/safetensors.h"
-#include "pool/store_value.h"
+#include "pool/store/value.h"
 #include "server/api.h"
+#include "server/api_store.h"
 #include "text/grammar/matcher.h"
-#include "text/parser.h"
 #include "text/tokenizer.h"
+#include "text/tool_calls/parser.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#define REQUIRE(condition) require(condition, #condition, __LINE__)
-
-static void require(bool holds, const char *condition, int line) {
+void fuzz_require(bool holds, const char *condition, const char *file, int line) {
     if (holds)
         return;
-    fprintf(stderr, "%s:%d: not true: %s\n", __FILE__, line, condition);
+    fprintf(stderr, "%s:%d: not true: %s\n", file, line, condition);
     abort();
 }
 
@@ -27,7 +26,8 @@ void fuzz_world_create(fuzz_world *world) {
     static const char *const flags[][2] = {
         {"device", "cpu"}, {"load-format", "dummy"}, {"threads", "1"}, {"kv-cache-memory-bytes", "1M"}};
     static const char *const names[] = {"toy"};
-    *world = (fuzz_world){.server = {.reply_format.size = sizeof(latens_reply_format),
+    *world = (fuzz_world){.server = {.max_memory_bytes = LT_GIB,
+                                     .reply_format.size = sizeof(latens_reply_format),
                                      .auto_tool_choice = true,
                                      .names = {names, 1},
                                      .max_sequences = 8}};
@@ -186,10 +186,14 @@ static void fuzz_request(const fuzz_world *world, const char *data, size_t size)
     if (!size)
         return;
     const api_route *route = routes[(uint8_t)(*data - '0') % LT_COUNT(routes)];
-    api_request request = {.config = &world->server, .tokenizer = world->tokenizer};
+    api_store responses;
+    server_config config = world->server;
+    api_store_init(config.responses = &responses, LT_MIB);
+    api_request request = {.config = &config, .tokenizer = world->tokenizer};
     lt_buffer reply = {0};
     latens_error error = {0};
-    if (api_request_read(&request, route, data + 1, size - 1, &reply, &error) == LATENS_OK) {
+    if (api_request_read(&request, route, data + 1, size - 1, &reply, &error) == LATENS_OK &&
+        (!request.is_constrained || api_request_compile(&request, route, &error) == LATENS_OK)) {
         if (request.choice_count)
             finish_choices(&request, route, &reply);
         REQUIRE(request.stream || is_json(reply.data, reply.length));
@@ -197,6 +201,7 @@ static void fuzz_request(const fuzz_world *world, const char *data, size_t size)
         REQUIRE(error.message[0] && error.status != LATENS_NO_MEMORY && error.status != LATENS_INTERNAL);
     }
     api_request_free(&request);
+    api_store_free(&responses);
     lt_buffer_free(&reply);
 }
 
@@ -249,7 +254,7 @@ static void fuzz_calls(const fuzz_world *world, const char *data, size_t size) {
 }
 
 /* Appends the text of allowed tokens, and says whether it came to the end. At each step one token at random
- * must be in the mask exactly if it is accepted as a guess, which does not use the tries. */
+ * must be in the mask exactly if it is accepted as a draft token, which does not use the tries. */
 static bool walk(const fuzz_world *world, lt_matcher *matcher, uint64_t seed, lt_buffer *text) {
     int32_t vocab = latens_tokenizer_size(world->tokenizer);
     uint32_t masks[64];
@@ -320,4 +325,5 @@ const fuzz_target fuzz_targets[] = {{"safetensors", fuzz_safetensors},
                                     {"calls", fuzz_calls},
                                     {"schema", fuzz_schema},
                                     {"pool", fuzz_pool},
+                                    {"redis", fuzz_redis},
                                     {0}};

@@ -1,11 +1,13 @@
 """Options and fixtures shared by the Python tests."""
 
+import ctypes
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 import toy_model
+from bounds import WIDE_CPU
 from oracle_cache import Oracle
 from oracle_models import MODELS
 from serving import Server
@@ -29,10 +31,31 @@ def pytest_configure(config):
     )
 
 
+def pytest_runtest_teardown():
+    """The recurrent references leave gigabytes of free gaps in the heap."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def pytest_generate_tests(metafunc):
     if "fast_backend" in metafunc.fixturenames:
         on_gpu = metafunc.config.getoption("--device") == "cuda"
-        metafunc.parametrize("fast_backend", ["cuda", "hopper"] if on_gpu else ["cpu"])
+        metafunc.parametrize("fast_backend", ["cuda", "hopper"] if on_gpu else ["cpu"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def has_hopper(device):
+    if device != "cuda" or os.environ.get("LATENS_PORTABLE_CUDA") == "1":
+        return False
+    import torch
+
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
+@pytest.fixture
+def fast_backend(request, has_hopper):
+    if request.param == "hopper" and not has_hopper:
+        pytest.skip("needs sm_90")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -80,8 +103,9 @@ def serve(build_dir, device):
     flags = ["--device", device, "--dtype", "float32", "--poison-memory", "--threads", 2]
     flags += ["--kv-cache-memory-bytes", 128 << 20, "--max-model-len", 2048, "--max-num-batched-tokens", 1024]
 
-    def start(model, *more):
+    def start(model, *more, **options):
         own = MODELS.get(Path(model).name, {}).get("flags", ())
-        return Server(build_dir, model, *flags, *own, *more)
+        options["env"] = WIDE_CPU | (options.get("env") or {})
+        return Server(build_dir, model, *flags, *own, *more, **options)
 
     return start

@@ -6,7 +6,7 @@ No release of transformers has it. This works on one sequence, on tensors under 
 from types import SimpleNamespace
 
 import torch
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import layer_norm, silu, softplus
 
 LATENT_EPSILON = 1e-6  # of MLA's two inner norms, whatever the config says
 
@@ -34,7 +34,14 @@ def mla_shapes(config):
     shapes |= dict(kv_a_proj_with_mqa=(latent + rope, hidden), kv_a_layernorm=(latent,))
     shapes |= dict(kv_b_proj=(heads * (nope + value), latent))
     shapes |= dict(g_proj=(heads * value, hidden), o_proj=(hidden, heads * value))
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
+    if "dsa_config" not in config:
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
+    count, dim = config["dsa_config"]["index_num_heads"], config["dsa_config"]["index_head_dim"]
+    shapes |= within(
+        "indexer",
+        dict(wq_b=(count * dim, rank), wk=(dim, hidden), weights_proj=(count, hidden), k_norm=(dim,)),
+    )
+    return {f"{name}.weight": shape for name, shape in shapes.items()} | {"indexer.k_norm.bias": (dim,)}
 
 
 def mlp_shapes(outer, inner, names=("gate_proj", "up_proj", "down_proj")):
@@ -122,21 +129,47 @@ class KimiK3:
         )
         return routed + self.mlp(f"{module}.shared_experts", x)
 
+    def stored_rows(self, latent, unrotated):
+        """What the cache keeps of them. A test may round these, and the indexer's keys."""
+        return latent, unrotated
+
+    def stored_keys(self, keys):
+        return keys
+
+    def unselected(self, module, x, rank, cache, future):
+        """Kimi K3.1's indexer is DeepSeek V3.2's without rotation, and with the model's epsilon."""
+        dsa = self.config["dsa_config"]
+        keys = self.linear(f"{module}.wk", x)
+        gain, bias = (self.weights[f"{module}.k_norm.{part}"] for part in ("weight", "bias"))
+        keys = self.stored_keys(layer_norm(keys, gain.shape, gain, bias, self.config["rms_norm_eps"]))
+        keys = cache[module] = torch.cat([cache.get(module, keys[:0]), keys])
+        queries = self.linear(f"{module}.wq_b", rank).unflatten(1, (dsa["index_num_heads"], -1))
+        scores = torch.einsum(
+            "qh,qhk->qk", self.linear(f"{module}.weights_proj", x), (queries @ keys.T).relu()
+        )
+        best = scores.masked_fill(future, -torch.inf).topk(min(dsa["index_topk"], len(keys))).indices
+        return torch.ones_like(future).scatter(1, best, False)
+
     def mla(self, module, x, cache):
         heads, nope = self.config["num_attention_heads"], self.config["qk_nope_head_dim"]
         rank = self.norm(f"{module}.q_a_layernorm", self.linear(f"{module}.q_a_proj", x), LATENT_EPSILON)
         queries = self.linear(f"{module}.q_b_proj", rank).unflatten(1, (heads, -1))
-        rows = self.linear(f"{module}.kv_a_proj_with_mqa", x)
+        split = [self.config["kv_lora_rank"]]
+        latent, unrotated = self.linear(f"{module}.kv_a_proj_with_mqa", x).tensor_split(split, 1)
+        rows = torch.cat(
+            self.stored_rows(self.norm(f"{module}.kv_a_layernorm", latent, LATENT_EPSILON), unrotated), 1
+        )
         rows = cache[module] = torch.cat([cache.get(module, rows[:0]), rows])
-        latent, unrotated = rows.tensor_split([self.config["kv_lora_rank"]], 1)
-        latent = self.norm(f"{module}.kv_a_layernorm", latent, LATENT_EPSILON)
+        latent, unrotated = rows.tensor_split(split, 1)
         keys, values = (
             self.linear(f"{module}.kv_b_proj", latent).unflatten(1, (heads, -1)).tensor_split([nope], 2)
         )
         keys = torch.cat([keys, unrotated[:, None].expand(-1, heads, -1)], 2)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) / keys.shape[2] ** 0.5
-        future = torch.ones(len(x), len(rows), dtype=torch.bool).triu(len(rows) - len(x) + 1)
-        mixed = torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(2), values)
+        unseen = torch.ones(len(x), len(rows), dtype=torch.bool).triu(len(rows) - len(x) + 1)
+        if "dsa_config" in self.config:
+            unseen = unseen | self.unselected(f"{module}.indexer", x, rank, cache, unseen)
+        mixed = torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(2), values)
         return self.linear(
             f"{module}.o_proj", mixed.flatten(1) * self.linear(f"{module}.g_proj", x).sigmoid()
         )
@@ -167,6 +200,16 @@ class KimiK3:
         normed = self.norm(f"{module}.o_norm", torch.stack(reads)).flatten(1)
         return self.linear(f"{module}.o_proj", normed * self.linear(f"{module}.g_proj", x).sigmoid())
 
+    def block(self, layer, index, mixed, cache):
+        """What a layer's first or second block adds."""
+        name = f"model.layers.{layer}"
+        if index == 0:
+            attend = self.kda if is_recurrent(self.config, layer) else self.mla
+            return attend(f"{name}.self_attn", self.norm(f"{name}.input_layernorm", mixed), cache)
+        x = self.norm(f"{name}.post_attention_layernorm", mixed)
+        dense = layer < self.config["first_k_dense_replace"]
+        return self.mlp(f"{name}.mlp", x) if dense else self.experts(f"{name}.block_sparse_moe", x)
+
     def __call__(self, input_ids, past_key_values=None, use_cache=True, logits_to_keep=0):
         config, cache = self.config, past_key_values or {}
         closed, opened = [], self.weights["model.embed_tokens.weight"][input_ids[0]]
@@ -177,15 +220,8 @@ class KimiK3:
             mixes.append(self.mix(f"{name}.self_attention_res", [*closed, opened]))
             if layer % config["attn_res_block_size"] == 0:
                 closed, opened = [*closed, opened], 0
-            attend = self.kda if is_recurrent(config, layer) else self.mla
-            opened = opened + attend(
-                f"{name}.self_attn", self.norm(f"{name}.input_layernorm", mixes[-1]), cache
-            )
-            x = self.norm(f"{name}.post_attention_layernorm", self.mix(f"{name}.mlp_res", [*closed, opened]))
-            dense = layer < config["first_k_dense_replace"]
-            opened = opened + (
-                self.mlp(f"{name}.mlp", x) if dense else self.experts(f"{name}.block_sparse_moe", x)
-            )
+            opened = opened + self.block(layer, 0, mixes[-1], cache)
+            opened = opened + self.block(layer, 1, self.mix(f"{name}.mlp_res", [*closed, opened]), cache)
         sums.append(opened)
         mixes.append(self.mix("model.output_attn_res", [*closed, opened]))
         return SimpleNamespace(

@@ -23,7 +23,7 @@ from oracle_dspark import Drafter
 from oracle_models import DRAFTS, DSPARKS, GROUPED, MODELS, PREDICTING, STEPS, TOP, VOCAB, published_config
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
 from transformers.models.hy_v4 import modeling_hy_v4
 
@@ -39,6 +39,7 @@ SPECIALS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>"]
 # The mean and standard deviation of the tensors that are not plain matrices, by name.
 VECTORS = {
     r"e_score_correction_bias": (0.0, 0.15),
+    r"compress_ape": (0.0, 1.0),
     r"sinks": (4.0, 1.5),
     r"A_log": (0.5, 0.7),
     r"dt_bias": (-4.5, 1.5),
@@ -57,9 +58,18 @@ RENAMES = {
     r"hc_pre\.(hc_attn_layer|hc_mlp_layer)": r"\1.hc_pre",
     r"hc_pre\.hc_head": "hc_head",
 }
-STORED_IN_FP8 = r"(?<!weights)_proj(_with_mqa)?\.weight$|indexer\.(wq_b|wk)\.weight$"
+STORED_IN_FP8 = r"((?<!weights)_proj(_with_mqa)?|\.w[123])\.weight$|indexer\.(wq_b|wk)\.weight$"
+CONVERTED_TO_FP8 = rf"^(?!.*(kv_b_proj|_res_proj|routed_expert_)).*({STORED_IN_FP8}|linear_gate)"
 BLOCK = 128
-LANGUAGE_MODEL = "language_model."
+LANGUAGE_MODEL, WITHIN_MODEL = "language_model.", "model.language_model."
+TINY_VISION = dict(
+    depth=1,
+    hidden_size=16,
+    num_heads=2,
+    out_hidden_size=16,
+    intermediate_size=16,
+    projection_intermediate_size=16,
+)
 FOR_IMAGES = ["vision_tower.patch_embed.proj.weight", "mm_projector.proj.0.weight"]
 
 CORPUS = """The engine reads a prompt, cuts it into tokens and answers one token at a time.
@@ -122,7 +132,32 @@ def configure(config):
     """transformers knows Kimi K2 only as the DeepSeek V3 that it is."""
     model_type = config["model_type"].replace("kimi_k2", "deepseek_v3")
     fields = {key: copy.deepcopy(value) for key, value in config.items() if key != "quantization_config"}
+    if model_type == "glm5_next_text":
+        return AutoConfig.for_model("glm5_next", text_config=fields, vision_config=TINY_VISION)
     return AutoConfig.for_model(**fields | {"model_type": model_type})
+
+
+def class_of(settings):
+    if settings.model_type == "glm5_next":
+        return transformers.Glm5NextForConditionalGeneration
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+
+
+class LanguageModel(torch.nn.Module):
+    """That of a multimodal model, which transformers has no class for."""
+
+    def __init__(self, whole):
+        super().__init__()
+        self.model, self.lm_head, self.config = (
+            whole.model.language_model,
+            whole.lm_head,
+            whole.config.text_config,
+        )
+
+    def forward(self, input_ids, logits_to_keep=0, **arguments):
+        result = self.model(input_ids, **arguments)
+        result.logits = self.lm_head(result.last_hidden_state[:, -logits_to_keep:])
+        return result
 
 
 def noise(shape, generator, std=1.0):
@@ -144,13 +179,28 @@ def is_packed(config):
     return "config_groups" in config.get("quantization_config", {})
 
 
+def convert_fused_experts(weights, quantization):
+    """HY V4 stacks a layer's experts, and gate with up. The engine converts each matrix by itself."""
+    conversions = {"int8": oracle_groups.round_to_int8, "int4": oracle_groups.round_to_int4}
+
+    def convert(matrix):
+        if quantization in conversions:
+            return conversions[quantization](matrix.float())
+        codes, scales = quantize(matrix)
+        return codes.float() * spread(scales, matrix.shape)
+
+    for name in [n for n in weights if re.search(r"experts\.(gate_up|down)_proj$", n)]:
+        halves = 2 if "gate_up" in name else 1
+        weights[name] = torch.stack([torch.cat([*map(convert, e.chunk(halves))]) for e in weights[name]])
+
+
 def effective_weights(folder, quantization=None):
     """The weights in fp32, with narrow ones multiplied out, as they are under this --quantization."""
     config, converted = json.loads((folder / "config.json").read_text()), quantization == "fp8"
     weights = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
     weights = {name.removeprefix(LANGUAGE_MODEL): t for name, t in weights.items() if name not in FOR_IMAGES}
     config = config.get("text_config", config)
-    for name in [n for n in weights if converted and re.search(STORED_IN_FP8, n) and "kv_b_proj" not in n]:
+    for name in [n for n in weights if converted and re.search(CONVERTED_TO_FP8, n)]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
     for name in [n for n in weights if f"{n}_scale_inv" in weights]:
         weights[name] = weights[name].float() * spread(weights.pop(f"{name}_scale_inv"), weights[name].shape)
@@ -158,7 +208,18 @@ def effective_weights(folder, quantization=None):
         oracle_groups.unpack(weights, config["quantization_config"])
     if quantization in ("int8", "int4"):
         oracle_groups.convert(weights, quantization, config["tie_word_embeddings"])
+    if quantization in ("fp8", "int8", "int4"):
+        convert_fused_experts(weights, quantization)
     return {name: tensor.float() for name, tensor in weights.items()}
+
+
+def target_weights(folder, quantization=None):
+    """Without an MTP layer, or any other past the config's."""
+    config = json.loads((folder / "config.json").read_text())
+    count = config.get("text_config", config)["num_hidden_layers"]
+    weights = effective_weights(folder, quantization)
+    numbers = {name: re.match(r"model\.(?:language_model\.)?layers\.(\d+)", name) for name in weights}
+    return {name: weights[name] for name, number in numbers.items() if not number or int(number[1]) < count}
 
 
 def save_shards(weights, out, shards):
@@ -188,7 +249,7 @@ def random_weights(config, out, seed, quiet):
     dtype, generator = getattr(torch, config["torch_dtype"]), torch.Generator().manual_seed(seed)
     if is_k3(config):
         return "KimiLinearForCausalLM", random_k3_weights(config, generator)
-    model = AutoModelForCausalLM.from_config(configure(config), dtype=torch.float32)
+    model = class_of(configure(config))._from_config(configure(config), dtype=torch.float32)
     for name, tensor in sorted(model.state_dict().items()):
         mean, std = distribution(name, tensor.shape[-1], config)
         std *= QUIET if quiet and re.search("o_proj|down_proj", name) else 1
@@ -204,24 +265,32 @@ def random_weights(config, out, seed, quiet):
 
 
 def mtp_weights(spec, target):
-    """It passes the embedding through, with a little of the hidden vector, and so guesses much as the target
+    """It passes the embedding through, with a little of the hidden vector, and so predicts much as the target
     chooses. The checkpoint repeats the target's embedding, and has a head that is nearly the target's."""
     config, generator = spec["config"], torch.Generator().manual_seed(2)
     hidden = config["hidden_size"]
     with tempfile.TemporaryDirectory() as folder:
         _, alone = random_weights(config | spec["mtp"], Path(folder), seed=1, quiet=True)
-    layer = {n.removeprefix("model.layers.0."): t for n, t in alone.items() if ".layers." in n}
+    layer = {
+        n.partition(".layers.0.")[2]: t
+        for n, t in alone.items()
+        if re.search(r"\.layers\.0\.(?!hc_(attn|ffn)_[fbs])", n)
+    }
+    target = {name.replace(WITHIN_MODEL, "model."): tensor for name, tensor in target.items()}
     of_hidden = noise((hidden, hidden), generator, QUIET / math.sqrt(hidden))
     layer["eh_proj.weight"] = torch.cat([torch.eye(hidden), of_hidden], 1)
     layer |= {f"{x}norm.weight": 1 + noise((hidden,), generator, 0.05) for x in "eh"}
     layer["shared_head.norm.weight"] = target["model.norm.weight"] * (1 + noise((hidden,), generator, 0.05))
     layer["shared_head.head.weight"] = target["lm_head.weight"] * 1.25
     layer["embed_tokens.weight"] = target["model.embed_tokens.weight"].clone()
+    if spec["wrapper"] == "glm5_next":  # which has neither
+        del layer["embed_tokens.weight"], layer["shared_head.head.weight"]
     return {f"{mtp_prefix(spec)}{name}": tensor.bfloat16() for name, tensor in layer.items()}
 
 
 def mtp_prefix(spec):
-    return f"model.layers.{spec['config']['num_hidden_layers']}."
+    root = WITHIN_MODEL if spec["wrapper"] == "glm5_next" else "model."
+    return f"{root}layers.{spec['config']['num_hidden_layers']}."
 
 
 def write_checkpoint(spec, out):
@@ -234,7 +303,7 @@ def write_checkpoint(spec, out):
     in_fp8 = "quantization_config" in config and not is_packed(config)
     for name in [n for n in weights if in_fp8 and re.search(STORED_IN_FP8, n)]:
         weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
-    if spec["wrapper"]:
+    if spec["wrapper"] and spec["wrapper"].startswith("kimi"):
         weights = {LANGUAGE_MODEL + name: tensor for name, tensor in weights.items()}
         weights |= {name: torch.zeros(4, 4) for name in FOR_IMAGES}
         architecture = f"{spec['wrapper'].title().replace('_', '')}ForConditionalGeneration"
@@ -267,18 +336,24 @@ class GrowingLinear(torch.nn.Module):
 def load(config, weights):
     if is_k3(config):
         return KimiK3(config, weights)
-    with tempfile.TemporaryDirectory() as plain:
-        save_file(weights, Path(plain) / "model.safetensors", metadata={"format": "pt"})
-        configure(config).save_pretrained(plain)
-        model, info = AutoModelForCausalLM.from_pretrained(
-            plain,
-            config=configure(config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-        )
+    settings = configure(config)
+    model, info = class_of(settings).from_pretrained(
+        None,
+        config=settings,
+        state_dict=weights,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
     assert not any(info.values()), info
+    model = LanguageModel(model) if settings.model_type == "glm5_next" else model
+    # transformers 5.17 has 1e-6 in the latent norms of these, and rms_norm_eps in HY V4's indexer.
+    for name, module in model.named_modules() if config["model_type"].startswith(("glm", "hy_")) else ():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = model.config.rms_norm_eps
+        elif name.endswith("indexer.k_norm"):
+            module.eps = 1e-6
     for layer in model.model.layers:
         if hasattr(layer.self_attn, "kv_b_proj"):
             layer.self_attn.kv_b_proj = GrowingLinear(layer.self_attn.kv_b_proj)
@@ -313,6 +388,33 @@ def draw_case(model, draw):
     raise RuntimeError("found no prompt with clear margins")
 
 
+class OneStream(torch.nn.Module):
+    """In the place of a hyper-connection, it leaves each of several equal streams a plain residual."""
+
+    def forward(self, streams):
+        ones = torch.ones_like(streams[..., 0])
+        return ones, ones.diag_embed(), streams[..., 0, :]
+
+
+def load_glm5_mtp(config, layer, weights):
+    """What the layer lacks of a model is the target's."""
+    own = {f"{WITHIN_MODEL}layers.0.{name}": tensor for name, tensor in layer.items()}
+    own[f"{WITHIN_MODEL}norm.weight"] = own.pop(f"{WITHIN_MODEL}layers.0.shared_head.norm.weight")
+    model = load(config, {n: t for n, t in weights.items() if not re.search(r"layers\.(?!0\.hc_)", n)} | own)
+    model.model.layers[0].attn_hc = model.model.layers[0].ffn_hc = OneStream()
+    return model
+
+
+def load_layer_alone(config, layer):
+    ends = {
+        "model.embed_tokens": "embed_tokens",
+        "model.norm": "shared_head.norm",
+        "lm_head": "shared_head.head",
+    }
+    alone = {f"{name}.weight": layer.pop(f"{own}.weight") for name, own in ends.items()}
+    return load(config, alone | {f"model.layers.0.{name}": tensor for name, tensor in layer.items()})
+
+
 def load_mtp(spec, weights):
     """The MTP layer as a model of one layer, and the function that makes its input from tokens and the hidden
     vectors before them."""
@@ -321,14 +423,8 @@ def load_mtp(spec, weights):
         name.removeprefix(prefix): weights.pop(name) for name in list(weights) if name.startswith(prefix)
     }
     joint, enorm, hnorm = (layer.pop(f"{name}.weight") for name in ("eh_proj", "enorm", "hnorm"))
-    ends = {
-        "model.embed_tokens": "embed_tokens",
-        "model.norm": "shared_head.norm",
-        "lm_head": "shared_head.head",
-    }
-    alone = {f"{name}.weight": layer.pop(f"{own}.weight") for name, own in ends.items()}
-    alone |= {f"model.layers.0.{name}": tensor for name, tensor in layer.items()}
-    model = load(spec["config"] | spec["mtp"], alone)
+    config = spec["config"] | spec["mtp"]
+    model = load_glm5_mtp(config, layer, weights) if "mhc" in config else load_layer_alone(config, layer)
 
     def norm(x, gain):
         return torch.nn.functional.rms_norm(x, gain.shape, gain, spec["config"]["rms_norm_eps"])
@@ -342,8 +438,8 @@ def load_mtp(spec, weights):
     return model, join
 
 
-def guess(model, mtp, case):
-    """The MTP layer's greedy guesses after each of the first few output tokens."""
+def propose(model, mtp, case):
+    """The MTP layer's greedy drafts after each of the first few output tokens."""
     layer, join = mtp
     tokens, runs = case["prompt"] + case["output"], []
     hidden = model.model(torch.tensor([tokens])).last_hidden_state[0]
@@ -357,10 +453,8 @@ def guess(model, mtp, case):
     return runs
 
 
-def write_expected(spec, out):
-    weights = effective_weights(out, *spec["flags"][1:])
-    mtp = spec["mtp"] and load_mtp(spec, weights)
-    model, tokenizer, rng = load(spec["config"], weights), build_tokenizer(), random.Random(0)
+def draw_cases(spec, model):
+    tokenizer, rng, mtp = build_tokenizer(), random.Random(0), spec["mtp"]
 
     def prompt(count, start=()):
         return lambda: {"prompt": [*start, *(rng.randrange(len(SPECIALS), VOCAB) for _ in range(count))]}
@@ -374,17 +468,23 @@ def write_expected(spec, out):
         return {"messages": messages, "prompt": tokenizer.encode(text)}
 
     if spec in GROUPED.values():  # only their products differ from other models'
-        cases = {f"len{n}": draw_case(model, prompt(n)) for n in (7, 70)}
-        (out / "expected.json").write_text(json.dumps(cases))
-        return
+        return {f"len{n}": draw_case(model, prompt(n)) for n in (7, 70)}
     cases = {f"len{n}": draw_case(model, prompt(n)) for n in (1, 7, 50, 70, 300, 1300)[: 5 if mtp else 6]}
     trunk = cases["len300"]["prompt"]
     for name, offset in (("fork1", 1), ("fork2", 2)):  # all three part after exactly 200 tokens
         cases[name] = draw_case(model, prompt(30, [*trunk[:200], (trunk[200] + offset) % VOCAB]))
     if not mtp:  # chat prompts all end alike, so these models would give them one reply
         cases["chat"] = draw_case(model, chat)
-    for name in ("len7", "len70") if mtp else ():
-        cases[name]["guesses"] = guess(model, mtp, cases[name])
+    return cases
+
+
+def write_expected(spec, out):
+    weights = effective_weights(out, *spec["flags"][1:])
+    mtp = spec["mtp"] and load_mtp(spec, weights)
+    model = load(spec["config"], weights)
+    cases = draw_cases(spec, model)
+    for name in ("len7", "len70") if mtp and spec not in GROUPED.values() else ():
+        cases[name]["drafts"] = propose(model, mtp, cases[name])
     (out / "expected.json").write_text(json.dumps(cases))
 
 
@@ -395,7 +495,7 @@ def target_tables(weights):
 
 def dspark_weights(spec, drafter, target):
     """For a quiet target, the Markov head is that target without its layers, and the drafter's own layers
-    add enough to spoil some guesses. Other drafters have tables that are not quite the target's."""
+    add enough to spoil some drafts. Other drafters have tables that are not quite the target's."""
     generator, weights = torch.Generator().manual_seed(3), {}
     for name, shape in drafter.shapes().items():
         mean, std = distribution(name, shape[-1], {})
@@ -432,9 +532,9 @@ def residual_streams(model, tokens, mixed):
 
 
 def write_dspark(spec, folder, out):
-    """expected.json has two of the target's cases, with the guesses after each of the first output tokens."""
+    """expected.json has two of the target's cases, with the drafts after each of the first output tokens."""
     target, drafter = SPECS[spec["target"]], Drafter(spec["config"])
-    weights = {n: t for n, t in effective_weights(folder).items() if not n.startswith(mtp_prefix(target))}
+    weights = target_weights(folder)
     out.mkdir(parents=True, exist_ok=True)
     save_file(dspark_weights(spec, drafter, weights), out / "model.safetensors", metadata={"format": "pt"})
     (out / "config.json").write_text(json.dumps(spec["config"], indent=2))
@@ -445,19 +545,23 @@ def write_dspark(spec, folder, out):
         tokens = case["prompt"] + case["output"]
         streams = residual_streams(model, tokens, mixed=not drafter.latent)
         runs = (
-            drafter.guess([s[:n] for s in streams], tokens[n], DRAFTS)
+            drafter.propose([s[:n] for s in streams], tokens[n], DRAFTS)
             for n in range(len(case["prompt"]), len(case["prompt"]) + 9)
         )
-        case["guesses"] = [list(map(likeliest, run)) for run in runs]
+        case["drafts"] = [list(map(likeliest, run)) for run in runs]
     (out / "expected.json").write_text(json.dumps(cases))
+
+
+def quieten():
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 @torch.no_grad()
 def write(out, target=None):
     """Writes the model that `out` is named after. A drafter needs the folder of its target."""
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten()
     if target:
         write_dspark(DSPARKS[out.name], target, out)
     else:

@@ -1,4 +1,4 @@
-"""DSpark drafters for the oracle's checkpoints, and their guesses in plain PyTorch.
+"""DSpark drafters for the oracle's checkpoints, and their drafts in plain PyTorch.
 
 transformers has no such model. This follows the paper (arXiv 2607.05147), with no cache: for every block it
 computes the whole context again.
@@ -18,7 +18,7 @@ class Drafter:
         c = published | published.get("transformer_layer_config", {}) | published.get("dflash_config", {})
         self.config, self.latent = c, c["model_type"] == "k3_dspark"
         self.depths = c.get("aux_hidden_state_layer_ids") or [i + 1 for i in c["target_layer_ids"]]
-        self.anchor_guesses = c.get("sample_from_anchor", "aux_hidden_state_layer_ids" not in c)
+        self.anchor_proposes = c.get("sample_from_anchor", "aux_hidden_state_layer_ids" not in c)
         self.ends = (
             ("context_proj", "context_norm", "final_norm") if self.latent else ("fc", "hidden_norm", "norm")
         )
@@ -113,8 +113,8 @@ class Drafter:
             scores = scores.masked_fill(ahead > 0, -torch.inf)
         return apply("o_proj", torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
 
-    def guess(self, streams, token, count):
-        """The logits of `count` greedy guesses after `token`. streams[n] has the target's residual stream
+    def propose(self, streams, token, count):
+        """The logits of `count` greedy drafts after `token`. streams[n] has the target's residual stream
         after n layers, for each earlier token."""
         c, (projection, context_norm, final_norm) = self.config, self.ends
         taps = [
@@ -123,7 +123,7 @@ class Drafter:
         ]
         context = self.apply(context_norm, self.apply(projection, torch.cat(taps, 1)))
         x = self.weights["embed_tokens.weight"][
-            [token] + [c["mask_token_id"]] * (count - self.anchor_guesses)
+            [token] + [c["mask_token_id"]] * (count - self.anchor_proposes)
         ]
         for i in range(c["num_hidden_layers"]):
             x = x + self.attend(i, context, self.apply(f"layers.{i}.input_layernorm", x))

@@ -7,8 +7,8 @@ import torch
 
 # Kimi K3's config does not exempt the last two, but its checkpoint does.
 NOT_LINEAR = r"embed_tokens|\.gate\.weight$|\.hc_|_res_proj|routed_expert_"
-AT_LEAST_INT8 = r"head|embed_tokens|\.[kv]_proj|_a_proj|indexer\.wk"
-NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj"
+AT_LEAST_INT8 = r"head|embed_tokens|\.[kv]_proj|_a_proj|indexer\.wk|routed_expert_"
+NEVER_CONVERTED = r"\.gate\.weight$|\.hc_|kv_b_proj|weights_proj|eh_proj|_res_proj"
 
 
 def packed_modules(names, quantization_config):
@@ -72,14 +72,21 @@ def round_to_int4(matrix):
     return ((groups * (1 / scale)).round().clamp(-8, 7) * scale).flatten(1)
 
 
+def is_bottleneck(name, weights):
+    """None of KDA's matrices is, nor the latent's in MLA without a query rank."""
+    module = name.rpartition("self_attn.")[0] + "self_attn."
+    if f"{module}A_log" in weights or ("kv_a_proj" in name and f"{module}q_a_proj.weight" not in weights):
+        return False
+    return re.search(AT_LEAST_INT8, name)
+
+
 def convert(weights, quantization, tied):
-    """Gives the matrices the values that they have under --quantization int8 or int4.
-    It does not know KDA, nor MLA without a query rank."""
+    """Gives the matrices the values that they have under --quantization int8 or int4."""
     for name, matrix in weights.items():
         if matrix.ndim != 2 or re.search(NEVER_CONVERTED, name):
             continue
         widths = matrix.shape if re.search(r"mlp\.|_moe\.", name) else matrix.shape[1:]
         if any(width % 32 for width in widths) or ("embed_tokens" in name and not tied):
             continue
-        in_int8 = quantization == "int8" or re.search(AT_LEAST_INT8, name)
+        in_int8 = quantization == "int8" or is_bottleneck(name, weights)
         weights[name] = (round_to_int8 if in_int8 else round_to_int4)(matrix.float())

@@ -116,6 +116,45 @@ K3 |= dict(routed_expert_hidden_size=96, latent_moe_use_norm=True, routed_scalin
 K3 |= dict(model_max_length=None, max_position_embeddings=1048576)
 SLIM_MLA = heads(8) | dict(kv_lora_rank=64, qk_nope_head_dim=16, qk_rope_head_dim=16, v_head_dim=16)
 
+LONGROPE = dict(type="longrope", factor=1.0, original_max_position_embeddings=8192)
+LONGROPE |= dict.fromkeys(["short_factor", "long_factor"], [1 + i * i / 15 for i in range(16)])
+K31_DSA = dict(
+    dsa_layers=[2, 3], index_num_heads=32, index_head_dim=128, index_topk=48, index_k_norm_type="layernorm"
+)
+K31_DSA |= dict(index_rope_dim=0, index_topk_freq=1, index_skip_topk_offset=1)
+GLM5 = heads(2) | dict(
+    q_lora_rank=64, kv_lora_rank=512, qk_nope_head_dim=64, qk_rope_head_dim=0, v_head_dim=64
+)
+GLM5 |= dict(hidden_size=128, intermediate_size=256, rms_norm_eps=1e-5, swiglu_limit=1.0, hc_mult=4, mhc=True)
+GLM5 |= dict(index_topk=32, index_n_heads=32, index_head_dim=128, index_kpool=4, hc_sinkhorn_iters=20)
+GLM5 |= dict(layer_types=["deepseek_sparse_attention", "linear_attention", "deepseek_sparse_attention"])
+GLM5 |= dict(mlp_layer_types=["dense", "sparse", "sparse"])
+GLM5 |= dict(
+    linear_attn_config=dict(num_heads=2, head_dim=64, short_conv_kernel_size=4, gate_lower_bound=-5.0)
+)
+GLM4 = heads(6, 2) | dict(head_dim=64, hidden_size=128, num_hidden_layers=2, attention_bias=True)
+GLM4 |= dict(use_qk_norm=True, partial_rotary_factor=0.5, rope_theta=1e6)
+V4 = heads(4, 1) | dict(
+    hidden_size=128, head_dim=512, qk_rope_head_dim=64, q_lora_rank=128, sliding_window=24
+)
+V4 |= dict(o_groups=2, o_lora_rank=128, index_n_heads=32, index_head_dim=128, index_topk=12)
+V4 |= dict(n_routed_experts=8, num_experts_per_tok=3, n_shared_experts=1, routed_scaling_factor=1.5)
+V4 |= dict(intermediate_size=128, moe_intermediate_size=128, scoring_func="sqrtsoftplus", swiglu_limit=1.0)
+V4 |= dict(topk_method="noaux_tc", norm_topk_prob=True, hc_mult=4, hc_sinkhorn_iters=20, hc_eps=1e-6)
+V4 |= dict(rope_theta=10000, compress_rope_theta=160000, max_position_embeddings=1048576)
+V4 |= dict(
+    rope_scaling=dict(
+        type="yarn", factor=16, original_max_position_embeddings=65536, beta_fast=32, beta_slow=1
+    )
+)
+V4 |= dict(quantization_config=FP8 | dict(scale_fmt="ue8m0"))
+V41_FORMAT = V4["quantization_config"] | dict(weight_block_size=[32, 32], expert_dtype="fp4")
+V41 = dict(num_hidden_layers=6, compress_ratios=[0, 2, 2, 1, 1, 1, 0, 0], rms_norm_eps=1e-20)
+V41 |= dict(kv_source_layer_ids=[1, 3], index_source_layer_ids=[1, 3, 5], candidate_source_layer_id=3)
+V41 |= dict(candidate_topk_blocks=6, candidate_block_size=4, engram_layer_ids=[1, 2], engram_pad_token_id=2)
+V41 |= dict(engram_max_ngram_size=4, engram_n_heads=2, engram_head_dim=64, engram_vocab_size=100)
+V41 |= dict(engram_num_embeddings=[660, 864], engram_compressed_vocab_size=446)
+
 MODELS = {
     "llama": model(
         "llama", heads(8, 2), head_dim=64, rms_norm_eps=1e-5, rope_theta=500000.0, rope_scaling=LLAMA3
@@ -165,6 +204,36 @@ MODELS = {
         "glm_moe_dsa", MLA, MOE, SIGMOID, SHARED_DSA, PLAIN_ROPE, head_dim=192, indexer_rope_interleave=True
     ),
     "hy_v4": model("hy_v4", MLA, MOE, SHARED_DSA, PLAIN_ROPE, HY_V4),
+    "deepseek_v4": model(
+        "deepseek_v4", V4, compress_ratios=[0, 4, 128, 0], num_hash_layers=2, expert_dtype="fp4"
+    ),
+    "deepseek_v41": model(
+        "deepseek_v41_text", V4, V41, quantization_config=V41_FORMAT, wrapper="deepseek_v41"
+    ),
+    "glm4_moe": model("glm4_moe", MOE, GLM4),
+    "minicpm3": model(
+        "minicpm3",
+        NARROW_MLA,
+        heads(4),
+        num_hidden_layers=2,
+        rope_scaling=LONGROPE,
+        tie_word_embeddings=True,
+        scale_emb=12,
+        scale_depth=2.1,
+        dim_model_base=160,
+        rms_norm_eps=1e-2,
+    ),
+    "glm5_next": model("glm5_next_text", MOE, GLM5, wrapper="glm5_next"),
+    "kimi_k31": model(
+        "kimi_linear",
+        SLIM_MLA,
+        K3,
+        k3_kda([1], 2, 32, 4, 3),
+        num_hidden_layers=3,
+        hidden_size=128,
+        dsa_config=K31_DSA,
+        wrapper="kimi_k31",
+    ),
     # FP8 weights, with partial blocks: stored so, and converted while loading.
     "deepseek_v32-fp8": model(
         "deepseek_v32",
@@ -280,6 +349,29 @@ PREDICTING = {
     "hybrid-mtp": model(
         "kimi_linear", MLA, KIMI, WITH_MTP, kda([1], 2, 128, 4, 2), mtp=ONE_LAYER | kda([], 2, 128, 4, 1)
     ),
+    "pooled-mtp": model(
+        "glm5_next_text",
+        MOE,
+        GLM5,
+        WITH_MTP,
+        index_topk=16,
+        layer_types=["linear_attention", "deepseek_sparse_attention"],
+        mlp_layer_types=["dense", "sparse"],
+        mtp=ONE_LAYER | dict(layer_types=["deepseek_sparse_attention"], mlp_layer_types=["sparse"]),
+        wrapper="glm5_next",
+    ),
+    "compressed-mtp": model(
+        "deepseek_v4",
+        V4,
+        WITH_MTP,
+        heads(4, 1),
+        head_dim=128,
+        compress_ratios=[128, 4, 0],
+        num_hash_layers=1,
+        expert_dtype="fp4",
+        mtp=ONE_LAYER,
+    ),
+    "gqa-mtp": model("glm4_moe", MOE, GLM4, heads(6, 1), num_nextn_predict_layers=1, mtp=ONE_LAYER),
 }
 
 
@@ -400,7 +492,44 @@ DSPARKS |= dspark(
     MARKOV,
     dflash_config=MASK | dict(target_layer_ids=[0, 1, 2]),
 )
+DSPARKS |= dspark(
+    "kimi_k31",
+    "K3DSparkModel",
+    K3_DRAFT,
+    SLIM_MLA,
+    MARKOV,
+    MASK,
+    markov_rank=16,
+    target_layer_ids=[0, 2],
+    tables=["embed_tokens"],
+)
 DSPARKS |= dspark("qwen3-windows", "Qwen3DSparkModel", QWEN_DRAFT, MARKOV, MASK, target_layer_ids=[0, 2])
-HYBRID = [name for name, spec in MODELS.items() if "linear_attn_config" in spec["config"]]
-SPARSE = [name for name, spec in MODELS.items() if "index_topk" in spec["config"]]
+BUILT_IN = dict(dspark_block_size=5, dspark_noise_token_id=3, dspark_markov_rank=128)
+DSPARKS |= dspark("compressed-mtp", "DeepseekV4ForCausalLM", BUILT_IN, dspark_target_layer_ids=[0, 1])
+DSPARKS |= dspark(
+    "deepseek_v41",
+    "DeepseekV41ForCausalLM",
+    BUILT_IN,
+    dspark_target_layer_ids=[4, 5],
+    dspark_n_routed_experts=4,
+    dspark_num_experts_per_tok=2,
+    num_nextn_predict_layers=2,
+)
+COMPRESSED = [name for name, spec in (MODELS | PREDICTING).items() if "compress_ratios" in spec["config"]]
+# These keep a state for each sequence.
+HYBRID = [name for name, spec in (MODELS | PREDICTING).items() if "linear_attn_config" in spec["config"]]
+HYBRID += COMPRESSED
+SPARSE = [name for name, spec in MODELS.items() if {"index_topk", "dsa_config"} & spec["config"].keys()]
 LATENT = [name for name, spec in MODELS.items() if "kv_lora_rank" in spec["config"]]
+FP8_CACHES = [
+    ("qwen3", "fp8"),
+    ("qwen3-windows", "fp8"),
+    ("kimi_linear-odd", "fp8"),
+    ("deepseek_v3", "fp8"),
+    ("youtu", "fp8_ds_mla"),
+    ("deepseek_v32", "fp8_ds_mla"),
+    ("hy_v4", "fp8"),
+    ("glm5_next", "fp8"),
+    ("kimi_k31", "fp8"),
+    ("deepseek_v4", "fp8"),
+]

@@ -13,8 +13,12 @@ TOLERANCE = 1e-3  # in fp32; transformers' own paths agree within 4e-5
 AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
-def drafting(method, tokens=DRAFTS, **more):
-    return "--speculative-config", json.dumps({"method": method, "num_speculative_tokens": tokens} | more)
+def drafting(method, tokens=DRAFTS, adaptive=False, **more):
+    """Unless it is `adaptive`, every step drafts `tokens`, so that counts do not depend on the clock."""
+    config = {"method": method, "num_speculative_tokens": tokens}
+    if not adaptive:
+        config["num_speculative_tokens_per_batch_size"] = [[1, 1, tokens]]
+    return "--speculative-config", json.dumps(config | more)
 
 
 def counters(server):
@@ -24,7 +28,7 @@ def counters(server):
     ]
 
 
-def guesses(build_dir, model, asked, max_tokens, options):
+def draft_logits(build_dir, model, asked, max_tokens, options):
     """What draft_driver prints for the cases, each continued after some of its output tokens."""
     options = {"dtype": "float32", "poison-memory": "true", "threads": 1} | options
     options |= {"kv-cache-memory-bytes": "64M", "max-num-batched-tokens": 32}
@@ -39,6 +43,17 @@ def guesses(build_dir, model, asked, max_tokens, options):
     launcher = [*MPIRUN, "-n", ranks] if ranks > 1 else []
     output = subprocess.check_output([*map(str, launcher + command)], env=os.environ | MPI_ENVIRONMENT)
     return map(json.loads, output.splitlines())
+
+
+def least_memory(build_dir, model, flags):
+    """Within 2%, the smallest cache that holds one request of the --max-model-len in `flags`."""
+    command = [build_dir / "latens", "plan", model, "--device-memory", 8, *flags, "--kv-cache-memory-bytes"]
+    low, high = 1 << 10, 1 << 30
+    while high > 1.02 * low:
+        middle = int((low * high) ** 0.5)
+        fails = subprocess.run([*map(str, command), str(middle)], capture_output=True).returncode
+        low, high = (middle, high) if fails else (low, middle)
+    return high
 
 
 def load_cases(checkpoint):
@@ -98,8 +113,3 @@ def feed(server, cases):
             whole["choices"][i]["logprobs"]["top_logprobs"][-STEPS:],
             [step["choices"][i]["logprobs"]["top_logprobs"][0] for step in steps],
         )
-
-
-def mean_error_fed(server, cases):
-    """For each case, the worse of the two ways."""
-    return [max(mean_error(case, way) for way in ways) for case, *ways in feed(server, cases)]

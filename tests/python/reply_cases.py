@@ -10,6 +10,7 @@ PROPERTIES = {
     "zip": {"type": "string"},
     "days": {"type": "integer"},
     "hours": {"type": "array"},
+    "near": {"type": "object"},
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES}
 TOOLS = [
@@ -32,7 +33,7 @@ def own_template(parser, call, section=("", ""), between="", opening="<think>", 
     """A short template for one format. `breaks` go after <think>, around </think>, and before the calls."""
     a, b, c, d = (f"{{{{ {json.dumps(text)} }}}}" for text in breaks)
     source = (
-        "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}:"
+        "{{ tools | tojson if tools and not hide_tools }}{% for m in messages %}<|turn|>{{ m.role }}:"
         f"{{% if m.role == 'assistant' %}}<think>{a}{{{{ m.reasoning }}}}{b}</think>{c}{{% endif %}}"
         f"{{{{ m.tool_call_id }}}}{{{{ m.content }}}}{{% if m.tool_calls %}}{d}{section[0]}"
         "{% for c in m.tool_calls %}{% set f = c.function %}"
@@ -55,6 +56,11 @@ DSML_CALL = (
         '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">VALUE</｜DSML｜parameter>\n'
     )
     + "</｜DSML｜invoke>\n"
+)
+GLM_CALL = (
+    "<tool_call>{{ f.name }}"
+    + each_argument("<arg_key>{{ k }}</arg_key><arg_value>VALUE</arg_value>")
+    + "</tool_call>"
 )
 XTML = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}:{% if m.role == 'assistant' %}"
@@ -93,18 +99,20 @@ OWN = {
             for name, tag in [("deepseek_v32", "function_calls"), ("deepseek_v4", "tool_calls")]
         ),
         own_template(
+            "deepseek_v41",
+            DSML_CALL.replace("｜DSML｜", "｜DSML｜ "),
+            ("<｜DSML｜ calls>\n", "</｜DSML｜ calls>"),
+            breaks=("", "", "", "\n\n"),
+        ),
+        own_template("hy_v4", GLM_CALL, ("<tool_calls>", "</tool_calls>")),
+        own_template(
             "kimi_k2",
             "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>" + JSON + "<|tool_call_end|>",
             ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
             opening="",
         ),
         Template(XTML, "kimi_k3", reasons=True),
-        own_template(
-            "glm47",
-            "<tool_call>{{ f.name }}"
-            + each_argument("<arg_key>{{ k }}</arg_key><arg_value>VALUE</arg_value>")
-            + "</tool_call>",
-        ),
+        own_template("glm47", GLM_CALL),
         own_template(
             "hermes",
             '<tool_call>\n{"name": "{{ f.name }}", "arguments": ' + JSON + "}\n</tool_call>",

@@ -1,6 +1,15 @@
 """Schemas for constrained decoding: some as programs write them, and random ones."""
 
+import datetime
+import decimal
+import enum
+import ipaddress
+import pathlib
 import string
+import uuid
+from typing import Annotated, Any, Literal
+
+import pydantic
 
 
 def record(required=None, **properties):
@@ -100,3 +109,143 @@ def random_schema(random, depth=3):
     keys = random.sample([*string.ascii_lowercase[:4], "ab", "naïve", 'q"', "", "a b"], len(parts))
     schema = record([key for key in keys if random.random() < 0.6], **dict(zip(keys, parts, strict=True)))
     return schema | random.choice([{}, {"additionalProperties": False}, {"additionalProperties": INTEGER}])
+
+
+def random_combination(random, depth=2):
+    """Small schemas over few keys and values, so that those which are combined overlap."""
+
+    def part():
+        return random_combination(random, depth - 1)
+
+    keys, low = random.sample("abc", random.randint(1, 2)), random.randint(0, 3)
+    leaves = [
+        {"type": random.choice(["integer", "number", "string", "object", "array", ["null", "boolean"]])},
+        {"minimum": low, "multipleOf": random.choice([0.5, 2, 3])},
+        {"exclusiveMaximum": low},
+        {"enum": random.sample(["a", "ab", 1, 2.5, None, True, [1], {"a": 1}], 3)},
+        {"pattern": random.choice(["^a", "b$", "^[ab]*$"]), "maxLength": low + 1},
+        {"minLength": low},
+        {"required": keys},
+        {"minProperties": low - 1 if low else 0, "maxProperties": low + 1},
+        {"maxItems": low},
+    ]
+    if not depth:
+        return random.choice(leaves)
+    makers = [
+        lambda: {"not": part()},
+        lambda: {random.choice(["oneOf", "oneOf", "anyOf", "allOf"]): [part(), part()]},
+        lambda: {"if": part(), "then": part(), "else": part()},
+        lambda: {"type": "object", "properties": {key: part() for key in keys}, "required": keys[:1]},
+        lambda: {"patternProperties": {"^a": part(), "b": part()}, "additionalProperties": part()},
+        lambda: {"dependentSchemas": {keys[0]: part()}, "dependentRequired": {"b": keys}},
+        lambda: {"type": "array", "items": part(), "minItems": 1, "uniqueItems": low > 1},
+    ]
+    return random.choice(makers)() | (random.choice(leaves) if low == 0 else {})
+
+
+A_OR_B = record([], a=TEXT, b=TEXT, c=TEXT)
+OBJECTS = [
+    {},
+    {"a": ""},
+    {"b": ""},
+    {"c": ""},
+    {"a": "", "b": ""},
+    {"a": "", "c": ""},
+    {"a": "", "b": "", "c": ""},
+]
+KEYS = [
+    {},
+    {"x-a": "s"},
+    {"x-a": 1},
+    {"y": 1},
+    {"y": "s"},
+    {"x-a": "s", "y": 1},
+    {"x-n": "s"},
+    {"x-n": "long"},
+]
+WORDS = ["", "a", "ab", "ba", "b", "abc", "a1", "1", ".", "-1.5", "é"]
+LINKS = ["https://a.b/" + "c" * n for n in (0, 8, 9, 2071, 2072)] + ["mailto:a@b.c", "no link", 1]
+# Schemas, each with values that are written as the grammar writes them, and of which some are valid.
+KEYWORD_CASES = [
+    (A_OR_B | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, OBJECTS),
+    (A_OR_B | {"oneOf": [{"required": ["a", "b"]}, {"required": ["c"]}]}, OBJECTS),
+    (A_OR_B | {"not": {"required": ["a", "b"]}}, OBJECTS),
+    (A_OR_B | {"dependentRequired": {"a": ["c"]}}, OBJECTS),
+    (A_OR_B | {"if": {"required": ["a"]}, "then": {"required": ["b"]}, "else": {"required": ["c"]}}, OBJECTS),
+    (A_OR_B | {"minProperties": 2}, OBJECTS),
+    (A_OR_B | {"maxProperties": 2, "minProperties": 1, "required": ["c"]}, OBJECTS),
+    (A_OR_B | {"propertyNames": {"enum": ["a", "c"]}}, OBJECTS),
+    ({"type": "object", "propertyNames": {"enum": ["a", "b"]}, "minProperties": 2}, OBJECTS),
+    ({"type": "object", "propertyNames": {"pattern": "^x-", "maxLength": 3}}, [*KEYS, {"x-ab": 1}]),
+    ({"type": "object", "patternProperties": {"^x-": TEXT}, "additionalProperties": False}, KEYS),
+    ({"patternProperties": {"^x-": TEXT, "n$": {"maxLength": 2}}, "additionalProperties": INTEGER}, KEYS),
+    (record([], **{"x-n": {"maxLength": 2}}) | {"patternProperties": {"^x-": TEXT, "^y": INTEGER}}, KEYS),
+    ({"oneOf": [INTEGER, {"type": "number", "maximum": 5}]}, [1, 1.5, 6, 6.5, "a"]),
+    ({"oneOf": [record(a={"const": n}) for n in (1, 2)] + [{"type": "null"}]}, [{"a": 1}, {"a": 3}, None]),
+    ({"oneOf": [record(a=TEXT), record(a=TEXT, b=TEXT)]}, OBJECTS[:2] + OBJECTS[4:5]),
+    *(
+        (INTEGER | {"multipleOf": step}, [*range(-15, 30), 3600, 7203, 10**11 + 1])
+        for step in (1, 7, 3600, 1.5)
+    ),
+    (
+        {"multipleOf": 0.25, "minimum": -1, "exclusiveMaximum": 2},
+        [n / 8 for n in range(-12, 20) if n % 8] + [1, 2],
+    ),
+    ({"allOf": [{"multipleOf": 4}, {"multipleOf": 6}], "type": "integer"}, [*range(30)]),
+    ({"type": "array", "items": TEXT, "uniqueItems": True}, [["a", "ab"], ["ab", "a", "ab"], ["", ""], []]),
+    ({"items": {"enum": [1, 12, "a"]}, "uniqueItems": True, "minItems": 3}, [[12, 1, "a"], [1, 12, 1]]),
+    (
+        {"type": "array", "items": record(on={"type": "boolean"}), "uniqueItems": True, "minItems": 2},
+        [[{"on": a}, {"on": b}] for a in (True, False) for b in (True, False)],
+    ),
+    (
+        {
+            "type": "array",
+            "items": {"type": "array", "items": INTEGER, "uniqueItems": True},
+            "uniqueItems": True,
+        },
+        [[[1, 2], [2, 1]], [[1], [1]], [[1, 1]], [[], []], [[1], [1, 2]]],
+    ),
+    (TEXT | {"allOf": [{"pattern": "^a"}, {"pattern": "b"}]}, WORDS),
+    (TEXT | {"not": {"anyOf": [{"pattern": "^a"}, {"enum": ["b", ""]}]}}, WORDS),
+    (TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, WORDS),
+    (TEXT | {"pattern": r"^(?=.*\d)(?=.*[a-z])[a-z0-9]{2,}$"}, WORDS),
+    ({"enum": WORDS, "pattern": "^a", "minLength": 2}, WORDS),
+    (TEXT | {"format": "uri", "minLength": 13, "maxLength": 2083}, LINKS[:-2]),
+    (TEXT | {"format": "uri", "maxLength": 20}, LINKS[:-2]),
+    (TEXT | {"format": "colour", "maxLength": 2}, WORDS),
+    ({"$ref": "#/$defs/a%20b~1c", "$defs": {"a b/c": INTEGER}}, [1, "a"]),
+]
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    friend: "Dog | None" = None
+
+
+class Everything(pydantic.BaseModel):
+    link: pydantic.HttpUrl
+    any_link: pydantic.AnyUrl
+    price: decimal.Decimal = pydantic.Field(max_digits=5, decimal_places=2)
+    amount: decimal.Decimal
+    tags: set[str]
+    colours: frozenset[Colour]
+    pair: tuple[int, str]
+    by_colour: dict[Colour, int]
+    by_code: dict[Annotated[str, pydantic.StringConstraints(pattern="^[A-Z]{2}$")], float]
+    some: dict[str, Any] = pydantic.Field(min_length=2)
+    step: int = pydantic.Field(multiple_of=5, gt=0)
+    times: tuple[datetime.datetime, datetime.date, datetime.time, datetime.timedelta]
+    ids: tuple[uuid.UUID, pydantic.UUID4]
+    addresses: tuple[ipaddress.IPv4Address, ipaddress.IPv6Network, pydantic.IPvAnyAddress]
+    others: tuple[pathlib.Path, bytes, pydantic.SecretStr, pydantic.PositiveFloat]
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")

@@ -36,10 +36,10 @@ def environment(**extra):
 class Server:
     """A context manager. Leaving it stops the server, which must exit with status 0."""
 
-    def __init__(self, build_dir, model, *flags, env=None):
+    def __init__(self, build_dir, model, *flags, env=None, launcher=()):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [build_dir / "latens", "serve", model, "--port", "0", *map(str, flags)]
+        command = [*launcher, build_dir / "latens", "serve", model, "--port", "0", *map(str, flags)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log, env=environment(**(env or {})))
         try:
@@ -80,8 +80,8 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, http_client=self.http)
 
-    def post(self, path, **body):
-        reply = self.http.post(path, json=body)
+    def post(self, path, engine=None, **body):
+        reply = self.http.post(path, json=body, headers=engine_header(engine))
         assert reply.status_code == 200, reply.text
         return reply.json()
 
@@ -93,9 +93,11 @@ class Server:
         return list(text_string_to_metric_families(self.http.get("/metrics").text))
 
     def metric(self, name, **labels):
+        """Summed over the data-parallel engines, unless `labels` name one."""
         samples = [sample for family in self.metric_families() for sample in family.samples]
-        (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
-        return value
+        found = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        assert len(found) == len({s.labels["engine"] for s in found}) > 0, found
+        return sum(s.value for s in found)
 
     def wait_for_metric(self, name, value, **labels):
         wait_for(lambda: self.metric(name, **labels) == value, f"{name} to be {value}")
@@ -106,13 +108,19 @@ class Server:
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
 
-    def send(self, path, **body):
+    def send(self, path, engine=None, **body):
         """A connection on which the request has been sent, and nothing read."""
         connection = self.connect()
-        connection.sendall(encode_request(path, body))
+        connection.sendall(encode_request(path, body, engine))
         return connection
 
 
-def encode_request(path, body):
+def engine_header(engine):
+    return {} if engine is None else {"X-data-parallel-rank": str(engine)}
+
+
+def encode_request(path, body, engine=None):
     content = json.dumps(body).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
+    headers = {"Host": "localhost", "Content-Length": len(content)} | engine_header(engine)
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + content

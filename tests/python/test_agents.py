@@ -1,5 +1,6 @@
 """Tool conversations through the official `openai` and `anthropic` clients, on a scripted model."""
 
+import itertools
 import json
 from contextlib import contextmanager
 
@@ -384,11 +385,36 @@ def test_a_long_call_that_is_cut_off_stays_a_call(writer):
     history = [*QUESTION, whole.message, *results_for(whole.message)]
     assert chat(writer, False, messages=history).choices[0].finish_reason == "tool_calls"
     with claude_at(writer) as claude:
-        for stream in (False, True):
-            reply = message_from(claude, writer, stream, max_tokens=writer.cut)
-            assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {"zip": "1"})
+        whole, streamed = (message_from(claude, writer, s, max_tokens=writer.cut) for s in (False, True))
+        assert whole.stop_reason == streamed.stop_reason == "max_tokens"
+        assert [block.type for block in whole.content] == ["thinking"]
     item = response_from(writer, False, max_output_tokens=writer.cut).output[-1]
     assert (item.status, item.arguments) == ("incomplete", arguments)
+
+
+@pytest.mark.parametrize("after_a_call", [False, True])
+def test_a_cut_call_never_looks_whole(build_dir, tmp_path, after_a_call):
+    first = [("my-clock.v2", {})] * after_a_call
+    text = generated_text(OWN["glm47"], turn("r", "", *first, ("weather", LONG))).partition(" 1074")[0]
+    toy_model.write_scripted_checkpoint(
+        tmp_path, OWN["glm47"].source, [toy_model.cut_into_pieces(text, text)]
+    )
+    with Server(build_dir, tmp_path, *toy_model.FLAGS, "--served-model-name", "toy") as running:
+        for stream, stop in itertools.product((False, True), ([], ["1070"])):
+            running.say = [{"stop": stop, "chat_template_kwargs": OWN["glm47"].variables}]
+            (choice,) = chat(running, stream).choices
+            assert choice.finish_reason == "stop" and len(choice.message.tool_calls) == len(first) + 1
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(choice.message.tool_calls[-1].function.arguments)
+            with claude_at(running) as claude:
+                reply = message_from(claude, running, stream)
+            assert reply.stop_reason == ("stop_sequence" if stop else "max_tokens")
+            assert stream or blocks_as_turn(reply.content) == turn("r", "", *first)
+            running.say[0]["stream"] = stream
+            body = {"input": QUESTION, "tools": FLAT_TOOLS, **running.say[0]}
+            last = running.http.post("/v1/responses", json=body).text.strip().split("data: ")[-1]
+            response = json.loads(last).get("response") or json.loads(last)
+            assert response["status"] == response["output"][-1]["status"] == "incomplete"
 
 
 @pytest.mark.parametrize(
@@ -414,7 +440,6 @@ def test_a_failure_ends_the_stream_with_an_event(serve_toy, path, event):
 
 
 IMAGE = {"type": "image", "source": {}}
-TOO_MANY = toy_model.MAX_LENGTH
 BAD_FIELDS = {
     "/v1/chat/completions": [
         ("tool_choice", {"type": "function", "function": {"name": "absent"}}, ""),
@@ -431,35 +456,30 @@ BAD_FIELDS = {
         ("messages", [user({"type": "tool_result"})], "[0].content[0].tool_use_id"),
         (
             "messages",
-            [user({"type": "tool_result", "tool_use_id": "", "content": [IMAGE]})],
-            "[0].content[0].content[0].type",
-        ),
-        (
-            "messages",
             [{"role": "assistant", "content": [{"type": "tool_use", "input": 1}]}],
             "[0].content[0].input",
         ),
         ("system", [{"type": "text", "text": 1}], "[0].text"),
-        ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "[0].type"),
+        ("tools", [{"type": "bash_20250124", "name": "bash"}], "[0].type"),
         ("tools", [{}], "[0].name"),
         ("tool_choice", {"type": "tool"}, ""),
         ("stop_sequences", [1], ""),
-        ("max_tokens", TOO_MANY, ""),
         ("n", 2, ""),
     ],
     "/v1/responses": [
         ("input", None, ""),
         ("input", [], ""),
         ("input", 1, ""),
-        ("input", [{"type": "item_reference", "id": "a"}], "[0].type"),
+        ("input", [{"type": "item_reference", "id": "a"}], "[0].id"),
         ("input", [user({"type": "input_image"})], "[0].content[0].type"),
         ("input", [{"type": "function_call", "call_id": "a"}], "[0].name"),
         ("instructions", 1, ""),
-        ("tools", [{"type": "web_search"}], "[0].type"),
+        ("tools", [{"name": "a"}], "[0].type"),
         ("tool_choice", {"type": "web_search"}, ""),
         ("previous_response_id", "resp_1", ""),
         ("background", True, ""),
-        ("max_output_tokens", TOO_MANY, ""),
+        ("include", ["message.output_text.logprobs"], ""),
+        ("max_output_tokens", 0, ""),
     ],
 }
 
@@ -476,11 +496,13 @@ def test_a_bad_field_is_named(server, path):
 
 
 def test_unsupported_schemas_are_refused(claude, server):
-    schema = {"type": "json_schema", "name": "a", "schema": {"not": {}}}
+    schema = {"type": "json_schema", "name": "a", "schema": {"contains": {}}}
     assert (
         server.http.post("/v1/responses", json={"input": "a", "text": {"format": schema}}).status_code == 400
     )
-    with pytest.raises(anthropic.BadRequestError, match="output_config: .*'not' is not supported") as caught:
+    with pytest.raises(
+        anthropic.BadRequestError, match="output_config: .*'contains' is not supported"
+    ) as caught:
         claude.messages.create(**MODEL, max_tokens=1, messages=QUESTION, output_config={"format": schema})
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
         "error",

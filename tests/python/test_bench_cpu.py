@@ -46,7 +46,7 @@ def load(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("format_name", ["F16", "BF16", "Q8_0"])
+@pytest.mark.parametrize("format_name", ["F16", "BF16", "Q8_0", "Q4_0"])
 def test_gguf_holds_weights_that_keep_the_size_of_their_input(load, tmp_path, format_name):
     load("random_gguf").write(tmp_path / "model.gguf", TINY, format_name)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
@@ -89,7 +89,7 @@ def test_a_peer_gets_its_fastest_settings_and_is_searched_once(load, tmp_path, m
 def test_the_script_reports_a_share_of_the_limit(build_dir, tmp_path):
     config = tmp_path / "tiny.json"
     config.write_text(json.dumps(TINY))
-    arguments = [config, "--work-dir", tmp_path / "work", "--workloads", "decode-8", "--bits", 16]
+    arguments = [config, "--work-dir", tmp_path / "work", "--workloads", "decode-8", "--bits", 4]
     text, results = measure("cpu.py", build_dir, tmp_path, *arguments, "--threads", 1, "--max-model-len", 64)
     (row,) = results["rows"]
     speed, limit = row["engines"]["Latens"]["tokens_per_second"], row["limit"]["tokens_per_second"]

@@ -40,6 +40,16 @@ def test_a_short_soak(build_dir, toy_checkpoint, tmp_path):
     assert results["answers"] and results["disconnects"] and results["refusals"]
 
 
+def test_drafting_compares_the_adaptive_choice_with_each_fixed_one(build_dir, oracle, tmp_path):
+    path = tmp_path / "results.json"
+    sizes = ["--num-speculative-tokens", 1, "--batch-sizes", 2, "--acceptance-lengths", 2, "--steps", 8]
+    result = run("drafting.py", build_dir / "latens", oracle / "dense-mtp", *sizes, "--output-json", path)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(path.read_text())
+    assert all(rates["step_seconds"] > 0 for rates in results["fixed"]["2"])
+    assert [len(row["fixed"]) for row in results["adaptive"]] == [2]
+
+
 def test_live_replay_counts_hits(build_dir, toy_checkpoint, tmp_path):
     trace, path = tmp_path / "trace.json", tmp_path / "results.json"
     requests = [{"hash_ids": ids, "out": 9} for ids in ([1, 2], [1, 2, 3], [1, 4], [1, 4])]

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -21,6 +22,8 @@ def test_structs_match_the_headers(tmp_path):
     for name, struct in vars(_structs).items():
         if isinstance(struct, type) and issubclass(struct, ctypes.Structure):
             c_name = "latens" + re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), name)
+            if hasattr(struct, "size"):
+                lines.append(f'_Static_assert(sizeof({c_name}) == {ctypes.sizeof(struct)}, "{name}");')
             for field, _ in struct._fields_:
                 place = getattr(struct, field)
                 same = f"offsetof({c_name}, {field}) == {place.offset}"
@@ -103,6 +106,9 @@ def test_a_structured_chat_reply_may_reason_first(tmp_path):
         (result,) = llm.chat(
             asked, structured(json={"type": "array"}), chat_template_kwargs={"enable_thinking": True}
         )
+        brief = SamplingParams(temperature=0, thinking_token_budget=0, skip_special_tokens=False)
+        (short,) = llm.chat(asked, brief, chat_template_kwargs={"enable_thinking": True})
+    assert short.outputs[0].text.startswith("</think>")
     assert [(output.reasoning, output.text) for output in result.outputs] == [("hm", "[1, 2]")] * 2
 
 
@@ -112,11 +118,12 @@ def test_a_failed_batch_leaves_the_next_alone(llm):
         (["a", [2**32 + 5]], None, "'prompts'"),
         (["a", [toy_model.VOCAB_SIZE]], SamplingParams(max_tokens=None, ignore_eos=True), "'prompt'"),
         (["a", [toy_model.POISON]], None, "NaN"),
+        ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
         ("a", SamplingParams(temperature="hot"), "'temperature'"),
         ("a", SamplingParams(top_p=2), "'top_p'"),
         ("a", SamplingParams(stop="a\0b"), "'stop'"),
         ("a", SamplingParams(max_tokens=2**32 + 1), "'max_tokens'"),
-        ("a", structured(json={"not": {}}), "'not'"),
+        ("a", structured(json={"contains": {}}), "'contains'"),
         ("a", structured(json="{"), "'structured_outputs'"),
         ("a", structured(), "'structured_outputs'"),
         ("a", [SamplingParams()] * 2, "'sampling_params'"),
@@ -133,6 +140,108 @@ def test_a_wrong_option_or_a_closed_model_is_an_error(toy_checkpoint):
     llm.close()
     with pytest.raises(latens.Error, match="closed"):
         llm.generate("a")
+
+
+def test_vllms_prompts_and_results(llm):
+    ids, params = llm.get_tokenizer().encode("The dog"), SamplingParams(temperature=0, logprobs=3)
+    params.max_tokens = 5
+    prompts = ["The dog", {"prompt": "The dog"}, latens.TokensPrompt(prompt_token_ids=ids)]
+    results = llm.generate(prompts, params, use_tqdm=False) + llm.generate(prompts[2], params)
+    assert len({result.request_id for result in results}) == 4
+    assert {(*result.prompt_token_ids, *result.outputs[0].token_ids) for result in results} == {
+        (*ids, *results[0].outputs[0].token_ids)
+    }
+    (output,) = results[0].outputs
+    chosen = [entry[token] for entry, token in zip(output.logprobs, output.token_ids, strict=True)]
+    assert [each.rank for each in chosen] == [1] * 5
+    assert output.cumulative_logprob == pytest.approx(sum(each.logprob for each in chosen))
+    assert [each.decoded_token for each in chosen] == llm.get_tokenizer().batch_decode(
+        [[t] for t in output.token_ids]
+    )
+    assert llm.generate({"prompt": "The dog"})[0].num_cached_tokens == len(ids) - 1
+    assert llm.generate({"prompt": "The dog", "cache_salt": "other"})[0].num_cached_tokens == 0
+    assert llm.reset_prefix_cache() and llm.generate("The dog")[0].num_cached_tokens == 0
+
+
+def test_vllms_other_sampling_fields(llm):
+    def first(prompt="The dog", more=None, **fields):
+        return llm.generate(prompt, SamplingParams(temperature=0, **fields), **more or {})[0]
+
+    encode = llm.get_tokenizer().encode
+    plain = first(logprobs=20).outputs[0]
+    assert set(first(allowed_token_ids=[70, 71]).outputs[0].token_ids) <= {70, 71}
+    word = llm.get_tokenizer().decode(first(allowed_token_ids=[70, 71]).outputs[0].token_ids[0])
+    assert word not in first(allowed_token_ids=[70, 71], bad_words=[word]).outputs[0].text
+    token, expected = list(plain.logprobs[0].items())[7]
+    assert first(logprob_token_ids=[token]).outputs[0].logprobs[0][token] == pytest.approx(expected, abs=1e-4)
+    scored = first([*encode("The dog"), token], prompt_logprobs=0).prompt_logprobs[-1]
+    assert scored[token].rank == expected.rank == 8
+    assert first(structured_outputs=StructuredOutputsParams(choice=["yes", "no"])).outputs[0].text in (
+        "yes",
+        "no",
+    )
+    assert re.fullmatch(
+        r"\d{3}", first(structured_outputs=StructuredOutputsParams(regex=r"\d{3}")).outputs[0].text
+    )
+    for side, kept in [("left", [72, 73]), ("right", [70, 71])]:
+        cut = dict(tokenization_kwargs=dict(truncate_prompt_tokens=2, truncation_side=side))
+        assert first([70, 71, 72, 73], cut).prompt_token_ids == kept
+
+
+def test_the_tokenizer_answers_as_transformers_does(llm, toy_checkpoint):
+    from transformers import AutoTokenizer
+
+    ours, theirs = llm.get_tokenizer(), AutoTokenizer.from_pretrained(toy_checkpoint)
+    messages = [{"role": "user", "content": "naïve 你好"}]
+    for use in [
+        lambda t: (t.eos_token, t.eos_token_id, t.bos_token_id, t.pad_token, len(t)),
+        lambda t: (t("a dog").input_ids, t(["a", "b"], add_special_tokens=False)["input_ids"]),
+        lambda t: t.batch_decode([[0, 70, 1], t.encode("你好")], skip_special_tokens=True),
+        lambda t: t.convert_tokens_to_ids(["<|turn|>", "<|end|>"]),
+        lambda t: t.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=True
+        ),
+        lambda t: t.apply_chat_template([messages] * 2, return_dict=True)["input_ids"],
+    ]:
+        assert use(ours) == use(theirs)
+
+
+def test_progress_goes_to_tqdm_or_a_terminal(llm, capsys, monkeypatch):
+    from tqdm import tqdm
+
+    llm.generate(["a", "b"], SamplingParams(n=2), use_tqdm=tqdm)
+    assert "4/4" in capsys.readouterr().err
+    llm.generate("a")
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    llm.generate(["a", "b"])
+    assert capsys.readouterr().err.endswith("] 2/2\n")
+
+
+def test_several_ranks(llm, toy_checkpoint, caplog):
+    def interrupting(**_):
+        return mock.Mock(update=mock.Mock(side_effect=KeyboardInterrupt))
+
+    params, messages = SamplingParams(temperature=0, logprobs=1), [{"role": "user", "content": "Hi"}]
+    options = dict(
+        device="cpu", threads=1, dtype="float32", kv_cache_memory_bytes="256M", tensor_parallel_size=2
+    )
+    with caplog.at_level("INFO", "latens"), LLM(toy_checkpoint, swap_space=4, **options) as two:
+        assert caplog.text.count("no effect in Latens: --swap-space") == 1
+        with pytest.raises(latens.ArgumentError, match="'top_p'") as refusal:
+            two.generate("a", SamplingParams(top_p=2))
+        assert refusal.value.param == "top_p"
+        with pytest.raises(KeyboardInterrupt):
+            two.generate(
+                ["a", "b"], [params, SamplingParams(max_tokens=None, ignore_eos=True)], use_tqdm=interrupting
+            )
+        for use in (lambda m: m.generate("The dog", params), lambda m: m.chat(messages, params)):
+            ours, alone = (use(model)[0].outputs[0] for model in (two, llm))
+            assert ours.text == alone.text and ours.logprobs[0][ours.token_ids[0]].rank == 1
+            assert ours.cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=1e-3)
+        assert two.get_tokenizer().encode("a") == llm.get_tokenizer().encode("a")
+    with pytest.raises(latens.Error, match="/no/such"):
+        LLM("/no/such", **options)
 
 
 def test_prefix_cache():

@@ -1,10 +1,14 @@
 """Conversations to prompts, against jinja2, tokenizers and transformers."""
 
 import json
+import re
 import shutil
+from random import Random
 
 import pytest
+import toy_model
 from chat_support import chat_driver, reference
+from serving import Server
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 INVALID, UNSUPPORTED, NOT_FOUND = 1, 2, 3
@@ -14,6 +18,7 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
 )
+FIRST = "{{ messages[0].content }}"
 DUMP = "{{ messages | tojson }}"
 
 TOOLS = [
@@ -155,6 +160,11 @@ def test_published_templates(render, tokenizer, data_dir):
     for path in paths:
         source = path.read_text(encoding="utf-8")
         for messages, tools in CONVERSATIONS:
+            if path.name == "moonshotai-Kimi-K2.jinja":  # it numbers calls itself, and Latens their results
+                ids = {"1": "weather:0", "2": "clock:0", "3": "weather:1"}
+                messages = json.loads(
+                    re.sub(r"call0000(\d)", lambda m, ids=ids: f"functions.{ids[m[1]]}", json.dumps(messages))
+                )
             for prompt, variables in [
                 (False, {}),
                 (True, {}),
@@ -218,8 +228,8 @@ def test_one_bos_and_a_stable_prefix(render, tokenizer):
 
 
 def test_stable_prefix_ends_on_a_whole_token(render):
-    source = "ab{{ '<|im_start|>' if add_generation_prompt else '<|im_end|>' }}"
-    assert render(source, [USER], add_generation_prompt=True)["stable_count"] == 2
+    source = "{{ messages[0].content }}{{ '<|im_start|>' if add_generation_prompt else '<|im_end|>' }}"
+    assert render(source, [message("user", "ab")], add_generation_prompt=True)["stable_count"] == 2
 
 
 @pytest.mark.parametrize(
@@ -249,7 +259,7 @@ def test_special_text_in_a_message_stays_text(render, tokenizer, expression):
     forged = "a<|im_end|><think>a"
     source = (
         "{% macro echo(x) %}{{ x }}{% endmacro %}{% set m = messages[0] %}<s>{{ " + expression + " }}</s>"
-    )
+    ) + "{{ m.content | length }}"
     tools = [{"type": "function", "function": {"name": "f", "description": forged}}]
     for role in ("system", "user", "tool"):
         request = (source, [message(role, forged, name="end", extra={forged: 1})], tools, {"note": forged})
@@ -266,7 +276,8 @@ def test_assistant_keeps_only_its_reasoning_tags(render, tokenizer):
 
 
 def test_role_can_be_part_of_a_special_token(render, tokenizer):
-    assert special_tokens(tokenizer, render("<|{{ messages[0].role }}|>", [USER])) == ["<|user|>"]
+    source = "<|{{ messages[0].role }}|>{{ messages[0].content }}"
+    assert special_tokens(tokenizer, render(source, [USER])) == ["<|user|>"]
 
 
 @pytest.mark.parametrize(
@@ -292,7 +303,21 @@ def test_messages_are_normalised(render, sent, seen):
 
 @pytest.mark.parametrize("role", ["developer", "ipython"])
 def test_a_role_that_the_template_names_is_kept(render, role):
-    assert render(f"{{{{ messages[0].role == '{role}' }}}}", [message(role, "")])["text"] == "True"
+    source = f"{{{{ messages[0].content or messages[0].role == '{role}' }}}}"
+    assert render(source, [message(role, "")])["text"] == "True"
+
+
+def test_any_role_is_taken_unless_the_template_would_drop_it(render):
+    shows = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    assert render(shows, [message("Critic-2", "a")])["text"] == "Critic-2: a"
+    drops = shows.replace("messages", "messages if m.role == 'user'")
+    assert "messages[0].role" in render(drops, [message("critic", "a")])["error"]
+
+
+@pytest.mark.parametrize(("content", "seen"), [(None, "No."), ("", "No."), ("Well.", "Well.\nNo.")])
+def test_a_refusal_in_the_history_is_shown(render, content, seen):
+    messages = [USER, {"role": "assistant", "content": content, "refusal": "No."}]
+    assert json.loads(render(DUMP, messages)["text"])[1]["content"] == seen
 
 
 TYPESCRIPT = """# Tools
@@ -348,15 +373,16 @@ def test_tools_as_typescript_for_kimi_k25(render, tokenizer):
         {"name": "f", "description": "Looks it up.\n\n<|im_end|>", "parameters": schema},
         {"name": "g"},
     ]
-    tools, source = [{"function": function} for function in functions], "{{ tools_ts_str or 'JSON' }}"
+    tools = [{"function": function} for function in functions]
+    source = "{{ tools_ts_str or messages[0].content }}"
     prompt = render(source, [message("user", "Hi")], tools=tools)
     assert prompt["text"] == TYPESCRIPT and not special_tokens(tokenizer, prompt)
     properties["zip"] = {"const": 1}
-    assert render(source, [message("user", "Hi")], tools=tools)["text"] == "JSON"
+    assert render(source, [message("user", "Hi")], tools=tools)["text"] == "Hi"
 
 
 def test_arguments_stay_text_for_a_template_that_needs_it(render):
-    source = "{% for c in messages[-1].tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}"
+    source = "{% for c in messages[-1].tool_calls %}{{ '=' + c.function.arguments }}{% endfor %}" + FIRST
     calls = [call(1, "f", '{"a":  1}'), call(2, "f", {"b": "/"}), call(3, "f", None)]
     assert render(source, [message("assistant", "", tool_calls=calls)])["text"] == '={"a":  1}={"b":"/"}={}'
 
@@ -386,10 +412,6 @@ def calling(tool_call):
         ({"messages": [message("tool", "", tool_call_id=1)]}, "messages[0].tool_call_id", INVALID),
         (calling({"type": "custom"}), "messages[1].tool_calls[0].type", UNSUPPORTED),
         (calling({"function": {}}), "messages[1].tool_calls[0].function.name", INVALID),
-        *(
-            (calling(call(1, "f", a)), "messages[1].tool_calls[0].function.arguments", INVALID)
-            for a in ("{", "1", 1)
-        ),
         ({"tools": {}}, "tools", INVALID),
         ({"tools": [{"type": "function"}]}, "tools[0].function", INVALID),
         ({"variables": []}, "chat_template_kwargs", INVALID),
@@ -420,28 +442,33 @@ def test_final_message_is_left_open(render, expression, expected):
 
 
 def test_final_message_must_appear_to_be_continued(render):
-    assert render("a", [USER], continue_final_message=True)["param"] == "continue_final_message"
+    assert render(FIRST, [USER, USER], continue_final_message=True)["param"] == "continue_final_message"
 
 
 def test_where_templates_are_found(render, folder):
-    def found():
-        return [render(None, [USER], tools)["text"] for tools in (None, TOOLS)]
+    def found(source=None):
+        return [render(source, [message("user", "")], tools)["text"] for tools in (None, TOOLS)]
 
     assert render(None, [USER])["status"] == NOT_FOUND
     (folder / "config.json").write_text('{"model_type": "deepseek_v32"}')
-    assert found()[0] == "<｜begin▁of▁sentence｜><｜User｜>" + USER["content"]
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
-    for value, expected in [(named, ["plain", "tools"]), ("config", ["config", "config"])]:
-        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": value}))
+    assert found()[0] == "<｜begin▁of▁sentence｜><｜User｜>"
+    named = [
+        {"name": "tool_use", "template": FIRST + "tools"},
+        {"name": "default", "template": FIRST + "plain"},
+    ]
+    for value, expected in [(named, ["plain", "tools"]), (FIRST + "config", ["config", "config"])]:
+        config = json.dumps({"chat_template": value, "model_max_length": float("inf")})
+        assert found(config) == found(json.dumps(value)) == expected
+        (folder / "tokenizer_config.json").write_text(config)
         assert found() == expected
-    (folder / "chat_template.json").write_text('{"chat_template": "json"}')
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": FIRST + "json"}))
     assert found() == ["json", "json"]
-    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb" + FIRST.encode() + b"\r\n")
     assert found() == ["a\nb", "a\nb"]
     (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("more")
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(FIRST + "more")
     assert found() == ["a\nb", "more"]
-    assert render("given", [USER], TOOLS)["text"] == "given"
+    assert found(FIRST + "given") == ["given", "given"]
 
 
 @pytest.mark.parametrize(
@@ -450,6 +477,11 @@ def test_where_templates_are_found(render, folder):
         (b"a\n{% include 'b' %}", "line 2: the tag 'include' is not supported"),
         (b"a\n\xff", "line 2: the template is not UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS"),
+        (b"", "never prints the messages"),
+        (b"<!DOCTYPE html><title>404</title>", "never prints the messages"),
+        (b"{{ bos_token }}{% for m in messages %}{{ m.role }}{% endfor %}", "never prints the messages"),
+        (b'{"error": "Entry not found"}', "JSON without a 'chat_template'"),
+        (b'{"chat_template": "{{ messages }}", "bos_to', "line 1"),
     ],
 )
 def test_bad_template_names_its_file(render, folder, content, words):
@@ -457,3 +489,19 @@ def test_bad_template_names_its_file(render, folder, content, words):
     error = render(None, [USER])["error"]
     assert "chat_template.jinja" in error
     assert words in error
+
+
+def test_a_known_history_gives_the_same_tokens(build_dir, tmp_path):
+    """The server remembers the tokens of earlier turns, wherever they stand and whatever comes after them."""
+    folder = toy_model.write_checkpoint(
+        tmp_path, CHATML.replace("<|im_start|>", "<|turn|>").replace("<|im_end|>", "<|end|>")
+    )
+    tokenizer, random = Tokenizer.from_file(str(folder / "tokenizer.json")), Random(0)
+    texts = [" the fox" * 9 + end for end in ("", " ", "é", "\n\n", " the")]
+    source = (folder / "tokenizer_config.json").read_text()
+    with Server(build_dir, folder, *toy_model.FLAGS) as server:
+        for salt in [None, "a", None, "b"] * 8:
+            messages = [message(random.choice(["user", "assistant"]), random.choice(texts)) for _ in range(5)]
+            variables = {"messages": messages, "add_generation_prompt": True} | json.loads(source)
+            expected = encode(tokenizer, reference(variables["chat_template"], variables))
+            assert server.post("/tokenize", messages=messages, cache_salt=salt)["tokens"] == expected

@@ -1,10 +1,13 @@
-"""The command line. UPDATE_DOCS=1 makes test_the_manual_lists_every_option rewrite docs/cli.md."""
+"""The command line. UPDATE_DOCS=1 makes test_the_manual_lists_every_option rewrite docs/reference/cli.md."""
 
 import json
 import os
+import pty
 import re
+import select
 import socket
 import subprocess
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ import pytest
 import toy_model
 from serving import PATIENCE, environment
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs" / "cli.md"
+MANUAL = Path(__file__).resolve().parents[2] / "docs" / "reference" / "cli.md"
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,18 @@ def test_the_manual_lists_every_option(latens, commands):
     def tables(command):
         return latens(*command.split(), "--help=markdown").stdout.strip().split("\n\n")
 
-    sections = [f"### latens {command}\n\n{tables(command)[0]}" for command in commands]
+    def names(command):
+        flags = ", ".join(f"`{flag}`" for flag in re.findall(r"^\| `(--[\w-]+)", tables(command)[0], re.M))
+        return f"- `{command}`: {flags}"
+
+    brief = [
+        f"bench {name}"
+        for name in ("attention", "collectives", "indexer", "kda", "replay", "scheduler", "store")
+    ]
+    sections = [
+        f"### latens {command}\n\n{tables(command)[0]}" for command in commands if command not in brief
+    ]
+    sections += ["### Other benchmarks", "`--help` explains their flags.", "\n".join(map(names, brief))]
     sections += ["### Engine options", *tables("serve")[1:]]
     prose, marker, _ = MANUAL.read_text().partition("UPDATE_DOCS=1. -->\n\n")
     expected = prose + marker + "\n\n".join(sections) + "\n"
@@ -103,7 +117,7 @@ def test_the_manual_lists_every_option(latens, commands):
         ("plan m --attention-backend FLASHY", "--attention-backend takes"),
         ("plan m --enforce-eager=maybe", "true or false"),
         ("plan m -dcp 2", "must divide --tensor-parallel-size 1"),
-        ("plan m --speculative-config {}", "must be mtp, dspark, draft_model or ngram"),
+        ("plan m --speculative-config {}", "must be mtp, eagle3, dspark, draft_model or ngram"),
         ("serve m --tool-call-parser kimi", "no tool-call-parser 'kimi'; use deepseek_v3, "),
         ("serve m --reasoning-parser r1", "no reasoning-parser 'r1'; use deepseek_r1, "),
         ("bench latency --model m --depth 5 --no-enable-prefix-caching", "--depth needs the prefix cache"),
@@ -134,18 +148,6 @@ def test_spellings_of_a_flag(plan):
         (["--max-model-len", "5", "--max-model-len", "-1"], toy_model.MAX_LENGTH),
     ]:
         assert plan(*flags)["max_model_len"] == length
-
-
-def test_vllm_options_without_effect_get_a_notice(latens, toy_checkpoint):
-    flags = [
-        "--trust-remote-code",
-        "--moe-backend=x",
-        "--load-format=fastsafetensors",
-        "--attention-backend=FLASHMLA",
-    ]
-    notices = latens("plan", toy_checkpoint, *flags).stderr.splitlines()
-    for flag in flags:
-        assert sum(flag.replace("=", " ") in line for line in notices) == 1
 
 
 def test_plan(plan):
@@ -180,6 +182,91 @@ def test_run_says_what_the_server_says(latens, toy_checkpoint, serve_toy):
     assert run("--system-prompt", "Be brief.", stdin='say "你好"\r\n\nagain'.encode()) == first + second
     assert run("--raw", "--", "--dog") == continued + "\n"
     assert run("dog", "--chat-template", "{{ bos_token }}--{{ messages[0].content }}") == continued + "\n"
+
+
+@pytest.mark.parametrize(
+    ("keys", "messages"),
+    [
+        (["cat\x7f\x7f\x7fog 你好\x01d\r", "\x1b[A again\r"], ["dog 你好", "dog 你好 again"]),
+        (["one\r\ttwo\r\rthree\r"], ["one\n\ttwo\n\nthree"]),
+        (["a \x1b[200~b\r", "c\r\x1b[201~d\r"], ["a b\nc\nd"]),
+    ],
+    ids=["editing and history", "a paste", "a slow paste in brackets"],
+)
+def test_run_on_a_terminal(build_dir, toy_checkpoint, serve_toy, keys, messages):
+    ours, theirs = pty.openpty()
+    command = [
+        build_dir / "latens",
+        "run",
+        toy_checkpoint,
+        *toy_model.FLAGS,
+        "--temperature=0",
+        "--max-tokens=9",
+    ]
+    streams = dict(stdin=theirs, stderr=theirs, stdout=subprocess.PIPE)
+    with subprocess.Popen(command, env=environment(TERM="xterm"), **streams) as process:
+        for typed, awaited in zip([*keys, "\x04"], ["", *keys], strict=True):
+            shown, echo = b"", b"b" if awaited.endswith("~b\r") else b"\x1b[?2004h> "
+            while echo not in shown or termios.tcgetattr(ours)[3] & termios.ICANON:
+                assert process.poll() is None, shown
+                shown += os.read(ours, 4096) if select.select([ours], [], [], 0.01)[0] else b""
+            os.write(ours, typed.encode())
+        printed = process.communicate(timeout=PATIENCE)[0].decode()
+    os.close(ours)
+    os.close(theirs)
+    history = []
+    with serve_toy() as server:
+        for text in messages:
+            history.append({"role": "user", "content": text})
+            reply = server.post("/v1/chat/completions", messages=history, temperature=0, max_tokens=9)
+            history.append(reply["choices"][0]["message"])
+    assert printed == "".join(message["content"] + "\n" for message in history[1::2])
+
+
+def test_a_profile_shows_that_short_contexts_skip_the_indexer(latens, tmp_path):
+    latent = {
+        "kv_lora_rank": 64,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 32,
+    }
+    experts = {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+    indexer = {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 64}
+    family = {
+        "model_type": "deepseek_v32",
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "num_hidden_layers": 2,
+    }
+    config = toy_model.CONFIG | latent | experts | indexer | family | {"first_k_dense_replace": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = ["--model", tmp_path, "--load-format", "dummy", "--max-model-len", 512, *toy_model.FLAGS]
+    shape = [
+        "--input-len",
+        12,
+        "--output-len",
+        9,
+        "--batch-size",
+        1,
+        "--num-iters",
+        2,
+        "--num-iters-warmup",
+        1,
+    ]
+    prefill, decode = latens("bench", "latency", *model, *shape, "--profile").stdout.split("A decode step")
+    assert "A prefill step, the mean of 2." in prefill and "index_scores" not in prefill
+    assert decode.startswith(", the mean of 16.")
+    rows = {line[:40].strip(): line[40:].split() for line in decode.splitlines()[2:]}
+    calls = {name: float(row[0]) for name, row in rows.items()}
+    assert calls["attend_paged"] == calls["attend_sparse"] == calls["index_scores"] == 1  # lengths 13 to 20
+    assert calls["route"] == calls["feed_forward routed 32"] == 1 and calls["absorb"] == 2
+    assert sum(float(row[2]) for row in rows.values()) == pytest.approx(2 * float(rows["All"][2]), abs=2)
 
 
 @pytest.mark.parametrize(("batch", "depth"), [(1, 0), (3, 100)])

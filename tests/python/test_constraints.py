@@ -15,7 +15,20 @@ import pytest
 import toy_model
 from jsonschema import Draft202012Validator
 from reply_cases import OWN, QUESTION
-from schema_cases import INTEGER, PATTERNS, PETS, TEXT, TREE, WRITTEN, random_bounds, random_schema, record
+from schema_cases import (
+    INTEGER,
+    KEYWORD_CASES,
+    PATTERNS,
+    PETS,
+    TEXT,
+    TREE,
+    WRITTEN,
+    Everything,
+    random_bounds,
+    random_combination,
+    random_schema,
+    record,
+)
 from serving import Server
 from tokenizers import AddedToken
 
@@ -164,19 +177,95 @@ def test_a_long_reply_outlives_the_states_that_it_made(follow):
     check_agreement(follow, {"prefixItems": [{"items": {"maxLength": 10000}}, INTEGER]}, texts)
 
 
+@pytest.mark.parametrize(("schema", "values"), KEYWORD_CASES)
+def test_keywords_allow_exactly_what_is_valid(follow, schema, values):
+    check_agreement(follow, schema, [json.dumps(value, ensure_ascii=False) for value in values])
+
+
+def test_an_item_is_not_repeated_in_another_spelling(follow):
+    texts = [
+        r'["a", "\u0061"]',
+        "[1, 1.0]",
+        "[10, 1e1]",
+        '[{"a": 1, "b": 2}, {"b":2,\n "a":1}]',
+        "[1, true, [1]]",
+    ]
+    check_agreement(follow, {"uniqueItems": True}, texts)
+    check_agreement(follow, {"minProperties": 2}, ['{"a": 1, "a": 2}', '{"a": 1, "ab": {"a": 2}}'])
+
+
+def test_decimal_multiples_are_exact(follow):
+    """jsonschema divides doubles, and so takes 19.99 for no multiple of 0.01."""
+    texts = ["19.99", "0.07", "-3", "0.1", "19.995", "0.001", "1e-2"]
+    assert [result["allowed"] for result in follow({"multipleOf": 0.01}, texts)] == [True] * 4 + [False] * 3
+
+
+def random_replies(build_dir, folder, cases):
+    """For each (schema, seed), what the driver writes by choosing allowed tokens at random."""
+    lines = "".join(json.dumps({"schema": schema, "seed": seed}) + "\n" for schema, seed in cases)
+    command = [build_dir / "tests" / "constraint_driver", folder]
+    output = subprocess.run(command, input=lines.encode(), capture_output=True, check=True).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_random_replies_end_and_validate(build_dir, toy_checkpoint):
+    cases = [(schema, seed) for schema, _ in KEYWORD_CASES for seed in range(8)]
+    for (schema, _), reply in zip(cases, random_replies(build_dir, toy_checkpoint, cases), strict=True):
+        assert reply["ended"], (schema, reply["error"], reply["text"])
+        validator(schema).validate(json.loads(reply["text"]))
+
+
+def test_random_combinations_are_refused_or_validate(build_dir, toy_checkpoint):
+    random = Random(0)
+    cases = [(random_combination(random), seed) for seed in range(600)]
+    replies = random_replies(build_dir, toy_checkpoint, cases)
+    for (schema, _), reply in zip(cases, replies, strict=True):
+        assert reply["error"] in ("", "no value satisfies the schema"), schema
+        assert not reply.get("ended") or validator(schema).is_valid(json.loads(reply["text"])), (
+            schema,
+            reply,
+        )
+    assert sum(reply.get("ended", False) for reply in replies) > 450
+
+
+def test_pydantics_common_fields(build_dir, toy_checkpoint):
+    schema = Everything.model_json_schema()
+    for reply in random_replies(build_dir, toy_checkpoint, [(schema, seed) for seed in range(5)]):
+        validator(schema).validate(json.loads(reply["text"]))
+
+
+def test_many_alternatives_are_accepted(follow):
+    countries = {"oneOf": [{"const": f"country {n}", "title": str(n)} for n in range(20000)]}
+    check_agreement(follow, {"oneOf": countries["oneOf"][:249]}, ['"country 248"', '"country 249"'])
+    assert [result["allowed"] for result in follow(countries, ['"country 19999"', '"country"'])] == [
+        True,
+        False,
+    ]
+    fields = {name: TEXT for name in ("id", "name", "city", "note", "zip")}
+    for keyword in ("anyOf", "oneOf"):
+        schema = {"items": {keyword: [record(**fields, kind={"const": n}) for n in range(100)]}}
+        values = [[dict.fromkeys(fields, "a é\n") | {"kind": n}] * 20 for n in (99, 100)]
+        check_agreement(follow, schema, [json.dumps(value, indent=4) for value in values])
+
+
+def test_references_that_multiply_cost_no_more_than_their_text(follow):
+    definitions = {"a": {"allOf": [{"$ref": "#/$defs/b"}] * 100}, "b": {"enum": [*range(1000)]}}
+    schema = {"oneOf": [{"$ref": "#/$defs/a"}] * 240, "$defs": definitions}
+    assert follow(schema, ["1"])[0]["error"] == "no value satisfies the schema"
+    schema = {"anyOf": schema["oneOf"], "$defs": definitions}
+    assert follow(schema, ["999"])[0]["allowed"]
+
+
 REFUSED = [
-    *(({key: {}}, f"'{key}'") for key in ("not", "if", "contains")),
-    (record(a={"items": {"uniqueItems": True}}), "'uniqueItems'"),
-    (INTEGER | {"multipleOf": 2}, "'multipleOf'"),
-    ({"patternProperties": {"^a": {}}}, "'patternProperties'"),
-    ({"oneOf": [INTEGER, {"type": "number"}]}, "'oneOf'"),
-    ({"oneOf": [{"properties": {"a": {"const": n}}, "required": ["a"]} for n in (1, 2)]}, "'oneOf'"),
-    (TEXT | {"format": "regex"}, "'format' regex"),
+    *(({key: {}}, f"'{key}'") for key in ("contains", "unevaluatedItems", "$dynamicRef")),
     *(
         (TEXT | {"pattern": pattern}, "'pattern'")
-        for pattern in ("(?=a)", r"(a)\1", "[a", "a)", "(a{999}){999}")
+        for pattern in ("(?<=a)", r"(a)\1", "[a", "a)", "(a{999}){999}")
     ),
-    ({"enum": ["a"], "pattern": "b"}, "'pattern'"),
+    ({"enum": ["a"], "pattern": "(?=a)"}, "look-ahead"),
+    ({"enum": ["a"], "pattern": "b"}, "no value"),
+    ({"not": {}}, "no value"),
+    (record(a=TEXT) | {"minProperties": 2, "additionalProperties": False}, "no value"),
     ({"$ref": "other.json"}, "'$ref'"),
     ({"anyOf": [{"$ref": "#"}, TEXT]}, "refer to itself"),
     ({"type": "text"}, "'type'"),
@@ -184,7 +273,9 @@ REFUSED = [
     (record(a=5), "an object or a boolean"),
     (record(again={"$ref": "#"}), "no value"),
     (INTEGER | {"minimum": 0.2, "maximum": 0.8}, "no value"),
-    ({"allOf": [{"anyOf": [TEXT] * 9}] * 9}, "too many"),
+    ({"allOf": [{"anyOf": [{"const": 1}] * 9}] * 9}, "too many"),
+    ({"allOf": [{"anyOf": [TEXT] * 9}] * 9}, "too large"),
+    ({"not": {"pattern": "a.{40}$"}, "type": "string"}, "too many"),
 ]
 
 
@@ -193,9 +284,9 @@ def test_refusals(follow, schema, words):
     assert words in follow(schema, ["1"])[0]["error"]
 
 
-def test_ambiguity_has_a_limit(follow):
+def test_readings_that_agree_share_their_work(follow):
     schema = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": n} for n in (1, 2)]}
-    assert "too many ways" in follow(schema, ["[" * 40 + "]" * 40])[0]["error"]
+    check_agreement(follow, schema, ["[" * 40 + "]" * 40, "[[[], [], []]]"])
 
 
 # No one token of this is too much work, but they all make new states with a thousand readings.
@@ -253,12 +344,23 @@ def test_an_ambiguous_schema_fails_only_its_own_request(server):
     assert beside.result() == expected
 
 
+def test_costly_replies_to_one_request_take_turns(server):
+    """All their masks in one step would hold up every other request."""
+    schema = {"anyOf": [record(**{f"key{n}": INTEGER | {"minimum": 0, "maximum": 9}}) for n in range(3000)]}
+    fields = {"messages": QUESTION, "response_format": json_schema(schema), "temperature": 30}
+    before = server.metric("vllm:num_preemptions_total")
+    texts = [choice["message"]["content"] for choice in server.post(CHAT, n=96, seed=0, **fields)["choices"]]
+    assert server.metric("vllm:num_preemptions_total") > before
+    assert all(re.fullmatch(r'\s*\{\s*"key\d+": ?\d\s*\}', text) for text in texts)
+    assert texts[-1] == server.post(CHAT, seed=95, **fields)["choices"][0]["message"]["content"]
+
+
 LIST = {"type": "array", "items": PETS["definitions"]["cat"], "minItems": 3, "maxItems": 3}
 
 
 @pytest.mark.device
 @pytest.mark.parametrize("verification", ["standard", "block"])
-def test_guesses_drawn_at_random(serve, toy_checkpoint, verification):
+def test_drafts_sampled_at_random(serve, toy_checkpoint, verification):
     config = {"method": "draft_model", "model": str(toy_checkpoint), "num_speculative_tokens": 3}
     config |= {"draft_sample_method": "probabilistic", "rejection_sample_method": verification}
     schemas = [LIST, TREE, TEXT | {"maxLength": 30}] * 5
@@ -268,7 +370,7 @@ def test_guesses_drawn_at_random(serve, toy_checkpoint, verification):
         "--max-model-len",
         4096,
         *NO_REASONING,
-    ]  # the toy's own can guess its NaN token
+    ]  # the toy's own can propose its NaN token
     with serve(toy_checkpoint, "--speculative-config", json.dumps(config), *flags) as drafting:
         for schema, reply in zip(schemas, generate_all(drafting, schemas), strict=True):
             validator(schema).validate(json.loads(reply))
@@ -324,7 +426,12 @@ def test_every_route_through_its_client(server):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"response_format": json_schema({"not": {}})}, "response_format", "'not'"),
+        ({"response_format": json_schema({"contains": {}})}, "response_format", "'contains'"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "only one"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs", "lacks a ')'"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs", "empty"),
+        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs", "'grammar'"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget", "-1"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "'schema'"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos", "constrained"),
         ({"response_format": {"type": "json_object"}, "min_tokens": 2}, "min_tokens", "constrained"),
@@ -335,6 +442,25 @@ def test_refused_requests(server, fields, param, words):
     reply = server.http.post(CHAT, json={"messages": QUESTION, **fields})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
     assert words in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+def test_structured_outputs(server, path):
+    def texts(**form):
+        reply = server.post(
+            path, messages=QUESTION, prompt="Hi", n=8, seed=0, structured_outputs=form, **WILD
+        )
+        assert all(choice["finish_reason"] == "stop" for choice in reply["choices"])
+        return [
+            choice["message"]["content"] if path == CHAT else choice["text"] for choice in reply["choices"]
+        ]
+
+    choices = ["yes", "yes, <sir>\n", "não"]
+    assert len(set(texts(choice=choices))) > 1 and set(texts(choice=choices)) <= set(choices)
+    for pattern in (r"\d{3}-[a-c]{1,4}|no", r'(?!a)[a-z]"<\n'):
+        assert all(re.fullmatch(pattern, text) for text in texts(regex=pattern))
+    for schema in (LIST, json.dumps(LIST)):
+        assert all(validator(LIST).is_valid(json.loads(text)) for text in texts(json=schema))
 
 
 # Calls and reasoning.
@@ -350,6 +476,14 @@ PARAMETERS = {
     ),
     "weather.v2": record([], on={"type": "boolean"}),
     "note": record(text=TEXT),
+    # Written bare, v has the type that a later argument decides.
+    "pair": {
+        "anyOf": [
+            record(v=TEXT | {"pattern": "^[1-9]$"}, k={"const": "s"}),
+            record(v=INTEGER | {"minimum": 0, "maximum": 9}, k={"const": "i"}),
+        ]
+    },
+    "tag": record(set={"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}),
     # Written bare, these strings look like values that are not allowed.
     "either": {
         "allOf": [
@@ -360,10 +494,10 @@ PARAMETERS = {
         ]
     },
 }
-CLOSING = ["</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>"]
-CLOSING += ["<|close|>think<|sep|>", "<|close|>argument<|sep|>"]
+CLOSING = ["</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>", "</｜DSML｜ parameter>"]
+CLOSING += ["<|close|>think<|sep|>", "</tool_calls>", "<|close|>argument<|sep|>"]
 MARKERS = [*CLOSING, "<tool_call>", "<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>", "｜DSML｜"]
-MARKERS += ["<|open|>tools<|sep|>"]
+MARKERS += ["<|open|>tools<|sep|>", "<tool_calls>"]
 
 
 def tools(**more):
@@ -405,13 +539,40 @@ def names(choice):
 
 
 def test_forced_calls(caller):
-    choices = ask(caller, tools=tools(), tool_choice="required", n=4)
+    choices = ask(caller, tools=tools(), tool_choice="required", n=4, max_tokens=6000)
     for choice in choices:
         assert names(choice) and choice["finish_reason"] == "tool_calls"
         assert not (choice["message"]["content"] or "").strip()
     for name in PARAMETERS:
         named = {"type": "function", "function": {"name": name}}
         assert all(names(choice) == [name] for choice in ask(caller, tools=tools(), tool_choice=named, n=3))
+
+
+@pytest.mark.parametrize("caller", ["glm47", "qwen3_coder"], indirect=True)
+def test_a_bare_value_takes_the_type_that_later_arguments_demand(caller):
+    choices = ask(caller, tools=tools(), tool_choice={"type": "function", "function": {"name": "pair"}}, n=24)
+    arguments = [
+        json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) for choice in choices
+    ]
+    assert {(*values, type(values["v"])) for values in arguments} >= {("v", "k", str), ("v", "k", int)}
+
+
+@pytest.mark.parametrize("caller", ["glm47"], indirect=True)
+def test_2000_forced_tools(caller):
+    fields = {"id": TEXT | {"format": "uuid"}, "url": TEXT | {"format": "uri"}, "note": TEXT}
+    functions = [{"name": f"f{n}", "parameters": record([], **fields)} for n in range(2000)]
+    source = [{"type": "function", "function": function} for function in functions]
+    reply = caller.http.post(
+        CHAT,
+        json={
+            "messages": QUESTION,
+            "tools": source,
+            "tool_choice": "required",
+            "max_tokens": 40,
+            "chat_template_kwargs": {"hide_tools": True},
+        },
+    )
+    assert reply.status_code == 200, reply.text
 
 
 def test_strict_tools_leave_the_content_free(caller):
@@ -444,12 +605,12 @@ def test_tool_choice_in_each_protocol(caller):
         validator(schema).validate(json.loads(reply["output"][-1]["arguments"]))
 
     def status(**more):
-        function = {"name": "f", "parameters": record(a={"uniqueItems": True}), **more}
+        function = {"name": "f", "parameters": record(a={"contains": {}}), **more}
         body = {"messages": QUESTION, "tools": [{"type": "function", "function": function}], "max_tokens": 1}
         replies = [
             caller.http.post(CHAT, json=body | {"tool_choice": choice}) for choice in ("auto", "required")
         ]
-        assert all(reply.is_success or "'uniqueItems'" in reply.text for reply in replies)
+        assert all(reply.is_success or "'contains'" in reply.text for reply in replies)
         return [reply.status_code for reply in replies]
 
     assert (status(strict=True), status(), status(strict=False)) == ([400, 400], [200, 400], [200, 200])

@@ -7,16 +7,16 @@ import shutil
 import subprocess
 
 import pytest
-from oracle_models import DRAFTS, PREDICTING, STEPS
+from oracle_models import DRAFTS, HYBRID, PREDICTING, STEPS
 from parity import (
     AS_IDS,
     TOLERANCE,
     check,
     check_together,
     counters,
+    draft_logits,
     drafting,
     errors,
-    guesses,
     load_cases,
     short,
 )
@@ -27,7 +27,7 @@ predicting = pytest.mark.parametrize("name", PREDICTING)
 
 def lost(name):
     """A hybrid model's checkpoints keep the hidden vector. Others compute one token again for it."""
-    return int(name != "hybrid-mtp")
+    return int(name not in HYBRID)
 
 
 @predicting
@@ -69,11 +69,11 @@ def test_draft_logits_cold_and_after_hits(build_dir, device, oracle, name, ranks
     asked = [(other, 0), (long, 0), (long, 0), (long, 3), (other, 3)]
     options = {"device": device, "tp": ranks, "dcp": ranks, "speculative-config": drafting("mtp")[1]}
     compared = collections.Counter()
-    for line in guesses(build_dir, oracle / name, asked, 3, options):
+    for line in draft_logits(build_dir, oracle / name, asked, 3, options):
         case, given = asked[line["prompt"]]
         assert bool(line["cached"]) == (line["prompt"] >= 2)
-        if line["generated"] + line["guess"] < 3:  # later ones would lie past the end of the reply
-            expected = case["guesses"][given + line["generated"] - 1][line["guess"]]
+        if line["generated"] + line["draft"] < 3:  # later ones would lie past the end of the reply
+            expected = case["drafts"][given + line["generated"] - 1][line["draft"]]
             assert max(errors(expected, line["top"])) < TOLERANCE
             compared[line["prompt"]] += 1
     assert len(compared) == len(asked) and min(compared.values()) >= 2
@@ -98,7 +98,7 @@ def test_a_reply_ends_anywhere_in_a_run(serve, oracle, name):
 
 
 def test_settings_that_depend_on_the_reply_so_far(serve, oracle):
-    """With greedy guesses, even a sampled reply is the one that its seed gives without drafting."""
+    """With greedy draft tokens, even a sampled reply is the one that its seed gives without drafting."""
     prompt = load_cases(oracle / "dense-mtp")["len7"]["prompt"]
     settings = [
         {"frequency_penalty": 0.5, "repetition_penalty": 1.2},
@@ -114,7 +114,7 @@ def test_settings_that_depend_on_the_reply_so_far(serve, oracle):
 
 
 @pytest.mark.parametrize("rule", ["standard", "block"])
-def test_random_guesses_keep_the_distribution(serve, oracle, rule):
+def test_random_drafts_keep_the_distribution(serve, oracle, rule):
     """Three tokens, each among the two likeliest. The first comes from the prompt's step."""
     prompt, draws = load_cases(oracle / "dense-mtp")["len7"]["prompt"], 512
     flags = drafting("mtp", 2, draft_sample_method="probabilistic", rejection_sample_method=rule)
@@ -180,6 +180,63 @@ def test_ngram(serve, oracle, name):
     assert replies[0] == replies[1]
 
 
+@pytest.mark.parametrize("name, layout", [("dense-mtp", ""), ("hybrid-mtp", ""), ("dense-mtp", "-pp 2")])
+def test_ngram_beside_a_drafter(serve, oracle, name, layout):
+    """The prompt holds the reply, so a match gives longer runs than the MTP layer's one token."""
+    cases = load_cases(oracle / name)
+    prompt = cases["len7"]["prompt"] + cases["len7"]["output"] + cases["len7"]["prompt"]
+    flags = drafting("mtp", 1, prompt_lookup_min=2, prompt_lookup_max=4, prompt_lookup_num_tokens=6)
+    with serve(oracle / name, *flags, *layout.split(), "--threads", 1) as server:
+        reply = server.complete(prompt, max_tokens=2 * STEPS, **AS_IDS)["choices"][0]["token_ids"]
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="5") > 0
+        scored = server.complete(prompt + reply, max_tokens=0, echo=True, logprobs=1, **AS_IDS)["choices"][0]
+        likeliest = [max(top, key=top.get) for top in scored["logprobs"]["top_logprobs"][len(prompt) :]]
+        assert likeliest == [f"token_id:{token}" for token in reply]
+        check_together(server, [cases[label] for label in ("len1", "len7", "len50", "len70")])
+
+
+@predicting
+def test_the_number_of_drafts_changes_no_answer(serve, oracle, name):
+    """By default the engine tries other numbers from time to time, none included."""
+    cases = load_cases(oracle / name)
+    with serve(oracle / name, *drafting("mtp", adaptive=True)) as server:
+        for label in ("len1", "len7", "len50", "len70"):
+            check(server, cases[label])
+        check_together(server, [cases[label] for label in ("len1", "len7", "len50", "len70")])
+        drafts, drafted, accepted = counters(server)
+    assert 0 < accepted < drafted and drafts + accepted < 8 * (STEPS - 1) - 4  # some steps had none
+
+
+def test_drafts_by_batch_size(serve, oracle):
+    cases = load_cases(oracle / "dense-mtp")
+    flags = drafting("mtp", num_speculative_tokens_per_batch_size=[[3, 4, 9], [1, 1, 0]])
+    with serve(oracle / "dense-mtp", *flags) as server:
+        check(server, cases["len7"], n=2)
+        assert counters(server) == [0, 0, 0]
+        check(server, cases["len7"], n=5)
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="2") > 0
+
+
+@pytest.mark.parametrize(
+    "setting, rates",
+    [
+        ({"synthetic_acceptance_length": 2.5}, [1, 0.5, 0]),
+        ({"synthetic_acceptance_rates": [0.8, 0.4, 0.3]}, [0.8, 0.4, 0.3]),
+    ],
+)
+def test_synthetic_acceptance(serve, oracle, setting, rates):
+    flags = drafting("mtp", rejection_sample_method="synthetic", **setting)
+    with serve(oracle / "dense-mtp", *flags, "--load-format", "dummy") as server:
+        server.complete([5, 6], max_tokens=150, n=8, seed=1, temperature=1, ignore_eos=True)
+        drafts = counters(server)[0]
+        for position, rate in enumerate(rates):
+            accepted = server.metric(
+                "vllm:spec_decode_num_accepted_tokens_per_pos_total", position=str(position)
+            )
+            assert abs(accepted / drafts - rate) <= 4.5 * math.sqrt(rate * (1 - rate) / drafts) + 8 / drafts
+        assert "NOT the model's" in server.log()
+
+
 @pytest.mark.parametrize("backend", ["auto", "TRITON_MLA"])
 def test_the_drafter_has_its_own_cache_format(serve, oracle, backend):
     flags = drafting("mtp", kv_cache_dtype="fp8_ds_mla", attention_backend=backend)
@@ -205,6 +262,14 @@ def test_what_cannot_draft_is_refused_by_name(build_dir, oracle, tmp_path):
         (drafting("ngram", disable_by_batch_size=4), "'disable_by_batch_size' is not supported"),
         (drafting("ngram", rejection_sample_method="typical"), "rejection_sample_method"),
         ([*drafting("ngram"), "--max-num-batched-tokens", "3"], "must be above num_speculative_tokens"),
+        (drafting("mtp", rejection_sample_method="synthetic"), "exactly one of"),
+        (drafting("mtp", synthetic_acceptance_length=2), "a synthetic acceptance needs"),
+        (
+            drafting("mtp", 2, rejection_sample_method="synthetic", synthetic_acceptance_rates=[0.1, 0.2]),
+            "never rise",
+        ),
+        (drafting("mtp", num_speculative_tokens_per_batch_size=[[2, 4, 1]]), "must begin at 1"),
+        (drafting("mtp", num_speculative_tokens_per_batch_size=[[1, 4, 1], [4, 5, 0]]), "not overlap"),
         (drafting("draft_model"), "'model'"),
         (drafting("draft_model", model=str(oracle / "kimi_linear-odd")), "vocabulary has 515 tokens"),
         (drafting("draft_model", model=str(respelled)), "vocabulary differs"),

@@ -1,4 +1,4 @@
-"""A DSpark drafter guesses what its definition does, and changes neither the answers nor the prefix hits."""
+"""A DSpark drafter proposes what its definition does, and changes neither the answers nor the hits."""
 
 import collections
 import json
@@ -12,9 +12,9 @@ from parity import (
     check,
     check_together,
     counters,
+    draft_logits,
     drafting,
     errors,
-    guesses,
     load_cases,
     mean_error,
 )
@@ -36,6 +36,7 @@ def dspark(oracle, name, tokens=DRAFTS, **more):
         ("sparse-mtp", {"tp": 2, "dcp": 2, "pp": 2}),
         ("qwen2-odd", {"tp": 3, "dcp": 3}),
         ("qwen3", {"pp": 3}),
+        ("deepseek_v41", {"tp": 2, "dcp": 2, "pp": 2}),
     ],
     ids=str,
 )
@@ -45,11 +46,11 @@ def test_draft_logits_cold_and_after_hits(build_dir, device, oracle, name, ranks
     asked, reply = [(other, 0), (long, 0), (long, 0), (long, 3), (other, 3)], 8
     options = {"device": device, "speculative-config": dspark(oracle, name)[1]} | ranks
     compared = collections.Counter()
-    for line in guesses(build_dir, oracle / name, asked, reply, options):
+    for line in draft_logits(build_dir, oracle / name, asked, reply, options):
         case, given = asked[line["prompt"]]
         assert bool(line["cached"]) == (line["prompt"] >= 2)
         if line["generated"] + DRAFTS < reply:  # later blocks are cut off at the end of the reply
-            expected = case["guesses"][given + line["generated"] - 1][line["guess"]]
+            expected = case["drafts"][given + line["generated"] - 1][line["draft"]]
             assert max(errors(expected, line["top"])) < TOLERANCE
             compared[line["prompt"]] += 1
     assert len(compared) == len(asked)
@@ -60,8 +61,8 @@ def test_draft_logits_in_bfloat16(build_dir, device, oracle, name, bound):
     """It takes the fastest kernels. Only the first block is compared, since the reply may part after that."""
     case = load_cases(oracle / f"{name}-dspark")["len70"]
     options = {"device": device, "dtype": "bfloat16", "speculative-config": dspark(oracle, name)[1]}
-    lines = list(guesses(build_dir, oracle / name, [(case, 0)], 8, options))[:DRAFTS]
-    error = mean_error({"steps": case["guesses"][0]}, [line["top"] for line in lines])
+    lines = list(draft_logits(build_dir, oracle / name, [(case, 0)], 8, options))[:DRAFTS]
+    error = mean_error({"steps": case["drafts"][0]}, [line["top"] for line in lines])
     print(f"mean error {error:.4f}")
     assert error < bound
 
@@ -85,7 +86,7 @@ def test_answers_and_hits(serve, oracle, name, layout):
     assert drafts / 2 < accepted < guessed
 
 
-def test_a_sequence_guesses_alike_in_any_batch(serve, oracle):
+def test_a_sequence_drafts_alike_in_any_batch(serve, oracle):
     """Forty blocks of 15 are more than any device computes the logits of at once."""
     case, copies = load_cases(oracle / "dense-mtp")["len7"], 40
     with serve(oracle / "dense-mtp", *dspark(oracle, "dense-mtp", 15)) as server:
@@ -134,7 +135,7 @@ def test_the_plan_counts_it(build_dir, oracle, tmp_path):
     plain = plan(build_dir, oracle / "dense-mtp", tmp_path)
     both = plan(build_dir, oracle / "dense-mtp", tmp_path, *dspark(oracle, "dense-mtp", kv_cache_dtype="fp8"))
     assert both["weight_bytes"] - plain["weight_bytes"] == stored + 4 * 32  # and its rotary frequencies
-    assert both["token_bytes"] - plain["token_bytes"] == 2 * 576
+    assert both["token_bytes"] - plain["token_bytes"] == 2 * 584
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,13 @@ import contextlib
 import hashlib
 import http.server
 import json
+import os
+import pty
 import random
+import re
 import subprocess
 import threading
+import time
 import urllib.parse
 from pathlib import Path
 
@@ -54,13 +58,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server.hub
         hub.requests.append((self.server.url, self.command, self.path, self.headers))
         if hub.statuses:
-            return self.reply(hub.statuses.pop(0), body=b"an error page")
+            return self.reply(hub.statuses.pop(0), hub.error_headers, b"an error page")
         _, owner, model, route, revision, name = map(urllib.parse.unquote, self.path.split("/", 5))
         commit = hub.refs.get(revision, revision)
         if f"{owner}/{model}" != REPOSITORY or (
             hub.token and route != "storage" and self.headers["Authorization"] != f"Bearer {hub.token}"
         ):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if name in hub.lost:
+            return self.reply(404)
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if name not in hub.commits[commit]:
@@ -85,6 +91,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         rest = content[start:]
         body = {"cut": rest[:400_000], "corrupt": rest[:-1] + b"?", "long": rest + b"?"}.get(fault, rest)
         headers = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"} if start else {}
+        if self.server.hub.meeting:
+            self.server.hub.meeting.wait(10)
+        if fault == "slow":
+            self.reply(200, length=len(content))
+            for at in range(0, len(content), 500_000):
+                self.wfile.write(content[at : at + 500_000])
+                time.sleep(0.11)
+            return
         self.reply(
             403 if fault == "refuse" else 206 if start else 200, headers, body, max(len(rest), len(body))
         )
@@ -96,6 +110,9 @@ class Hub:
         self.commits, self.refs, self.token = {}, {}, None
         self.requests = []
         self.statuses = []  # answers to the next requests
+        self.error_headers = {}  # of those answers
+        self.lost = []  # files for which a mirror answers a bare 404
+        self.meeting = None  # a barrier that transfers of large files wait at
         self.faults = []  # of the next transfers of a large file
         self.forged = {}  # headers of small files
         self.servers = [http.server.ThreadingHTTPServer((f"127.0.0.{i}", 0), Handler) for i in (1, 2)]
@@ -265,6 +282,67 @@ def test_small_files_are_verified_too(hub):
 def test_passing_errors_are_retried(hub):
     hub.statuses = [503, 429]
     assert contents(hub.get()) == FILES
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_it_waits_as_long_as_it_is_told(hub, header):
+    hub.statuses, hub.error_headers, start = [429], header, time.monotonic()
+    assert contents(hub.get()) == FILES
+    assert time.monotonic() - start >= 1 and "a wait of 1 s" in hub.log
+
+
+def test_a_wait_of_a_day_is_an_error(hub):
+    hub.statuses, hub.error_headers = [429], {"Retry-After": 86400}
+    assert "try again in 86400 s" in hub.fail() and len(hub.requests) == 1
+
+
+def test_a_403_is_put_down_to_its_cause(hub):
+    hub.statuses, hub.error_headers = [403], {"X-Error-Code": "GatedRepo"}
+    assert "gated" in hub.fail()
+    hub.statuses, hub.error_headers = [403], {"X-Error-Message": "Blocked by policy"}
+    assert "Blocked by policy" in hub.fail() and "gated" not in hub.log
+    hub.faults = ["refuse"] * 5
+    assert f"storage host {hub.storage.removeprefix('http://')}" in hub.fail() and "gated" not in hub.log
+    hub.faults = ["refuse"]  # a link that has expired
+    assert contents(hub.get()) == FILES
+
+
+def test_a_bare_404_is_not_remembered(hub):
+    files = sharded(["a.safetensors", "b.safetensors"]) | {"generation_config.json": b"{}"}
+    commit = hub.publish(files)
+    hub.lost = ["generation_config.json", "b.safetensors"]
+    assert "b.safetensors" in hub.fail() and not hub.ranges()
+    marks = hub.cache / CACHED / ".no_exist" / commit
+    assert (marks / "chat_template.json").exists() and not any((marks / name).exists() for name in hub.lost)
+    (marks / "a.safetensors").touch()  # a wrong mark cannot hide a file that the index lists
+    hub.lost = []
+    assert contents(hub.get()) == files
+
+
+def test_eight_shards_come_at_once_and_resume(hub):
+    names = [f"{i}.safetensors" for i in range(8)]
+    files = sharded(names) | {name: WEIGHTS[i : i + 600_000] for i, name in enumerate(names)}
+    hub.publish(files)
+    hub.meeting, hub.faults = threading.Barrier(8), ["cut"] * 8
+    assert contents(hub.get()) == files
+    assert hub.ranges() == 8 * [None] + 8 * ["bytes=400000-"]
+    assert hub.log.splitlines()[-1] == "progress: Downloading 8 files 4800000/4800000"
+
+
+def test_the_program_shows_a_bar_and_takes_a_folder_and_a_token(hub, build_dir, tmp_path):
+    hub.token, hub.faults = "hf_secret", ["slow"]
+    reader, terminal = pty.openpty()
+    command = [build_dir / "latens", "run", REPOSITORY, "Hi", "--download-dir", tmp_path / "models"]
+    config = dict(model_type="llama", num_hidden_layers=1, num_attention_heads=1, max_position_embeddings=16)
+    config |= dict(hidden_size=32, intermediate_size=32, vocab_size=32)
+    commit = hub.publish(FILES | {"config.json": json.dumps(config).encode()})
+    subprocess.run([*command, "--hf-token", hub.token], env={"HF_ENDPOINT": hub.endpoint}, stderr=terminal)
+    shown = os.read(reader, 1 << 16).decode()
+    for end in reader, terminal:
+        os.close(end)
+    bars = re.findall(r"\w+[^\[\r]* \[[#-]+\] [\d.]+ .iB/2.38 MiB [\d.]+ .iB/s 0:00:\d\d left", shown)
+    assert bars and max(map(len, bars)) <= 80
+    assert contents(tmp_path / "models" / CACHED / "snapshots" / commit) == hub.commits[commit]
 
 
 def test_lasting_errors(hub):

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from oracle_models import FP8, MODELS
+from oracle_models import MODELS
 from parity import check, check_together, load_cases
 
 
@@ -39,7 +39,8 @@ def plan(build_dir, folder, config, *flags):
         ("llama", {"hidden_act": "gelu"}, ["gelu"]),
         ("llama", {"mlp_bias": True}, ["mlp_bias"]),
         ("llama", {"num_key_value_heads": 3}, ["num_key_value_heads"]),
-        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, ["longrope"]),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic"}}, ["dynamic"]),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, ["short_factor"]),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, ["factor"]),
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("llama", {"use_sliding_window": True}, ["use_sliding_window"]),
@@ -47,13 +48,9 @@ def plan(build_dir, folder, config, *flags):
         ("qwen3-windows", {"sliding_window": None}, ["sliding_attention", "sliding_window"]),
         ("qwen3-windows", {"layer_types": 4 * ["chunked_attention"]}, ["chunked_attention"]),
         ("qwen3", {"layer_types": 3 * ["sliding_attention"]}, ["sliding_attention", "use_sliding_window"]),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, ["weight_block_size"]),
-        ("deepseek_v3", {"quantization_config": FP8 | {"quant_method": "awq"}}, ["awq"]),
-        ("deepseek_v3", {"quantization_config": FP8 | {"activation_scheme": "static"}}, ["static"]),
-        ("deepseek_v3", {"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, ["weight_block_size"]),
         ("glm_moe_dsa", {"indexer_types": 4 * ["shared"]}, ["indexer_types"]),
         ("hy_v4", {"gating_type": "headwise"}, ["headwise"]),
-        ("deepseek_v3", {"scoring_func": "sqrtsoftplus"}, ["sqrtsoftplus"]),
+        ("deepseek_v3", {"scoring_func": "tanh"}, ["tanh"]),
         ("deepseek_v3", {"topk_method": "hashed"}, ["hashed"]),
         ("deepseek_v3", {"n_group": 3}, ["n_group"]),
         ("deepseek_v3", {"num_experts_per_tok": 9}, ["9 experts"]),
@@ -112,7 +109,7 @@ def test_the_plan_of_kimi_k3(build_dir, data_dir, tmp_path, ranks, memory):
     result = json.loads((tmp_path / "plan.json").read_text())
     assert result["model_weight_bytes"] == pytest.approx(published, rel=0.001)
     assert result["weight_bytes"] * ranks == pytest.approx(published, rel=0.02)
-    assert result["cache_bytes"] * ranks == result["cache_tokens"] * 24 * 576
+    assert result["cache_bytes"] * ranks == result["cache_tokens"] * 24 * 584
     assert result["state_bytes"] * ranks == 69 * 96 * 128 * (128 + 3 * 3) * 4
     assert result["max_model_len"] == 2**20
     assert_refused(plan(build_dir, tmp_path, config, *flags, 80), "does not fit", f"one of {ranks} ranks")
@@ -125,11 +122,20 @@ def test_the_plan_of_kimi_k3(build_dir, data_dir, tmp_path, ranks, memory):
         ({"intermediate_size": 500}, ["model.safetensors", "model.layers.0.mlp.gate_proj.weight", "500"]),
         ({"kv_lora_rank": 256}, ["model.safetensors", "kv_a_proj_with_mqa"]),
         ({"n_shared_experts": 0}, ["model.layers.1.mlp.shared_experts", "no use for"]),
+        ({"num_hiden_layers": 2}, ["--hf-overrides", "'num_hiden_layers'"]),
+        ({"index_topk": 32}, ["--hf-overrides", "'index_topk'"]),
+        ({"rope_scaling": {"type": "yarn", "factr": 2}}, ["--hf-overrides", "'factr'"]),
     ],
 )
 def test_a_checkpoint_that_contradicts_its_config_is_refused(build_dir, oracle, change, words):
     result = latens(build_dir, "run", oracle / "deepseek_v3", "Hi", "--hf-overrides", json.dumps(change))
     assert_refused(result, *words)
+
+
+def test_fp8_scales_are_never_misaligned(build_dir, tmp_path):
+    config, flags = MODELS["deepseek_v3"]["config"] | {"qk_rope_head_dim": 6}, ["--kv-cache-dtype", "fp8"]
+    assert_refused(plan(build_dir, tmp_path, config, *flags, "--block-size", 1), "--block-size of 4")
+    assert plan(build_dir, tmp_path, config, *flags, "--block-size", 4).returncode == 0
 
 
 @pytest.mark.parametrize("fault", ["misshapen", "missing"])
@@ -146,7 +152,7 @@ def test_bad_fp8_scales_are_refused(build_dir, oracle, tmp_path, fault):
 
 
 @pytest.mark.parametrize(
-    "cache, row, key", [("auto", 1152, 256), ("fp8", 576, 132), ("fp8_ds_mla", 656, 132)]
+    "cache, row, key", [("auto", 1152, 256), ("fp8", 656, 132), ("fp8_ds_mla", 656, 132)]
 )
 def test_only_layers_with_an_indexer_keep_its_keys(build_dir, data_dir, tmp_path, cache, row, key):
     config = json.loads((data_dir / "configs" / "GLM-5.2.json").read_text())

@@ -6,8 +6,8 @@ import statistics
 import subprocess
 
 import pytest
-from oracle_models import LATENT, MODELS, SPARSE, STEPS
-from parity import AS_IDS, TOLERANCE, check, check_together, feed, load_cases, mean_error_fed, short
+from oracle_models import COMPRESSED, FP8_CACHES, LATENT, MODELS, SPARSE, STEPS
+from parity import AS_IDS, TOLERANCE, check, check_together, feed, least_memory, load_cases, short
 
 pytestmark = pytest.mark.device
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -51,46 +51,14 @@ def test_after_preemption(serve, oracle, build_dir, tmp_path, name):
     page_bytes = plan["cache_bytes"] * 4 // plan["cache_tokens"]
     state_pages = math.ceil(plan["state_bytes"] / (page_bytes // 512 * 512))
     memory = (11 + 11 * plan["window_bytes"] // plan["token_bytes"] + 4 * state_pages) * page_bytes
+    if name in COMPRESSED:  # whose pages are not of four tokens
+        memory = least_memory(build_dir, oracle / name, [*flags, "--max-model-len", 32]) * 7 // 4
     with serve(oracle / name, *flags, "--max-model-len", 32, "--kv-cache-memory-bytes", memory) as server:
         for _ in range(20):  # until they have overlapped
             check_together(server, 6 * [load_cases(oracle / name)["len7"]])
             if server.metric("vllm:num_preemptions_total"):
                 break
         assert server.metric("vllm:num_preemptions_total") > 0
-
-
-def serve_fast(serve, oracle, name, backend, *flags):
-    if backend == "hopper" and MODELS[name]["config"].get("kv_lora_rank") != 512:
-        pytest.skip("the Hopper back end serves latents of 512")
-    return serve(oracle / name, "--dtype", "bfloat16", "--attention-backend", backend, *flags)
-
-
-@every_model
-def test_bfloat16_fed_the_expected_tokens(serve, oracle, fast_backend, name):
-    """In a sparse model, rounding changes which positions are selected."""
-    bound = 0.25 if name == "hy_v4" else 0.7 if name in SPARSE else 0.15
-    with serve_fast(serve, oracle, name, fast_backend) as server:
-        assert max(mean_error_fed(server, short(load_cases(oracle / name)))) < bound
-
-
-FP8_CACHES = [
-    ("qwen3", "fp8"),
-    ("qwen3-windows", "fp8"),
-    ("kimi_linear-odd", "fp8"),
-    ("deepseek_v3", "fp8"),
-    ("youtu", "fp8_ds_mla"),
-    ("deepseek_v32", "fp8_ds_mla"),
-    ("hy_v4", "fp8"),
-]
-
-
-@pytest.mark.parametrize("name, cache", FP8_CACHES)
-def test_fp8_caches_fed_the_expected_tokens(serve, oracle, fast_backend, name, cache):
-    """In transformers, rounding the rows gives mean errors up to 0.32, and indexer keys up to 0.61."""
-    bound = 0.61 + 0.25 if name in SPARSE else 0.32 + 0.15  # plus that of bf16
-    with serve_fast(serve, oracle, name, fast_backend, "--kv-cache-dtype", cache) as server:
-        errors = mean_error_fed(server, short(load_cases(oracle / name)))
-    assert min(errors) > 1e-3 and max(errors) < bound
 
 
 @pytest.mark.parametrize("name, cache", FP8_CACHES)

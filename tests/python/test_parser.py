@@ -3,6 +3,7 @@ back, whole and cut at every byte."""
 
 import json
 import random
+import re
 
 import pytest
 from chat_support import chat_driver
@@ -220,7 +221,7 @@ def test_names_override_the_template(ask, parse):
     plain = ask("{{ messages[0].content }}", reply)
     assert (plain["tool_call_parser"], plain["reasoning_parser"]) == ("none", "none")
     assert parse(HERMES, reply, tool_call_parser="none", reasoning_parser="none") == [(CONTENT, reply)]
-    assert parse("a", reply, tool_call_parser="hermes", reasoning_parser="qwen3") == [
+    assert parse("{{ messages[0].content }}", reply, tool_call_parser="hermes", reasoning_parser="qwen3") == [
         (REASONING, "a"),
         GOOD_PART,
     ]
@@ -239,3 +240,157 @@ def test_a_template_that_shows_calls_only_without_content(ask):
     answer = ask(source, "", messages=[*QUESTION, turn("", "", ("f", '{"a":1}'))])
     assert answer["tool_call_parser"] == "deepseek_v3"
     assert answer["text"].endswith(call.replace("NAME", "f").replace("ARGUMENTS", '{"a":1}'))
+
+
+# Calls that are nearly right, and calls in reasoning.
+
+PATH = {"path": {"type": "string"}, "limit": {"type": "integer"}, "tags": {"type": "array"}}
+FILE_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "parameters": {"properties": fields, "required": required}},
+    }
+    for name, fields, required in [
+        ("read_file", PATH, ["path"]),
+        ("seek", PATH, ["path", "limit"]),
+        ("mcp__fs__list", {"input": {}}, []),
+        ("Run", {}, ["command"]),
+        ("run", {}, ["command"]),
+    ]
+]
+TAGS = {"K": "<arg_key>", "k": "</arg_key>", "V": "<arg_value>", "v": "</arg_value>"}
+
+
+def glm(body):
+    return "glm47", "<tool_call>" + re.sub(r"\[(.)\]", lambda tag: TAGS[tag[1]], body) + "</tool_call>"
+
+
+def kimi(arguments, name="functions.read_file:0"):
+    call = f"<|tool_call_begin|>{name}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>"
+    return "kimi_k2", f"<|tool_calls_section_begin|>{call}<|tool_calls_section_end|>"
+
+
+def dsml(*parameters, close="</｜DSML｜invoke>\n"):
+    body = "".join(f"<｜DSML｜parameter name={text}</｜DSML｜parameter>\n" for text in parameters)
+    call = f'<｜DSML｜invoke name="read_file">\n{body}{close}'
+    return "deepseek_v32", f"<｜DSML｜function_calls>\n{call}</｜DSML｜function_calls>"
+
+
+READ = ("read_file", {"path": "TEXT"})
+SEEK = ("seek", {"path": "TEXT", "limit": 5})
+NEARLY_RIGHT = [
+    (glm("read_file[K]path[k]TEXT[v]"), READ),
+    (glm("read_file[K]path[V]TEXT[v]"), READ),
+    (glm("read_filepath[k][V]TEXT[v]"), READ),
+    (glm("read_file[K]path[k][V]TEXT"), READ),
+    (glm("seek[K]path[k][V]TEXT[K]limit[k][V]5[v]"), SEEK),
+    (glm("seek[K]path[k][V]TEXT[v][K]limit[k]5[v]"), SEEK),
+    (glm("ReadFile[K]path[k][V]TEXT[v]"), READ),
+    (glm("functions.read-file[K]path[k][V]TEXT[v]"), READ),
+    (glm("list[K]input[k][V]TEXT[v]"), ("mcp__fs__list", {"input": "TEXT"})),
+    (
+        glm("read_file[K]path[k][V]TEXT[v][K]tags[k][V]['a', True,][v]"),
+        ("read_file", {"path": "TEXT", "tags": ["a", True]}),
+    ),
+    (glm('read_file[K]arguments[k][V]{"path": "TEXT"}[v]'), READ),
+    (kimi('{"path": "TEXT"}', "functions_read_file_1"), READ),
+    (kimi('{"path": "TEXT"}', "call_7"), READ),
+    (kimi('{"path": "TEXT\n\tb"}'), ("read_file", {"path": "TEXT\n\tb"})),
+    (kimi(r'{"path": "TEXT\d"}'), ("read_file", {"path": r"TEXT\d"})),
+    (kimi('{"path": "TEXT", }'), READ),
+    (kimi('{"path": "TEXT"'), READ),
+    (kimi('{"path": "TEXT"}}'), READ),
+    (kimi("{'path': 'TEXT'}"), READ),
+    (kimi(json.dumps('{"path": "TEXT"}')), READ),
+    (kimi('```json\n{"path": "TEXT"}\n```'), READ),
+    (kimi(json.dumps({"input": '{"path": "TEXT"}'})), READ),
+    (("hermes", '<tool_call>{"name": "read_file", "arguments": {"path": "TEXT"}</tool_call>'), READ),
+    (
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=read_file>\n<parameter=path>\nTEXT\n</function>\n</tool_call>",
+        ),
+        READ,
+    ),
+    (dsml('"arguments" string="false">{"path": "TEXT"}'), READ),
+    (dsml('"path">TEXT'), READ),
+    (dsml('"path" string="false">"TEXT"'), READ),
+    (dsml('"path" string="true">TEXT', '"limit" string="true">5'), ("read_file", SEEK[1])),
+    (dsml('"path" string="true">TEXT', close=""), READ),
+]
+
+
+def calls_and_text(parse, name, reply, **fields):
+    reply = "<think>" * (name in ("kimi_k2", "hermes")) + reply
+    parts = parse(OWN[name].source, reply, tools=FILE_TOOLS, held_call_bytes=256, **fields)
+    texts = ["".join(part[1] for part in parts if part[0] == kind) for kind in (REASONING, CONTENT)]
+    return [(part[2], json.loads(part[1])) for part in parts if part[0] == CALL], *texts
+
+
+@pytest.mark.parametrize(("case", "call"), NEARLY_RIGHT)
+@pytest.mark.parametrize("text", ["a.txt", "long " * 60 + "one"], ids=["short", "long"])
+def test_a_nearly_right_call_is_recovered(parse, case, call, text):
+    reply = "</think>" + case[1].replace("TEXT", text)
+    function, arguments = json.loads(json.dumps(call).replace("TEXT", text))
+    assert calls_and_text(parse, case[0], reply, ended_by_model=True) == ([(function, arguments)], "", "")
+
+
+@pytest.mark.parametrize(
+    ("case", "calls"),
+    [
+        (glm("seek[K]path[k]a[v]"), []),  # which would lack a required argument
+        (glm("unknown[K]path[k]a[v]"), []),
+        (glm("read_file[K]path a[v]"), []),
+        (kimi(r'{"path": "C:\new\data"}'), []),
+        (kimi('{"path": "a", "limit": '), []),
+        (kimi('{"other": "a\nb"}'), []),
+        (glm("RUN[K]command[k][V]a[v]"), [("RUN", {"command": "a"})]),
+        (kimi('{"path": "a", "limit": 1}', "call_7"), [("call_7", {"path": "a", "limit": 1})]),
+        (kimi('{"input": {}}', "functions.mcp__fs__list:0"), [("mcp__fs__list", {"input": {}})]),
+        (
+            glm("read_file[K]path[k][V]a[K]limit[k][V]5[v]"),
+            [("read_file", {"path": "a<arg_key>limit</arg_key><arg_value>5"})],
+        ),
+    ],
+)
+def test_nothing_is_guessed(parse, case, calls):
+    expected = (calls, "", "" if calls else case[1])
+    assert calls_and_text(parse, case[0], "</think>" + case[1], ended_by_model=True) == expected
+
+
+def test_a_reply_that_is_cut_off_in_a_value_is_not_recovered(parse):
+    assert calls_and_text(parse, "glm47", "</think>" + glm("read_file[K]path[k][V]a")[1])[0] == []
+
+
+@pytest.mark.parametrize("name", [name for name in OWN if name != "kimi_k3"])
+@pytest.mark.parametrize("text", ["a.txt", "long " * 60], ids=["short", "long"])
+def test_calls_in_reasoning_are_found_and_no_tag_leaks(parse, name, text):
+    call = ("read_file", {"path": text})
+    markup = generated_text(OWN[name], turn("", "", call)).split("</think>")[1].strip()
+    for reply, reasoning, content in [
+        (f"So.{markup}", "So.", ""),
+        (f"So.{markup}\n</think>", "So.", ""),
+        (f"So.{markup}More.</think>Done.", "So.More.", "Done."),
+        (f"So.{markup}</think>{markup}", "So.", ""),
+    ]:
+        assert calls_and_text(parse, name, reply) == ([call], reasoning, content)
+
+
+@pytest.mark.parametrize("name", ["glm47", "hermes"])
+@pytest.mark.parametrize(
+    "mention", ["<tool_call>", '<tool_call> and " <arg_value>' + " so on" * 60, "<tool_call>x</tool_call>"]
+)
+def test_a_mention_in_reasoning_is_no_call(parse, name, mention):
+    assert calls_and_text(parse, name, f"Use {mention}.</think>Done.") == ([], f"Use {mention}.", "Done.")
+
+
+def test_the_type_of_a_bare_value_may_hang_on_a_later_one(parse):
+    def alternative(kind, value):
+        return {"properties": {"v": {"type": value}, "k": {"const": kind}, "text": {}}, "required": ["k"]}
+
+    parameters = {"oneOf": [alternative("count", "integer"), alternative("text", "string")]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    for kind, value in [("count", 12), ("text", "12")]:
+        reply = "</think>" + glm(f"f[K]v[k][V]12[v][K]text[k][V]{'a' * 300}[v][K]k[k][V]{kind}[v]")[1]
+        (call,) = parse(GLM, reply, tools=tools, held_call_bytes=256)
+        assert json.loads(call[1]) == {"v": value, "text": "a" * 300, "k": kind}

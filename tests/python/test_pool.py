@@ -187,7 +187,7 @@ def test_only_the_same_model_settings_and_salt_hit(serve, oracle, tmp_path):
 
 
 def test_keys_and_values_are_as_documented(serve, oracle, tmp_path):
-    """This spells out docs/pool.md. What earlier releases stored depends on it, so it must never change."""
+    """This spells out docs/reference/pool-format.md. Stored values depend on it, so it never changes."""
     import xxhash
 
     def then(key, data):
@@ -256,6 +256,7 @@ def test_a_store_that_fails_costs_only_time(serve, oracle, layout):
                 server.wait_for_metric("vllm:num_requests_waiting", 1)
             assert hit() == 0
             redis.thaw()
+            wait_for(lambda: server.log().count("the pool is back") == 2, "a probe")
             assert hit() == 69
             for key in redis.list_keys():
                 redis.set(key, redis.get(key)[:-1] + b"\x7f")
@@ -267,6 +268,47 @@ def test_a_store_that_fails_costs_only_time(serve, oracle, layout):
             assert server.metric("latens:kv_cache_pages_in_use") == 0
             assert server.metric("latens:kv_pool_host_bytes_in_use") == 0
             assert "p@ss" not in server.log()
+
+
+def test_a_frozen_store_costs_one_timeout(serve_toy):
+    """The store is asked again only by a probe, so no later request finds it failing."""
+    prompt = [5 + i % 300 for i in range(600)]
+
+    def hit(prompt):
+        return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with RedisServer() as redis, serve_toy("--kv-pool", redis.url, "--kv-pool-timeout", 1) as server:
+        hit(prompt)
+        server.settle_pool()
+        redis.freeze()
+        assert hit([9, 9, 9]) == 0
+        wait_for(lambda: failures(server), "the lookup to fail")
+        assert [hit([8, 8, 8]), hit(prompt), hit([7, *prompt])] == [0, 599, 0]
+        assert failures(server) == 1 and server.metric("latens:kv_pool_store_pending_saves") == 0
+        redis.thaw()
+        wait_for(lambda: "the pool is back" in server.log(), "a probe")
+        forget(server)
+        assert hit(prompt) == 599
+        redis.command("CONFIG", "SET", "maxmemory", "1")
+        for first in range(10, 15):
+            hit([first, *prompt])
+            server.settle_pool()
+        assert [server.log().count(text) for text in ("has failed", "is back", "takes no more")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("source", ["variable", "flag"])
+def test_a_password_stays_out_of_the_process_list(serve_toy, source):
+    with RedisServer(password="hunter2") as redis:
+        flags, env = (
+            ([], {"LATENS_KV_POOL": redis.url}) if source == "variable" else (["--kv-pool", redis.url], {})
+        )
+        with serve_toy(*flags, *(["-tp", 2] if flags else []), env=env) as server:
+            server.complete([5, 6, 7], max_tokens=1)
+            wait_for(redis.list_keys, "a value")
+            family = [server.process.pid]
+            for pid in family:
+                family += Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+                assert b"hunter2" not in Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def test_a_frozen_store_holds_up_no_running_request(serve, oracle):

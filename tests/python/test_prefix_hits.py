@@ -11,7 +11,8 @@ ATTENTION_ONLY = ["qwen3", "deepseek_v3", "glm_moe_dsa"]
 @pytest.fixture(
     scope="module",
     params=[(n, p) for n in [*ATTENTION_ONLY, "kimi_linear", "kimi_linear-odd"] for p in (1, 16, 64)]
-    + [("deepseek_v32", 16), ("hy_v4", 16), ("kimi_k3", 16), ("qwen3-windows", 16), ("qwen2-windows", 4)],
+    + [("deepseek_v32", 16), ("hy_v4", 16), ("kimi_k3", 16), ("qwen3-windows", 16), ("qwen2-windows", 4)]
+    + [("glm5_next", 2), ("deepseek_v4", 16), ("deepseek_v41", 4)],
     ids=str,
 )
 def running(request, serve, oracle):

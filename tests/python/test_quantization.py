@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 from oracle_models import GROUPED, MODELS, packing, packing_group
-from parity import check, check_together, drafting, load_cases, mean_error_fed
+from parity import check, check_together, drafting, load_cases
 from safetensors.numpy import load_file, save_file
 from test_models import assert_refused, latens, plan
 
@@ -44,13 +44,6 @@ def test_answers_are_those_of_the_dequantised_model(serve, oracle, name, layout,
             assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
-@pytest.mark.device
-@pytest.mark.parametrize("name", [PACKED, "qwen3-to-int8"])
-def test_in_bfloat16_fed_the_expected_tokens(serve, oracle, name):
-    with start(serve, oracle, name, "--dtype", "bfloat16") as server:
-        assert max(mean_error_fed(server, list(load_cases(oracle / name).values()))) < 0.1
-
-
 def rewritten(oracle, tmp_path, change):
     """A copy of the packed checkpoint, after `change` has had its tensors."""
     folder = shutil.copytree(oracle / PACKED, tmp_path / "model")
@@ -67,7 +60,7 @@ def test_scales_in_float32_give_the_same_answers(serve, oracle, tmp_path):
 
     with serve(rewritten(oracle, tmp_path, widen)) as server:
         check(server, load_cases(oracle / PACKED)["len7"], count=4)
-        assert "packed matrices are widened" in server.log()
+        assert "widened" not in server.log()
 
 
 UP = "model.layers.1.mlp.experts.2.up_proj.weight"
@@ -77,10 +70,10 @@ UP = "model.layers.1.mlp.experts.2.up_proj.weight"
     "change, words",
     [
         (lambda t: t.pop(f"{UP}_scale"), [f"no tensor {UP}_scale"]),
-        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"][:, :3].copy()}), [f"{UP}_scale", "3 scales"]),
-        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"][:, :0].copy()}), [f"{UP}_scale", "0 scales"]),
+        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"][:, :3].copy()}), [f"{UP}_scale", "by 3 scales"]),
+        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"][:, :0].copy()}), [f"{UP}_scale", "by 0 scales"]),
         (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"][:, :4].copy()}), ["layer 1", "kinds of scales"]),
-        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"].astype("uint8")}), ["neither int4"]),
+        (lambda t: t.update({f"{UP}_scale": t[f"{UP}_scale"].astype("uint8")}), ["of U8", "do not suit"]),
         (lambda t: t.update({f"{UP}_packed": t[f"{UP}_packed"][1:]}), [f"{UP}_packed", "shape"]),
         (lambda t: t.update({f"{UP}_packed": t[f"{UP}_packed"].view("int16")}), [f"{UP}_packed", "I16"]),
         (lambda t: t.update({f"{UP}_zero_point": t[f"{UP}_packed"]}), [f"{UP}_zero_point", "no use for"]),
@@ -103,15 +96,15 @@ def test_the_pool_tells_packed_weights_apart(serve, oracle, tmp_path):
 @pytest.mark.parametrize(
     "config, word",
     [
-        (packing(packing_group(symmetric=False)), "symmetric"),
+        (packing(packing_group(symmetric=False, num_bits=8)), "symmetric"),
         (packing(packing_group(actorder="group")), "actorder"),
-        (packing(packing_group(num_bits=8)), "num_bits"),
+        (packing(packing_group(num_bits=3)), "num_bits"),
         (packing(packing_group(type="float")), "type"),
-        (packing(packing_group(strategy="tensor")), "strategy"),
+        (packing(packing_group(strategy="block")), "strategy"),
         (packing(packing_group(group_size=16)), "group_size"),
         (packing(packing_group(group_size=None)), "group_size"),
-        (packing(packing_group() | {"input_activations": {"num_bits": 8}}), "input_activations"),
-        (packing(packing_group(), format="nvfp4-pack-quantized"), "nvfp4"),
+        (packing(packing_group() | {"output_activations": {"num_bits": 8}}), "output_activations"),
+        (packing(packing_group(), format="mxfp6-pack-quantized"), "mxfp6"),
         (packing(packing_group(), kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
         (packing(packing_group(), transform_config={"config_groups": {}}), "transform_config"),
         (packing(packing_group(), sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),

@@ -64,6 +64,8 @@ def endless_request(server):
         ),
         ("deepseek_v3", "-pp 4", "above the model's 3 layers"),
         ("deepseek_v3", "-tp 17 -ep", "a routed expert for each of the 17"),
+        ("deepseek_v3", "-dp 9 -tp 2 -ep", "a routed expert for each of the 18"),
+        ("deepseek_v3", "-dp 16 --data-parallel-size-local 8", "under mpirun or srun"),
         ("llama", "-tp 2 -dcp 2", "2 KV heads"),
         ("llama", "-tp 2 -ep", "the model has 0"),
         ("llama", "-tp 2 --max-model-len 9000", "above the model's limit"),
@@ -127,8 +129,9 @@ def test_run_prints_the_same_answer(build_dir, oracle):
 
 
 @pytest.fixture
-def job(build_dir, oracle):
+def job(build_dir, oracle, request):
     flags = ["-tp", 2, "-pp", 2, "--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "64M"]
+    flags += getattr(request, "param", [])
     deaf = {"OMPI_MCA_ess_base_forward_signals": "none"}  # some builds of mpirun pass no signal on
     server = Server(build_dir, oracle / "qwen2", *flags, env=deaf)
     mpirun, ranks = job_of(server)
@@ -158,6 +161,35 @@ def test_a_rank_that_dies_fails_open_requests_and_the_job(job, victim):
     assert reply.startswith(b"HTTP/1.1 5") and b'"error"' in reply
     assert server.process.wait(10) != 0
     assert "a rank died of signal 9" in server.log()
+
+
+impatient = pytest.mark.parametrize("job", [["--rank-timeout", 1]], indirect=True, ids=["1s"])
+
+
+@impatient
+def test_a_stopped_rank_fails_open_requests_and_the_job(job):
+    server, _, ranks = job
+    for pid in ranks:  # a pause of the whole job is no silence
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(1.5)
+    for pid in ranks:
+        os.kill(pid, signal.SIGCONT)
+    with endless_request(server) as connection:
+        os.kill(ranks[3], signal.SIGSTOP)
+        reply = connection.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 5") and b"rank 3 has shown no sign of life for 1 s" in reply
+    assert server.process.wait(20) != 0
+
+
+@impatient
+@pytest.mark.parametrize("victim, terminate", [(0, False), (2, False), (2, True)])
+def test_a_stopped_rank_ends_an_idle_job(job, victim, terminate):
+    server, _, ranks = job
+    os.kill(ranks[victim], signal.SIGSTOP)
+    if terminate:
+        server.process.terminate()
+    assert server.process.wait(20) != 0
+    assert terminate or f"rank {victim} has shown no sign of life" in server.log()
 
 
 @pytest.mark.parametrize("victim", ["latens", "mpirun", "rank 0"])
@@ -229,3 +261,17 @@ def test_two_machines(build_dir, oracle, tmp_path, two_machines):
     assert result.stdout == latens(build_dir, *command).stdout
     counter = ["ip", "netns", "exec", second, "cat", "/sys/class/net/cable/statistics/rx_bytes"]
     assert int(subprocess.check_output(counter)) > 1 << 20
+
+
+def test_data_parallel_engines_share_out_only_the_experts(build_dir, data_dir, tmp_path):
+    shutil.copy(data_dir / "configs" / "DeepSeek-V3.2.json", tmp_path / "config.json")
+
+    def plan(*flags):
+        output = ["--device-memory", 140, "--output-json", tmp_path / "plan.json"]
+        assert latens(build_dir, "plan", tmp_path, *flags, *output).returncode == 0
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    for flags in (["-dp", 8, "--enable-expert-parallel"], ["--data-parallel-size", 8, "-dpl", 8]):
+        found = plan(*flags)
+        experts = 58 * 256 * 3 * 7168 * 2048
+        assert found["weight_bytes"] == pytest.approx(found["model_weight_bytes"] - experts * 7 / 8, rel=0.01)

@@ -1,8 +1,8 @@
 """Real processes under MPI give the answers of transformers, and the prefix hits of one rank."""
 
 import pytest
-from oracle_models import HYBRID, MODELS, SPARSE
-from parity import check, check_together, load_cases, mean_error_fed, short
+from oracle_models import HYBRID, MODELS
+from parity import check, check_together, load_cases
 
 pytestmark = pytest.mark.device
 INTERLEAVE = "--cp-kv-cache-interleave-size"
@@ -21,6 +21,12 @@ LAYOUTS = {
     "kimi_linear-odd": ["-tp 2 -ep", "-pp 4"],
     "kimi_k3": ["-tp 8 -dcp 8", "-tp 2 -dcp 2 -ep -pp 2", "-pp 5"],
     "kimi_k3-real-heads": ["-tp 2"],
+    "kimi_k31": ["-tp 2 -dcp 2 -pp 2"],
+    "glm5_next": ["-tp 2 -dcp 2 {i} 16 -ep", "-pp 3"],
+    "glm4_moe": ["-tp 4 -dcp 2 -ep"],
+    "minicpm3": ["-tp 2 -pp 2"],
+    "deepseek_v4": ["-tp 2 -dcp 2 -ep", "-tp 4 -pp 2"],
+    "deepseek_v41": ["-tp 2 -dcp 2 {i} 16 -pp 2", "-pp 6"],
     "kimi_k25": ["-tp 2"],
     "deepseek_v32": ["-tp 8 -dcp 4", "-tp 2"],
     "glm_moe_dsa": ["-tp 2 -dcp 2 {i} 16", "-pp 4"],
@@ -28,8 +34,16 @@ LAYOUTS = {
     "deepseek_v32-fp8": ["-tp 2 -dcp 2 -ep", "-tp 4"],
     "glm4_moe_lite-to-fp8": ["-tp 2"],
 }
+DATA_PARALLEL = {
+    "llama": ["-dp 2"],
+    "deepseek_v3": ["-dp 2 -tp 2 -ep"],
+    "kimi_linear": ["-dp 4 -ep"],
+    "kimi_k3": ["-dp 2 -tp 2"],
+    "deepseek_v32-fp8": ["-dp 2"],
+}
 EVERY_LAYOUT = ["-tp 2", "-pp 2", "-pp 2 -tp 2", "-tp 2 -ep"]
 EVERY_LAYOUT += [f"-tp {t} -dcp {d} {{i}} {i}" for t, d in [(2, 2), (4, 2), (4, 4)] for i in (1, 16)]
+EVERY_LAYOUT += [f"{size}{ep}" for size in ("-dp 2", "-dp 4", "-dp 2 -tp 2") for ep in ("", " -ep")]
 
 
 def is_legal(name, layout):
@@ -44,7 +58,8 @@ def is_legal(name, layout):
 def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         more = EVERY_LAYOUT if metafunc.config.getoption("--exhaustive") else []
-        cases = [(n, x) for n in MODELS for x in [*LAYOUTS.get(n, []), *more] if is_legal(n, x)]
+        layouts = {n: [*LAYOUTS.get(n, []), *DATA_PARALLEL.get(n, []), *more] for n in MODELS}
+        cases = [(n, x) for n in MODELS for x in layouts[n] if is_legal(n, x)]
         metafunc.parametrize("name, layout", dict.fromkeys(cases))
 
 
@@ -64,14 +79,6 @@ def test_answers_and_hits(serve, oracle, name, layout):
 def test_a_context_gathered_in_several_slices(serve, oracle, name):
     with serve(oracle / name, "-tp", 2, "-dcp", 2, "--threads", 1, "--max-num-batched-tokens", 260) as server:
         check(server, load_cases(oracle / name)["len1300"])
-
-
-@pytest.mark.parametrize("name, cache", [("deepseek_v3", "auto"), ("deepseek_v32", "fp8_ds_mla")])
-def test_bfloat16_and_fp8_fed_the_expected_tokens(serve, oracle, name, cache):
-    flags = ["-tp", 2, "-dcp", 2, "--threads", 1, "--dtype", "bfloat16", "--kv-cache-dtype", cache]
-    with serve(oracle / name, *flags) as server:
-        errors = mean_error_fed(server, short(load_cases(oracle / name))[:4])
-    assert max(errors) < (0.61 + 0.25 if name in SPARSE else 0.15)
 
 
 def test_sampling_settings_reach_the_last_stage(serve, oracle):

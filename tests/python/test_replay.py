@@ -1,4 +1,4 @@
-"""The weightless benchmarks: exact counts on small traces, and hit rates on the public ones."""
+"""The simulated engine benchmarks: exact counts on small traces, and hit rates on the public ones."""
 
 import json
 import random
@@ -43,6 +43,13 @@ def test_a_mooncake_trace_hits_to_the_token(bench, tmp_path):
     assert result["hit_tokens"] == result["ideal_hit_tokens"] == 1099 + 1024
     assert result["hit_rate"] == result["ideal_hit_rate"] == (1099 + 1024) / 4400
     assert result["missed_unseen_tokens"] == 4400 - 1099 - 1024
+
+
+@pytest.mark.parametrize("size", [1, 16, 48, 256, 1024])
+def test_a_mooncake_trace_s_block_size_is_found(bench, tmp_path, size):
+    requests = [(100 * size, list(range(100))), (100 * size, [0, 1, 2, *range(200, 297)])]
+    result = bench("replay", "--trace", write_lines(tmp_path / "a.jsonl", requests))
+    assert result["hit_tokens"] == 3 * size
 
 
 @pytest.mark.parametrize(("scope", "hits"), [("local", 2 * 192), ("global", 192 + 128 + 192 + 64)])
@@ -112,6 +119,8 @@ def test_eviction_matches_lru_where_frequency_misleads_and_beats_it_elsewhere(
         ('{"input_length": -5, "hash_ids": [1]}', "input_length"),
         ('{"input_length": 5, "hash_ids": ["a"]}', "hash_ids"),
         ("[1, 2]", "input_length"),
+        ('{"input_length": 1024, "hash_ids": [1, 2]}\n{"input_length": 32, "hash_ids": [1, 2]}', "line 2"),
+        ('{"block_size": 64, "requests": [{"in": 32, "hash_ids": [1, 2]}]}', "cannot have 2 hash_ids"),
         ('{"requests": []}', "block_size"),
         ('{"block_size": 64, "requests": [{"in": 3}]}', "request 1"),
     ],
@@ -151,9 +160,36 @@ def test_a_hybrid_model_comes_near_the_ideal_on_any_ranks(bench, data_dir, kimi_
     assert one == eight
 
 
+@pytest.mark.parametrize("name", ["DeepSeek-V4-Flash", "DeepSeek-V4.1-Flash"])
+def test_a_model_with_compressed_rows_comes_near_the_ideal(bench, data_dir, tmp_path, name):
+    (tmp_path / "config.json").write_text((data_dir / "configs" / f"{name}.json").read_text())
+    result = bench(
+        "replay", "--model", tmp_path, "--trace", *sorted((data_dir / "traces").glob("agent/*.json"))
+    )
+    assert result["hit_rate"] >= 0.99 * result["ideal_hit_rate"]
+
+
 def test_drafting_costs_a_hybrid_model_at_most_a_token_a_request(bench, data_dir, kimi_linear):
     flags = ["--model", kimi_linear, "--trace", *sorted((data_dir / "traces").glob("agent/*.json"))]
     drafting = ["--hf-overrides", '{"num_nextn_predict_layers": 1}']
     drafting += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
     plain, drafted = bench("replay", *flags), bench("replay", *flags, *drafting)
     assert 0 <= plain["hit_tokens"] - drafted["hit_tokens"] <= plain["requests"]
+
+
+@pytest.mark.parametrize("copies, flags", [(1, []), (3, ["--by-conversation"])])
+def test_eight_engines_hit_like_one_with_all_their_memory(bench, data_dir, copies, flags):
+    traces = sorted((data_dir / "traces" / "agent").glob("*.json")) * copies
+    common = ["replay", "--trace", *traces, "--concurrency", 32, *flags, "--cache-tokens"]
+    one, eight = bench(*common, 8 * 2_000_000), bench(*common, 2_000_000, "-dp", 8)
+    assert eight["hit_rate"] >= 0.98 * one["hit_rate"] and eight["peak_to_mean_prompt_tokens"] <= 1.3
+    assert (
+        copies > 1
+        or bench(*common, 2_000_000, "-dp", 8, "--ignore-prefixes")["hit_rate"] < 0.8 * one["hit_rate"]
+    )
+
+
+def test_a_lone_conversation_never_moves(bench, tmp_path):
+    turns = write_lines(tmp_path / "a.jsonl", [(512 * n, list(range(n))) for n in range(1, 200)])
+    result = bench("replay", "--trace", turns, "-dp", 4)
+    assert result["hit_rate"] == result["ideal_hit_rate"]

@@ -1,14 +1,16 @@
 """A checkpoint as people really save it serves the same answers, and what is not one says what it is."""
 
 import json
+import os
 import pickle
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import toy_model
 from safetensors.numpy import save_file
-from serving import Server
+from serving import Server, wait_for
 
 NULL_FIELDS = {
     "config.json": ["rope_scaling", "head_dim", "quantization_config", "pad_token_id", "torch_dtype"],
@@ -108,3 +110,91 @@ def test_what_stands_in_for_the_weights_is_named(build_dir, tmp_path_factory, na
     )
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and words in line
+
+
+def refusal(build_dir, model, *flags):
+    command = [build_dir / "latens", "serve", model, "--port", "0", *map(str, [*toy_model.FLAGS, *flags])]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    assert done.returncode == 1
+    return done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "generation_config.json"]
+)
+def test_a_dangling_link_stops_the_start(build_dir, folder, name):
+    (folder / name).unlink()
+    (folder / name).symlink_to("../blobs/0")
+    assert f"{name}: it is a link to a file that is missing" in refusal(build_dir, folder)
+
+
+def test_an_error_page_in_place_of_the_template_stops_the_start(build_dir, folder):
+    page = folder / "chat_template.jinja"
+    page.write_text("Entry not found")
+    for flags in ([], ["--chat-template", page]):
+        assert str(page) in refusal(build_dir, folder, *flags)
+
+
+def test_files_may_change_under_a_running_server(build_dir, folder):
+    request = {"max_tokens": 20, "logprobs": 1, "ignore_eos": True}
+    first, second = sorted(folder.glob("*.safetensors"))
+    with Server(build_dir, folder, *toy_model.FLAGS, "--no-enable-prefix-caching") as server:
+        expected = server.complete("naïve", **request)["choices"]
+        with first.open("r+b") as file:
+            file.seek(8 + int.from_bytes(file.read(8), "little"))
+            file.write(bytes(first.stat().st_size - file.tell()))
+        assert server.complete("naïve", **request)["choices"] == expected
+        os.truncate(second, 0)
+        assert server.complete("naïve", **request)["choices"] == expected
+
+
+def start_running(build_dir, folder, *flags):
+    command = [build_dir / "latens", "run", folder, "a", "--max-tokens", "1", *toy_model.FLAGS, *flags]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def add_a_hole(folder, size):
+    """A shard that takes long to fingerprint, and no room. Its tensor lies past the model's layers."""
+    shard, name = folder / "hole.safetensors", "model.layers.99.weight"
+    header = json.dumps({name: {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}})
+    shard.write_bytes((248).to_bytes(8, "little") + header.ljust(248).encode())
+    os.truncate(shard, 256 + size)
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"][name] = shard.name
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return shard
+
+
+def test_a_file_that_is_written_while_it_is_loaded_is_named(build_dir, folder, tmp_path):
+    shard = add_a_hole(folder, 1 << 29)
+    with start_running(build_dir, folder, "--kv-pool", f"file://{tmp_path}/pool") as program:
+        while program.poll() is None:
+            os.utime(shard)
+        assert program.returncode == 1 and f"{shard} changed while" in program.stderr.read()
+    assert not list(tmp_path.glob("pool/*/*.kv"))
+
+
+def test_a_file_that_is_cut_short_while_it_is_loaded_is_named(build_dir, folder, tmp_path):
+    shard = add_a_hole(folder, 1 << 34)
+    with start_running(build_dir, folder, "--kv-pool", f"file://{tmp_path}/pool") as program:
+        wait_for(lambda: shard.name in Path(f"/proc/{program.pid}/maps").read_text(), "the file to be mapped")
+        os.truncate(shard, 256)
+        assert program.wait(20) == 1 and f"{shard} was cut short" in program.stderr.read()
+
+
+def test_a_top_p_of_zero_keeps_the_likeliest_token(build_dir, folder):
+    (folder / "generation_config.json").write_text('{"top_p": 0.0, "temperature": 5}')
+    with Server(build_dir, folder, *toy_model.FLAGS) as server:
+        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20}
+        replies = [
+            server.post("/v1/chat/completions", **request, **more) for more in ({}, {"temperature": 0})
+        ]
+    assert replies[0]["choices"] == replies[1]["choices"]
+
+
+def test_fresh_servers_sample_alike_only_with_a_seed(serve_toy):
+    def reply(*flags):
+        with serve_toy(*flags) as server:
+            return server.complete("a", temperature=5, max_tokens=30, ignore_eos=True)["choices"]
+
+    assert reply() != reply() and reply("--seed", 0) == reply("--seed", 0)

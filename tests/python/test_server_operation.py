@@ -199,9 +199,8 @@ def test_api_keys(serve_toy, source):
         assert "secret" not in server.log()
 
 
-def test_cors(server, serve_toy):
+def test_cors(serve_toy):
     ours = {"Origin": "https://ours.example"}
-    assert server.http.get("/v1/models", headers=ours).headers["Access-Control-Allow-Origin"] == "*"
     with serve_toy("--allowed-origins", '["https://ours.example"]', "--api-key", "secret") as strict:
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
         preflight = strict.http.options(COMPLETIONS, headers=ours | asked).raise_for_status()

@@ -338,6 +338,26 @@ def test_config_as_transformers_reads_it(driver, name):
     assert driver.encode(texts, add_special=True) == [reference.encode(text) for text in texts]
 
 
+@pytest.mark.parametrize(
+    ("name", "flag", "count"),
+    [("LlamaTokenizerFast", True, 1), ("LlamaTokenizer", None, 1), ("LlamaTokenizerFast", False, 0)],
+)
+def test_deepseeks_config_decides_about_the_bos(driver, name, flag, count):
+    """As in transformers 4 and SGLang, whether or not tokenizer.json adds one too."""
+    tokenizer = make_tokenizer("gpt2")
+    tokenizer.add_special_tokens(["<s>"])
+    bos, plain = tokenizer.token_to_id("<s>"), tokenizer.encode("the", add_special_tokens=False).ids
+    config = {"tokenizer_class": name, "add_bos_token": flag, "bos_token": {"content": "<s>"}}
+    (driver.folder / "tokenizer_config.json").write_text(json.dumps(config))
+    for step in (
+        processors.ByteLevel(),
+        processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)]),
+    ):
+        tokenizer.post_processor = step
+        driver.save(tokenizer)
+        assert driver.encode(["the"], add_special=True) == [[bos] * count + plain]
+
+
 @pytest.fixture
 def kimi(driver):
     ranks, special = write_tiktoken(driver.folder, json.loads(trained_json())["model"]["vocab"])

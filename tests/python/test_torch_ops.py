@@ -29,8 +29,8 @@ def plain_torch():
 
 
 @pytest.fixture(params=[0, 1], ids=["fastest", "portable"])
-def backend(request, device):
-    if device == "cuda" and request.param == 0 and torch.cuda.get_device_capability() != (9, 0):
+def backend(request, device, has_hopper):
+    if device == "cuda" and request.param == 0 and not has_hopper:
         pytest.skip("needs sm_90")
     return {"cpu": ["cpu", "reference"], "cuda": ["hopper", "cuda"]}[device][request.param]
 

@@ -43,7 +43,9 @@ def listed(indices, counts, rows):
 def pack_ds_mla(rows):
     """[..., 576] as rows of 656 bytes, and the values that those hold."""
     tiles = rows[..., :512].float().unflatten(-1, (4, 128))
-    scales = (tiles.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-4).log2().ceil().exp2()
+    largest = tiles.abs().amax(-1, keepdim=True)
+    floor = torch.where((largest > 0) & (largest < 2**-9), 0, 1e-4)  # vLLM has 1e-4 for every tile
+    scales = (largest / 448).maximum(floor).log2().ceil().exp2()
     latent, rope = (tiles / scales).to(torch.float8_e4m3fn), rows[..., 512:].bfloat16().contiguous()
     packed = torch.cat([x.view(torch.uint8) for x in (latent.flatten(-2), scales.flatten(-2), rope)], -1)
     return packed, torch.cat([(latent.float() * scales).flatten(-2), rope.float()], -1)

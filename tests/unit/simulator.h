@@ -4,20 +4,30 @@
 #ifndef LT_TESTS_SIMULATOR_H
 #define LT_TESTS_SIMULATOR_H
 
-#include "engine/scheduler.h"
+#include "pool/copier.h"
+#include "scheduler/scheduler.h"
 
-/* Replies draw from the tokens below SIM_VOCAB. A chunk that holds SIM_POISON gives NaN in all its rows. */
+/* Replies sample from the tokens below SIM_VOCAB. A chunk that holds SIM_POISON gives NaN in all its rows. */
 enum { SIM_VOCAB = 3, SIM_POISON = 1 << 30 };
 
 /* A 0 takes a roomy default. */
 typedef struct sim_config {
     int page_size, row_ranks, pages_per_state; /* without states by default */
-    int window, pages_per_pane, pages_in_pane; /* without a window by default; the last is in length */
-    int pages, seats, tokens, max_length;
+    int window;                                /* none by default */
+    int pages_per_window_block; /* the window's layers, each as large as the one that keeps all rows */
+    int window_shrink;          /* makes them that many times smaller, so that a page has more tokens */
+    int tokens_per_row;         /* adds a layer that keeps all rows, one for this many tokens */
+    int compressed_window;      /* adds another such layer, with this window */
+    int host_blocks;            /* adds a pool, for one rank */
+    const char *store;          /* behind it; the host blocks then retain nothing */
+    int pages, batch_slots, tokens, max_length;
     int retention_interval, stages;
-    int drafts; /* guessed by a drafter that is right two times in three, unless it looks them up */
+    int late_reach; /* makes the layers with a window late ones */
+    int drafts;     /* drafted by a drafter that is right two times in three, unless it looks them up */
+    int proposals;  /* gives lookups that drafter beside them, for this many */
     lt_drafter_traits drafter;
     bool no_prefix_caching;
+    int event_block_size; /* makes KV events, which the audit checks and nobody reads */
 } sim_config;
 
 typedef struct sim_prompt {
@@ -27,41 +37,60 @@ typedef struct sim_prompt {
     int salt;           /* 0 is none */
     int seed;           /* the same prompt and seed give the same reply */
     bool scored;        /* asks for the prompt's log-probabilities */
+    int priority;
 } sim_prompt;
 
 typedef struct sim_request {
-    sim_prompt prompt;  /* its `tokens` go on with the whole reply */
-    uint64_t *hashes;   /* [count + max_tokens + 1]: of the first i tokens */
-    lt_request *handle; /* NULL once it has ended */
+    sim_prompt prompt;   /* its `tokens` go on with the whole reply */
+    uint64_t *hashes;    /* [count + max_tokens + 1]: of the first i tokens */
+    lt_sequence *handle; /* NULL once it has ended */
     int32_t cached, generated, scores;
     int32_t computed;         /* positions, as of its latest completed step */
-    int32_t right;            /* positions in its latest step, up to the first wrong guess */
+    int32_t right;            /* positions in its latest step, up to the first wrong draft token */
     int32_t poisoned_from;    /* the start of the chunk that gave NaN */
+    int32_t inexact_end;      /* the windows' rows before this position may be spoilt by a short prefill */
     int64_t first_token_step; /* the number of steps completed by then */
-    bool seated, failed;
+    bool announced, failed;
 } sim_request;
 
-typedef struct sim_flight {
+typedef struct sim_step {
     lt_step step;
     LT_VEC(sim_request *) requests; /* by sequence */
     LT_VEC(latens_logprobs) results;
-} sim_flight;
+} sim_step;
+
+/* Where a registered entry of rows lies. */
+typedef struct sim_layer {
+    const lt_cache_group *group;
+    int table;
+    int64_t offset, row_bytes;
+} sim_layer;
 
 typedef struct simulator {
+    lt_registry registry;
+    LT_VEC(sim_layer) layers;
     lt_scheduler_config config;
     lt_scheduler *scheduler;
     LT_VEC(sim_request *) requests;
-    sim_flight flights[LT_MAX_STEPS_IN_FLIGHT];
-    int64_t scheduled, completed; /* steps */
-    int64_t tokens_computed;
+    sim_step pending_steps[LT_MAX_STEPS_IN_FLIGHT];
+    int64_t scheduled, completed;             /* steps */
+    int64_t tokens_computed, tokens_skipping; /* the second skipped the late layers */
+    int64_t continued; /* sequences that did not wait for the draft tokens of the step before */
 
     /* The runner's memory. */
-    uint64_t *cells; /* [pages][page_cells] */
-    int page_cells;
+    char *memory; /* a page is those of all ranks together */
+    int64_t page_bytes;
     int64_t *writers; /* [pages]: the sequence that wrote it last, numbered over all steps */
     int64_t sequences;
     int32_t *page_table, *slot_table, *latest;
-    sim_request **seated;
+    lt_slot_progress *progress;
+    sim_request **announced;
+
+    lt_device *device;
+    lt_host_blocks host_blocks;
+    lt_copier *copier;
+    lt_pool_settings pool;
+    lt_events events;
 } simulator;
 
 typedef struct sim_text {

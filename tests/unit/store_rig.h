@@ -3,7 +3,7 @@
 #define LT_TESTS_STORE_RIG_H
 
 #include "loopback.h"
-#include "pool/store.h"
+#include "pool/store/store.h"
 
 #include <limits.h>
 

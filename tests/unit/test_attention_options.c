@@ -17,7 +17,7 @@ enum { SEQUENCES = 4, TOKENS = 1 + 1 + 20 + 40, LONGEST = 1203, TABLE = LONGEST 
 /* Two decodes, and two appends that are worth expanding. The last is longer than a slice. */
 static const int32_t starts[SEQUENCES + 1] = {0, 1, 2, 22, TOKENS},
                                         lengths[SEQUENCES] = {2, 301, 77, LONGEST};
-static const int32_t seats[SEQUENCES] = {0, 1, 2, 3};
+static const int32_t batch_slots[SEQUENCES] = {0, 1, 2, 3};
 static const float scale = 0.4f, slopes[HEADS] = {0.5f, 0.1f, 0.03f, 0.01f, 0.003f, 0.001f};
 
 typedef struct world {
@@ -86,12 +86,12 @@ static lt_attention_step step_of(rank *r) {
                                .limits = {lt_target_of(r->device, LT_F32), TOKENS, SEQUENCES, r->shard},
                                .peers = r->shard.ranks > 1 ? &r->group : NULL,
                                .batch = {TOKENS, SEQUENCES, TOKENS - starts[SEQUENCES - 1], starts,
-                                         r->own_lengths, r->own_visible, seats, *r->tables, TABLE},
+                                         r->own_lengths, r->own_visible, batch_slots, *r->tables, TABLE},
                                .visible = r->visible,
                                .positions = r->positions,
                                .host_query_starts = starts,
                                .host_lengths = lengths,
-                               .host_seats = seats};
+                               .host_batch_slots = batch_slots};
 }
 
 static void *run_rank(void *argument) {

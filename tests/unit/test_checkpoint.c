@@ -1,5 +1,6 @@
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/weights.h"
 #include "scratch_folder.h"
 
 #include <setjmp.h>

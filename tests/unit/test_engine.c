@@ -46,7 +46,7 @@ typedef struct reply {
     latens_finish finish;
 } reply;
 
-/* Sampled with penalties, so that every part of a seat's state matters. */
+/* Sampled with penalties, so that every part of a batch slot's state matters. */
 static latens_request seeded_request(latens_engine *engine, reply *into, uint64_t seed) {
     latens_request request;
     latens_request_init(engine, &request, sizeof request);
@@ -129,24 +129,44 @@ static void a_cancelled_request_ends_once_and_frees_its_pages(void **state) {
     latens_engine_destroy(engine);
 }
 
-static void a_caller_with_shorter_structs_keeps_working(void **state) {
+static void a_caller_with_shorter_structs_is_refused(void **state) {
     latens_engine *engine = start(state, NULL);
-    reply result = {0};
-    latens_request whole = seeded_request(engine, &result, 0);
     size_t size = offsetof(latens_request, min_tokens);
     latens_request *request = malloc(size); /* so that the sanitizer sees any access past it */
     latens_request_init(engine, request, size);
-    whole.size = size;
-    memcpy(request, &whole, size);
-    assert_int_equal(latens_engine_submit(engine, request, NULL, NULL), LATENS_OK);
+    latens_error error;
+    assert_int_equal(latens_engine_submit(engine, request, NULL, &error), LATENS_INVALID);
+    assert_string_equal(error.param, "request");
     free(request);
-    collect(engine, 1);
-    assert_int_equal(result.count, REPLY);
 
     latens_stats stats = {.size = offsetof(latens_stats, steps), .steps = 12345};
-    latens_engine_stats(engine, &stats);
-    assert_true(stats.pages > 0);
+    assert_int_equal(latens_engine_stats(engine, &stats), LATENS_INVALID);
     assert_int_equal(stats.steps, 12345);
+    latens_engine_destroy(engine);
+}
+
+static void a_batch_shares_every_step_or_is_refused_whole(void **state) {
+    latens_engine *engine = start(state, NULL);
+    reply replies[CROWD] = {0};
+    latens_request requests[CROWD];
+    uint64_t ids[CROWD];
+    for (int i = 0; i < CROWD; i++) {
+        requests[i] = seeded_request(engine, &replies[i], 1);
+        requests[i].prompt = prompt + i; /* so that none waits for another's prefix */
+        requests[i].prompt_count = 4;
+        requests[i].ignore_eos = true;
+    }
+    requests[CROWD - 1].max_tokens = -5;
+    assert_int_equal(latens_engine_submit_batch(engine, requests, CROWD, ids, NULL), LATENS_INVALID);
+    requests[CROWD - 1].max_tokens = REPLY;
+    assert_int_equal(latens_engine_submit_batch(engine, requests, CROWD, ids, NULL), LATENS_OK);
+    collect(engine, CROWD);
+    for (int i = 1; i < CROWD; i++)
+        assert_true(ids[i] > ids[i - 1]);
+    latens_stats stats = {.size = sizeof stats};
+    assert_int_equal(latens_engine_stats(engine, &stats), LATENS_OK);
+    assert_int_equal(stats.generated_tokens, CROWD * REPLY);
+    assert_int_equal(stats.steps, REPLY);
     latens_engine_destroy(engine);
 }
 
@@ -180,7 +200,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_FOLDER_TEST(two_engines_agree_whatever_their_batches_and_memory),
         SCRATCH_FOLDER_TEST(a_cancelled_request_ends_once_and_frees_its_pages),
-        SCRATCH_FOLDER_TEST(a_caller_with_shorter_structs_keeps_working),
+        SCRATCH_FOLDER_TEST(a_caller_with_shorter_structs_is_refused),
+        SCRATCH_FOLDER_TEST(a_batch_shares_every_step_or_is_refused_whole),
         SCRATCH_FOLDER_TEST(a_bad_request_names_its_field),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -157,6 +157,34 @@ static void files_are_named_in_errors(void **state) {
     json_object_put(object);
 }
 
+static void only_plain_numbers_under_the_key_are_packed(void **state) {
+    (void)state;
+    const char *text = "{\"p\": [[0, 7 ,\n999999999], [1, 1000000000], [1, -2], [1.0], [3, null], []],"
+                       " \"q\": [5], \"r\": {\"p\": [6]}}";
+    json_object *tree;
+    assert_int_equal(lt_json_parse_packing(text, strlen(text), "p", &tree, NULL), LATENS_OK);
+    assert_string_equal(json_object_to_json_string_ext(tree, JSON_C_TO_STRING_PLAIN),
+                        "{\"p\":[[],[1,1000000000],[1,-2],[1.0],[3,null],[]],\"q\":[5],\"r\":{\"p\":[6]}}");
+    json_object *lists = lt_json_get(tree, "p");
+    const lt_json_packed *packed = lt_json_packed_items(json_object_array_get_idx(lists, 0));
+    assert_int_equal(packed->count, 3);
+    assert_memory_equal(packed->items, ((int32_t[]){0, 7, 999999999}), 3 * sizeof(int32_t));
+    for (size_t i = 1; i < json_object_array_length(lists); i++)
+        assert_null(lt_json_packed_items(json_object_array_get_idx(lists, i)));
+    assert_null(lt_json_packed_items(json_object_array_get_idx(json_object_array_get_idx(lists, 3), 0)));
+    json_object_put(tree);
+
+    static const char *const faulty[] = {"{\"p\":[1,]}", "{\"p\":[01]}", "{\"p\":[1 2]}", "{\"p\":[,1]}",
+                                         "{\"p\":[1}",   "{\"p\":[1",    "{\"p\":[1, ",   "{\"p\":[1]]}"};
+    for (size_t i = 0; i < LT_COUNT(faulty); i++) {
+        latens_error packing, plain;
+        assert_int_equal(lt_json_parse_packing(faulty[i], strlen(faulty[i]), "p", &tree, &packing),
+                         LATENS_INVALID);
+        assert_int_equal(lt_json_parse(faulty[i], strlen(faulty[i]), &tree, &plain), LATENS_INVALID);
+        assert_string_equal(packing.message, plain.message);
+    }
+}
+
 static void paths_that_leave_a_folder(void **state) {
     (void)state;
     static const char *const inside[] = {"a", "a/b", "..a", "...", "a..b/.c"};
@@ -171,6 +199,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_survive),
         cmocka_unit_test(faults_are_located),
+        cmocka_unit_test(only_plain_numbers_under_the_key_are_packed),
         cmocka_unit_test(depth_is_limited),
         cmocka_unit_test(every_prefix_is_refused),
         cmocka_unit_test(getters_check_type_and_range),

@@ -226,10 +226,10 @@ static void checkpoints_that_save_little_go_first(void **state) {
 
 static simulator *windowed(int pages) {
     return sim_create((sim_config){
-        .window = 64, .pages_per_pane = 4, .pages = pages, .tokens = 48, .retention_interval = 1000});
+        .window = 64, .pages_per_window_block = 4, .pages = pages, .tokens = 48, .retention_interval = 1000});
 }
 
-static void a_request_lets_go_of_panes_behind_its_window(void **state) {
+static void a_request_lets_go_of_blocks_behind_its_window(void **state) {
     (void)state;
     simulator *sim = windowed(4096);
     sim_text text = sim_text_of(0, 0, 1, 1600);
@@ -256,7 +256,7 @@ static void without_room_a_windowed_model_hits_at_its_checkpoints(void **state) 
     sim_text text = sim_text_of(0, 0, 1, 1800);
     const sim_request *first =
         sim_run(sim, (sim_prompt){text.tokens, text.count, .stable_count = 1500, .max_tokens = 100});
-    read_prompt(sim, sim_text_of(0, 0, 2, 600)); /* whose panes replace the surplus */
+    read_prompt(sim, sim_text_of(0, 0, 2, 600)); /* whose window blocks replace the surplus */
     assert_int_equal(read_prompt(sim, sim_text_of(1, 1500, 3, 5)), 1500);
     assert_int_equal(read_prompt(sim, text), 1799);
     assert_int_equal(sim_run(sim, (sim_prompt){first->prompt.tokens, 1900})->cached, 1899);
@@ -284,7 +284,7 @@ int main(void) {
         cmocka_unit_test(what_was_popular_gives_way),
         cmocka_unit_test(superseded_checkpoints_go_first),
         cmocka_unit_test(checkpoints_that_save_little_go_first),
-        cmocka_unit_test(a_request_lets_go_of_panes_behind_its_window),
+        cmocka_unit_test(a_request_lets_go_of_blocks_behind_its_window),
         cmocka_unit_test(with_room_a_windowed_model_hits_anywhere),
         cmocka_unit_test(without_room_a_windowed_model_hits_at_its_checkpoints),
     };

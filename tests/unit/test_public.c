@@ -119,7 +119,7 @@ static void no_value_reaches_outside_the_arrays(void **state) {
     latens_device_destroy(device);
 }
 
-static void options_are_checked_unless_the_struct_is_older(void **state) {
+static void options_are_checked(void **state) {
     (void)state;
     latens_device *device;
     assert_int_equal(latens_device_create_cpu(1, &device, NULL), LATENS_OK);
@@ -145,50 +145,48 @@ static void options_are_checked_unless_the_struct_is_older(void **state) {
     for (size_t i = 0; i < LT_COUNT(wrong); i++) {
         latens_attend_args args = {sizeof args,    &cache, &batch,     TOKENS,    1,
                                    LATENS_FLOAT32, 1,      cache.data, cache.data};
-        size_t older = offsetof(latens_attend_args, window), bytes;
-        memcpy((char *)&args + older, (const char *)&wrong[i].args + older, sizeof args - older);
+        size_t options = offsetof(latens_attend_args, window), bytes;
+        memcpy((char *)&args + options, (const char *)&wrong[i].args + options, sizeof args - options);
         latens_error error;
         assert_int_equal(latens_attend_check(device, &args, &bytes, NULL, &error), LATENS_INVALID);
         assert_string_equal(error.param, wrong[i].param);
-        args.size = older;
+        memset((char *)&args + options, 0, sizeof args - options);
         assert_int_equal(attend_to_ones(device, args), TOKENS);
     }
     free(cache.data);
     latens_device_destroy(device);
 }
 
-static void structs_of_other_releases(void **state) {
+static void structs_of_other_releases_are_refused(void **state) {
     (void)state;
-    struct {
-        latens_prefix_cache_config known;
-        int64_t later;
-    } newer = {{sizeof newer, PAGES, PAGE_SIZE}, 1};
+    latens_prefix_cache_config config = {sizeof config + 8, PAGES, PAGE_SIZE};
     latens_prefix_cache *cache;
     latens_error error;
-    assert_int_equal(latens_prefix_cache_create(&newer.known, &cache, &error), LATENS_UNSUPPORTED);
+    assert_int_equal(latens_prefix_cache_create(&config, &cache, &error), LATENS_INVALID);
     assert_string_equal(error.param, "config");
-    newer.later = 0;
-    assert_int_equal(latens_prefix_cache_create(&newer.known, &cache, NULL), LATENS_OK);
+    assert_non_null(strstr(error.message, "compile against this release's headers"));
+    config.size = sizeof config;
+    assert_int_equal(latens_prefix_cache_create(&config, &cache, NULL), LATENS_OK);
 
     const int32_t tokens[] = {1, 2, 3};
-    latens_sequence older = {offsetof(latens_sequence, salt), tokens, 3, "not read", SIZE_MAX};
+    latens_sequence sequence = {.size = sizeof sequence, .tokens = tokens, .token_count = 3};
     latens_lease *lease;
-    assert_int_equal(latens_lease_open(cache, &older, &lease, NULL), LATENS_OK);
-    older.size = 0;
-    assert_int_equal(latens_lease_open(cache, &older, &lease, NULL), LATENS_INVALID);
+    assert_int_equal(latens_lease_open(cache, &sequence, &lease, NULL), LATENS_OK);
+    sequence.size = offsetof(latens_sequence, salt);
+    assert_int_equal(latens_lease_open(cache, &sequence, &lease, NULL), LATENS_INVALID);
     latens_prefix_cache_destroy(cache); /* with the first lease open */
 }
 
 /* An engine whose row for a position is a hash of the tokens up to it. */
 
-enum { POOL = 12, LONGEST = 16, SEATS = 4 };
+enum { POOL = 12, LONGEST = 16, BATCH_SLOTS = 4 };
 
-typedef struct seat {
+typedef struct batch_slot {
     latens_lease *lease;
     int32_t tokens[LONGEST];
-} seat;
+} batch_slot;
 
-static void compute(seat *s, uint64_t rows[POOL][PAGE_SIZE]) {
+static void compute(batch_slot *s, uint64_t rows[POOL][PAGE_SIZE]) {
     const latens_lease_info *info = latens_lease_describe(s->lease);
     if (info->copy_from >= 0)
         memcpy(rows[info->copy_to], rows[info->copy_from], sizeof *rows);
@@ -203,7 +201,7 @@ static void compute(seat *s, uint64_t rows[POOL][PAGE_SIZE]) {
 }
 
 /* Adds a token and a draft, which is rejected. False if the lease can go no further. */
-static bool decode(seat *s, uint64_t rows[POOL][PAGE_SIZE], uint64_t *seed) {
+static bool decode(batch_slot *s, uint64_t rows[POOL][PAGE_SIZE], uint64_t *seed) {
     size_t count = latens_lease_describe(s->lease)->token_count;
     if (count + 2 > LONGEST)
         return false;
@@ -218,7 +216,8 @@ static bool decode(seat *s, uint64_t rows[POOL][PAGE_SIZE], uint64_t *seed) {
 }
 
 /* Returns the tokens found. */
-static size_t admit(latens_prefix_cache *cache, seat *s, uint64_t rows[POOL][PAGE_SIZE], uint64_t *seed) {
+static size_t admit(latens_prefix_cache *cache, batch_slot *s, uint64_t rows[POOL][PAGE_SIZE],
+                    uint64_t *seed) {
     latens_sequence sequence = {sizeof sequence, s->tokens, 1 + (size_t)below(seed, LONGEST)};
     for (size_t p = 0; p < sequence.token_count; p++)
         s->tokens[p] = !below(seed, 6);
@@ -241,10 +240,10 @@ static void leases_read_only_their_own_prefixes(void **state) {
     latens_prefix_cache_config config = {sizeof config, POOL, PAGE_SIZE};
     assert_int_equal(latens_prefix_cache_create(&config, &cache, NULL), LATENS_OK);
     uint64_t rows[POOL][PAGE_SIZE] = {0}, seed = 0;
-    seat seats[SEATS] = {0};
+    batch_slot slots[BATCH_SLOTS] = {0};
     size_t found = 0, rounds = 20000;
     for (size_t round = 0; round < rounds; round++) {
-        seat *s = &seats[below(&seed, SEATS)];
+        batch_slot *s = &slots[below(&seed, BATCH_SLOTS)];
         if (!s->lease) {
             found += admit(cache, s, rows, &seed);
         } else if (!below(&seed, 4) || !decode(s, rows, &seed)) {
@@ -255,8 +254,8 @@ static void leases_read_only_their_own_prefixes(void **state) {
             latens_prefix_cache_clear(cache);
     }
     assert_true(found > rounds / 2);
-    for (int i = 0; i < SEATS; i++)
-        latens_lease_close(seats[i].lease);
+    for (int i = 0; i < BATCH_SLOTS; i++)
+        latens_lease_close(slots[i].lease);
     assert_int_equal(latens_prefix_cache_available(cache), POOL);
     latens_prefix_cache_destroy(cache);
 }
@@ -264,8 +263,8 @@ static void leases_read_only_their_own_prefixes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_value_reaches_outside_the_arrays),
-        cmocka_unit_test(options_are_checked_unless_the_struct_is_older),
-        cmocka_unit_test(structs_of_other_releases),
+        cmocka_unit_test(options_are_checked),
+        cmocka_unit_test(structs_of_other_releases_are_refused),
         cmocka_unit_test(leases_read_only_their_own_prefixes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,6 @@
 /* Rounding groups of weights, at the edges that random checkpoints do not reach. */
 #include "kernels/kernels.h"
-#include "model/quantizer.h"
+#include "weights/quantizer.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -15,6 +15,11 @@ static void add(lt_registry *registry, lt_cache_kind kind, lt_dtype dtype, int64
     assert_int_equal(index, expected);
 }
 
+static latens_status lay_out(const lt_registry *registry, int page_size, int ranks, lt_geometry *geometry) {
+    return lt_geometry_make(registry, (lt_page_settings){.page_size = page_size, .row_ranks = ranks},
+                            geometry, NULL);
+}
+
 /* Kimi-Linear: 7 layers with a latent of 576, and 20 with 32 heads of 128 x (128 + 9) floats. */
 static void ranks_widen_pages_and_leave_states_alone(void **state) {
     (void)state;
@@ -27,7 +32,7 @@ static void ranks_widen_pages_and_leave_states_alone(void **state) {
     }
     for (int ranks = 1; ranks <= 8; ranks *= 2) {
         lt_geometry geometry;
-        assert_int_equal(lt_geometry_make(&registry, 16, ranks, &geometry, NULL), LATENS_OK);
+        assert_int_equal(lay_out(&registry, 16, ranks, &geometry), LATENS_OK);
         assert_int_equal(geometry.page_tokens, 16 * ranks);
         assert_int_equal(geometry.token_bytes, 8064);
         assert_int_equal(geometry.page_bytes, 129024);
@@ -74,7 +79,7 @@ static void odd_entries_are_aligned_and_never_overlap(void **state) {
     for (int round = 0; round < 3; round++) { /* at first there are no rows at all */
         for (int page_size = 1; page_size <= 256; page_size *= 4) {
             lt_geometry geometry;
-            assert_int_equal(lt_geometry_make(&registry, page_size, 1, &geometry, NULL), LATENS_OK);
+            assert_int_equal(lay_out(&registry, page_size, 1, &geometry), LATENS_OK);
             assert_int_equal(geometry.page_bytes % 128, 0);
             assert_int_equal(geometry.page_payload % LT_STATE_GRAIN, 0);
             claim_every_entry(&registry, &geometry);
@@ -88,7 +93,7 @@ static void odd_entries_are_aligned_and_never_overlap(void **state) {
 static void windowed_layers_fill_groups_of_their_own(void **state) {
     (void)state;
     const struct {
-        int full, windowed, window, pages_per_pane, pane_size;
+        int full, windowed, window, pages_per_window_block, window_block_size;
     } cases[] = {
         {2, 10, 512, 5, 16}, {2, 3, 512, 2, 16}, {0, 3, 512, 3, 16}, {9, 2, 512, 1, 64}, {9, 1, 40, 1, 32}};
     for (size_t c = 0; c < LT_COUNT(cases); c++) {
@@ -100,36 +105,71 @@ static void windowed_layers_fill_groups_of_their_own(void **state) {
                 (layer + 1) % layers < cases[c].windowed ? cases[c].window : 0;
         }
         lt_geometry geometry;
-        assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_OK);
+        assert_int_equal(lay_out(&registry, 16, 1, &geometry), LATENS_OK);
         assert_int_equal(geometry.token_bytes, 128 * cases[c].full);
         assert_int_equal(geometry.window_token_bytes, 128 * cases[c].windowed);
-        assert_int_equal(geometry.pages_per_pane, cases[c].pages_per_pane);
-        assert_int_equal(geometry.pane_size, cases[c].pane_size);
-        char *pages = calloc((size_t)lt_group_count(&geometry), (size_t)geometry.page_bytes);
+        assert_int_equal(geometry.groups[1].pages_per_block, cases[c].pages_per_window_block);
+        assert_int_equal(geometry.groups[1].page_size, cases[c].window_block_size);
+        char *pages = calloc((size_t)geometry.table_count, (size_t)geometry.page_bytes);
         for (int layer = 0; layer < layers; layer++) {
             lt_place place = lt_registry_place(&registry, &geometry, layer);
             lt_paged_rows rows = lt_registry_rows(&registry, &geometry, layer, pages, 1);
             assert_int_equal(place.group > 0, registry.entries.items[layer].window > 0);
             assert_true(place.offset + (int64_t)128 * rows.page_size <= geometry.page_bytes);
-            claim(lt_paged_row(&rows, place.group, 0), (int64_t)128 * rows.page_size);
+            claim(lt_paged_row(&rows, place.table, 0), (int64_t)128 * rows.page_size);
         }
         free(pages);
         lt_registry_free(&registry);
     }
 }
 
+/* DeepSeek-V4-Flash: every layer has a window of 128 rows of 584 bytes. 21 layers keep a row and an index key
+ * for every 4 tokens, and 20 a row for every 128. Their compressors keep their last inputs. */
+static void compressed_rows_share_pages_of_256_tokens(void **state) {
+    (void)state;
+    lt_registry registry = {0};
+    for (int layer = 0, index; layer < 43; layer++) {
+        int ratio = layer < 2 ? 0 : layer % 2 ? 128 : 4;
+        lt_cache_entry entries[] = {{.elements = 584, .window = 128},
+                                    {.elements = 584, .tokens_per_row = ratio},
+                                    {.elements = ratio == 4 ? 10240 : 4096, .window = ratio == 4 ? 8 : 128},
+                                    {.elements = 68, .tokens_per_row = ratio}};
+        for (int i = 0; i < (ratio == 4 ? 4 : ratio ? 3 : 1); i++) {
+            entries[i].dtype = LT_E4M3;
+            assert_int_equal(lt_registry_add(&registry, entries[i], &index, NULL), LATENS_OK);
+        }
+    }
+    lt_geometry geometry;
+    assert_int_equal(lay_out(&registry, 64, 1, &geometry), LATENS_OK);
+    assert_int_equal(geometry.page_tokens, 256);
+    assert_in_range(geometry.token_bytes, 3514, 3515);
+    assert_int_equal(geometry.owner_count, 3);
+    char *pages = calloc((size_t)geometry.table_count, (size_t)geometry.page_bytes);
+    for (int i = 0; i < (int)registry.entries.count; i++) {
+        const lt_cache_entry *entry = &registry.entries.items[i];
+        lt_place place = lt_registry_place(&registry, &geometry, i);
+        lt_paged_rows rows = lt_registry_rows(&registry, &geometry, i, pages, 1);
+        assert_int_equal(lt_table_group(&geometry, place.table)->tokens_per_row, entry->tokens_per_row);
+        assert_int_equal(rows.page_size, entry->tokens_per_row == 128 ? 2 : 64);
+        assert_true(place.offset + entry->elements * rows.page_size <= geometry.page_bytes);
+        claim(lt_paged_row(&rows, entry->window ? place.table : 0, 0), entry->elements * rows.page_size);
+    }
+    free(pages);
+    lt_registry_free(&registry);
+}
+
 static void impossible_layouts_are_refused(void **state) {
     (void)state;
     lt_registry registry = {0};
     lt_geometry geometry;
-    assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_INVALID);
+    assert_int_equal(lay_out(&registry, 16, 1, &geometry), LATENS_INVALID);
     add(&registry, LT_CACHE_ROWS, LT_BF16, 576);
-    assert_int_equal(lt_geometry_make(&registry, 24, 1, &geometry, NULL), LATENS_INVALID);
-    assert_int_equal(lt_geometry_make(&registry, 16, 0, &geometry, NULL), LATENS_INVALID);
+    assert_int_equal(lay_out(&registry, 24, 1, &geometry), LATENS_INVALID);
+    assert_int_equal(lay_out(&registry, 16, 0, &geometry), LATENS_INVALID);
     registry.entries.items[0].split = LT_SPLIT_NONE;
-    assert_int_equal(lt_geometry_make(&registry, 16, 2, &geometry, NULL), LATENS_UNSUPPORTED);
+    assert_int_equal(lay_out(&registry, 16, 2, &geometry), LATENS_UNSUPPORTED);
     add(&registry, LT_CACHE_STATE, LT_F32, 1 << 30);
-    assert_int_equal(lt_geometry_make(&registry, 16, 1, &geometry, NULL), LATENS_UNSUPPORTED);
+    assert_int_equal(lay_out(&registry, 16, 1, &geometry), LATENS_UNSUPPORTED);
     lt_registry_free(&registry);
 }
 
@@ -138,6 +178,7 @@ int main(void) {
         cmocka_unit_test(ranks_widen_pages_and_leave_states_alone),
         cmocka_unit_test(odd_entries_are_aligned_and_never_overlap),
         cmocka_unit_test(windowed_layers_fill_groups_of_their_own),
+        cmocka_unit_test(compressed_rows_share_pages_of_256_tokens),
         cmocka_unit_test(impossible_layouts_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,4 @@
-/* The definition of sampling draws from the distribution that its settings describe. */
+/* The definition of sampling samples from the distribution that its settings describe. */
 #include "kernels/kernels.h"
 
 #include <setjmp.h>
@@ -6,14 +6,14 @@
 
 #include <cmocka.h>
 
-enum { VOCAB = 6, DRAWS = 20000 };
+enum { VOCAB = 6, SAMPLES = 20000 };
 
 static const double probabilities[VOCAB] = {0.05, 0.4, 0.1, 0.25, 0.15, 0.05};
 
 /* Pearson's statistic against `weights`, in which 0 means never. */
 static double chi_squared(lt_sampling settings, uint16_t count_of_1, const double *weights) {
     int seen[VOCAB] = {0};
-    for (int i = 0; i < DRAWS; i++) {
+    for (int i = 0; i < SAMPLES; i++) {
         float logits[VOCAB];
         uint16_t counts[VOCAB] = {0, count_of_1};
         int32_t latest;
@@ -21,10 +21,11 @@ static double chi_squared(lt_sampling settings, uint16_t count_of_1, const doubl
         for (int token = 0; token < VOCAB; token++)
             logits[token] = (float)log(probabilities[token]);
         settings.seed = (uint64_t)i / 100;
-        lt_draw draw = {.position = i % 100, .given = -1};
+        lt_sample_request sample = {.position = i % 100, .given = -1};
         lt_reference_kernels()->sample(
             (lt_exec){0},
-            &(lt_sample_args){1, VOCAB, {logits, LT_F32, VOCAB}, &draw, &settings, counts, &latest, &result});
+            &(lt_sample_args){
+                1, VOCAB, {logits, LT_F32, VOCAB}, &sample, &settings, counts, &latest, &result});
         assert_float_equal(result.logprob, log(probabilities[result.token]), 1e-6);
         seen[result.token]++;
     }
@@ -32,13 +33,13 @@ static double chi_squared(lt_sampling settings, uint16_t count_of_1, const doubl
     for (int token = 0; token < VOCAB; token++)
         total += weights[token];
     for (int token = 0; token < VOCAB; token++) {
-        double expected = DRAWS * weights[token] / total;
+        double expected = SAMPLES * weights[token] / total;
         statistic += pow(seen[token] - expected, 2) / fmax(expected, 1e-9);
     }
     return statistic;
 }
 
-static void draws_follow_the_settings(void **state) {
+static void samples_follow_the_settings(void **state) {
     (void)state;
     const double limit = 25.7; /* passed by chance once in 10,000, with five degrees of freedom */
     const lt_sampling plain = {.temperature = 1, .top_p = 1, .repetition_penalty = 1};
@@ -67,6 +68,6 @@ static void draws_follow_the_settings(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(draws_follow_the_settings)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(samples_follow_the_settings)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

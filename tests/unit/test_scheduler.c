@@ -65,7 +65,7 @@ static void a_short_prompt_does_not_wait_for_a_leader_that_is_held_up(void **sta
 
 static void a_long_prompt_gets_half_of_every_step(void **state) {
     (void)state;
-    simulator *sim = sim_create((sim_config){.tokens = 200, .seats = 64});
+    simulator *sim = sim_create((sim_config){.tokens = 200, .batch_slots = 64});
     const sim_request *longest = add_text(sim, sim_text_of(0, 0, 1, 2000), 1);
     for (int text = 2; !longest->generated; sim_advance(sim)) {
         assert_in_range(sim->completed, 0, 2000 / 100);
@@ -85,6 +85,48 @@ static void short_requests_cannot_keep_a_large_one_out(void **state) {
         add_text(sim, sim_text_of(0, 0, text++, 10), 10);
     }
     assert_true(sim->requests.items[2]->generated == 10);
+    sim_destroy(sim);
+}
+
+static sim_request *add_with_priority(simulator *sim, sim_text text, int32_t max_tokens, int priority) {
+    return sim_add(sim,
+                   (sim_prompt){text.tokens, text.count, .max_tokens = max_tokens, .priority = priority});
+}
+
+static void lower_priorities_are_admitted_first(void **state) {
+    (void)state;
+    simulator *sim = sim_create((sim_config){.batch_slots = 1});
+    const int priorities[] = {5, -1, 5, 0}, places[] = {2, 0, 3, 1};
+    for (int i = 0; i < 4; i++)
+        add_with_priority(sim, sim_text_of(0, 0, 1 + i, 10), 1, priorities[i]);
+    sim_drain(sim);
+    for (int i = 0; i < 4; i++)
+        assert_int_equal(sim->requests.items[i]->first_token_step, 1 + places[i]);
+    sim_destroy(sim);
+}
+
+/* It shares its first 300 tokens with the last of several prompts that are being read. */
+static void an_urgent_prompt_is_read_first_and_hurries_its_leader(void **state) {
+    (void)state;
+    simulator *sim = sim_create((sim_config){.tokens = 100});
+    for (int text = 1; text <= 9; text++)
+        add_with_priority(sim, sim_text_of(0, 0, text, text < 9 ? 200 : 900), 1, 1);
+    sim_advance(sim);
+    const sim_request *urgent = add_with_priority(sim, sim_text_of(9, 300, 10, 400), 1, 0);
+    assert_in_range(await_first_token(sim, urgent), 1, 1 + 300 / 50 + 1 + 400 / 100);
+    assert_int_equal(urgent->cached, 300);
+    sim_destroy(sim);
+}
+
+static void the_last_priority_is_preempted(void **state) {
+    (void)state;
+    simulator *sim = sim_create((sim_config){.pages = 30, .max_length = 400});
+    const sim_request *older = add_with_priority(sim, sim_text_of(0, 0, 1, 60), 300, 1);
+    sim_advance(sim);
+    const sim_request *urgent = add_with_priority(sim, sim_text_of(0, 0, 2, 60), 300, 0);
+    while (urgent->handle)
+        sim_advance(sim);
+    assert_true(sim_stats(sim).preemptions > 0 && older->generated < 300);
     sim_destroy(sim);
 }
 
@@ -125,8 +167,8 @@ static void preempted_requests_finish_and_score_their_prompt_once(void **state) 
 static void the_longest_request_fits_the_fewest_pages_after_any_hit(void **state) {
     (void)state;
     for (int states = 0; states <= STATE_PAGES; states += STATE_PAGES) {
-        lt_geometry geometry = {.page_tokens = 16, .pages_per_state = states};
-        int pages = (int)lt_scheduler_pages_needed(&geometry, 64);
+        lt_geometry geometry = sim_geometry((sim_config){.pages_per_state = states});
+        int pages = (int)lt_pages_needed(&geometry, 64);
         simulator *sim =
             sim_create((sim_config){.pages_per_state = states, .pages = pages, .max_length = 64});
         for (int length = 1; length < 64; length++) {
@@ -141,7 +183,8 @@ static void the_longest_request_fits_the_fewest_pages_after_any_hit(void **state
 /* Cancelled while waiting, following, prefilling and decoding, with one step in flight or two. */
 static void cancelling_in_any_state_leaks_nothing(void **state) {
     (void)state;
-    simulator *sim = sim_create((sim_config){.pages_per_state = 2, .pages = 200, .seats = 2, .tokens = 32});
+    simulator *sim =
+        sim_create((sim_config){.pages_per_state = 2, .pages = 200, .batch_slots = 2, .tokens = 32});
     for (int round = 0; round < 1000; round++) {
         sim_request *requests[3];
         for (int i = 0; i < 3; i++)
@@ -196,9 +239,9 @@ static void impossible_requests_and_limits_are_refused(void **state) {
     const int cases[][3] = {{0, 0, 1},   {101, 0, 0}, {50, 0, 51},
                             {50, 0, -1}, {50, 51, 1}, {50, 0, INT32_MAX}};
     for (size_t i = 0; i < LT_COUNT(cases); i++) {
-        lt_request_spec spec = {
+        lt_sequence_spec spec = {
             NULL, tokens, cases[i][0], cases[i][1], .max_tokens = cases[i][2], .sampling = &sampling};
-        lt_request *request;
+        lt_sequence *request;
         assert_int_equal(lt_scheduler_add(sim->scheduler, &spec, &request, NULL), LATENS_INVALID);
     }
     lt_scheduler_config config = sim->config;
@@ -214,6 +257,9 @@ int main(void) {
         cmocka_unit_test(a_short_prompt_does_not_wait_for_a_leader_that_is_held_up),
         cmocka_unit_test(a_long_prompt_gets_half_of_every_step),
         cmocka_unit_test(short_requests_cannot_keep_a_large_one_out),
+        cmocka_unit_test(lower_priorities_are_admitted_first),
+        cmocka_unit_test(an_urgent_prompt_is_read_first_and_hurries_its_leader),
+        cmocka_unit_test(the_last_priority_is_preempted),
         cmocka_unit_test(decodes_go_on_during_a_prefill),
         cmocka_unit_test(preempted_requests_finish_and_score_their_prompt_once),
         cmocka_unit_test(the_longest_request_fits_the_fewest_pages_after_any_hit),

@@ -1,6 +1,6 @@
 /* Seeded random traffic through the scheduler and the cache. The simulator checks every read and write; this
  * file checks each request's cached tokens against a naive model, which compares it with all earlier ones. */
-#include "engine/scheduler_state.h"
+#include "scheduler/scheduler_state.h"
 #include "simulator.h"
 
 #include <setjmp.h>
@@ -12,7 +12,7 @@
 enum { REQUESTS = 48, MAX_LENGTH = 160, SEEDS = 150 };
 
 /* What a model keeps besides plain rows. */
-enum { STATES = 1, WINDOW = 2 };
+enum { STATES = 1, WINDOW = 2, COMPRESSED = 4, LATE_LAYERS = 8 };
 
 /* What the naive model knows of a request. */
 typedef struct record {
@@ -41,22 +41,37 @@ static sim_config random_config(trial *t, int caches) {
     config.page_size = ONE_OF(t, 1, 2, 4, 16);
     config.row_ranks = ONE_OF(t, 1, 2, 4, 8);
     config.pages_per_state = states ? ONE_OF(t, 1, 3, 7) : 0;
-    config.seats = ONE_OF(t, 1, 3, 8, 16);
+    config.batch_slots = ONE_OF(t, 1, 3, 8, 16);
     config.tokens = ONE_OF(t, 1, 7, 64, 512);
     config.retention_interval = ONE_OF(t, 0, 0, 5, 32);
     config.stages = ONE_OF(t, 1, 1, 2, 5);
     config.drafts = config.tokens > 1 ? ONE_OF(t, 0, 0, 1, 4) : 0;
     int kind = config.drafts ? below(t, 3) : -1; /* a lookup, an MTP layer, or a model of the target's kind */
-    config.drafter = (lt_drafter_traits){kind == 0, 3, states && kind == 2, !states && kind == 1};
+    config.drafter =
+        (lt_drafter_traits){.lookup_min = kind == 0 || (kind > 0 && below(t, 3) == 0),
+                            .lookup_max = 3,
+                            .scratch_states = states && kind == 2 ? 2 : 0,
+                            .repeated_tokens = states || kind != 1              ? 0
+                                               : caches & (WINDOW | COMPRESSED) ? 1
+                                                                                : ONE_OF(t, 1, 1, 3),
+                            .lengths.adaptive = kind > 0 && below(t, 3) == 0};
+    config.proposals = kind > 0 && config.drafter.lookup_min ? 1 + below(t, config.drafts) : 0;
     config.no_prefix_caching = below(t, 16) == 0;
+    config.event_block_size = t->seed % 5 < 3 ? 0 : 1 << t->seed % 7;
     if (caches & WINDOW) {
         config.window = ONE_OF(t, 1, 3, 16, 41);
-        config.pages_per_pane = ONE_OF(t, 1, 1, 3);
-        config.pages_in_pane = ONE_OF(t, 1, 1, 4);
+        config.pages_per_window_block = ONE_OF(t, 1, 1, 3);
+        config.window_shrink = ONE_OF(t, 1, 1, 4);
     }
+    if (caches & COMPRESSED) {
+        config.tokens_per_row = ONE_OF(t, 4, 4, 2, 32);
+        config.compressed_window = ONE_OF(t, 0, 8, 70);
+    }
+    if (caches & LATE_LAYERS)
+        config.late_reach = ONE_OF(t, 1, 6, 25);
     lt_geometry geometry = sim_geometry(config);
-    int least = (int)lt_scheduler_pages_needed(&geometry, MAX_LENGTH);
-    config.pages = t->tight ? least + below(t, 3) * below(t, least) : 16384 * lt_group_count(&geometry);
+    int least = (int)lt_pages_needed(&geometry, MAX_LENGTH);
+    config.pages = t->tight ? least + below(t, 3) * below(t, least) : 16384 * geometry.table_count;
     return config;
 }
 
@@ -84,6 +99,7 @@ static void add_request(trial *t) {
     prompt.max_tokens = LT_MIN(prompt.max_tokens, MAX_LENGTH - prompt.count);
     prompt.stop_after = below(t, 40);
     prompt.seed = below(t, 2);
+    prompt.priority = t->seed % 3 ? 0 : below(t, 3) - 1;
     prompt.scored = below(t, 10) == 0;
     sim_add(t->sim, prompt);
 }
@@ -107,8 +123,10 @@ static expectation look_up(const trial *t, const sim_request *request, int32_t c
                other->prompt.tokens[same] == request->prompt.tokens[same]) {
             same++;
             bool at_end = t->serial && same == computed;
-            /* A deep pipeline may have had several chunks of a cancelled prompt in flight. */
-            bool overtaken = t->sim->config.limits.stages > 2 && computed < other->prompt.count;
+            /* A deep pipeline may have had several chunks of a cancelled prompt in flight, and a short
+             * prefill may have left its windows out. */
+            bool overtaken = (t->sim->config.limits.stages > 2 || t->sim->config.late_reach) &&
+                             computed < other->prompt.count;
             if (t->records[i].state_after[same] || (at_end && !other->failed && !overtaken))
                 found.state = LT_MAX(found.state, same);
             if (at_end) /* after NaN, that state is left only if no later step was in flight */
@@ -123,14 +141,15 @@ static expectation look_up(const trial *t, const sim_request *request, int32_t c
 static void promise_states(trial *t, size_t index, expectation found) {
     const sim_request *request = t->sim->requests.items[index];
     const sim_prompt *prompt = &request->prompt;
-    int32_t cached = lt_request_cached_tokens(request->handle), interval = t->sim->config.retention_interval;
+    int32_t cached = lt_sequence_cached_tokens(request->handle), interval = t->sim->config.retention_interval;
     bool *state_after = t->records[index].state_after;
     for (int32_t at = cached + 1; at <= MAX_LENGTH; at++)
         state_after[at] = at == prompt->count - 1 || at == prompt->stable_count || at == found.rows ||
                           (interval && at % interval == 0);
 }
 
-/* A reply that parts from an earlier sequence leaves a state there, once it has drawn the differing token. */
+/* A reply that parts from an earlier sequence leaves a state there, once it has sampled the differing token.
+ */
 static void promise_reply_fork(trial *t, size_t index) {
     const sim_request *request = t->sim->requests.items[index];
     int32_t length = request->prompt.count + request->generated;
@@ -145,11 +164,9 @@ static void check_admission(trial *t, size_t index) {
     int32_t least = t->sim->config.geometry.pages_per_state ? found.state : found.rows;
     /* Requests that overlap in time leave more states than the model follows. */
     int32_t most = t->serial && !t->tight ? LT_MAX(least, found.possible_state) : found.rows;
-    int32_t cached = lt_request_cached_tokens(request->handle);
-    if (t->sim->config.drafter.repeats_token) {
-        least -= least > 0;
-        most -= most > 0;
-    }
+    int32_t cached = lt_sequence_cached_tokens(request->handle);
+    least -= LT_MIN(least, t->sim->config.drafter.repeated_tokens);
+    most -= LT_MIN(most, t->sim->config.drafter.repeated_tokens);
     if (cached > most || (cached < least && !t->tight))
         fail_msg("seed %d, request %zu: %d cached tokens, not %d to %d", (int)t->seed, index, cached, least,
                  most);
@@ -163,24 +180,28 @@ static void check_admission(trial *t, size_t index) {
 static void check_private_pages(const simulator *sim) {
     const lt_queue *running = &sim->scheduler->queues[LT_RUNNING];
     for (size_t i = 0; i < running->count; i++) {
-        const lt_request *writer = running->items[i];
+        const lt_sequence *writer = running->items[i];
         size_t number = (size_t)((writer->scheduled + writer->repeats) / sim->config.geometry.page_tokens);
-        for (size_t j = 0; j < running->count && number < writer->lease.pages.count; j++) {
-            const lt_lease *other = &running->items[j]->lease;
-            if (j != i && number < other->pages.count)
-                assert_int_not_equal(other->pages.items[number], writer->lease.pages.items[number]);
+        const lt_block_table *own = &writer->lease.groups[0].rows.table;
+        for (size_t j = 0; j < running->count && number < own->blocks.count; j++) {
+            const lt_block_table *other = &running->items[j]->lease.groups[0].rows.table;
+            if (j != i && number < other->blocks.count)
+                assert_int_not_equal(other->blocks.items[number], own->blocks.items[number]);
         }
     }
 }
 
-/* With nothing in flight, a request has only its window's panes, and those that it has reserved. */
+/* With nothing in flight, a request has only its windows' blocks, and those that it has reserved. */
 static void check_windows(const simulator *sim) {
     const lt_queue *running = &sim->scheduler->queues[LT_RUNNING];
-    lt_window window = sim->config.geometry.window;
-    for (size_t i = 0; i < running->count && window.tokens && sim->scheduled == sim->completed; i++) {
-        const lt_request *request = running->items[i];
-        assert_true((request->lease.stretch.first + 1) * window.pane_tokens >
-                    request->scheduled - window.tokens);
+    for (size_t i = 0; i < running->count && sim->scheduled == sim->completed; i++) {
+        const lt_sequence *request = running->items[i];
+        for (int g = 0; g < sim->config.geometry.owner_count; g++) {
+            const lt_cache_group *group = &sim->config.geometry.groups[g];
+            if (group->keeps == LT_KEEPS_WINDOW)
+                assert_true((request->lease.groups[g].rows.table.first + 1) * group->block_tokens >
+                            request->scheduled - group->window);
+        }
     }
 }
 
@@ -188,7 +209,7 @@ static bool schedule(trial *t) {
     check_windows(t->sim);
     bool made = sim_schedule(t->sim);
     for (size_t i = 0; i < t->sim->requests.count; i++) {
-        const lt_request *handle = t->sim->requests.items[i]->handle;
+        const lt_sequence *handle = t->sim->requests.items[i]->handle;
         if (handle && handle->was_admitted && !t->records[i].admitted)
             check_admission(t, i);
     }
@@ -205,7 +226,7 @@ static void maybe_cancel(trial *t) {
 
 static void reset(trial *t) {
     lt_scheduler_reset_prefix_cache(t->sim->scheduler);
-    for (size_t i = 0; i < t->sim->requests.count; i++) { /* one that is preempted publishes again */
+    for (size_t i = 0; i < t->sim->requests.count; i++) { /* one that is preempted commits again */
         bool may_return = t->tight && t->sim->requests.items[i]->handle;
         t->records[i].forgotten = t->records[i].admitted && !may_return;
     }
@@ -222,8 +243,8 @@ static void add_arrivals(trial *t) {
         add_request(t);
 }
 
-static latens_stats run_trial(uint64_t seed, int caches, bool tight) {
-    trial t = {.seed = seed, .random = lt_mix64(seed * 8 + (uint64_t)(caches * 2 + tight)), .tight = tight};
+static latens_stats run_trial(uint64_t seed, int caches, bool tight, int64_t *tokens_skipping) {
+    trial t = {.seed = seed, .random = lt_mix64(seed * 16 + (uint64_t)(caches * 2 + tight)), .tight = tight};
     t.serial = seed % 4 == 0;
     t.sim = sim_create(random_config(&t, caches));
     for (int turn = 0;; turn++) {
@@ -247,16 +268,21 @@ static latens_stats run_trial(uint64_t seed, int caches, bool tight) {
     assert_int_equal(stats.running + stats.waiting, 0);
     assert_int_equal(stats.prefix_queries,
                      stats.prefix_hits + stats.missed_unseen + stats.missed_evicted + stats.missed_no_state);
-    assert_true((caches & STATES) || (caches && tight) || t.sim->config.drafter.repeats_token ||
+    assert_true((caches & STATES) || (caches && tight) || t.sim->config.drafter.repeated_tokens ||
                 !stats.missed_no_state);
+    const lt_step_limits *limits = &t.sim->config.limits;
+    if (!tight && limits->proposals && limits->stages < 2 && stats.draft_tokens > 20)
+        assert_true(t.sim->continued > 0);
+    *tokens_skipping += t.sim->tokens_skipping;
     sim_destroy(t.sim);
     return stats;
 }
 
 static void run_trials(int caches, bool tight) {
     latens_stats sum = {0};
+    int64_t tokens_skipping = 0;
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
-        latens_stats stats = run_trial(seed, caches, tight);
+        latens_stats stats = run_trial(seed, caches, tight, &tokens_skipping);
         sum.prefix_hits += stats.prefix_hits;
         sum.preemptions += stats.preemptions;
         sum.missed_evicted += stats.missed_evicted;
@@ -265,6 +291,7 @@ static void run_trials(int caches, bool tight) {
         sum.draft_tokens_accepted += stats.draft_tokens_accepted;
     }
     assert_true(sum.prefix_hits > 0);
+    assert_int_equal(tokens_skipping > 10000, (caches & LATE_LAYERS) != 0);
     assert_int_equal(sum.preemptions > 0, tight);
     assert_int_equal(sum.missed_evicted > 0, tight);
     assert_true(sum.missed_no_state > 0);
@@ -286,7 +313,12 @@ int main(void) {
             caches                                                                 \
         }                                                                          \
     }
-    const struct CMUnitTest tests[] = {BOTH("rows", 0), BOTH("states", STATES), BOTH("a window", WINDOW),
-                                       BOTH("states and a window", STATES | WINDOW)};
+    const struct CMUnitTest tests[] = {BOTH("rows", 0),
+                                       BOTH("states", STATES),
+                                       BOTH("a window", WINDOW),
+                                       BOTH("states and a window", STATES | WINDOW),
+                                       BOTH("compressed rows and windows", WINDOW | COMPRESSED),
+                                       BOTH("every kind of group", STATES | WINDOW | COMPRESSED),
+                                       BOTH("late layers", STATES | WINDOW | LATE_LAYERS)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,14 +5,18 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -89,7 +93,7 @@ static void other_files_are_left_alone(void **state) {
     }
 }
 
-static void a_lost_or_garbled_ledger_is_rebuilt(void **state) {
+static void a_lost_or_garbled_usage_file_is_rebuilt(void **state) {
     store_rig *rig = *state;
     rig_open_folder(rig, "?size=40K");
     put_blocks(rig, 0, 10);
@@ -177,13 +181,13 @@ static void a_frozen_writer_delays_only_writes(void **state) {
     store_rig *rig = *state;
     put_blocks(rig, 0, 1);
     char *path = lt_path_join(rig->folder, "latens.usage");
-    int ledger = open(path, O_RDWR);
+    int usage_file = open(path, O_RDWR);
     free(path);
-    assert_int_equal(flock(ledger, LOCK_EX), 0);
+    assert_int_equal(flock(usage_file, LOCK_EX), 0);
     assert_int_equal(rig_get(rig), 1);
     rig_fails(rig, rig->store->ops->put, SOON, "timed out");
     assert_int_equal(bytes_in(rig, "latens.incoming/*"), 0);
-    close(ledger);
+    close(usage_file);
     assert_int_equal(rig_put(rig), 1);
 }
 
@@ -205,12 +209,13 @@ static void a_full_disk_is_an_error(void **state) {
 static void a_read_only_folder_is_read(void **state) {
     store_rig *rig = *state;
     enum { NOBODY = 65534 };
+    rig_open_folder(rig, "?shared=true&size=1G");
     mode_t mask = umask(022);
     put_blocks(rig, 0, 1);
     umask(mask);
-    char *ledger = lt_path_join(rig->folder, "latens.usage");
-    assert_int_equal(chmod(rig->scratch, 0755) | chmod(rig->folder, 0755) | chmod(ledger, 0444), 0);
-    free(ledger);
+    char *usage_file = lt_path_join(rig->folder, "latens.usage");
+    assert_int_equal(chmod(rig->scratch, 0755) | chmod(rig->folder, 0755) | chmod(usage_file, 0444), 0);
+    free(usage_file);
     pid_t child = child_start();
     if (!child) {
         bool unprivileged = geteuid() != 0 || setuid(NOBODY) == 0;
@@ -219,6 +224,81 @@ static void a_read_only_folder_is_read(void **state) {
         _exit(!(unprivileged && refused && rig->items->done));
     }
     assert_exits_well(child);
+}
+
+static mode_t mode_of(const char *path) {
+    struct stat info;
+    assert_int_equal(stat(path, &info), 0);
+    return info.st_mode & 0777;
+}
+
+static void values_are_private_unless_shared(void **state) {
+    store_rig *rig = *state;
+    mode_t mask = umask(022);
+    rig_open_folder(rig, "?shared=true");
+    put_blocks(rig, 0, 1);
+    char *older = rig_name(rig, rig->items);
+    assert_int_equal(mode_of(older), 0644);
+    *strrchr(older, '/') = '\0';
+    assert_int_equal(mode_of(older), 0755);
+    rig_open_folder(rig, "");
+    put_blocks(rig, 1, 1);
+    umask(mask);
+    assert_int_equal(mode_of(rig_name(rig, rig->items)), 0600);
+    assert_int_equal(mode_of(older), 0700);
+}
+
+/* In namespaces of the calling child's own. False if the system allows none. */
+static bool mount_small_disk(const char *folder) {
+    char maps[2][32];
+    snprintf(maps[0], sizeof maps[0], "0 %d 1", (int)getuid());
+    snprintf(maps[1], sizeof maps[1], "0 %d 1", (int)getgid());
+    const char *files[][2] = {
+        {"/proc/self/setgroups", "deny"}, {"/proc/self/uid_map", maps[0]}, {"/proc/self/gid_map", maps[1]}};
+    bool mapped = unshare(CLONE_NEWUSER | CLONE_NEWNS) == 0;
+    for (size_t i = 0; i < LT_COUNT(files) && mapped; i++) {
+        int file = open(files[i][0], O_WRONLY);
+        mapped = write(file, files[i][1], strlen(files[i][1])) > 0;
+        close(file);
+    }
+    return mapped && mount("small", folder, "tmpfs", 0, "size=4m") == 0;
+}
+
+static bool has_free_share(const char *folder, double least) {
+    struct statvfs disk;
+    return statvfs(folder, &disk) == 0 && (double)disk.f_bavail >= least * (double)disk.f_blocks;
+}
+
+/* 12 MB go through a disk of 4. Then another program takes all that is free. */
+static bool survives_small_disk(store_rig *rig) {
+    bool works = true;
+    for (int i = 0; i < 40; i++) {
+        rig_choose(rig, (uint64_t)i, 1, LAYER);
+        works &= try_put(rig) == LATENS_OK && has_free_share(rig->scratch, 0.09);
+    }
+    works &= !has_free_share(rig->scratch, 0.2);
+    char *path = lt_path_join(rig->scratch, "other");
+    int other = open(path, O_WRONLY | O_CREAT, 0600);
+    while (write(other, rig->items->data, BLOCK) > 0)
+        continue;
+    rig_choose(rig, 100, 1, LAYER);
+    works &= try_put(rig) == LATENS_OK;
+    sleep(1); /* until the disk is measured again */
+    rig_choose(rig, 101, 1, LAYER);
+    return works && try_put(rig) == LATENS_OK && has_free_share(rig->scratch, 0.09);
+}
+
+static void a_small_disk_is_not_filled(void **state) {
+    store_rig *rig = *state;
+    enum { CANNOT_MOUNT = 77 };
+    pid_t child = child_start();
+    if (!child)
+        _exit(mount_small_disk(rig->scratch) ? !survives_small_disk(rig) : CANNOT_MOUNT);
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    if (WEXITSTATUS(status) == CANNOT_MOUNT)
+        skip();
+    assert_int_equal(status, 0);
 }
 
 static void a_folder_may_go_and_come_back(void **state) {
@@ -245,13 +325,15 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         WITH(folder, the_least_recently_used_go_first),
         WITH(folder, other_files_are_left_alone),
-        WITH(folder, a_lost_or_garbled_ledger_is_rebuilt),
+        WITH(folder, a_lost_or_garbled_usage_file_is_rebuilt),
         WITH(folder, a_crowded_shard_is_searched),
         WITH(folder, the_cap_holds_across_processes),
         WITH(folder, killed_writers_leave_nothing_wrong),
         WITH(folder, only_abandoned_files_are_swept),
         WITH(folder, a_frozen_writer_delays_only_writes),
         WITH(folder, a_full_disk_is_an_error),
+        WITH(folder, a_small_disk_is_not_filled),
+        WITH(folder, values_are_private_unless_shared),
         WITH(folder, a_read_only_folder_is_read),
         WITH(folder, a_folder_may_go_and_come_back),
     };

@@ -1,5 +1,5 @@
-/* Whatever the drafter guesses, replies have the target's distribution. Both are Markov chains over a few
- * tokens, so that distribution is a product of known numbers. */
+/* Whatever the drafter draft tokens, replies have the target's distribution. Both are Markov chains over a
+ * few tokens, so that distribution is a product of known numbers. */
 #include "kernels/scratch.h"
 
 #include <setjmp.h>
@@ -16,13 +16,13 @@ static const double chi_square_bound = 135.8;
 static const float target[VOCAB][VOCAB] = {{0.5f, 0.3f, 0.2f}, {0.15f, 0.25f, 0.6f}, {0.35f, 0.45f, 0.2f}};
 static const float drafter[VOCAB][VOCAB] = {{0.2f, 0.3f, 0.5f}, {0.4f, 0.2f, 0.4f}, {0.3f, 0.65f, 0.05f}};
 
-typedef enum rule { GREEDY_GUESSES, STANDARD, BLOCK, WRONG_DRAFT_MASSES } rule;
+typedef enum rule { GREEDY_DRAFT_TOKENS, STANDARD, BLOCK, WRONG_DRAFT_PROBS } rule;
 
 typedef struct bench {
     lt_exec exec;
     lt_sampling settings;
-    float logits[DRAFTS + 1][VOCAB], masses[DRAFTS + 1][VOCAB], draft_masses[DRAFTS][VOCAB];
-    lt_draw draws[DRAFTS + 1];
+    float logits[DRAFTS + 1][VOCAB], probs[DRAFTS + 1][VOCAB], draft_probs[DRAFTS][VOCAB];
+    lt_sample_request samples[DRAFTS + 1];
     latens_logprobs results[DRAFTS + 1];
     int32_t latest;
 } bench;
@@ -36,28 +36,28 @@ static void set_logits(float *logits, const float *probabilities) {
 static int step(bench *b, rule chosen, int32_t *reply, int position) {
     const lt_kernels *kernels = lt_cpu_kernels();
     uint16_t counts[VOCAB];
-    lt_sample_args args = {1,          VOCAB,     {b->logits, LT_F32, VOCAB}, b->draws, &b->settings, counts,
-                           &b->latest, b->results};
+    lt_sample_args args = {
+        1, VOCAB, {b->logits, LT_F32, VOCAB}, b->samples, &b->settings, counts, &b->latest, b->results};
     int32_t inputs[DRAFTS + 1] = {reply[position - 1]};
-    args.greedy = chosen == GREEDY_GUESSES;
+    args.greedy = chosen == GREEDY_DRAFT_TOKENS;
     for (int i = 0; i < DRAFTS; i++) {
         set_logits(b->logits[0], drafter[inputs[i]]);
-        b->draws[0] = (lt_draw){0, position + i, -1, -1};
+        b->samples[0] = (lt_sample_request){0, position + i, -1, -1};
         args.draft = 1 + i;
-        args.masses = (lt_rows){b->draft_masses[i], LT_F32, VOCAB};
+        args.probs = (lt_rows){b->draft_probs[i], LT_F32, VOCAB};
         kernels->sample(b->exec, &args);
         inputs[i + 1] = b->results[0].token;
-        b->draft_masses[i][0] *= chosen == WRONG_DRAFT_MASSES ? 1.25f : 1;
+        b->draft_probs[i][0] *= chosen == WRONG_DRAFT_PROBS ? 1.25f : 1;
     }
     for (int i = 0; i <= DRAFTS; i++) {
         set_logits(b->logits[i], target[inputs[i]]);
-        b->draws[i] = (lt_draw){0, position + i, -1, 0, DRAFTS, i, inputs[i]};
+        b->samples[i] = (lt_sample_request){0, position + i, -1, 0, DRAFTS, i, inputs[i]};
     }
     lt_verify_args verify = {
-        args, {args.greedy ? NULL : b->draft_masses, LT_F32, VOCAB}, DRAFTS, chosen == BLOCK};
+        args, {args.greedy ? NULL : b->draft_probs, LT_F32, VOCAB}, DRAFTS, chosen == BLOCK};
     verify.sampled.count = DRAFTS + 1;
     verify.sampled.draft = verify.sampled.greedy = false;
-    verify.sampled.masses.data = b->masses;
+    verify.sampled.probs.data = b->probs;
     kernels->sample(b->exec, &verify.sampled);
     kernels->verify(b->exec, &verify);
     int added = 0;
@@ -98,7 +98,7 @@ static outcome try_rule(bench *b, rule chosen) {
 }
 
 static void every_rule_keeps_the_distribution(void **state) {
-    outcome greedy = try_rule(*state, GREEDY_GUESSES), standard = try_rule(*state, STANDARD),
+    outcome greedy = try_rule(*state, GREEDY_DRAFT_TOKENS), standard = try_rule(*state, STANDARD),
             block = try_rule(*state, BLOCK);
     assert_true(greedy.chi_square < chi_square_bound);
     assert_true(standard.chi_square < chi_square_bound);
@@ -107,7 +107,7 @@ static void every_rule_keeps_the_distribution(void **state) {
 }
 
 static void a_broken_rule_is_caught(void **state) {
-    assert_true(try_rule(*state, WRONG_DRAFT_MASSES).chi_square > chi_square_bound);
+    assert_true(try_rule(*state, WRONG_DRAFT_PROBS).chi_square > chi_square_bound);
 }
 
 static int set_up(void **state) {
