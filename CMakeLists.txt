@@ -31,23 +31,24 @@ if(LATENS_SANITIZE)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/libedit.cmake)
 
-# The library is all of src/ but the program's two folders. The cmake/ files add the sources that
+# The library is all of src/ but the program's three folders. The cmake/ files add the sources that
 # need their own compiler flags.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(server|cli|comm/mpi|device/cuda|kernels/(cpu|cuda))/")
+list(FILTER library_sources EXCLUDE REGEX "/src/(server|command|bench|cli|comm/mpi|device/cuda|kernels/(cpu|cuda))/")
 add_library(latens STATIC ${library_sources})
 target_include_directories(latens PUBLIC include src)
 target_link_libraries(latens PUBLIC ${LATENS_LIBRARY_DEPENDENCIES})
-set_source_files_properties(src/base/version.c PROPERTIES
+set_source_files_properties(src/api/version.c PROPERTIES
   COMPILE_DEFINITIONS LATENS_VERSION="${PROJECT_VERSION}")
 # Weights round to the same bits on every processor.
-set_source_files_properties(src/model/quantizer.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(src/weights/quantizer.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 include(cmake/ranks.cmake)
 
-file(GLOB_RECURSE program_sources CONFIGURE_DEPENDS src/server/*.c src/cli/*.c)
+file(GLOB_RECURSE program_sources CONFIGURE_DEPENDS src/server/*.c src/command/*.c src/bench/*.c src/cli/*.c)
 if(program_sources)
   add_executable(latens_program ${program_sources})
   set_target_properties(latens_program PROPERTIES OUTPUT_NAME latens BUILD_RPATH $ORIGIN)

@@ -14,8 +14,10 @@ SOURCES = $(shell find include src tests bench examples -name '*.[ch]' -o -name 
 PYTEST = $(VENV)/bin/pytest -q tests/python --build-dir $(BUILD) --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --output-junit results.xml --test-dir
 
-.PHONY: all deps run install package wheel test test-arm64 test-gpu lint tidy mypy format clean test-programs
+.PHONY: all all-cards deps run install package wheel test test-arm64 test-gpu test-threads test-agents lint tidy mypy format clean test-programs
 MAKEFLAGS += --no-print-directory
+# Without bytecode, every import of PyTorch and transformers takes ten seconds longer.
+unexport PYTHONDONTWRITEBYTECODE
 
 all: deps
 	@cmake -B $(BUILD) -G Ninja --log-level WARNING $(CMAKE_FLAGS)
@@ -31,21 +33,26 @@ install: all
 	cmake --install $(BUILD) --strip --prefix '$(PREFIX)'
 	@if [ -z '$(DESTDIR)' ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
-# Both leave their file in $(BUILD)/dist.
-package: all
-	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/dist
+# Packages have a build of their own, with native code for every card. Both leave their file in $(BUILD)/dist.
+all-cards:
+	@$(MAKE) BUILD=$(BUILD)/all-cards CMAKE_FLAGS='-DLATENS_CUDA_ARCHITECTURES=all $(CMAKE_FLAGS)'
+
+package: all-cards
+	cpack --config $(BUILD)/all-cards/CPackConfig.cmake -B $(BUILD)/dist
 	@rm -r $(BUILD)/dist/_CPack_Packages
 
-wheel: all
+wheel: all-cards
 	@scripts/install-packages wheel
 	python3 -m venv $(BUILD)/wheel-venv
 	DESTDIR= $(BUILD)/wheel-venv/bin/pip wheel --no-deps --wheel-dir $(BUILD)/dist \
-		--config-settings cmake.define.LATENS_FINISHED_BUILD='$(abspath $(BUILD))' .
+		--config-settings cmake.define.LATENS_FINISHED_BUILD='$(abspath $(BUILD))/all-cards' .
 
-$(VENV)/installed: tests/requirements.txt
+$(VENV)/installed: tests/requirements.txt tests/requirements-formats.txt
 	@scripts/install-packages test
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --no-compile --requirement $<
+	$(VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/formats \
+		--python-version 3.11 --platform manylinux2014_x86_64 --requirement tests/requirements-formats.txt
 	@touch $@
 
 test-programs:
@@ -75,11 +82,26 @@ test-arm64:
 test-gpu: test-programs $(VENV)/installed
 	$(CTEST) $(BUILD) --label-regex gpu
 	$(PYTEST) --device cuda -m device
+	LATENS_PORTABLE_CUDA=1 $(PYTEST) --device cuda -m device
+
+# The engine, the pool and the server under load and ThreadSanitizer, which needs a fixed address layout.
+test-threads: $(VENV)/installed
+	@$(MAKE) BUILD=$(BUILD)/threads CMAKE_FLAGS='$(CMAKE_FLAGS) -DLATENS_CUDA=OFF -DLATENS_SANITIZE=thread'
+	setarch --addr-no-randomize $(VENV)/bin/pytest -q --build-dir $(BUILD)/threads --exhaustive \
+		tests/python/test_server_load.py -k every_thread
+
+# Claude Code and Codex against a scripted model, with no network but loopback. It needs a --data-dir.
+test-agents: all $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(BUILD)/agents \
+		claude-agent-sdk==0.2.205 openai-codex-cli-bin==0.173.0
+	PYTHONPATH=$(BUILD)/agents unshare --map-root-user --net sh -c 'ip link set lo up && "$$@"' - \
+		$(VENV)/bin/pytest -q --build-dir $(BUILD) $(PYTEST_FLAGS) tests/python/test_real_agents.py
 
 lint: test-programs $(VENV)/installed
 	@scripts/install-packages lint
 	@clang-format-14 --dry-run --Werror $(SOURCES)
 	@! git grep -nE '^(<{7}|>{7}) '
+	scripts/check-structure
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	@$(MAKE) --jobs 2 --output-sync tidy mypy

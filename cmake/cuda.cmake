@@ -1,4 +1,4 @@
-set(LATENS_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Targets of the portable CUDA kernels")
+set(LATENS_CUDA_ARCHITECTURES native CACHE STRING "Cards to compile for: native, all, or a list such as 86;90")
 
 if(LATENS_CUDA STREQUAL AUTO)
   include(CheckLanguage)
@@ -17,9 +17,10 @@ find_package(CUDAToolkit 12.3 REQUIRED)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O3")
 
-file(GLOB portable_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS
   src/device/cuda/*.c src/kernels/cuda/*.c src/kernels/cuda/*.cu)
-file(GLOB hopper_sources CONFIGURE_DEPENDS src/kernels/cuda/sm90/*.c src/kernels/cuda/sm90/*.cu)
+list(FILTER portable_sources EXCLUDE REGEX "/sm90/")
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS src/kernels/cuda/sm90/*.c src/kernels/cuda/sm90/*.cu)
 
 function(latens_add_cuda name architectures)
   if(NOT ARGN)
@@ -29,13 +30,15 @@ function(latens_add_cuda name architectures)
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_include_directories(${name} PRIVATE include src)
   target_compile_definitions(${name} PRIVATE LATENS_WITH_CUDA)
-  target_compile_options(${name} PRIVATE
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>"
     "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${LATENS_WERROR}>>:--Werror=all-warnings>")
   target_link_libraries(${name} PRIVATE CUDA::cudart_static)
   target_sources(latens PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-latens_add_cuda(latens_cuda "${LATENS_CUDA_ARCHITECTURES}" ${portable_sources})
+include(cmake/cuda_targets.cmake)
+latens_cuda_targets(portable_targets "${LATENS_CUDA_ARCHITECTURES}" ${CMAKE_CUDA_COMPILER})
+latens_add_cuda(latens_cuda "${portable_targets}" ${portable_sources})
 latens_add_cuda(latens_sm90 OFF ${hopper_sources})
 if(TARGET latens_sm90)
   target_compile_options(latens_sm90 PRIVATE

@@ -38,7 +38,7 @@ target_link_options(latens_shared PRIVATE -Wl,--no-undefined -Wl,-z,noexecstack)
 # The MPI plug-in is found through the run path: beside the file in a wheel, and otherwise in lib/latens.
 file(RELATIVE_PATH program_to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(latens_program PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/${program_to_libraries}/latens")
-set_target_properties(latens_shared PROPERTIES EXPORT_NAME latens VERSION ${PROJECT_VERSION} SOVERSION 0
+set_target_properties(latens_shared PROPERTIES EXPORT_NAME latens VERSION ${PROJECT_VERSION} SOVERSION 1
   BUILD_RPATH $ORIGIN/.. INSTALL_RPATH "$ORIGIN;$ORIGIN/latens")
 add_custom_target(latens_installed DEPENDS latens_program latens_shared latens_static)
 
@@ -79,7 +79,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "The latens program, and the C library with
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= ${libc}), libgcc-s1, libstdc++6, libcurl4, ca-certificates")
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS openmpi-bin)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "openmpi-bin, libzmq5")
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${public_dir}/triggers)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
 include(CPack)
