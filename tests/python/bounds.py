@@ -26,9 +26,11 @@ ERRORS = {
     "glm5_next": (0.002, 0.03, 0.1),
     "minicpm3": (0.002, 0.03, 0.1),
     "kimi_k31": (0.002, 0.03, 0.12),
-    "deepseek_v4": (0.04, 0.3, 0.3),  # its rows are narrow by default, and its activations FP8 in large steps
+    # V4's rows are narrow by default, and its activations FP8 in large steps. These roundings alone give the
+    # reference 0.14 to 0.22 over twelve prompts, and 0.04 to 0.06 with bf16 activations (gpu_rounding.py).
+    "deepseek_v4": (0.04, 0.3, 0.3),
     "deepseek_v41": (0.04, 0.1, 0.1),
-    "compressed-mtp": (0.04, 0.3, 0.3),
+    "compressed-mtp": (0.04, 0.3, 0.3),  # a V4: 0.13 to 0.17
     "hy_v4": (0.002, 0.03, 0.1),
     "kimi_k2-20-heads": (0.002, 0.012, 0.085),
     "kimi_k25": (0.002, 0.03, 0.085),
@@ -43,7 +45,8 @@ ERRORS = {
     "gqa-mtp": (0.002, 0.03, 0.13),
     "hybrid-mtp": (0.002, 0.02, 0.09),
 }
-# On a GPU, bf16 tips some elements of an indexer's 4-bit queries and keys to the next code.
+# On a GPU, bf16 tips some elements of an indexer's 4-bit queries and keys to the next code. That alone gives
+# the reference 0.31 to 0.51 over twelve prompts (gpu_rounding.py).
 POSITION_REGRETS = {"deepseek_v41": 0.9}
 # The CPU's bounds hold in this environment. Without it the CPU may multiply in bf16, and has a GPU's bounds.
 WIDE_CPU = {"LATENS_WIDE_CPU": "1"}

@@ -117,8 +117,12 @@ class DeepseekV4:
         """What is kept of a "window" row, a "compressed" one, or an indexer's "key" or "query"."""
         return rows
 
+    def operand(self, name, x):
+        """The input with which this matrix is multiplied. A test may round it."""
+        return x
+
     def linear(self, name, x):
-        return x @ self.weights[f"{name}.weight"].T
+        return self.operand(name, x) @ self.weights[f"{name}.weight"].T
 
     def rms(self, x):
         return x * (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt()
@@ -210,7 +214,8 @@ class DeepseekV4:
         heads = torch.cat([scores, sinks], 2).softmax(2)[..., :-1] @ rows
         groups = turn(heads, -positions, self.rates[ratio > 0]).reshape(len(x), config["o_groups"], -1)
         down = self.weights[f"{module}.wo_a.weight"].unflatten(0, (config["o_groups"], -1))
-        return self.linear(f"{module}.wo_b", torch.einsum("tgi,goi->tgo", groups, down).flatten(1))
+        groups = torch.einsum("tgi,goi->tgo", self.operand(f"{module}.wo_a", groups), down)
+        return self.linear(f"{module}.wo_b", groups.flatten(1))
 
     def mlp(self, module, x):
         limit = self.config["swiglu_limit"]

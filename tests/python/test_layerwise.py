@@ -2,6 +2,7 @@
 
 import shutil
 
+import gpu_rounding
 import layerwise
 import oracle_large
 import planted_faults
@@ -100,6 +101,12 @@ def test_drafts_and_a_restore(serve, oracle, device, tmp_path):
     worst = layerwise.reference_of(oracle / name).compare(Trace(tmp_path), replies, "auto", bounds)
     print(layerwise.summary(worst))
     assert not layerwise.failures(worst, bounds)
+
+
+@pytest.mark.parametrize("name, kind", [("deepseek_v4", "error"), ("deepseek_v41", "position regret")])
+def test_rounding_alone_explains_the_wide_bounds_of_a_gpu(oracle, name, kind):
+    bound = bounds_of(name, "cuda", "auto")[kind]
+    assert bound / 4 < gpu_rounding.worst_measures(oracle / name, seed=0)[kind] < bound
 
 
 def test_every_planted_fault_still_has_its_place():
