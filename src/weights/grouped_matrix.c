@@ -88,8 +88,7 @@ static void quantize_run(const conversion *job, int64_t row, int at, int count) 
  * once. */
 static void write_runs(const conversion *job, run_writer *write) {
     const lt_stored_matrix *stored = &job->matrix->stored;
-    int group = job->matrix->group,
-        rows_at_once = stored->groups.packing >= LT_PACKED_GPTQ ? job->band.rows : 1;
+    int group = job->matrix->group, rows_at_once = lt_stored_is_transposed(stored) ? job->band.rows : 1;
     for (int first = 0; first < job->band.rows; first += rows_at_once)
         for (int at = 0, count; at < stored->columns.count; at += count) {
             count = LT_MIN(group - (stored->columns.first + at) % group, stored->columns.count - at);

@@ -87,8 +87,8 @@ static size_t element_count(const lt_stored_tensor *tensor) {
 }
 
 static void upload(lt_loader *loader, lt_grouped_matrix matrix, lt_weight to) {
-    if (!lt_upload_queue_add(loader->uploads, matrix, to))
-        (void)LT_FAIL_MEMORY(&loader->failure);
+    if (lt_loader_ok(loader))
+        lt_upload_queue_add(loader->uploads, matrix, to, &loader->failure);
 }
 
 static void upload_as(lt_loader *loader, lt_stored_matrix matrix, void *to, lt_dtype dtype) {
@@ -98,8 +98,8 @@ static void upload_as(lt_loader *loader, lt_stored_matrix matrix, void *to, lt_d
 }
 
 void lt_loader_flush(lt_loader *loader) {
-    if (loader->uploads && !lt_upload_queue_flush(loader->uploads))
-        (void)LT_FAIL_MEMORY(&loader->failure);
+    if (loader->uploads)
+        lt_upload_queue_flush(loader->uploads, lt_loader_ok(loader) ? &loader->failure : NULL);
 }
 
 static const float *copy_as_fp32(lt_loader *loader, lt_region *region, lt_stored_matrix matrix) {
@@ -258,23 +258,24 @@ static lt_weight place_grouped(lt_loader *loader, const source *from, lt_grouped
     return weight;
 }
 
-static lt_weight place_ungrouped(lt_loader *loader, lt_precision precision, const source *from) {
-    const lt_stored_matrix *matrix = &from->matrix;
-    lt_weight weight = shape_of(from);
+static lt_weight place_ungrouped(lt_loader *loader, lt_precision precision, source from) {
+    lt_stored_matrix *matrix = &from.matrix;
+    lt_weight weight = shape_of(&from);
     bool stored_in_fp8 = matrix->dtype == LT_E4M3;
-    bool makes_fp8 = loader->quantization == LT_TO_FP8 || from->is_assumed_fp8;
+    bool makes_fp8 = loader->quantization == LT_TO_FP8 || from.is_assumed_fp8;
     bool in_fp8 = precision == LT_ANY_PRECISION && (stored_in_fp8 || makes_fp8);
+    matrix->becomes_fp8 = in_fp8 && !stored_in_fp8;
     if (in_fp8 && !lt_stored_keeps_blocks(matrix))
-        return dequantize(loader, *from);
-    if (in_fp8 && !stored_in_fp8)
-        return quantize(loader, from);
+        return dequantize(loader, from);
+    if (matrix->becomes_fp8)
+        return quantize(loader, &from);
     if (in_fp8)
         weight.scales = copy_as_fp32(loader, &loader->scales, lt_stored_scales(matrix));
     else if (stored_in_fp8)
         weight.dtype = loader->dequantized_dtype;
     else if (precision != LT_AS_STORED && loader->target.dtype == LT_BF16)
         weight.dtype = LT_BF16;
-    weight.data = copy_matrix(loader, from, weight.dtype).data;
+    weight.data = copy_matrix(loader, &from, weight.dtype).data;
     return weight;
 }
 
@@ -297,7 +298,7 @@ static lt_weight place_matrix(lt_loader *loader, lt_matrix_request request, cons
         return place_grouped(loader, from, (lt_grouped_matrix){stored, wanted, LT_BF16, group}, true);
     loader->unquantized += converts;
     if (!is_grouped)
-        return place_ungrouped(loader, request.precision, from);
+        return place_ungrouped(loader, request.precision, *from);
     bool may_stay = request.precision == LT_ANY_PRECISION;
     loader->dequantized += may_stay && request.has_odd_partner;
     return place_grouped(loader, from, lt_grouped_as_stored(stored), may_stay && !request.has_odd_partner);

@@ -3,10 +3,6 @@
 
 enum { WORD_BYTES = 4, WORD_NIBBLES = 8 };
 
-static bool is_transposed(const lt_stored_matrix *matrix) {
-    return matrix->groups.packing >= LT_PACKED_GPTQ;
-}
-
 /* Which nibble of its word a row has. */
 static int nibble_of_row(const lt_stored_matrix *matrix, int64_t row) {
     int place = (int)(row % WORD_NIBBLES);
@@ -56,8 +52,9 @@ void lt_stored_codes(const lt_stored_matrix *matrix, int64_t row, int column, in
 /* An element's index in an array with `rows` rows and an entry for each group of columns. */
 static int64_t index_of(const lt_stored_matrix *matrix, int64_t rows, int64_t row, int column) {
     int group = column / matrix->groups.columns;
-    return is_transposed(matrix) ? group * rows + row
-                                 : row * lt_ceil_div(matrix->columns.total, matrix->groups.columns) + group;
+    return lt_stored_is_transposed(matrix)
+               ? group * rows + row
+               : row * lt_ceil_div(matrix->columns.total, matrix->groups.columns) + group;
 }
 
 const void *lt_stored_scale(const lt_stored_matrix *matrix, int64_t row, int column) {

@@ -134,7 +134,7 @@ static latens_status read_scales(const lt_stored_tensor *scales, const lt_scheme
     int64_t first = scales->rank ? scales->shape[0] : 1, second = 1;
     for (int i = 1; i < scales->rank; i++)
         second *= scales->shape[i];
-    bool is_transposed = matrix->groups.packing >= LT_PACKED_GPTQ;
+    bool is_transposed = lt_stored_is_transposed(matrix);
     int64_t rows = is_transposed ? second : first, columns = is_transposed ? first : second;
     matrix->scales = scales->data;
     matrix->scale_dtype = is_bytes ? LT_E8M0 : scales->dtype;
@@ -160,7 +160,7 @@ static latens_status take_integers(module_search *search, const char *part, int 
 }
 
 static latens_status read_zero_points(module_search *search, lt_stored_matrix *matrix, latens_error *error) {
-    bool is_transposed = matrix->groups.packing >= LT_PACKED_GPTQ;
+    bool is_transposed = lt_stored_is_transposed(matrix);
     int64_t words = lt_ceil_div(matrix->rows.total, 8),
             groups = lt_ceil_div(matrix->columns.total, matrix->groups.columns);
     const int64_t shape[] = {is_transposed ? groups : words, is_transposed ? words : groups};

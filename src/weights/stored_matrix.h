@@ -37,7 +37,13 @@ typedef struct lt_stored_matrix {
     const void *scales;
     lt_dtype scale_dtype;
     lt_stored_groups groups; /* with a grouped type, this says instead what `data` and `scales` hold */
+    bool becomes_fp8;        /* it is wide, and will be rounded to FP8 */
 } lt_stored_matrix;
+
+/* Whether its codes and scales are stored with columns first. */
+static inline bool lt_stored_is_transposed(const lt_stored_matrix *matrix) {
+    return matrix->groups.packing >= LT_PACKED_GPTQ;
+}
 
 static inline const void *lt_stored_row(const lt_stored_matrix *matrix, int row) {
     int64_t first = (int64_t)(matrix->rows.first + row) * matrix->columns.total + matrix->columns.first;

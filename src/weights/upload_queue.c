@@ -3,6 +3,7 @@
 #include "base/containers.h"
 #include "device/cpu/cpu_device.h"
 #include "kernels/backend.h"
+#include "weights/finite.h"
 
 #include <stdlib.h>
 
@@ -23,6 +24,7 @@ typedef struct band {
     int first_row, rows;
     lt_dtype dtype;
     plane planes[PLANES];
+    const void *non_finite; /* from lt_stored_find_non_finite, once the band is converted */
 } band;
 
 typedef struct staging_buffer {
@@ -76,7 +78,8 @@ void lt_upload_queue_destroy(lt_upload_queue *queue) {
     free(queue);
 }
 
-static void convert_band(const band *own) {
+/* The check comes second, and finds the band in the processor's cache. */
+static void convert_band(band *own) {
     lt_grouped_band to = {.first_row = own->first_row,
                           .rows = own->rows,
                           .dtype = own->dtype,
@@ -86,6 +89,7 @@ static void convert_band(const band *own) {
         lt_grouped_convert(&own->matrix, to);
     else
         lt_stored_convert(&own->matrix.stored, to.first_row, to.rows, to.data, to.dtype);
+    own->non_finite = lt_stored_find_non_finite(&own->matrix.stored, to.first_row, to.rows);
 }
 
 /* Plane `index` of the batch. All elements come before all scales, as they do on the device. */
@@ -165,23 +169,31 @@ static void run_task(const void *context, int index, int thread) {
         evict(queue);
 }
 
-static bool run_batch(lt_upload_queue *queue) {
+static latens_status check_finite(const lt_upload_queue *queue, latens_error *error) {
+    for (size_t i = 0; i < queue->bands.count; i++)
+        if (queue->bands.items[i].non_finite)
+            return lt_fail_non_finite(queue->weights, queue->bands.items[i].non_finite, error);
+    return LATENS_OK;
+}
+
+static latens_status run_batch(lt_upload_queue *queue, latens_error *error) {
     staging_buffer *buffer = queue->host != queue->device ? &queue->buffers[queue->batches++ % 2] : NULL;
     bool ready = !buffer || stage(queue, buffer);
     if (ready)
         lt_cpu_run(queue->host, (int)queue->bands.count + 1, run_task, queue);
     if (ready && buffer)
         send(queue, buffer);
+    latens_status status = ready ? check_finite(queue, error) : LT_FAIL_MEMORY(error);
     queue->resident = range_read(queue);
     queue->bands.count = queue->batch_bytes = 0;
-    return ready;
+    return status;
 }
 
-bool lt_upload_queue_flush(lt_upload_queue *queue) {
-    bool ready = !queue->bands.count || run_batch(queue);
+latens_status lt_upload_queue_flush(lt_upload_queue *queue, latens_error *error) {
+    latens_status status = queue->bands.count ? run_batch(queue, error) : LATENS_OK;
     evict(queue);
     queue->resident = (address_range){0};
-    return ready;
+    return status;
 }
 
 static plane plane_of(const void *rows, size_t row_bytes, const band *part) {
@@ -189,7 +201,8 @@ static plane plane_of(const void *rows, size_t row_bytes, const band *part) {
     return (plane){.on_device = first, .on_host = first, .bytes = (size_t)part->rows * row_bytes};
 }
 
-bool lt_upload_queue_add(lt_upload_queue *queue, lt_grouped_matrix matrix, lt_weight to) {
+latens_status lt_upload_queue_add(lt_upload_queue *queue, lt_grouped_matrix matrix, lt_weight to,
+                                  latens_error *error) {
     size_t element_bytes = (size_t)lt_array_bytes(to.dtype, to.columns);
     size_t scale_bytes =
         to.groups.size ? (size_t)lt_array_bytes(to.groups.dtype, to.columns / to.groups.size) : 0;
@@ -202,8 +215,10 @@ bool lt_upload_queue_add(lt_upload_queue *queue, lt_grouped_matrix matrix, lt_we
         next.planes[ELEMENTS] = plane_of(to.data, element_bytes, &next);
         next.planes[SCALES] = plane_of(to.groups.scales, scale_bytes, &next);
         queue->batch_bytes += (size_t)next.rows * row_bytes;
-        if (!LT_VEC_PUSH(&queue->bands, next) || (queue->batch_bytes >= most && !run_batch(queue)))
-            return false;
+        if (!LT_VEC_PUSH(&queue->bands, next))
+            return LT_FAIL_MEMORY(error);
+        if (queue->batch_bytes >= most)
+            LT_TRY(run_batch(queue, error));
     }
-    return true;
+    return LATENS_OK;
 }

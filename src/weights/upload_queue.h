@@ -17,10 +17,12 @@ latens_status lt_upload_queue_create(lt_device *device, const lt_weights *weight
 void lt_upload_queue_destroy(lt_upload_queue *queue);
 
 /* Queues `matrix`, to become the elements of `to` and its groups' scales. If `matrix.group` is 0, only
- * `matrix.stored` counts. What it points to must last until the next flush. False without memory. */
-bool lt_upload_queue_add(lt_upload_queue *queue, lt_grouped_matrix matrix, lt_weight to);
+ * `matrix.stored` counts. What it points to must last until the next flush. This call or a later one
+ * fails if narrow weights or their scales are not finite. */
+latens_status lt_upload_queue_add(lt_upload_queue *queue, lt_grouped_matrix matrix, lt_weight to,
+                                  latens_error *error);
 
-/* Work that is given to the device afterwards sees all that was queued. False without memory. */
-bool lt_upload_queue_flush(lt_upload_queue *queue);
+/* Work that is given to the device afterwards sees all that was queued. */
+latens_status lt_upload_queue_flush(lt_upload_queue *queue, latens_error *error);
 
 #endif

@@ -7,6 +7,7 @@ import statistics
 
 import layerwise
 import pytest
+import torch
 from bounds import bounds_of
 from format_models import FORMATS, FP8, GPTQ, MXFP4
 from oracle_models import MODELS, VOCAB
@@ -134,7 +135,7 @@ UP = "model.layers.0.mlp.experts.1.up_proj."
 def changed(oracle, tmp_path, name, part, change):
     """A copy of the checkpoint. A `change` that returns None drops the tensor."""
     folder, tensors = shutil.copytree(oracle / name, tmp_path / "model"), tensors_of(oracle / name)
-    tensors[part] = change(tensors.get(part, tensors["model.norm.weight"]))
+    tensors[part] = change(tensors[part if part in tensors else "model.norm.weight"])
     save_file(
         {n: t.contiguous().clone() for n, t in tensors.items() if t is not None}, folder / "model.safetensors"
     )
@@ -161,6 +162,55 @@ def changed(oracle, tmp_path, name, part, change):
 )
 def test_bad_tensors_are_refused_by_name(build_dir, oracle, tmp_path, name, part, change, word):
     assert_refused(latens(build_dir, "run", changed(oracle, tmp_path, name, part, change), "Hi"), part, word)
+
+
+E4M3_NAN, E8M0_NAN, INFINITY = -1, -1, float("inf")
+BLOCKS = "model.layers.1.self_attn."
+
+
+def with_element(value, place):
+    """An integer is the element's byte."""
+
+    def change(tensor):
+        tensor = tensor.clone()
+        (tensor.view(torch.int8) if isinstance(value, int) else tensor).view(-1)[place] = value
+        return tensor
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "name, part, value, flags",
+    [
+        ("deepseek_v32-fp8", BLOCKS + "o_proj.weight", 0x7F, ""),
+        ("deepseek_v32-fp8", BLOCKS + "o_proj.weight", E4M3_NAN, "-tp 2"),
+        ("deepseek_v32-fp8", BLOCKS + "kv_b_proj.weight", E4M3_NAN, ""),  # which is widened
+        ("deepseek_v32-fp8", BLOCKS + "o_proj.weight_scale_inv", INFINITY, ""),
+        ("deepseek_v32-fp8", BLOCKS + "o_proj.weight_scale_inv", float("nan"), "-q int8"),
+        ("deepseek_v3", BLOCKS + "o_proj.weight", float("nan"), "-q fp8"),
+        ("compressed-floats", UP + "weight_scale", 0x7F, ""),  # NVFP4
+        ("compressed-floats", UP.replace("0", "1") + "weight", 0x7F, ""),  # MXFP8
+        ("compressed-floats", UP.replace("0", "1") + "weight_scale", E8M0_NAN, ""),
+        ("compressed-floats", UP.replace("0", "2") + "weight_scale", -INFINITY, ""),  # one for the tensor
+        ("quark", UP + "weight_scale", E8M0_NAN, ""),
+        ("awq", UP + "scales", INFINITY, ""),
+        ("deepseek_v41", "layers.1.engram.embed.weight", E4M3_NAN, ""),
+        ("deepseek_v41", "layers.1.engram.embed.scale", E8M0_NAN, ""),
+    ],
+)
+@pytest.mark.parametrize("place", [0, -1])
+def test_nan_in_narrow_weights_is_refused_by_name(
+    build_dir, oracle, tmp_path, name, part, value, flags, place
+):
+    model = changed(oracle, tmp_path, name, part, with_element(value, place))
+    result = latens(build_dir, "run", model, "Hi", *flags.split())
+    assert result.returncode == 1 and f"tensor {part} holds NaN" in result.stderr.splitlines()[-1]
+
+
+def test_nan_in_a_tensor_that_is_not_read_does_no_harm(build_dir, oracle, tmp_path):
+    """It is of the MTP layer."""
+    model = changed(oracle, tmp_path, "awq", UP.replace("0", "2") + "scales", with_element(INFINITY, 0))
+    assert latens(build_dir, "run", model, "Hi", "--max-tokens", 1).returncode == 0
 
 
 def test_codes_need_a_config_that_declares_them(build_dir, oracle):

@@ -1,5 +1,6 @@
 /* Rounding groups of weights, at the edges that random checkpoints do not reach. */
 #include "kernels/kernels.h"
+#include "weights/finite.h"
 #include "weights/quantizer.h"
 
 #include <setjmp.h>
@@ -84,12 +85,40 @@ static void least_squares_beat_scaling_by_the_extreme(void **state) {
     assert_true(fitted < 0.92f * plain);
 }
 
+/* Every value of an element's top 16 bits, in an array whose other bytes are those of NaN. */
+static void exactly_nan_and_infinity_are_not_finite(void **state) {
+    (void)state;
+    enum { COUNT = 150 };
+    static const struct {
+        lt_dtype dtype;
+        int non_finite;
+    } types[] = {{LT_E4M3, 2},   {LT_E4M3_CODE, 2}, {LT_E8M0, 1}, {LT_BF16, 256},
+                 {LT_F16, 2048}, {LT_F32, 256},     {LT_INT8, 0}, {LT_E2M1, 0}};
+    for (size_t t = 0; t < LT_COUNT(types); t++) {
+        lt_dtype dtype = types[t].dtype;
+        size_t size = lt_dtype_bytes(dtype), top = LT_MIN(size, sizeof(uint16_t));
+        int found = 0;
+        for (uint32_t bits = 0; bits < 1u << 8 * top; bits++) {
+            uint8_t array[(COUNT + 2) * sizeof(float)], *data = array + 1;
+            uint8_t *element = data + bits % COUNT * size;
+            memset(array, 0xff, sizeof array);
+            memset(data, 0x3c, COUNT * size);
+            memcpy(element + size - top, &bits, top);
+            bool finite = lt_all_finite(data, dtype, COUNT);
+            assert_int_equal(finite, isfinite(lt_load(element, dtype, 0)) != 0);
+            found += !finite;
+        }
+        assert_int_equal(found, types[t].non_finite);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(errors_are_small_at_every_size),
         cmocka_unit_test(zeros_and_subnormals_become_zero),
         cmocka_unit_test(a_value_that_is_not_finite_stays_so),
         cmocka_unit_test(least_squares_beat_scaling_by_the_extreme),
+        cmocka_unit_test(exactly_nan_and_infinity_are_not_finite),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,6 +5,7 @@
 #include "device/cpu/host.h"
 #include "model/blocks/block.h"
 #include "model/blocks/engram_hashes.h"
+#include "weights/finite.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -75,6 +76,17 @@ static latens_status allocate(const lt_loader *loader, lt_host_table *table, lat
     return table->begun && table->fetched ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
+/* A piece at a time, so that the check finds it in the processor's cache. */
+static bool copy_if_finite(uint8_t *to, const lt_stored_tensor *part) {
+    enum { PIECE_BYTES = 1 << 18 };
+    for (size_t done = 0; done < part->bytes; done += PIECE_BYTES) {
+        size_t bytes = LT_MIN(part->bytes - done, (size_t)PIECE_BYTES);
+        if (!lt_all_finite(memcpy(to + done, (const char *)part->data + done, bytes), part->dtype, bytes))
+            return false;
+    }
+    return true;
+}
+
 /* Checks a tensor of one byte for each element, and copies rows of it to `to` unless that is NULL. */
 static latens_status copy_rows(const lt_loader *loader, const char *suffix, lt_dtype dtype,
                                const int64_t *shape, int64_t first, int64_t count, uint8_t *to,
@@ -90,7 +102,8 @@ static latens_status copy_rows(const lt_loader *loader, const char *suffix, lt_d
     for (size_t done = 0, bytes = (size_t)(count * shape[1]); to && done < bytes; done += tensor.bytes) {
         tensor.data = from + done;
         tensor.bytes = LT_MIN(bytes - done, 256 * LT_MIB);
-        memcpy(to + done, tensor.data, tensor.bytes);
+        if (!copy_if_finite(to + done, &tensor))
+            return lt_fail_non_finite(loader->weights, tensor.data, error);
         lt_weights_evict(loader->weights, &tensor);
     }
     return LATENS_OK;
