@@ -1,7 +1,11 @@
 # Every tests/FOLDER/test_NAME.c is a cmocka program, linked with the other C files of its folder.
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
-foreach(folder unit kernels)
+set(folders unit kernels)
+if(TARGET latens_cuda)
+  list(APPEND folders cuda)
+endif()
+foreach(folder ${folders})
   file(GLOB programs CONFIGURE_DEPENDS ${folder}/test_*.c)
   file(GLOB support CONFIGURE_DEPENDS ${folder}/*.c)
   list(FILTER support EXCLUDE REGEX "/test_[^/]*$")
@@ -45,6 +49,9 @@ add_test(NAME test_fuzz COMMAND test_fuzz)
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.c)
 target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
 
+if(TARGET test_launch_order)
+  target_link_options(test_launch_order PRIVATE LINKER:--wrap=cudaLaunchKernelExC)
+endif()
 set_tests_properties(test_peers PROPERTIES LABELS gpu RUN_SERIAL ON)
 
 # On the GPU the definitions take most of the time, so the cases are shared out.
