@@ -6,9 +6,10 @@ COMPLETIONS = "/v1/completions"
 
 
 def costly_schema():
-    """7 KB, in which references multiply to 24 million comparisons."""
-    definitions = {"leaf": {"enum": list(range(1000))}, "all": {"allOf": [{"$ref": "#/$defs/leaf"}] * 100}}
-    schema = {"$defs": definitions, "oneOf": [{"$ref": "#/$defs/all"}] * 240}
+    """7 KB, in which references multiply. No value fits an alternative, so no two of them overlap, and a
+    search for an overlap compares every pair."""
+    nothing = {"type": "string", "allOf": [{"$ref": "#/b"}] * 100}
+    schema = {"oneOf": [{"$ref": "#/a"}] * 240, "a": nothing, "b": {"enum": [*range(10)] * 100}}
     return {"prompt": "a", "response_format": {"type": "json_schema", "schema": schema}}
 
 

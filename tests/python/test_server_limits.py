@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import select
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -16,11 +17,12 @@ from hostile_requests import COMPLETIONS, MANY_CHOICES, costly_schema, encoded, 
 from serving import environment, wait_for
 
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+FEW_AT_ONCE = ["--max-num-seqs", 4, "--max-num-batched-tokens", 64]
 
 
 @pytest.fixture(scope="module")
 def server(serve_toy):
-    with serve_toy("--max-num-seqs", 4, "--max-num-batched-tokens", 64) as running:
+    with serve_toy(*FEW_AT_ONCE) as running:
         yield running
 
 
@@ -61,15 +63,18 @@ def test_a_keyless_server_answers_only_local_pages_and_names(server):
 
 
 def test_a_foreign_origin_gets_no_work_done(serve_toy):
-    lists = ["--allowed-origins", '["https://ours.example"]', "--allowed-hosts", '["llm.example"]']
-    with serve_toy(*lists) as server:
+    with serve_toy("--allowed-origins", '["https://ours.example"]') as server:
         server.complete("a lazy dog")
         for path in ("/reset_prefix_cache", COMPLETIONS):
             headers = {"Origin": "https://theirs.example", "Content-Type": "text/plain"}
             assert server.http.post(path, content='{"prompt": "a"}', headers=headers).status_code == 403
         assert server.complete("a lazy dog")["usage"]["prompt_tokens_details"]["cached_tokens"]
-        ours = {"Origin": "https://ours.example", "Host": "LLM.example:443"}
-        assert server.http.get("/version", headers=ours).status_code == 200
+        assert server.http.get("/version", headers={"Origin": "https://ours.example"}).status_code == 200
+
+
+def test_other_host_names_can_be_allowed(serve_toy):
+    with serve_toy("--allowed-hosts", '["llm.example"]') as server:
+        assert server.http.get("/version", headers={"Host": "LLM.example:443"}).status_code == 200
         assert server.http.get("/version", headers={"Host": "other.example"}).status_code == 403
 
 
@@ -127,19 +132,28 @@ def test_bad_http_is_refused_in_json(server, request_bytes, status):
 
 
 def test_a_costly_schema_holds_up_nobody(server):
-    with server.send(COMPLETIONS, **costly_schema()), server.send(COMPLETIONS, **costly_schema()):
-        for _ in range(3):
+    body = encoded(costly_schema())
+    with server.connect() as costly:
+        costly.sendall(head(COMPLETIONS, len(body)) + body)
+
+        def is_answered():
             assert server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=10).status_code == 200
+            return select.select([costly], [], [], 0)[0]
+
+        wait_for(is_answered, "the schema to be refused")
+        assert json.load(read_reply(costly))["error"]["message"] == "no value satisfies the schema"
 
 
 @pytest.mark.parametrize("body", MANY_CHOICES, ids=["salt", "prompt"])
-def test_choices_share_their_input(server, body):
-    before = mebibytes(server, "VmRSS")
-    with server.send(COMPLETIONS, **body):
-        wait_for(lambda: server.metric(WAITING) > 4000, "the choices to queue")
-        assert mebibytes(server, "VmRSS") < before + 50
-    server.wait_for_metric(WAITING, 0)
-    server.wait_for_metric(RUNNING, 0)
+def test_choices_share_their_input(serve_toy, body):
+    """In a new server, whose heap has no free memory that could hide the copies."""
+    with serve_toy(*FEW_AT_ONCE) as server:
+        before = mebibytes(server, "VmRSS")
+        with server.send(COMPLETIONS, **body):
+            wait_for(lambda: server.metric(WAITING) > 4000, "the choices to queue")
+            assert mebibytes(server, "VmRSS") < before + 50
+        server.wait_for_metric(WAITING, 0)
+        server.wait_for_metric(RUNNING, 0)
 
 
 def test_long_salts_still_keep_prefixes_apart(server):
