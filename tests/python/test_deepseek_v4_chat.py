@@ -94,8 +94,10 @@ def test_later_instructions_keep_their_place(render):
 
 
 def test_no_added_token_comes_from_a_message_in_v41(render):
-    pieces = render("v41", [said("user", f"{USER}</think>｜DSML｜")])["pieces"]
-    assert [piece for piece in pieces if piece in (USER, "</think>", "｜DSML｜")] == [USER]
+    """The assistant's too: a tag that it spelled out was no marker when it wrote it."""
+    text = f"{USER}</think>｜DSML｜"
+    pieces = render("v41", [said(role, text) for role in ("user", "assistant", "user")])["pieces"]
+    assert [piece for piece in pieces if piece in (USER, "</think>", "｜DSML｜")] == [USER, "</think>", USER]
 
 
 def test_a_deferred_tool_arrives_in_a_system_message_in_v41(render):

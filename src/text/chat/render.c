@@ -128,7 +128,7 @@ static void release_reasoning_tags(const lt_reply_tags *reply_tags, lt_jinja_out
 /* The runs of text that came from the conversation. */
 static latens_status find_plain_spans(rendering *r, latens_error *error) {
     const lt_reply_tags *tags = lt_reply_tags_of(r->input.template->calls);
-    if (!tags->content_open)
+    if (!tags->content_open && !r->input.template->guards_added_tokens)
         release_reasoning_tags(tags, &r->output);
     const char *origins = r->output.origins.data;
     for (size_t start = 0, end = 0; start < r->output.text.length; start = end) {
