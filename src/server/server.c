@@ -293,20 +293,9 @@ static void allow_all_descriptors(void) {
     }
 }
 
-/* Creates an event loop that polls again after each event of the lowest priority. */
-static struct event_base *create_loop(void) {
-    struct event_config *settings = event_config_new();
-    if (!settings)
-        return NULL;
-    event_config_set_max_dispatch_interval(settings, NULL, 1, PRIORITY_HUGE_BODY);
-    struct event_base *base = event_base_new_with_config(settings);
-    event_config_free(settings);
-    return base;
-}
-
 static bool start(server *s) {
     const server_config *config = s->config;
-    s->base = create_loop();
+    s->base = event_base_new();
     s->metrics =
         calloc((size_t)latens_engine_describe(config->engine)->data_parallel_size, sizeof *s->metrics);
     if (!s->base || !s->metrics || event_base_priority_init(s->base, PRIORITY_COUNT) != 0 ||

@@ -129,6 +129,7 @@ def test_the_worst_requests_under_a_4_gib_cap(serve_toy):
             attacker(COMPLETIONS, padded(b"{}", 260_000), 1),
             attacker(COMPLETIONS, unread, 5),
             *[attacker(COMPLETIONS, bytes(31 << 20), 5, missing_bytes=1)] * 40,
+            *[attacker(COMPLETIONS, bytes(3 << 20), 5, missing_bytes=1)] * 40,
         ]
 
         with ProcessPoolExecutor(1) as probe:

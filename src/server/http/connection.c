@@ -11,8 +11,12 @@
 
 enum {
     MAX_WRITE_BYTES = 1 << 20, /* written at a time, before other connections get their turn */
-    HUGE_BODY_BYTES = 4 << 20  /* about a million tokens */
+    LONG_BODY_BYTES = 64 << 10,
+    HUGE_BODY_BYTES = 4 << 20 /* about a million tokens */
 };
+/* The time that all long bodies together get in a turn of the loop. Dozens of them would otherwise hold it
+ * for a tenth of a second, mostly in page faults. */
+static const double READING_SECONDS_PER_TURN = 0.002;
 static const struct timeval RETRY_INTERVAL = {.tv_usec = 100000};
 
 static bool is_open(http_phase phase) {
@@ -103,18 +107,44 @@ static void check_client(http_exchange *exchange) {
     evtimer_add(exchange->timer, &RETRY_INTERVAL);
 }
 
-static void on_readable(evutil_socket_t fd, short what, void *user) {
-    (void)what;
-    http_exchange *exchange = user;
-    if (exchange->phase == HTTP_ANSWERING) {
-        check_client(exchange);
-        return;
-    }
-    ssize_t length = read(fd, exchange->server->input, HTTP_READ_BYTES);
+static void read_input(http_exchange *exchange) {
+    ssize_t length = read(exchange->fd, exchange->server->input, HTTP_READ_BYTES);
     if (length == 0 || (length < 0 && !must_retry()))
         destroy(exchange);
     else if (length > 0 && exchange->phase != HTTP_LINGERING)
         take_input(exchange, exchange->server->input, (size_t)length);
+}
+
+/* A connection that is passed over stays readable, and is not the one that is idle. */
+static void read_long_body(http_exchange *exchange) {
+    http_server *server = exchange->server;
+    if (server->reading_seconds > READING_SECONDS_PER_TURN) {
+        http_restart_timer(exchange);
+        return;
+    }
+    double start = lt_now();
+    read_input(exchange);
+    server->reading_seconds += lt_now() - start;
+    if (server->reading_seconds > READING_SECONDS_PER_TURN)
+        evtimer_add(server->next_turn, &(struct timeval){0});
+}
+
+static void on_next_turn(evutil_socket_t fd, short what, void *server) {
+    (void)fd;
+    (void)what;
+    ((http_server *)server)->reading_seconds = 0;
+}
+
+static void on_readable(evutil_socket_t fd, short what, void *user) {
+    (void)fd;
+    (void)what;
+    http_exchange *exchange = user;
+    if (exchange->phase == HTTP_ANSWERING)
+        check_client(exchange);
+    else if (exchange->body.length > LONG_BODY_BYTES)
+        read_long_body(exchange);
+    else
+        read_input(exchange);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *user) {
@@ -231,10 +261,11 @@ http_server *http_server_create(struct event_base *base, const http_config *conf
         return NULL;
     server->config = *config;
     server->base = base;
+    server->next_turn = evtimer_new(base, on_next_turn, server);
     server->listener =
         evconnlistener_new(base, on_accepted, server, LEV_OPT_CLOSE_ON_EXEC, 0, config->listener);
-    if (!server->listener) {
-        free(server);
+    if (!server->next_turn || !server->listener) {
+        http_server_destroy(server);
         return NULL;
     }
     evconnlistener_set_error_cb(server->listener, on_accept_failed);
@@ -244,7 +275,10 @@ http_server *http_server_create(struct event_base *base, const http_config *conf
 void http_server_destroy(http_server *server) {
     if (!server)
         return;
-    evconnlistener_free(server->listener);
+    if (server->listener)
+        evconnlistener_free(server->listener);
+    if (server->next_turn)
+        event_free(server->next_turn);
     for (http_exchange *exchange = LIST_FIRST(&server->connections), *next; exchange; exchange = next) {
         next = LIST_NEXT(exchange, link);
         destroy(exchange);

@@ -19,6 +19,8 @@ struct http_server {
     struct evconnlistener *listener;
     LIST_HEAD(, http_exchange) connections;
     size_t open_exchanges;
+    double reading_seconds; /* spent on long bodies since `next_turn` last ran */
+    struct event *next_turn;
     char input[HTTP_READ_BYTES]; /* the read buffer that all connections share */
 };
 
