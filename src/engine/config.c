@@ -27,9 +27,6 @@ static const char *obstacle_to_invariance(const latens_options *options) {
         return "probabilistic drafting, under which the draft tokens change the reply";
     if (options->draft.drafting.synthetic)
         return "a synthetic acceptance, under which the draft tokens change the reply";
-    if (options->layout.engines > 1)
-        return "--data-parallel-size, where each engine adds up its experts in another order; start separate "
-               "servers";
     if (options->offload_gib > 0)
         return "--cpu-offload-gb, under which the batch decides who computes an expert";
     return NULL;

@@ -146,6 +146,7 @@ static lt_key with_arithmetic(lt_key key, const lt_engine_config *engine_config,
     lt_layout layout = engine_config->layout;
     const int32_t sizes[] = {device->compute_capability,
                              lt_device_backend(device)->uses_host_memory ? 0 : device->processors,
+                             layout.engines,
                              layout.tensor,
                              layout.context,
                              lt_layout_shard(layout).interleave,

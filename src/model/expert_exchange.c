@@ -34,9 +34,15 @@ static size_t choice_bytes(const lt_spread_experts *experts) {
     return (size_t)experts->args.chosen * sizeof(float);
 }
 
+/* The rows in each of the two buffers of add_in_order. */
+static int ordered_rows(const lt_spread_experts *experts) {
+    return experts->ordered_engines ? (int)lt_round_up(experts->rows, experts->ordered_engines) : 0;
+}
+
 size_t lt_exchange_scratch(const lt_spread_experts *experts) {
     return lt_rows_bytes(experts->rows, experts->input_width, experts->dtype) +
            lt_rows_bytes(experts->rows, experts->output_width, LT_F32) +
+           2 * lt_rows_bytes(ordered_rows(experts), experts->output_width, LT_F32) +
            2 * lt_device_align((size_t)experts->rows * choice_bytes(experts));
 }
 
@@ -73,8 +79,39 @@ void lt_expert_exchange_destroy(lt_expert_exchange *exchange) {
     free(exchange);
 }
 
-/* Gathers rows[e] tokens of each engine e, of which this engine's start at its token `own_first`. The sums
- * start from what each engine's output holds, so that the reduction adds to it. */
+/* Adds every engine's part for this engine's tokens to `output`, in the engines' order. A library's reduction
+ * has an order of its own for each receiver. `parts` has rows[e] rows for each engine e. */
+static void add_in_order(const lt_runtime *runtime, lt_exec exec, const lt_spread_experts *experts,
+                         const int *rows, lt_rows parts, lt_rows output) {
+    lt_group *group = runtime->groups.data;
+    lt_rows sent = lt_take_rows(&exec, ordered_rows(experts), experts->output_width, LT_F32);
+    lt_rows received = lt_take_rows(&exec, ordered_rows(experts), experts->output_width, LT_F32);
+    size_t row_bytes = (size_t)parts.stride * sizeof(float);
+    int most = 0;
+    for (int engine = 0; engine < group->size; engine++)
+        most = LT_MAX(most, rows[engine]);
+    for (int first = 0, piece; first < most; first += piece) {
+        piece = LT_MIN(most - first, ordered_rows(experts) / group->size);
+        for (int engine = 0, place = 0; engine < group->size; place += rows[engine++])
+            if (rows[engine] > first)
+                exec.device->ops->copy(exec.device, lt_row(sent, (int64_t)engine * piece),
+                                       lt_row(parts, place + first),
+                                       (size_t)LT_MIN(piece, rows[engine] - first) * row_bytes);
+        group->ops->all_to_all(group, sent.data, received.data, (size_t)piece * row_bytes);
+        if (rows[group->rank] > first)
+            runtime->kernels->add_norm(exec,
+                                       &(lt_add_norm_args){.tokens = LT_MIN(piece, rows[group->rank] - first),
+                                                           .width = experts->output_width,
+                                                           .dtype = LT_F32,
+                                                           .count = group->size,
+                                                           .parts = received,
+                                                           .part_bytes = piece * (int64_t)row_bytes,
+                                                           .residual = lt_rows_at(output, first, 0)});
+    }
+}
+
+/* Gathers rows[e] tokens of each engine e, of which this engine's start at its token `own_first`. For the
+ * library's reduction, this engine's part starts from what its output holds. */
 static void run_round(const lt_runtime *runtime, const lt_expert_call *call, const int *rows, int own_first) {
     const lt_spread_experts *experts = call->experts;
     const lt_feed_forward_args *own = &call->own;
@@ -97,19 +134,23 @@ static void run_round(const lt_runtime *runtime, const lt_expert_call *call, con
         {.all = ids, .row_bytes = choice_bytes(experts)},
         {.all = weights, .row_bytes = choice_bytes(experts)}};
     size_t width = (size_t)all.output.stride;
-    float *output = NULL;
+    lt_rows output = {0};
     exec.device->ops->fill(exec.device, all.output.data, 0, (size_t)all.tokens * width * sizeof(float));
     if (rows[group->rank]) {
         arrays[0].own = lt_rows_at(own->input, own_first, 0).data;
         arrays[1].own = own->ids + (int64_t)own_first * all.chosen;
         arrays[2].own = own->topk_weights + (int64_t)own_first * all.chosen;
-        output = lt_rows_at(own->output, own_first, 0).data;
-        exec.device->ops->copy(exec.device, lt_rows_at(all.output, place, 0).data, output,
-                               (size_t)rows[group->rank] * width * sizeof(float));
+        output = lt_rows_at(own->output, own_first, 0);
+        if (!experts->ordered_engines)
+            exec.device->ops->copy(exec.device, lt_row(all.output, place), output.data,
+                                   (size_t)rows[group->rank] * width * sizeof(float));
     }
     group->ops->all_gather_rows(group, rows, arrays, LT_COUNT(arrays));
     lt_run_experts(runtime->kernels, exec, experts->offloaded, &all);
-    group->ops->reduce_scatter_rows(group, rows, all.output.data, output, width);
+    if (experts->ordered_engines)
+        add_in_order(runtime, exec, experts, rows, all.output, output);
+    else
+        group->ops->reduce_scatter_rows(group, rows, all.output.data, output.data, width);
 }
 
 /* The next layer of the present run. Its rounds take the engines' tokens in order. */

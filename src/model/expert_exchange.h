@@ -15,8 +15,9 @@ typedef struct lt_spread_experts {
     lt_feed_forward_args args;     /* without tokens, and without shared experts */
     lt_offloaded_layer *offloaded; /* or NULL */
     int input_width, output_width;
-    lt_dtype dtype; /* of the input */
-    int rows;       /* the most tokens that are gathered at once */
+    lt_dtype dtype;      /* of the input */
+    int rows;            /* the most tokens that are gathered at once */
+    int ordered_engines; /* all engines if their parts must be added in order, for batch invariance; else 0 */
 } lt_spread_experts;
 
 /* The `rows` for a model with these settings. */

@@ -3,6 +3,7 @@
 import json
 import random
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ def score(server, prompt, tokens, **fields):
     return bits(reply["choices"][0], len(prompt))
 
 
+def median_gap(these, those):
+    gaps = [abs(max(a.values()) - max(b.values())) for a, b in zip(these, those, strict=True)]
+    return sorted(gaps)[len(gaps) // 2]
+
+
 @pytest.mark.parametrize("name, cache", [("dense-mtp", "auto"), ("dense-mtp", "fp8"), ("gqa-mtp", "auto")])
 def test_a_reply_that_crosses_into_a_third_split_of_the_keys(serve, oracle, name, cache):
     """The splits must also add up to what attention gives without them."""
@@ -46,8 +52,7 @@ def test_a_reply_that_crosses_into_a_third_split_of_the_keys(serve, oracle, name
         assert sample(server, crowd) == (tokens, logprobs)
     with serve(oracle / name, *flags[1:]) as server:
         usual = score(server, prompt, tokens)
-    gaps = [abs(max(a.values()) - max(b.values())) for a, b in zip(usual, logprobs, strict=True)]
-    assert sorted(gaps)[len(gaps) // 2] < 0.02
+    assert median_gap(usual, logprobs) < 0.02
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32-fp8", "deepseek_v3-packed", "kimi_k3-real-heads"])
@@ -101,6 +106,25 @@ def test_sums_over_more_than_two_ranks(serve, oracle, ranks):
         assert score(server, prompt, tokens, cache_salt="cold") == logprobs
 
 
+@pytest.mark.parametrize("ranks", ["-dp 4 -ep", "-dp 2 -tp 2"])
+def test_every_data_parallel_engine_gives_the_same_bits(serve, oracle, ranks):
+    """Each engine answers alone, and then all do at once."""
+    prompt, engines = random_prompt(150), range(int(ranks.split()[1]))
+    with serve(oracle / "deepseek_v32", *FLAGS, *ranks.split(), "--threads", 1) as server:
+        tokens, logprobs = sample(server, [prompt], max_tokens=5, engine=0)
+        for engine in engines:
+            assert score(server, prompt, tokens, cache_salt="cold", engine=engine) == logprobs
+
+        def in_a_crowd(engine):
+            crowd = [prompt, *(random_prompt(200, seed) for seed in range(1, 1 + engine))]
+            return sample(server, crowd, max_tokens=5, cache_salt="crowd", engine=engine)
+
+        with ThreadPoolExecutor(len(engines)) as threads:
+            assert list(threads.map(in_a_crowd, engines)) == [(tokens, logprobs)] * len(engines)
+    with serve(oracle / "deepseek_v32", *FLAGS[1:]) as server:
+        assert median_gap(score(server, prompt, tokens), logprobs) < 0.02
+
+
 def test_the_variable_sets_it_and_the_bits_differ_without_it(serve, oracle):
     prompt = random_prompt(300)
     for value, flags, same in ("1", [], True), ("0", [], False), ("1", ["--no-batch-invariant"], False):
@@ -125,7 +149,6 @@ def test_pool_values_serve_only_the_same_arithmetic(serve, oracle, tmp_path):
     [
         (drafting("mtp", draft_sample_method="probabilistic"), "probabilistic"),
         (drafting("mtp", rejection_sample_method="synthetic", synthetic_acceptance_length=2), "synthetic"),
-        (("-dp", "2"), "--data-parallel-size"),
         (("--cpu-offload-gb", "1"), "--cpu-offload-gb"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -112,20 +112,15 @@ def mixes_for(test, config):
     if test is test_in_bfloat16_and_fp8:
         return NARROW_ON_THE_CPU if on_cpu and not exhaustive else every_pair()
     drawn = (draw_mix(random.Random(seed)) for seed in itertools.count())
-    if test is test_in_float32:
-        return list(itertools.islice(drawn, 1000)) if exhaustive else every_pair()
     if exhaustive:
-        return list(itertools.islice(filter(can_be_invariant, drawn), 1000))
+        return list(itertools.islice(drawn, 1000))
+    if test is test_in_float32:
+        return every_pair()
     if on_cpu:  # one for each family; test_batch_invariant.py has several ranks
         last = {mix["family"]: mix | {"ranks": "-tp 1"} for mix in every_pair()}
         return [mix | {"memory": "tight" if family == "hybrid" else "ample"} for family, mix in last.items()]
-    mixes = [mix if can_be_invariant(mix) else mix | {"ranks": "-tp 1"} for mix in every_pair()]
     # A GPU raises smaller pages to 64 in this mode, and tight_memory must know.
-    return [mix | {"page": 64} if mix["memory"] == "tight" else mix for mix in mixes]
-
-
-def can_be_invariant(mix):
-    return "-dp" not in mix["ranks"]
+    return [mix | {"page": 64} if mix["memory"] == "tight" else mix for mix in every_pair()]
 
 
 def pytest_generate_tests(metafunc):

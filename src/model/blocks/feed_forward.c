@@ -236,13 +236,14 @@ static void load_experts(const lt_builder *builder, feed_forward_block *b) {
 
 static void spread_experts(const lt_builder *builder, feed_forward_block *b) {
     const lt_model_settings *settings = &builder->model->settings;
-    b->spread =
-        (lt_spread_experts){.args = routed_call(builder, b),
-                            .offloaded = b->base.offloaded,
-                            .input_width = b->base.widths[builder->spec->experts.latent ? LATENTS : HIDDEN],
-                            .output_width = expert_input_width(builder->spec),
-                            .dtype = settings->target.dtype,
-                            .rows = lt_exchange_rows(settings)};
+    b->spread = (lt_spread_experts){
+        .args = routed_call(builder, b),
+        .offloaded = b->base.offloaded,
+        .input_width = b->base.widths[builder->spec->experts.latent ? LATENTS : HIDDEN],
+        .output_width = expert_input_width(builder->spec),
+        .dtype = settings->target.dtype,
+        .rows = lt_exchange_rows(settings),
+        .ordered_engines = settings->target.batch_invariant ? settings->layout.engines : 0};
     b->base.spread_experts = &b->spread;
     b->base.scratch_bytes += lt_exchange_scratch(&b->spread);
 }
