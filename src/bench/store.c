@@ -69,14 +69,16 @@ static latens_status time_rounds(bench *b, latens_error *error) {
 }
 
 static latens_status measure(bench *b, lt_arena *arena, latens_error *error) {
-    size_t count = (size_t)b->count, bytes = (size_t)b->value_bytes;
+    size_t count = (size_t)b->count, bytes = (size_t)b->value_bytes, stride = LT_STORE_HEADROOM + bytes;
     b->items = lt_arena_alloc(arena, count + PROBES, sizeof *b->items);
-    b->data = lt_arena_alloc(arena, count, bytes);
+    b->data = lt_arena_alloc(arena, count, stride);
     if (!b->items || !b->data)
         return LT_FAIL(error, LATENS_NO_MEMORY, "out of memory: lower --num-values");
-    fill(b->data, count * bytes, 0);
+    fill(b->data, count * stride, 0);
+    if (b->store->ops->register_memory)
+        LT_TRY(b->store->ops->register_memory(b->store, b->data, count * stride, error));
     for (size_t i = 0; i < count; i++)
-        b->items[i] = (lt_store_item){.data = b->data + i * bytes, .bytes = bytes};
+        b->items[i] = (lt_store_item){.data = b->data + i * stride + LT_STORE_HEADROOM, .bytes = bytes};
     sample_keys(b->items, count);
     latens_status status = time_rounds(b, error);
     latens_status removal = b->store->ops->remove(b->store, b->items, count, lt_now() + PATIENCE_SECONDS,
@@ -112,10 +114,8 @@ latens_status cli_bench_store(cli_call *call, latens_error *error) {
     bench b = {.count = 2048, .value_bytes = 294912, .rounds = 5};
     const cli_flag flags[] = {
         {"kv-pool", "URL",
-         "The store: file:///DIR or redis://HOST:PORT. The values are removed afterwards, but in a full "
-         "store "
-         "they evict others.",
-         .text = &url, .required = true},
+         "The store. The values are removed afterwards, but in a full store they evict others.", .text = &url,
+         .required = true},
         {"num-values", "N", "Values to write and read.", .integer = &b.count, .min = 1, .max = 1e6},
         {"value-bytes", "N", "Bytes in a value. The default is 256 tokens of one layer of DeepSeek-V2-Lite.",
          .integer = &b.value_bytes, .min = 1, .max = 1 << 28},

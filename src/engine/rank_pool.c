@@ -7,6 +7,7 @@
 /* A store alone gets host blocks to stage two of the longest requests, since a restore must fit whole. */
 latens_status lt_rank_make_host_blocks(lt_rank *rank, const latens_options *options, latens_error *error) {
     static const double most_staging_gib = 8;
+    static const int spares = 4;
     const lt_engine_config *b = &rank->engine_config;
     lt_host_block_geometry host_blocks =
         lt_host_block_geometry_make(lt_engine_config_registry(b), &b->geometry, lt_layout_shard(b->layout));
@@ -18,6 +19,7 @@ latens_status lt_rank_make_host_blocks(lt_rank *rank, const latens_options *opti
                        ? options->pool.host_gib * per_gib / lt_job_ranks(b->layout)
                        : fmin(fmax(2 * request, per_gib / 4), most_staging_gib * per_gib);
     host_blocks.count = (int)fmin(count, 1 << 24);
+    host_blocks.spares = lt_store_is_direct(options->pool.url) ? spares : 0;
     if (host_blocks.count < fewest)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "kv-offloading-size",
                              "--kv-offloading-size must be at least %.4f for this model",

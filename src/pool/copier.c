@@ -68,7 +68,7 @@ static lt_row_copy own_part(const lt_copier *copier, const lt_host_copy *copy) {
     lt_shard shard = lt_layout_shard(of_rows ? copier->host_blocks->layout : LT_ONE_RANK);
     int per_row = geometry->groups[group].tokens_per_row, row = lt_shard_length(shard, copy->start / per_row);
     int host_start = copy->start - copy->start % units.per_host_block;
-    return (lt_row_copy){.host_block = copy->host_block,
+    return (lt_row_copy){.host_block = copier->host_blocks->places[copy->host_block],
                          .host_block_row = row - lt_shard_length(shard, host_start / per_row),
                          .page = copy->page,
                          .page_row = row % (units.per_page / per_row / shard.ranks),

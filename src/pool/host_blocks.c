@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 enum { SUB_BUFFER_ALIGNMENT = 128, MOST_PER_CHUNK = 16 };
+_Static_assert((int)LT_STORE_HEADROOM <= SUB_BUFFER_ALIGNMENT, "the headroom fits one unit of padding");
 
 /* The most that a rank has of `rows` consecutive rows, which start at a multiple of that many. */
 static int rows_on_a_rank(lt_shard shard, int rows) {
@@ -21,7 +22,8 @@ static int64_t bytes_of_rows(const lt_geometry *geometry, lt_shard shard, int ow
     return bytes;
 }
 
-/* A host block fits a chunk of group 0, which is most of what is kept. */
+/* A host block fits a chunk of group 0, which is most of what is kept. An entry has two units of padding: to
+ * align two sub-buffers, or one and its headroom. */
 lt_host_block_geometry lt_host_block_geometry_make(const lt_registry *registry, const lt_geometry *geometry,
                                                    lt_shard shard) {
     int64_t room = bytes_of_rows(geometry, shard, 0, LT_CHUNK);
@@ -84,6 +86,7 @@ static bool add_sub_buffers(lt_host_blocks *host_blocks, int index, lt_place pla
                                                                       .in_host_block = place.offset});
     int64_t scales = lt_entry_scale_bytes(entry), sizes[] = {bytes - scales, scales};
     int rows = rows_on_a_rank(lt_layout_shard(host_blocks->layout), rows_in_host_block(host_blocks, index));
+    *used += scales ? 0 : SUB_BUFFER_ALIGNMENT;
     for (size_t i = 0; i < LT_COUNT(sizes) && sizes[i]; i++) {
         if (!LT_VEC_PUSH(&host_blocks->sub_buffers, (lt_sub_buffer){.entry = index,
                                                                     .table = place.table,
@@ -114,8 +117,12 @@ static bool lay_out_entries(lt_host_blocks *host_blocks) {
     return host_blocks->entries != NULL;
 }
 
-static size_t memory_bytes(const lt_host_blocks *host_blocks) {
-    return (size_t)host_blocks->geometry.count * (size_t)host_blocks->geometry.bytes;
+static int blocks_with_spares(const lt_host_blocks *host_blocks) {
+    return host_blocks->geometry.count + host_blocks->geometry.spares;
+}
+
+size_t lt_host_memory_bytes(const lt_host_blocks *host_blocks) {
+    return (size_t)blocks_with_spares(host_blocks) * (size_t)host_blocks->geometry.bytes;
 }
 
 latens_status lt_host_blocks_init(lt_host_blocks *host_blocks, lt_device *device, const lt_registry *registry,
@@ -123,21 +130,25 @@ latens_status lt_host_blocks_init(lt_host_blocks *host_blocks, lt_device *device
                                   latens_error *error) {
     *host_blocks = (lt_host_blocks){
         .registry = registry, .pages = *pages, .layout = layout, .geometry = geometry, .device = device};
-    if (!lay_out_entries(host_blocks))
+    host_blocks->places = calloc((size_t)blocks_with_spares(host_blocks), sizeof *host_blocks->places);
+    if (!host_blocks->places || !lay_out_entries(host_blocks))
         return LT_FAIL_MEMORY(error);
-    host_blocks->memory = device->ops->allocate_staging(device, memory_bytes(host_blocks));
+    for (int i = 0; i < blocks_with_spares(host_blocks); i++)
+        host_blocks->places[i] = i;
+    host_blocks->memory = device->ops->allocate_staging(device, lt_host_memory_bytes(host_blocks));
     if (!host_blocks->memory)
         return LT_FAIL_PARAM(
             error, LATENS_NO_MEMORY, "kv-offloading-size",
             "there is no room for %.2f GiB of pinned host memory; lower --kv-offloading-size",
-            (double)memory_bytes(host_blocks) / LT_GIB);
+            (double)lt_host_memory_bytes(host_blocks) / LT_GIB);
     return LATENS_OK;
 }
 
 void lt_host_blocks_free(lt_host_blocks *host_blocks) {
     if (host_blocks->memory)
         host_blocks->device->ops->release_staging(host_blocks->device, host_blocks->memory,
-                                                  memory_bytes(host_blocks));
+                                                  lt_host_memory_bytes(host_blocks));
+    free(host_blocks->places);
     free(host_blocks->entries);
     free(host_blocks->sub_buffers.items);
     *host_blocks = (lt_host_blocks){0};
@@ -152,9 +163,9 @@ bool lt_entry_is_whole(const lt_host_blocks *host_blocks, int entry) {
     return e->heads.own == e->heads.total && (e->kind == LT_CACHE_STATE || host_blocks->layout.context == 1);
 }
 
-int64_t lt_value_in_packed_shard(const lt_host_blocks *host_blocks, int entry) {
+int64_t lt_value_in_host_block(const lt_host_blocks *host_blocks, int entry) {
     lt_entry_layout layout = host_blocks->entries[entry];
-    bool in_one_run = entry_at(host_blocks, entry)->kind == LT_CACHE_STATE ||
+    bool in_one_run = entry_at(host_blocks, entry)->kind != LT_CACHE_STATE &&
                       host_blocks->geometry.per_chunk[layout.group] == 1;
     bool as_it_is = lt_entry_is_whole(host_blocks, entry) && layout.sub_buffers == 1 && in_one_run;
     return as_it_is ? first_sub_buffer(host_blocks, entry)->in_host_block : -1;
@@ -175,17 +186,29 @@ size_t lt_value_bytes(const lt_host_blocks *host_blocks, int entry, const lt_chu
     return (size_t)(rows_in(e, chunk) * unsharded(e, lt_entry_bytes(e)));
 }
 
-static void copy(char *own, char *whole, int64_t bytes, bool to_value) {
-    memcpy(to_value ? whole : own, to_value ? own : whole, (size_t)bytes);
+typedef struct shard_copy {
+    char *const *packed_shard;
+    int64_t host_block_bytes;
+    bool to_value;
+} shard_copy;
+
+/* Copies between offset `own` of the packed shard and `whole`. A state's bytes may span host blocks. */
+static void copy(shard_copy how, int64_t own, char *whole, int64_t bytes) {
+    for (int64_t end = own + bytes, part; own < end; own += part, whole += part) {
+        int64_t within = own % how.host_block_bytes;
+        char *piece = how.packed_shard[own / how.host_block_bytes] + within;
+        part = LT_MIN(end - own, how.host_block_bytes - within);
+        memcpy(how.to_value ? whole : piece, how.to_value ? piece : whole, (size_t)part);
+    }
 }
 
 /* Copies a tensor rank's heads of one row to or from the whole row. A row's scales are one fp32 for each
  * head. */
-static void copy_row(const lt_cache_entry *entry, int tensor_rank, char *own, char *whole, int64_t bytes,
-                     bool of_scales, bool to_value) {
+static void copy_row(const lt_cache_entry *entry, int tensor_rank, shard_copy how, int64_t own, char *whole,
+                     int64_t bytes, bool of_scales) {
     lt_head_split heads = entry->heads;
     if (heads.own == heads.total) {
-        copy(own, whole, bytes, to_value);
+        copy(how, own, whole, bytes);
         return;
     }
     int first = LT_MIN(tensor_rank / heads.copies * heads.own, heads.total - heads.own);
@@ -194,13 +217,15 @@ static void copy_row(const lt_cache_entry *entry, int tensor_rank, char *own, ch
             (done ? heads.later_elements : heads.first_elements) * (int64_t)lt_dtype_bytes(entry->dtype);
         if (of_scales)
             head = sizeof(float);
-        copy(own + done, whole + unsharded(entry, done) + first * head, heads.own * head, to_value);
+        copy(how, own + done, whole + unsharded(entry, done) + first * head, heads.own * head);
         done += heads.own * head;
     }
 }
 
 static void copy_entry(const lt_host_blocks *host_blocks, int index, const lt_chunk *chunk, int tensor_rank,
-                       char *packed_shard, char *value, bool to_value) {
+                       char *const *packed_shard, char *value, bool to_value) {
+    shard_copy how = {
+        .packed_shard = packed_shard, .host_block_bytes = host_blocks->geometry.bytes, .to_value = to_value};
     const lt_cache_entry *entry = entry_at(host_blocks, index);
     lt_layout layout = host_blocks->layout;
     layout.rank = tensor_rank;
@@ -210,26 +235,25 @@ static void copy_entry(const lt_host_blocks *host_blocks, int index, const lt_ch
     int per_host_block = is_state ? 1 : rows_in_host_block(host_blocks, index);
     for (int p = 0; p < host_blocks->entries[index].sub_buffers; p++) {
         const lt_sub_buffer *sub_buffer = first_sub_buffer(host_blocks, index) + p;
-        char *own = NULL;
+        int64_t own = 0;
         for (int i = 0; i < rows_in(entry, chunk); i++, value += unsharded(entry, sub_buffer->row_bytes)) {
             if (i % per_host_block == 0)
-                own = packed_shard + i / per_host_block * host_blocks->geometry.bytes +
-                      sub_buffer->in_host_block;
+                own = i / per_host_block * host_blocks->geometry.bytes + sub_buffer->in_host_block;
             if (lt_shard_row(shard, first + i) < 0)
                 continue;
-            copy_row(entry, tensor_rank, own, value, sub_buffer->row_bytes, p > 0, to_value);
+            copy_row(entry, tensor_rank, how, own, value, sub_buffer->row_bytes, p > 0);
             own += sub_buffer->row_bytes;
         }
     }
 }
 
 void lt_packed_shard_to_value(const lt_host_blocks *host_blocks, int entry, const lt_chunk *chunk,
-                              int tensor_rank, const char *packed_shard, char *value) {
-    copy_entry(host_blocks, entry, chunk, tensor_rank, (char *)packed_shard, value, true);
+                              int tensor_rank, char *const *packed_shard, char *value) {
+    copy_entry(host_blocks, entry, chunk, tensor_rank, packed_shard, value, true);
 }
 
 void lt_value_to_packed_shard(const lt_host_blocks *host_blocks, int entry, const lt_chunk *chunk,
-                              const char *value, char *packed_shard) {
+                              const char *value, char *const *packed_shard) {
     copy_entry(host_blocks, entry, chunk, lt_layout_tensor_rank(host_blocks->layout), packed_shard,
                (char *)value, false);
 }

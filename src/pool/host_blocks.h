@@ -5,7 +5,8 @@
  *     a window     | entry 4: of the first 128 | entry 5 |   | entry 4: of the next 128 | entry 5 |
  *     a state      | entry 1 | entry 3 | ... |   cut into host blocks
  *
- * A store's values are the same bytes, entry by entry, with every rank's part put together. */
+ * A store's values are the same bytes, entry by entry, with every rank's part put together. Rows that are a
+ * value as they lie have a store's headroom in front of them. */
 #ifndef LT_POOL_HOST_BLOCKS_H
 #define LT_POOL_HOST_BLOCKS_H
 
@@ -17,11 +18,12 @@
 typedef struct lt_host_block_geometry {
     int64_t bytes;
     int count;
+    int spares; /* further blocks, which take the place of those that a failed load may still write */
     /* Host blocks, by the group that owns the chunk: a power of two for rows, and 0 without entries. */
     int per_chunk[LT_MAX_CACHE_GROUPS];
 } lt_host_block_geometry;
 
-/* Sizes a host block for the registry's caches. The caller sets `count`. */
+/* Sizes a host block for the registry's caches. The caller sets `count` and `spares`. */
 lt_host_block_geometry lt_host_block_geometry_make(const lt_registry *registry, const lt_geometry *geometry,
                                                    lt_shard shard);
 
@@ -68,7 +70,17 @@ typedef struct lt_host_blocks {
     LT_VEC(lt_sub_buffer) sub_buffers; /* of this stage, by entry */
     lt_device *device;
     char *memory;
+    /* By host block and then by spare: which block of `memory` it is on this rank. The loader may exchange
+     * the one that it is loading for a spare. */
+    int32_t *places;
 } lt_host_blocks;
+
+/* The spares have the numbers from geometry.count on. */
+static inline char *lt_host_block_at(const lt_host_blocks *host_blocks, int32_t host_block) {
+    return host_blocks->memory + host_blocks->places[host_block] * host_blocks->geometry.bytes;
+}
+
+size_t lt_host_memory_bytes(const lt_host_blocks *host_blocks);
 
 /* Allocates this rank's host blocks. The registry and the device must outlive them. Call lt_host_blocks_free
  * whether or not this succeeds. */
@@ -77,7 +89,8 @@ latens_status lt_host_blocks_init(lt_host_blocks *host_blocks, lt_device *device
                                   latens_error *error);
 void lt_host_blocks_free(lt_host_blocks *host_blocks);
 
-/* A rank's *packed shard* of a chunk is the content of its host blocks, end to end. */
+/* A rank's *packed shard* of a chunk is the content of its host blocks, end to end. It is given as the
+ * address of each. */
 
 /* Whether every tensor rank has all of the entry. */
 bool lt_entry_is_whole(const lt_host_blocks *host_blocks, int entry);
@@ -86,14 +99,14 @@ size_t lt_value_bytes(const lt_host_blocks *host_blocks, int entry, const lt_chu
 
 /* Copies one tensor rank's part of an entry from its packed shard to the value. */
 void lt_packed_shard_to_value(const lt_host_blocks *host_blocks, int entry, const lt_chunk *chunk,
-                              int tensor_rank, const char *packed_shard, char *value);
+                              int tensor_rank, char *const *packed_shard, char *value);
 
 /* Copies this rank's part of an entry from the value to its packed shard. */
 void lt_value_to_packed_shard(const lt_host_blocks *host_blocks, int entry, const lt_chunk *chunk,
-                              const char *value, char *packed_shard);
+                              const char *value, char *const *packed_shard);
 
-/* The offset at which the packed shard holds the entry's stored value byte for byte; -1 if the value has to
- * be assembled. */
-int64_t lt_value_in_packed_shard(const lt_host_blocks *host_blocks, int entry);
+/* The offset at which the chunk's only host block holds the entry's stored value byte for byte, behind its
+ * headroom; -1 if the value has to be assembled. */
+int64_t lt_value_in_host_block(const lt_host_blocks *host_blocks, int entry);
 
 #endif

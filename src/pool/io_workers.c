@@ -246,9 +246,10 @@ latens_status lt_io_workers_create(const lt_io_worker_settings *settings, lt_io_
     for (int i = 0; i < (lt_job_rank(all->layout) == 0 ? IO_WORKERS : LOOKUP); i++) {
         io_worker *worker = &all->io_workers[i];
         worker->all = all;
-        LT_TRY(lt_transfer_runner_init(&worker->runner, settings->host_blocks, all->cache_keys, error));
         LT_TRY(lt_store_open_another(all->io_workers->runner.store, settings->url, &worker->runner.store,
                                      error));
+        LT_TRY(lt_transfer_runner_init(&worker->runner, settings->host_blocks, all->cache_keys, i == LOADER,
+                                       error));
         worker->started = pthread_create(&worker->thread, NULL, work, worker) == 0;
         if (!worker->started)
             return LT_FAIL(error, LATENS_NO_MEMORY, "cannot start a thread");

@@ -4,10 +4,6 @@
 
 #include <stdlib.h>
 
-static size_t packed_shard_bytes(const lt_host_blocks *host_blocks, int group) {
-    return (size_t)host_blocks->geometry.bytes * (size_t)host_blocks->geometry.per_chunk[group];
-}
-
 static bool is_part_of(const lt_host_blocks *host_blocks, size_t entry, const lt_chunk *chunk) {
     return host_blocks->entries[entry].group == chunk->group;
 }
@@ -16,23 +12,40 @@ static bool is_kept_here(const lt_host_blocks *host_blocks, size_t entry, const 
     return is_part_of(host_blocks, entry, chunk) && host_blocks->entries[entry].sub_buffers;
 }
 
+/* What a value takes of a buffer. Each starts on a cache line. */
+static size_t room_for(size_t value_bytes) {
+    return (size_t)lt_round_up((int64_t)(LT_STORE_HEADROOM + value_bytes), LT_STORE_HEADROOM);
+}
+
 /* The buffers become resident only if the layout of ranks needs them. */
 latens_status lt_transfer_runner_init(lt_transfer_runner *runner, const lt_host_blocks *host_blocks,
-                                      const lt_key *cache_keys, latens_error *error) {
-    *runner = (lt_transfer_runner){runner->stage, .host_blocks = host_blocks, .cache_keys = cache_keys};
-    size_t entries = host_blocks->registry->entries.count, values = 1, packed_shard = 1;
+                                      const lt_key *cache_keys, bool loads, latens_error *error) {
+    runner->host_blocks = host_blocks;
+    runner->cache_keys = cache_keys;
+    runner->buffer_bytes = room_for(1);
+    size_t entries = host_blocks->registry->entries.count, blocks = 1, values[LT_MAX_CACHE_GROUPS] = {0};
     for (size_t i = 0; i < entries; i++) {
         lt_chunk largest = {.end = LT_CHUNK, .group = host_blocks->entries[i].group};
-        values += is_kept_here(host_blocks, i, &largest) ? lt_value_bytes(host_blocks, (int)i, &largest) : 0;
-        packed_shard = LT_MAX(packed_shard, packed_shard_bytes(host_blocks, largest.group));
+        if (is_kept_here(host_blocks, i, &largest))
+            values[largest.group] += room_for(lt_value_bytes(host_blocks, (int)i, &largest));
+        runner->buffer_bytes = LT_MAX(runner->buffer_bytes, values[largest.group]);
+        blocks = LT_MAX(blocks, (size_t)lt_host_blocks_of(&host_blocks->geometry, &largest));
     }
-    runner->packed_shard = calloc(1, packed_shard);
-    runner->packed_shards = calloc((size_t)host_blocks->layout.tensor, packed_shard);
-    runner->values = malloc(values);
-    if (!runner->packed_shard || !runner->packed_shards || !runner->values ||
+    size_t bytes = runner->buffer_bytes * (size_t)(loads ? LT_MAX(host_blocks->geometry.spares, 1) : 1);
+    runner->buffers = aligned_alloc(LT_STORE_HEADROOM, bytes);
+    runner->blocks = calloc(blocks, sizeof *runner->blocks);
+    runner->packed_shard = calloc(blocks, (size_t)host_blocks->geometry.bytes);
+    runner->packed_shards =
+        calloc((size_t)host_blocks->layout.tensor * blocks, (size_t)host_blocks->geometry.bytes);
+    if (!runner->buffers || !runner->blocks || !runner->packed_shard || !runner->packed_shards ||
         !LT_VEC_RESERVE(&runner->items, LT_CHUNK * entries) || !LT_VEC_RESERVE(&runner->entries, entries))
         return LT_FAIL_MEMORY(error);
-    return LATENS_OK;
+    const lt_store_ops *ops = runner->store->ops;
+    if (!ops->register_memory)
+        return LATENS_OK;
+    LT_TRY(
+        ops->register_memory(runner->store, host_blocks->memory, lt_host_memory_bytes(host_blocks), error));
+    return ops->register_memory(runner->store, runner->buffers, bytes, error);
 }
 
 void lt_transfer_runner_free(lt_transfer_runner *runner) {
@@ -40,9 +53,10 @@ void lt_transfer_runner_free(lt_transfer_runner *runner) {
         runner->store->ops->close(runner->store);
     free(runner->items.items);
     free(runner->entries.items);
+    free(runner->blocks);
     free(runner->packed_shard);
     free(runner->packed_shards);
-    free(runner->values);
+    free(runner->buffers);
 }
 
 static lt_store_item *add_item(lt_transfer_runner *runner, size_t entry, const lt_chunk *chunk) {
@@ -59,33 +73,37 @@ static latens_status call_store(lt_transfer_runner *runner, lt_store_call *call,
                : LATENS_OK;
 }
 
-/* Fills runner->items with this stage's values of the chunk: every `turns`-th one, from number `turn` on. */
-static void list_values(lt_transfer_runner *runner, const lt_chunk *chunk, char *packed_shard, int turn,
-                        int turns) {
+/* Fills runner->items with this stage's values of the chunk: every `turns`-th one, from number `turn` on.
+ * Those that are not in `host_block`, which may be NULL, are given room in `buffer`. */
+static void list_values(lt_transfer_runner *runner, const lt_chunk *chunk, char *host_block, char *buffer,
+                        int turn, int turns) {
     const lt_host_blocks *host_blocks = runner->host_blocks;
-    char *buffer = runner->values;
     runner->items.count = 0;
     for (size_t entry = 0, number = 0; entry < host_blocks->registry->entries.count; entry++) {
         if (!is_kept_here(host_blocks, entry, chunk) || (int)(number++ % (size_t)turns) != turn)
             continue;
         runner->entries.items[runner->items.count] = (int)entry;
         lt_store_item *item = add_item(runner, entry, chunk);
-        int64_t offset = lt_value_in_packed_shard(host_blocks, (int)entry);
+        int64_t offset = host_block ? lt_value_in_host_block(host_blocks, (int)entry) : -1;
         item->bytes = lt_value_bytes(host_blocks, (int)entry, chunk);
-        item->data = offset < 0 ? buffer : packed_shard + offset;
-        buffer += offset < 0 ? item->bytes : 0;
+        item->data = offset < 0 ? buffer + LT_STORE_HEADROOM : host_block + offset;
+        buffer += offset < 0 ? room_for(item->bytes) : 0;
     }
 }
 
-static char *host_block_at(const lt_host_blocks *host_blocks, int32_t host_block) {
-    return host_blocks->memory + host_block * host_blocks->geometry.bytes;
+/* This rank's packed shard. It lasts until the runner's next one. */
+static char *const *own_shard(lt_transfer_runner *runner, const lt_chunk *chunk, const int32_t *host_blocks) {
+    for (int i = 0; i < lt_host_blocks_of(&runner->host_blocks->geometry, chunk); i++)
+        runner->blocks[i] = lt_host_block_at(runner->host_blocks, host_blocks[i]);
+    return runner->blocks;
 }
 
-/* A chunk of one host block is its own packed shard. Others go through the runner's buffer. */
-static char *packed_shard_of(const lt_transfer_runner *runner, const lt_chunk *chunk,
-                             const int32_t *host_blocks) {
-    bool in_place = lt_host_blocks_of(&runner->host_blocks->geometry, chunk) == 1;
-    return in_place ? host_block_at(runner->host_blocks, host_blocks[0]) : runner->packed_shard;
+/* A tensor rank's packed shard, from gather_shards. It lasts until the runner's next one. */
+static char *const *gathered_shard(lt_transfer_runner *runner, const lt_chunk *chunk, int rank) {
+    const lt_host_block_geometry *geometry = &runner->host_blocks->geometry;
+    for (int i = 0, count = lt_host_blocks_of(geometry, chunk); i < count; i++)
+        runner->blocks[i] = runner->packed_shards + (rank * count + i) * geometry->bytes;
+    return runner->blocks;
 }
 
 static void count_done(const lt_transfer_runner *runner, lt_report *report) {
@@ -96,21 +114,55 @@ static void count_done(const lt_transfer_runner *runner, lt_report *report) {
     }
 }
 
+static bool may_touch_block(const lt_transfer_runner *runner, int32_t host_block) {
+    return runner->store->ops->may_touch(runner->store, lt_host_block_at(runner->host_blocks, host_block),
+                                         (size_t)runner->host_blocks->geometry.bytes);
+}
+
+static char *buffer_at(const lt_transfer_runner *runner, int spare) {
+    return runner->buffers + (size_t)spare * runner->buffer_bytes;
+}
+
+/* Finds a spare whose host block and buffer no failed call can touch. Without one nothing is loaded, which
+ * bounds the memory that a frozen peer holds. */
+static latens_status find_spare(const lt_transfer_runner *runner, int *spare, latens_error *error) {
+    const lt_host_block_geometry *geometry = &runner->host_blocks->geometry;
+    for (*spare = 0; *spare < geometry->spares; ++*spare)
+        if (!may_touch_block(runner, geometry->count + *spare) &&
+            !runner->store->ops->may_touch(runner->store, buffer_at(runner, *spare), runner->buffer_bytes))
+            return LATENS_OK;
+    return LT_FAIL(error, LATENS_IO, "%d reads that were given up have not ended yet", geometry->spares);
+}
+
+static void exchange_for_spare(const lt_host_blocks *host_blocks, int32_t host_block, int spare) {
+    int32_t *own = &host_blocks->places[host_block],
+            *other = &host_blocks->places[host_blocks->geometry.count + spare];
+    int32_t withheld = *own;
+    *own = *other;
+    *other = withheld;
+}
+
 latens_status lt_load_chunk(lt_transfer_runner *runner, lt_report *report, const int32_t *host_blocks,
                             double deadline, latens_error *error) {
     const lt_host_blocks *all = runner->host_blocks;
     const lt_chunk *chunk = &report->transfer.chunk;
-    char *packed_shard = packed_shard_of(runner, chunk, host_blocks);
-    list_values(runner, chunk, packed_shard, 0, 1);
-    LT_TRY(call_store(runner, runner->store->ops->get, deadline, error));
+    bool is_direct = runner->store->ops->may_touch != NULL;
+    int spare = 0;
+    if (is_direct)
+        LT_TRY(find_spare(runner, &spare, error));
+    char *const *packed_shard = own_shard(runner, chunk, host_blocks);
+    list_values(runner, chunk, packed_shard[0], buffer_at(runner, spare), 0, 1);
+    latens_status status = call_store(runner, runner->store->ops->get, deadline, error);
+    if (status != LATENS_OK) {
+        if (is_direct && may_touch_block(runner, host_blocks[0]))
+            exchange_for_spare(all, host_blocks[0], spare);
+        return status;
+    }
     count_done(runner, report);
     for (size_t i = 0; i < runner->items.count && report->done; i++)
-        if (lt_value_in_packed_shard(all, runner->entries.items[i]) < 0)
+        if (lt_value_in_host_block(all, runner->entries.items[i]) < 0)
             lt_value_to_packed_shard(all, runner->entries.items[i], chunk, runner->items.items[i].data,
                                      packed_shard);
-    for (int i = 0; packed_shard == runner->packed_shard && i < lt_host_blocks_of(&all->geometry, chunk); i++)
-        memcpy(host_block_at(all, host_blocks[i]), packed_shard + i * all->geometry.bytes,
-               (size_t)all->geometry.bytes);
     return LATENS_OK;
 }
 
@@ -121,9 +173,19 @@ static bool is_shared_out(const lt_host_blocks *host_blocks, const lt_chunk *chu
     return false;
 }
 
+static void gather_shards(lt_transfer_runner *runner, const lt_chunk *chunk, const int32_t *host_blocks) {
+    const lt_host_blocks *all = runner->host_blocks;
+    size_t count = (size_t)lt_host_blocks_of(&all->geometry, chunk), bytes = (size_t)all->geometry.bytes;
+    for (size_t i = 0; count > 1 && i < count; i++)
+        memcpy(runner->packed_shard + i * bytes, lt_host_block_at(all, host_blocks[i]), bytes);
+    runner->stage->ops->all_gather(runner->stage,
+                                   count > 1 ? runner->packed_shard : lt_host_block_at(all, host_blocks[0]),
+                                   runner->packed_shards, count * bytes);
+}
+
 /* Keeps the items that the store lacks, and puts their values together. */
-static void assemble_missing(lt_transfer_runner *runner, const lt_chunk *chunk, const char *packed_shard) {
-    const lt_host_blocks *host_blocks = runner->host_blocks;
+static void assemble_missing(lt_transfer_runner *runner, const lt_chunk *chunk, const int32_t *host_blocks) {
+    const lt_host_blocks *all = runner->host_blocks;
     size_t kept = 0;
     for (size_t i = 0; i < runner->items.count; i++) {
         lt_store_item item = runner->items.items[i];
@@ -131,47 +193,43 @@ static void assemble_missing(lt_transfer_runner *runner, const lt_chunk *chunk, 
         if (item.done)
             continue;
         runner->items.items[kept++] = item;
-        if (lt_entry_is_whole(host_blocks, entry) && lt_value_in_packed_shard(host_blocks, entry) < 0)
-            lt_packed_shard_to_value(host_blocks, entry, chunk, 0, packed_shard, item.data);
-        for (int rank = 0; !lt_entry_is_whole(host_blocks, entry) && rank < host_blocks->layout.tensor;
-             rank++)
-            lt_packed_shard_to_value(host_blocks, entry, chunk, rank,
-                                     runner->packed_shards +
-                                         (size_t)rank * packed_shard_bytes(host_blocks, chunk->group),
-                                     item.data);
+        if (lt_entry_is_whole(all, entry) && lt_value_in_host_block(all, entry) < 0)
+            lt_packed_shard_to_value(all, entry, chunk, 0, own_shard(runner, chunk, host_blocks), item.data);
+        for (int rank = 0; !lt_entry_is_whole(all, entry) && rank < all->layout.tensor; rank++)
+            lt_packed_shard_to_value(all, entry, chunk, rank, gathered_shard(runner, chunk, rank), item.data);
     }
     runner->items.count = kept;
 }
 
+/* A failed save withholds no memory. If a direct store reads it late, after it has been reused, the value
+ * fails its reader's check and is removed. */
 latens_status lt_save_chunk(lt_transfer_runner *runner, lt_report *report, const int32_t *host_blocks,
                             double deadline, latens_error *error) {
     const lt_host_blocks *all = runner->host_blocks;
     const lt_chunk *chunk = &report->transfer.chunk;
-    char *packed_shard = packed_shard_of(runner, chunk, host_blocks);
-    for (int i = 0; packed_shard == runner->packed_shard && i < lt_host_blocks_of(&all->geometry, chunk); i++)
-        memcpy(packed_shard + i * all->geometry.bytes, host_block_at(all, host_blocks[i]),
-               (size_t)all->geometry.bytes);
     if (is_shared_out(all, chunk))
-        runner->stage->ops->all_gather(runner->stage, packed_shard, runner->packed_shards,
-                                       packed_shard_bytes(all, chunk->group));
+        gather_shards(runner, chunk, host_blocks);
     LT_TRY(lt_groups_check(&(lt_groups){runner->stage}, error));
     if (deadline == 0)
         return LT_FAIL(error, LATENS_IO, "the store failed while this was waiting");
 
-    list_values(runner, chunk, packed_shard, lt_layout_tensor_rank(all->layout), all->layout.tensor);
+    list_values(runner, chunk, lt_host_block_at(all, host_blocks[0]), runner->buffers,
+                lt_layout_tensor_rank(all->layout), all->layout.tensor);
     LT_TRY(call_store(runner, runner->store->ops->exists, deadline, error));
-    assemble_missing(runner, chunk, packed_shard);
+    assemble_missing(runner, chunk, host_blocks);
     LT_TRY(call_store(runner, runner->store->ops->put, deadline, error));
     count_done(runner, report);
     return LATENS_OK;
 }
 
+/* Nobody uses what a probe reads, so all probes share one buffer. */
 latens_status lt_probe_store(lt_transfer_runner *runner, const lt_chunk *chunk, double deadline) {
     runner->items.count = 0;
     if (chunk->end)
-        list_values(runner, chunk, runner->packed_shard, 0, 1);
+        list_values(runner, chunk, NULL, runner->buffers, 0, 1);
     if (!runner->items.count)
-        runner->items.items[runner->items.count++] = (lt_store_item){.data = runner->values};
+        runner->items.items[runner->items.count++] =
+            (lt_store_item){.data = runner->buffers + LT_STORE_HEADROOM};
     return call_store(runner, runner->store->ops->get, deadline, NULL);
 }
 

@@ -11,18 +11,22 @@ typedef struct lt_transfer_runner {
     const lt_key *cache_keys;
     uint64_t calls; /* made to the store so far */
     LT_VEC(lt_store_item) items;
-    LT_VEC(int) entries; /* by item */
-    char *packed_shard, *packed_shards, *values;
+    LT_VEC(int) entries;                /* by item */
+    char **blocks;                      /* a packed shard's addresses */
+    char *packed_shard, *packed_shards; /* end to end, for the exchange among the stage's ranks */
+    char *buffers; /* for a chunk's assembled values: one, or in a loader one for each spare host block */
+    size_t buffer_bytes;
 } lt_transfer_runner;
 
-/* Allocates the runner's buffers, and keeps its `stage`. The caller then opens `store`, and calls
- * lt_transfer_runner_free whether or not this succeeds. */
+/* Allocates the runner's buffers, and keeps its `stage` and `store`. Call lt_transfer_runner_free, which
+ * closes the store, whether or not this succeeds. */
 latens_status lt_transfer_runner_init(lt_transfer_runner *runner, const lt_host_blocks *host_blocks,
-                                      const lt_key *cache_keys, latens_error *error);
+                                      const lt_key *cache_keys, bool loads, latens_error *error);
 void lt_transfer_runner_free(lt_transfer_runner *runner);
 
 /* Loads a chunk into its host blocks, and sets the report's `done` and `bytes`. Each rank reads all of its
- * stage's values and keeps its own part. */
+ * stage's values and keeps its own part. After a failure too, the store no longer writes to those host
+ * blocks. */
 latens_status lt_load_chunk(lt_transfer_runner *runner, lt_report *report, const int32_t *host_blocks,
                             double deadline, latens_error *error);
 

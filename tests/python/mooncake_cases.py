@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import time
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,13 +40,14 @@ def running(*command):
 
 
 @contextmanager
-def master():
+def master(client_seconds=3):
     def answers():
         with socket.socket() as probe:
             return probe.connect_ex((HERE, PORT)) == 0
 
     program = Path(find_spec("mooncake").origin).with_name("mooncake_master")
-    with running(program, f"--rpc_address={HERE}", "--metrics_host=127.0.0.1", "--client_ttl=3") as process:
+    flags = [f"--rpc_address={HERE}", "--metrics_host=127.0.0.1", f"--client_ttl={client_seconds}"]
+    with running(program, *flags) as process:
         wait_for(answers, "the master")
         yield process
 
@@ -135,3 +137,65 @@ def test_a_lost_peer_costs_one_timeout(request, serve, oracle, tmp_path, monkeyp
             lost.wait(PATIENCE)
             with (master if victim == "master" else lender)():
                 wait_for(lambda: hit() == 69, "a hit")
+
+
+class TwoPrompts:
+    """Each fills both host blocks, so the checked one takes those of the other's abandoned load."""
+
+    FLAGS = ("--kv-pool", f"mooncake://{MASTER}?lend=0", "--kv-pool-timeout", 0.5)
+    FLAGS += ("--kv-offloading-size", 0.004, "--threads", 1)
+
+    def __init__(self, server, model):
+        self.server, self.case = server, load_cases(model)["len300"]
+
+    def checked_hit(self):
+        cached = check(self.server, self.case, count=1)
+        forget(self.server)
+        return cached
+
+    def other_hit(self):
+        self.checked_hit()
+        reply = self.server.complete([5 + i * i % 97 for i in range(300)], max_tokens=1)
+        forget(self.server)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def abandon_a_load(self, peer):
+        wait_for(lambda: self.other_hit() == 299, "a hit in the store")
+        self.checked_hit()
+        peer.send_signal(signal.SIGSTOP)
+        assert self.other_hit() == 0
+        wait_for(lambda: self.checked_hit() == 299, "a hit in host memory")
+
+
+def test_a_lender_that_wakes_late_spoils_no_host_block(serve, oracle):
+    """There are more rounds than spare blocks. The probe's read queues behind the abandoned one."""
+    model = oracle / "deepseek_v3"
+    with master(600), lender() as peer, serve(model, *TwoPrompts.FLAGS) as server:
+        prompts = TwoPrompts(server, model)
+        for _ in range(5):
+            prompts.abandon_a_load(peer)
+            recoveries = server.log().count("the pool is back")
+            peer.send_signal(signal.SIGCONT)
+            wait_for(lambda known=recoveries: server.log().count("the pool is back") > known, "the probe")
+            assert prompts.checked_hit() == 299
+
+
+def test_a_transfer_that_mooncake_gave_up_on_spoils_no_host_block(request, serve, oracle):
+    """Mooncake waits for a minute, and its connection is made to outlast that. The second abandoned load
+    brings the first one's block back into use."""
+    if not request.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
+    model, env = (
+        oracle / "deepseek_v3",
+        {f"MC_TCP_{name}_TIMEOUT_SEC": "600" for name in ("STATUS", "PROGRESS")},
+    )
+    with master(), lender() as first, serve(model, *TwoPrompts.FLAGS, env=env) as server:
+        prompts = TwoPrompts(server, model)
+        prompts.abandon_a_load(first)
+        time.sleep(70)
+        with lender() as second:
+            prompts.abandon_a_load(second)
+            first.send_signal(signal.SIGCONT)
+            second.send_signal(signal.SIGCONT)
+            time.sleep(1)
+            assert prompts.checked_hit() == 299

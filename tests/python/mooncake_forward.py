@@ -1,5 +1,7 @@
-"""Mooncake's C API over its Python client, for tests/mooncake/forward.c."""
+"""Mooncake's C API over its Python client, for tests/mooncake/forward.c. Values must lie in registered
+memory, as RDMA requires and TCP does not check."""
 
+import os
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -16,6 +18,7 @@ from ctypes import (
 from mooncake.store import MooncakeDistributedStore
 
 stores = [None]  # a handle is an index
+regions = []  # (store, start, end)
 
 
 def text(address):
@@ -44,13 +47,26 @@ def setup(store, host, metadata, lent, buffer, protocol, device, master):
     return store.setup(text(host), text(metadata), lent, buffer, text(protocol), text(device), text(master))
 
 
+def register_buffer(store, buffer, size, *_):
+    regions.append((store, buffer, buffer + size))
+    return store.register_buffer(buffer, size)
+
+
+def registered(store, values, sizes, count):
+    values, sizes = numbers(values, count), numbers(sizes, count)
+    for value, size in zip(values, sizes, strict=True):
+        if not any(owner is store and start <= value <= end - size for owner, start, end in regions):
+            os.abort()
+    return values, sizes
+
+
 def batch_get_into(store, keys, values, sizes, count, results, *_):
-    lengths = store.batch_get_into(texts(keys, count), numbers(values, count), numbers(sizes, count))
+    lengths = store.batch_get_into(texts(keys, count), *registered(store, values, sizes, count))
     return give(lengths, c_int64, results)
 
 
 def batch_put_from(store, keys, values, sizes, count, _replicas, results, *_):
-    codes = store.batch_put_from(texts(keys, count), numbers(values, count), numbers(sizes, count))
+    codes = store.batch_put_from(texts(keys, count), *registered(store, values, sizes, count))
     return give(codes, c_int, results)
 
 
@@ -58,10 +74,11 @@ def batch_is_exist(store, keys, count, results, *_):
     return give(store.batch_is_exist(texts(keys, count)), c_int, results)
 
 
-CALLS = {call.__name__: call for call in (create, setup, batch_get_into, batch_put_from, batch_is_exist)}
+CALLS = {
+    call.__name__: call
+    for call in (create, setup, register_buffer, batch_get_into, batch_put_from, batch_is_exist)
+}
 CALLS["destroy"] = lambda store, *_: store.close()
-CALLS["register_buffer"] = lambda store, buffer, size, *_: store.register_buffer(buffer, size)
-CALLS["unregister_buffer"] = lambda store, buffer, *_: store.unregister_buffer(buffer)
 CALLS["remove"] = lambda store, key, force, *_: store.remove(text(key), bool(force & 1))
 
 

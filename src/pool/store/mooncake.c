@@ -1,7 +1,7 @@
 /* A store in a Mooncake cluster: one object, "latens:KEY", for each value.
  *
- * An object is one run of bytes, header and payload, so values pass through the channels' registered buffers.
- * A call is cut into batches, and one is copied and checked while the next is on its way. Mooncake polls
+ * The store is direct: an object is the run of bytes from an item's headroom to the end of its payload. A
+ * call is cut into batches, and one's checksums are computed while another is on its way. Mooncake polls
  * while it waits, so two batches at once were slower. */
 #include "base/containers.h"
 #include "pool/store/kinds.h"
@@ -13,7 +13,6 @@
 
 #define BATCH_BYTES (16 * LT_MIB)
 #define DEFAULT_LENT_BYTES (4 * (uint64_t)LT_GIB)
-enum { VALUE_ALIGNMENT = 64 };
 
 typedef struct mooncake_store {
     lt_kv_store base;
@@ -24,26 +23,27 @@ typedef struct mooncake_store {
 
 typedef struct command {
     lt_mooncake_operation operation;
-    /* Takes one item's result, which is not an error. `value` has what was read. */
-    void (*take)(mooncake_store *store, lt_store_item *item, int64_t result, const char *value);
+    /* Takes one item's result, which is not an error. */
+    void (*take)(mooncake_store *store, lt_store_item *item, int64_t result);
 } command;
 
-static void take_existence(mooncake_store *store, lt_store_item *item, int64_t result, const char *value) {
-    (void)store, (void)value;
+static char *object_of(const lt_store_item *item) {
+    return (char *)item->data - LT_STORE_HEADROOM;
+}
+
+static void take_existence(mooncake_store *store, lt_store_item *item, int64_t result) {
+    (void)store;
     item->done = result == 1;
 }
 
-static void take_success(mooncake_store *store, lt_store_item *item, int64_t result, const char *value) {
-    (void)store, (void)result, (void)value;
+static void take_success(mooncake_store *store, lt_store_item *item, int64_t result) {
+    (void)store, (void)result;
     item->done = true;
 }
 
-/* The copy is what is checked, since a transfer that Mooncake gave up on may still write to the buffer. */
-static void take_value(mooncake_store *store, lt_store_item *item, int64_t result, const char *value) {
+static void take_value(mooncake_store *store, lt_store_item *item, int64_t result) {
     lt_value_header header = {0};
-    memcpy(&header, value, LT_MIN((size_t)result, sizeof header));
-    if ((size_t)result == sizeof header + item->bytes)
-        memcpy(item->data, value + sizeof header, item->bytes);
+    memcpy(&header, object_of(item), LT_MIN((size_t)result, sizeof header));
     lt_value_state state = lt_value_check(&header, (uint64_t)result, item);
     item->done = state == LT_VALUE_GOOD;
     if (state == LT_VALUE_DAMAGED && LT_VEC_PUSH(&store->damaged, *item))
@@ -54,31 +54,26 @@ static const command EXISTS = {LT_MOONCAKE_EXISTS, take_existence}, GET = {LT_MO
                      PLAIN_GET = {LT_MOONCAKE_GET, take_success}, PUT = {LT_MOONCAKE_PUT, take_success},
                      REMOVE = {LT_MOONCAKE_REMOVE, take_success};
 
-static size_t room_of(const command *c, const lt_store_item *item) {
-    bool has_value = c->operation == LT_MOONCAKE_GET || c->operation == LT_MOONCAKE_PUT;
-    return has_value ? (size_t)lt_round_up((int64_t)(sizeof(lt_value_header) + item->bytes), VALUE_ALIGNMENT)
-                     : 0;
-}
-
 /* Prepares a call for as many of the `count` items as make a batch, and at least one. */
 static latens_status prepare_batch(const mooncake_store *store, const command *c, const lt_store_item *items,
                                    size_t count, double deadline, lt_mooncake_call **prepared,
                                    latens_error *error) {
-    size_t room = LT_MAX(BATCH_BYTES, room_of(c, items)), used = 0;
-    LT_TRY(lt_mooncake_begin(store->client, room, deadline, prepared, error));
+    LT_TRY(lt_mooncake_begin(store->client, deadline, prepared, error));
     lt_mooncake_call *call = *prepared;
     call->operation = c->operation;
-    for (size_t i = 0; i < LT_MIN(count, LT_MOONCAKE_BATCH) && used + room_of(c, &items[i]) <= room; i++) {
+    for (size_t i = 0, bytes = 0; i < LT_MIN(count, LT_MOONCAKE_BATCH) && bytes < BATCH_BYTES; i++) {
         snprintf(call->keys[i], sizeof call->keys[i], LT_MOONCAKE_KEY_PREFIX "%s",
                  lt_key_format(&items[i].key).digits);
-        call->values[i] = call->buffer + used;
-        call->sizes[i] = sizeof(lt_value_header) + items[i].bytes;
+        call->count++;
+        if (!lt_mooncake_moves_values(c->operation))
+            continue;
+        call->values[i] = object_of(&items[i]);
+        call->sizes[i] = LT_STORE_HEADROOM + items[i].bytes;
+        bytes += call->sizes[i];
         if (c->operation == LT_MOONCAKE_PUT) {
             lt_value_header header = lt_value_header_of(&items[i]);
-            memcpy(mempcpy(call->values[i], &header, sizeof header), items[i].data, items[i].bytes);
+            memcpy(call->values[i], &header, sizeof header);
         }
-        used += room_of(c, &items[i]);
-        call->count++;
     }
     return LATENS_OK;
 }
@@ -91,7 +86,7 @@ static latens_status take_results(mooncake_store *store, const command *c, const
                           (result == LT_MOONCAKE_NOT_FOUND || result == LT_MOONCAKE_NOT_READY ||
                            result == LT_MOONCAKE_INVALID_PARAMETERS);
         if (result >= 0)
-            c->take(store, &items[i], result, call->values[i]);
+            c->take(store, &items[i], result);
         else if (result == LT_MOONCAKE_NO_ROOM)
             return LT_FAIL(error, LATENS_IO, "no client lends it enough memory; raise lend= in --kv-pool");
         else if (!is_missing)
@@ -160,6 +155,14 @@ static latens_status mooncake_remove(lt_kv_store *base, lt_store_item *items, si
     return run(base, &REMOVE, items, count, deadline, error);
 }
 
+static latens_status mooncake_register(lt_kv_store *base, void *memory, size_t bytes, latens_error *error) {
+    return lt_mooncake_register(((mooncake_store *)base)->client, memory, bytes, error);
+}
+
+static bool mooncake_may_touch(lt_kv_store *base, const void *memory, size_t bytes) {
+    return lt_mooncake_may_touch(((mooncake_store *)base)->client, memory, bytes);
+}
+
 static void mooncake_close(lt_kv_store *base) {
     mooncake_store *store = (mooncake_store *)base;
     lt_mooncake_client_release(store->client);
@@ -210,7 +213,9 @@ latens_status lt_mooncake_store_open(char *rest, lt_kv_store **store, latens_err
                                      .close = mooncake_close,
                                      .read_plain = mooncake_read_plain,
                                      .remove = mooncake_remove,
-                                     .share = mooncake_share};
+                                     .share = mooncake_share,
+                                     .register_memory = mooncake_register,
+                                     .may_touch = mooncake_may_touch};
     lt_mooncake_settings settings = {
         .metadata = "P2PHANDSHAKE", .protocol = "tcp", .lent_bytes = DEFAULT_LENT_BYTES};
     for (char *query = lt_url_cut(rest, '?'), *name, *value; lt_url_next_option(&query, &name, &value);)

@@ -14,7 +14,6 @@ struct mooncake_replicate_config; /* NULL means one replica, not pinned */
     X(setup, int, void *store, const char *local_host, const char *metadata, uint64_t lent_bytes,            \
       uint64_t buffer_bytes, const char *protocol, const char *device, const char *master)                   \
     X(register_buffer, int, void *store, void *buffer, size_t bytes)                                         \
-    X(unregister_buffer, int, void *store, void *buffer)                                                     \
     X(batch_is_exist, int, void *store, const char **keys, size_t count, int *results)                       \
     X(batch_get_into, int, void *store, const char **keys, void **values, const size_t *sizes, size_t count, \
       int64_t *results)                                                                                      \
@@ -28,7 +27,8 @@ enum {
     LT_MOONCAKE_INVALID_PARAMETERS = -600, /* also: the value is longer than its buffer */
     LT_MOONCAKE_NOT_READY = -703,
     LT_MOONCAKE_NOT_FOUND = -704,
-    LT_MOONCAKE_ALREADY_EXISTS = -705
+    LT_MOONCAKE_ALREADY_EXISTS = -705,
+    LT_MOONCAKE_TRANSFER_FAILED = -800
 };
 
 #endif

@@ -12,7 +12,11 @@
 #include <unistd.h>
 
 /* A rank's I/O workers use six channels at most. The rest stand in for those that a frozen peer holds. */
-enum { MOST_CHANNELS = 24, CLOSING_SECONDS = 5, BUFFER_ALIGNMENT = 4096 };
+enum { MOST_CHANNELS = 24, MOST_REGIONS = 8, CLOSING_SECONDS = 5 };
+
+/* Mooncake reports a transfer that it has stopped waiting for as it does one that has ended in failure. It
+ * waits for a minute, so a failure within this time is of the second kind. */
+enum { QUICK_FAILURE_SECONDS = 2 };
 
 /* Mooncake's own buffer, which only its calls for unregistered memory use. */
 #define LOCAL_BUFFER_BYTES (16 * LT_MIB)
@@ -25,24 +29,33 @@ typedef struct mooncake_api {
 typedef struct channel {
     lt_mooncake_call call; /* first, so that a call converts to its channel */
     lt_mooncake_client *client;
-    size_t capacity;     /* of call.buffer */
-    char *registered;    /* the buffer that Mooncake knows; freed by the thread once it is another than the
-                            call's */
-    bool taken, running; /* under the client's lock */
+    bool taken, running; /* under the client's lock, as is `touching` */
+    bool touching;       /* Mooncake may use the call's values */
     latens_error failure;
 } channel;
 
+typedef struct region {
+    void *memory;
+    size_t bytes;
+} region;
+
+/* Only destroying a Mooncake store ends a transfer that it has stopped waiting for. So one store makes the
+ * calls, and another lends the memory, whose values then survive. */
 struct lt_mooncake_client {
     lt_mooncake_settings settings;
     mooncake_api api;
-    pthread_mutex_t connecting; /* guards `store` until it is set */
-    void *store;
+    pthread_rwlock_t in_use;    /* shared by the calls, which a waiting writer does not hold up */
+    pthread_mutex_t connecting; /* guards the next three among those calls */
+    void *store, *lender;
+    int registered; /* the regions that `store` knows */
+    int restarts;   /* how often `store` has been destroyed; under `in_use` */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
     int owners, threads;
     bool abandoned; /* the last owner has stopped waiting, so the last thread frees the client */
-    int channel_count;
+    int channel_count, region_count;
+    region regions[MOST_REGIONS];
     channel *channels[MOST_CHANNELS];
 };
 
@@ -69,7 +82,8 @@ static latens_status find_local_host(const lt_mooncake_settings *settings, char 
     return found ? LATENS_OK : LT_FAIL(error, LATENS_IO, "there is no route to it");
 }
 
-static latens_status set_up(lt_mooncake_client *client, latens_error *error) {
+static latens_status set_up(const lt_mooncake_client *client, uint64_t lent_bytes, void **made,
+                            latens_error *error) {
     const lt_mooncake_settings *settings = &client->settings;
     char host[LT_HOST_BYTES], master[LT_HOST_BYTES + LT_PORT_BYTES + 3];
     memcpy(host, settings->local_host, sizeof host);
@@ -80,40 +94,37 @@ static latens_status set_up(lt_mooncake_client *client, latens_error *error) {
     void *store = client->api.create();
     if (!store)
         return LT_FAIL_MEMORY(error);
-    int code = client->api.setup(store, host, settings->metadata, settings->lent_bytes, LOCAL_BUFFER_BYTES,
+    int code = client->api.setup(store, host, settings->metadata, lent_bytes, LOCAL_BUFFER_BYTES,
                                  settings->protocol, settings->device, master);
     if (code) {
         client->api.destroy(store);
         return LT_FAIL(error, LATENS_IO, "cannot join the cluster (error %d); is mooncake_master running?",
                        code);
     }
-    client->store = store;
+    *made = store;
     return LATENS_OK;
 }
 
-static void drop_registered(channel *own) {
-    if (own->registered)
-        own->client->api.unregister_buffer(own->client->store, own->registered);
-    if (own->registered != own->call.buffer)
-        free(own->registered);
-    own->registered = NULL;
+/* With `connecting` held. */
+static latens_status join_cluster(lt_mooncake_client *client, latens_error *error) {
+    if (!client->lender && client->settings.lent_bytes)
+        LT_TRY(set_up(client, client->settings.lent_bytes, &client->lender, error));
+    if (!client->store)
+        LT_TRY(set_up(client, 0, &client->store, error));
+    pthread_mutex_lock(&client->lock);
+    int count = client->region_count;
+    pthread_mutex_unlock(&client->lock);
+    for (; client->registered < count; client->registered++) {
+        region next = client->regions[client->registered];
+        if (client->api.register_buffer(client->store, next.memory, next.bytes) != 0)
+            return LT_FAIL(error, LATENS_IO, "cannot register %zu bytes; check `ulimit -l`", next.bytes);
+    }
+    return LATENS_OK;
 }
 
-static latens_status run_call(channel *own, latens_error *error) {
-    lt_mooncake_client *client = own->client;
+static latens_status call_mooncake(const lt_mooncake_client *client, lt_mooncake_call *call,
+                                   latens_error *error) {
     const mooncake_api *api = &client->api;
-    lt_mooncake_call *call = &own->call;
-    pthread_mutex_lock(&client->connecting);
-    latens_status status = client->store ? LATENS_OK : set_up(client, error);
-    pthread_mutex_unlock(&client->connecting);
-    if (status != LATENS_OK || !call->count)
-        return status;
-    if (own->registered != call->buffer) {
-        drop_registered(own);
-        if (api->register_buffer(client->store, call->buffer, own->capacity) != 0)
-            return LT_FAIL(error, LATENS_IO, "cannot register %zu bytes; check `ulimit -l`", own->capacity);
-        own->registered = call->buffer;
-    }
     const char *keys[LT_MOONCAKE_BATCH] = {0};
     int results[LT_MOONCAKE_BATCH] = {0}, code = 0;
     for (size_t i = 0; i < call->count; i++)
@@ -132,6 +143,55 @@ static latens_status run_call(channel *own, latens_error *error) {
     return code ? LT_FAIL(error, LATENS_IO, "a call failed with error %d", code) : LATENS_OK;
 }
 
+/* Marks the call's values as in use. False if its caller has left, and may have reused them. */
+static bool claim_values(channel *own) {
+    pthread_mutex_lock(&own->client->lock);
+    bool wanted = own->taken;
+    own->touching = wanted && lt_mooncake_moves_values(own->call.operation);
+    pthread_mutex_unlock(&own->client->lock);
+    return wanted;
+}
+
+static bool has_failed_transfer(const lt_mooncake_call *call) {
+    for (size_t i = 0; i < call->count; i++)
+        if (call->results[i] == LT_MOONCAKE_TRANSFER_FAILED)
+            return true;
+    return false;
+}
+
+/* Destroys the store, unless that has happened since `restarts` was read. The next call makes a new one. */
+static void restart(lt_mooncake_client *client, int restarts) {
+    pthread_rwlock_wrlock(&client->in_use);
+    if (client->restarts == restarts) {
+        client->api.destroy(client->store);
+        client->store = NULL;
+        client->registered = 0;
+        client->restarts++;
+    }
+    pthread_rwlock_unlock(&client->in_use);
+}
+
+/* Returns only when Mooncake can no longer touch the call's values. */
+static latens_status run_call(channel *own, latens_error *error) {
+    lt_mooncake_client *client = own->client;
+    pthread_rwlock_rdlock(&client->in_use);
+    pthread_mutex_lock(&client->connecting);
+    latens_status status = join_cluster(client, error);
+    pthread_mutex_unlock(&client->connecting);
+    bool may_go_on = false;
+    if (status == LATENS_OK && claim_values(own) && own->call.count) {
+        double start = lt_now();
+        status = call_mooncake(client, &own->call, error);
+        may_go_on = own->touching && (status != LATENS_OK || (has_failed_transfer(&own->call) &&
+                                                              lt_now() - start > QUICK_FAILURE_SECONDS));
+    }
+    int restarts = client->restarts;
+    pthread_rwlock_unlock(&client->in_use);
+    if (may_go_on)
+        restart(client, restarts);
+    return status;
+}
+
 static void *serve_channel(void *argument) {
     channel *own = argument;
     lt_mooncake_client *client = own->client;
@@ -144,7 +204,7 @@ static void *serve_channel(void *argument) {
         pthread_mutex_unlock(&client->lock);
         own->failure.status = run_call(own, &own->failure);
         pthread_mutex_lock(&client->lock);
-        own->running = false;
+        own->running = own->touching = false;
         pthread_cond_broadcast(&client->changed);
     }
     bool is_last = --client->channel_count == 0;
@@ -152,12 +212,10 @@ static void *serve_channel(void *argument) {
         pthread_mutex_unlock(&client->lock);
         if (client->store)
             client->api.destroy(client->store);
-        for (int i = 0; i < MOST_CHANNELS && client->channels[i]; i++) {
-            if (client->channels[i]->registered != client->channels[i]->call.buffer)
-                free(client->channels[i]->registered);
-            free(client->channels[i]->call.buffer);
+        if (client->lender)
+            client->api.destroy(client->lender);
+        for (int i = 0; i < MOST_CHANNELS; i++)
             free(client->channels[i]);
-        }
         pthread_mutex_lock(&client->lock);
     }
     bool frees = --client->threads == 0 && client->abandoned;
@@ -194,8 +252,8 @@ static channel *free_channel(lt_mooncake_client *client) {
     return client->channels[client->channel_count++] = made;
 }
 
-latens_status lt_mooncake_begin(lt_mooncake_client *client, size_t bytes, double deadline,
-                                lt_mooncake_call **call, latens_error *error) {
+latens_status lt_mooncake_begin(lt_mooncake_client *client, double deadline, lt_mooncake_call **call,
+                                latens_error *error) {
     channel *own = NULL;
     pthread_mutex_lock(&client->lock);
     for (bool in_time = lt_now() < deadline; in_time && !(own = free_channel(client));)
@@ -205,18 +263,6 @@ latens_status lt_mooncake_begin(lt_mooncake_client *client, size_t bytes, double
     pthread_mutex_unlock(&client->lock);
     if (!own)
         return LT_FAIL(error, LATENS_IO, "timed out");
-    if (own->capacity < bytes) {
-        size_t capacity = (size_t)lt_round_up((int64_t)bytes, BUFFER_ALIGNMENT);
-        char *larger = aligned_alloc(BUFFER_ALIGNMENT, capacity);
-        if (!larger) {
-            lt_mooncake_end(&own->call);
-            return LT_FAIL_MEMORY(error);
-        }
-        if (own->call.buffer != own->registered)
-            free(own->call.buffer);
-        own->call.buffer = larger;
-        own->capacity = capacity;
-    }
     own->call.count = 0;
     *call = &own->call;
     return LATENS_OK;
@@ -249,6 +295,38 @@ latens_status lt_mooncake_wait(lt_mooncake_call *call, double deadline, latens_e
     return own->failure.status ? LT_FAIL(error, own->failure.status, "%s", own->failure.message) : LATENS_OK;
 }
 
+latens_status lt_mooncake_register(lt_mooncake_client *client, void *memory, size_t bytes,
+                                   latens_error *error) {
+    pthread_mutex_lock(&client->lock);
+    int at = 0;
+    while (at < client->region_count && client->regions[at].memory != memory)
+        at++;
+    if (at == client->region_count && at < MOST_REGIONS)
+        client->regions[client->region_count++] = (region){.memory = memory, .bytes = bytes};
+    pthread_mutex_unlock(&client->lock);
+    return at < MOST_REGIONS ? LATENS_OK : LT_FAIL(error, LATENS_NO_MEMORY, "too many registered regions");
+}
+
+/* With the lock held. */
+static bool may_touch(const lt_mooncake_client *client, uintptr_t start, uintptr_t end) {
+    for (int c = 0; c < client->channel_count; c++) {
+        const channel *each = client->channels[c];
+        for (size_t i = 0; each->touching && i < each->call.count; i++) {
+            uintptr_t value = (uintptr_t)each->call.values[i];
+            if (value < end && start < value + each->call.sizes[i])
+                return true;
+        }
+    }
+    return false;
+}
+
+bool lt_mooncake_may_touch(lt_mooncake_client *client, const void *memory, size_t bytes) {
+    pthread_mutex_lock(&client->lock);
+    bool found = may_touch(client, (uintptr_t)memory, (uintptr_t)memory + bytes);
+    pthread_mutex_unlock(&client->lock);
+    return found;
+}
+
 /* The library starts threads of its own, so it is never unloaded. */
 static latens_status open_library(mooncake_api *api, latens_error *error) {
     void *library = dlopen("libmooncake_store.so", RTLD_NOW | RTLD_NODELETE);
@@ -275,6 +353,7 @@ latens_status lt_mooncake_client_create(const lt_mooncake_settings *settings, lt
         return LT_FAIL_MEMORY(error);
     *made = (lt_mooncake_client){.settings = *settings,
                                  .api = api,
+                                 .in_use = PTHREAD_RWLOCK_INITIALIZER,
                                  .connecting = PTHREAD_MUTEX_INITIALIZER,
                                  .lock = PTHREAD_MUTEX_INITIALIZER,
                                  .changed = PTHREAD_COND_INITIALIZER,
@@ -299,8 +378,10 @@ void lt_mooncake_client_retain(lt_mooncake_client *client) {
 }
 
 void lt_mooncake_client_release(lt_mooncake_client *client) {
-    double deadline = lt_now() + CLOSING_SECONDS;
     pthread_mutex_lock(&client->lock);
+    while (may_touch(client, 0, UINTPTR_MAX))
+        pthread_cond_wait(&client->changed, &client->lock);
+    double deadline = lt_now() + CLOSING_SECONDS;
     bool is_last = --client->owners == 0;
     pthread_cond_broadcast(&client->changed);
     while (is_last && client->threads && wait_for_change(client, deadline))

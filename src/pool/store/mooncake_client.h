@@ -1,8 +1,8 @@
 /* A client of Mooncake Store, through the C API of libmooncake_store.so, which is opened at run time.
  *
- * Mooncake's calls take no deadline, and may write to their buffers long after a peer has frozen. So each
- * call runs on a *channel*: a thread with a registered buffer of its own, which the caller can walk away
- * from. */
+ * Mooncake's calls take no deadline, and may use their buffers long after a peer has frozen. So each call
+ * runs on a *channel*: a thread that the caller can walk away from, and that knows which memory is still in
+ * use. */
 #ifndef LT_POOL_STORE_MOONCAKE_CLIENT_H
 #define LT_POOL_STORE_MOONCAKE_CLIENT_H
 
@@ -27,8 +27,16 @@ latens_status lt_mooncake_client_create(const lt_mooncake_settings *settings, lt
 /* Adds an owner, which may be on another thread. */
 void lt_mooncake_client_retain(lt_mooncake_client *client);
 
-/* Drops an owner. The last one waits a few seconds for the client to leave the cluster. */
+/* Drops an owner, once no call can touch its values any more; Mooncake takes a minute to give up on a frozen
+ * peer. The last owner also waits a few seconds for the client to leave the cluster. */
 void lt_mooncake_client_release(lt_mooncake_client *client);
+
+/* Has the memory registered before the next call. Naming the same memory again does nothing. */
+latens_status lt_mooncake_register(lt_mooncake_client *client, void *memory, size_t bytes,
+                                   latens_error *error);
+
+/* Whether Mooncake may still read or write any of these bytes, for any call so far. */
+bool lt_mooncake_may_touch(lt_mooncake_client *client, const void *memory, size_t bytes);
 
 typedef enum lt_mooncake_operation {
     LT_MOONCAKE_EXISTS,
@@ -36,6 +44,10 @@ typedef enum lt_mooncake_operation {
     LT_MOONCAKE_PUT,
     LT_MOONCAKE_REMOVE
 } lt_mooncake_operation;
+
+static inline bool lt_mooncake_moves_values(lt_mooncake_operation operation) {
+    return operation == LT_MOONCAKE_GET || operation == LT_MOONCAKE_PUT;
+}
 
 enum { LT_MOONCAKE_BATCH = 1024 };
 
@@ -46,17 +58,16 @@ enum { LT_MOONCAKE_BATCH = 1024 };
 typedef struct lt_mooncake_call {
     lt_mooncake_operation operation;
     size_t count;
-    char *buffer; /* registered */
     char keys[LT_MOONCAKE_BATCH][sizeof LT_MOONCAKE_KEY_PREFIX + LT_KEY_DIGITS];
-    void *values[LT_MOONCAKE_BATCH]; /* within `buffer` */
+    void *values[LT_MOONCAKE_BATCH]; /* in registered memory */
     size_t sizes[LT_MOONCAKE_BATCH];
     int64_t results[LT_MOONCAKE_BATCH]; /* Mooncake's: an error code below 0, else 1 if it exists, or the
                                            bytes read */
 } lt_mooncake_call;
 
-/* Takes a channel whose buffer has at least `bytes`. */
-latens_status lt_mooncake_begin(lt_mooncake_client *client, size_t bytes, double deadline,
-                                lt_mooncake_call **call, latens_error *error);
+/* Takes a channel. */
+latens_status lt_mooncake_begin(lt_mooncake_client *client, double deadline, lt_mooncake_call **call,
+                                latens_error *error);
 void lt_mooncake_submit(lt_mooncake_call *call);
 latens_status lt_mooncake_wait(lt_mooncake_call *call, double deadline, latens_error *error);
 

@@ -104,6 +104,12 @@ latens_status lt_url_decode(char *text, latens_error *error) {
     return LATENS_OK;
 }
 
+#define MOONCAKE "mooncake://"
+
+bool lt_store_is_direct(const char *url) {
+    return url && strncasecmp(url, MOONCAKE, strlen(MOONCAKE)) == 0;
+}
+
 latens_status lt_store_open(const char *url, lt_kv_store **store, latens_error *error) {
     static const struct {
         const char *scheme;
@@ -111,7 +117,7 @@ latens_status lt_store_open(const char *url, lt_kv_store **store, latens_error *
     } kinds[] = {{"file://", lt_folder_store_open},
                  {"redis://", lt_redis_store_open},
                  {"valkey://", lt_redis_store_open},
-                 {"mooncake://", lt_mooncake_store_open}};
+                 {MOONCAKE, lt_mooncake_store_open}};
     *store = NULL;
     for (size_t i = 0; i < LT_COUNT(kinds); i++) {
         size_t length = strlen(kinds[i].scheme);

@@ -22,10 +22,14 @@ typedef struct lt_store_item {
 
 typedef struct lt_kv_store lt_kv_store;
 
-/* A call gives up at `deadline`, on the clock of lt_now, and never touches `data` after it has returned. An
- * item that is missing, damaged or of another length is merely not `done`, and `get` removes a damaged one,
- * so that it can be written again. An error means that the store itself has failed; the next call tries it
- * afresh. */
+/* A *direct* store moves header and payload as one run of bytes, straight from and to the caller's memory. An
+ * item's `data` must then lie in registered memory, behind this many bytes that the store may overwrite. */
+enum { LT_STORE_HEADROOM = 64 };
+
+/* A call gives up at `deadline`, on the clock of lt_now. It never touches `data` after it has returned,
+ * unless it has failed and the store is direct. An item that is missing, damaged or of another length is
+ * merely not `done`, and `get` removes a damaged one, so that it can be written again. An error means that
+ * the store itself has failed; the next call tries it afresh. */
 typedef latens_status lt_store_call(lt_kv_store *store, lt_store_item *items, size_t count, double deadline,
                                     latens_error *error);
 
@@ -38,6 +42,11 @@ typedef struct lt_store_ops {
     /* Makes a second handle for lt_store_open_another, or returns NULL without memory. It is itself NULL if
      * opening the URL again does as well. */
     lt_kv_store *(*share)(const lt_kv_store *store);
+    /* These two are NULL unless the store is direct. Registered memory serves every handle, and must outlive
+     * the one that registers it, whose `close` waits until no failed call can touch it. */
+    latens_status (*register_memory)(lt_kv_store *store, void *memory, size_t bytes, latens_error *error);
+    /* Whether a failed call may still read or write any of these bytes. */
+    bool (*may_touch)(lt_kv_store *store, const void *memory, size_t bytes);
 } lt_store_ops;
 
 /* The first member of each kind's own struct. One thread at a time uses it. */
@@ -46,6 +55,9 @@ struct lt_kv_store {
     const char *tier; /* "file", "redis" or "mooncake" */
     uint64_t damaged; /* values that `get` has refused */
 };
+
+/* Whether the URL, which may be NULL, names a direct store. */
+bool lt_store_is_direct(const char *url);
 
 /* Opens a store. This fails only for a URL that can never work: a store that is down may come up later. */
 latens_status lt_store_open(const char *url, lt_kv_store **store, latens_error *error);

@@ -13,7 +13,7 @@ typedef struct lt_value_header {
     uint64_t checksum; /* XXH3, 64 bits, seed 0, of the payload. Other fields are checked by comparison. */
 } lt_value_header;
 
-_Static_assert(sizeof(lt_value_header) == 64, "the header is stored as it lies in memory");
+_Static_assert(sizeof(lt_value_header) == LT_STORE_HEADROOM, "the header is stored as it lies in memory");
 
 lt_value_header lt_value_header_of(const lt_store_item *item);
 
