@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/util.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -162,8 +163,10 @@ static const rule VARIABLES[] = {
      "", "use --max-body-bytes and --max-num-queued-reqs"},
 };
 
+/* In capitals, since vLLM takes most of them in any case. float16 gives way to the other 16-bit type. */
 static const char *const IGNORED_VALUES[][2] = {
-    {"load-format", "hf fastsafetensors instanttensor runai_streamer"},
+    {"dtype", "FLOAT16 HALF"},
+    {"load-format", "HF FASTSAFETENSORS INSTANTTENSOR RUNAI_STREAMER"},
     {"attention-backend",
      "FLASH_ATTN FLASH_ATTN_DIFFKV TRITON_ATTN TRITON_ATTN_DIFFKV TRITON_FLASH_ATTN ROCM_ATTN "
      "ROCM_SEGMENTED_ATTN ROCM_RDNA_ATTN ROCM_AITER_MLA ROCM_AITER_TRITON_MLA ROCM_AITER_FA "
@@ -265,8 +268,11 @@ const char *lt_vllm_variable_refusal(const char *name, const char *value) {
 }
 
 bool lt_vllm_value_is_ignored(const char *name, const char *value) {
+    char capitals[64] = {0};
+    for (size_t i = 0; value[i] && i + 1 < sizeof capitals; i++)
+        capitals[i] = (char)toupper((unsigned char)value[i]);
     for (size_t i = 0; i < LT_COUNT(IGNORED_VALUES); i++)
         if (strcmp(name, IGNORED_VALUES[i][0]) == 0)
-            return find_name(IGNORED_VALUES[i][1], value) != NULL;
+            return find_name(IGNORED_VALUES[i][1], capitals) != NULL;
     return false;
 }

@@ -47,6 +47,11 @@ def test_one_line_lists_all_that_is_without_effect(plan):
     ]
 
 
+@pytest.mark.parametrize("flag", ["--dtype half", "--dtype float16", "--attention-backend flashinfer"])
+def test_a_value_of_vllms_gives_way_to_the_default(plan, flag):
+    assert plan(flag) == (plan("")[0], [f"latens: no effect in Latens: {flag}"])
+
+
 def test_one_error_lists_all_that_is_refused(plan):
     flags = """--enable-lora --lora-modules a=b c=d --trust-remote-code --ssl-keyfile secret.pem --nnodes 2
         --logprobs-mode processed_logits --structured-outputs-config.disable_any_whitespace true"""
