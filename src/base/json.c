@@ -101,7 +101,7 @@ static const char *describe(const json_object *json, char *scratch, size_t size)
         snprintf(scratch, size, "%.15g", json_object_get_double(json));
         return scratch;
     case json_type_string:
-        return "a string";
+        return "that string";
     case json_type_array:
         return "an array";
     case json_type_object:
