@@ -83,6 +83,26 @@ latens_status message_builder_begin_result(message_builder *t, const json_object
     return copy_string(object, id_key, ",\"tool_call_id\":", &t->messages, error);
 }
 
+static latens_status add_json(message_builder *t, const json_object *value, latens_error *error) {
+    const char *text;
+    LT_TRY(api_serialise((json_object *)value, &text, error));
+    next_item(&t->texts);
+    lt_buffer_puts(&t->texts, text ? text : "null");
+    return LATENS_OK;
+}
+
+latens_status message_builder_add_result(message_builder *t, const json_object *object, const char *key,
+                                         latens_error *error) {
+    const json_object *result = lt_json_get(object, key);
+    if (json_object_is_type(result, json_type_string))
+        return message_builder_add_text(t, object, key, error);
+    if (!json_object_is_type(result, json_type_array))
+        return result ? add_json(t, result, error) : LATENS_OK;
+    for (size_t i = 0; i < json_object_array_length(result); i++)
+        LT_TRY(add_json(t, json_object_array_get_idx(result, i), error));
+    return LATENS_OK;
+}
+
 latens_status message_builder_add_text(message_builder *t, const json_object *object, const char *key,
                                        latens_error *error) {
     next_item(&t->texts);
@@ -104,14 +124,11 @@ latens_status message_builder_add_reasoning(message_builder *t, const json_objec
 }
 
 latens_status message_builder_add_part(message_builder *t, const json_object *part, latens_error *error) {
-    const char *type, *text;
+    const char *type;
     LT_TRY(require_string(part, "type", &type, NULL, error));
     if (lt_is_one_of(type, "text|input_text|output_text"))
         return message_builder_add_text(t, part, "text", error);
-    LT_TRY(api_serialise((json_object *)part, &text, error));
-    next_item(&t->texts);
-    lt_buffer_puts(&t->texts, text);
-    return LATENS_OK;
+    return add_json(t, part, error);
 }
 
 latens_status message_builder_check_namespace(const char *name, const char *field, latens_error *error) {

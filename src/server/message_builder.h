@@ -42,6 +42,10 @@ latens_status message_builder_add_reasoning(message_builder *t, const json_objec
 latens_status message_builder_add_call(message_builder *t, const json_object *object, const char *id_key,
                                        const char *arguments_key, bool is_custom, latens_error *error);
 
+/* Adds what a tool returned, object[key]: text, parts or any other JSON. */
+latens_status message_builder_add_result(message_builder *t, const json_object *object, const char *key,
+                                         latens_error *error);
+
 void message_builder_add_note(message_builder *t, const char *note);
 
 /* `tool` has a name, and perhaps a description and a schema. Without `schema_key` it is a custom tool. The

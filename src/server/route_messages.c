@@ -6,11 +6,8 @@
 /* The request. */
 
 static latens_status read_result(message_builder *t, const json_object *block, latens_error *error) {
-    const json_object *content = lt_json_get(block, "content");
     LT_TRY(message_builder_begin_result(t, block, "tool_use_id", error));
-    if (json_object_is_type(content, json_type_object))
-        return message_builder_add_part(t, content, error);
-    return message_builder_read_content(t, block, "content", message_builder_add_part, error);
+    return message_builder_add_result(t, block, "content", error);
 }
 
 static latens_status read_user_block(message_builder *t, const json_object *block, latens_error *error) {
@@ -28,8 +25,6 @@ static latens_status read_assistant_block(message_builder *t, const json_object 
     if (!api_has_type(block, "tool_use") && !api_has_type(block, "server_tool_use") &&
         !api_has_type(block, "mcp_tool_use"))
         return message_builder_add_part(t, block, error);
-    json_object *input;
-    LT_TRY(lt_json_get_object(block, "input", &input, error));
     return message_builder_add_call(t, block, "id", "input", false, error);
 }
 
@@ -113,7 +108,8 @@ static latens_status read_message(message_builder *t, const json_object *message
         {"user", read_user_block}, {"assistant", read_assistant_block}, {"system", read_system_block}};
     const json_object *role = lt_json_get(message, "role");
     t->source_index++;
-    LT_TRY(lt_json_require(message, "content", error));
+    if (!lt_json_is(role, "assistant"))
+        LT_TRY(lt_json_require(message, "content", error));
     for (size_t i = 0; i < LT_COUNT(roles); i++) {
         if (!lt_json_is(role, roles[i].name))
             continue;

@@ -94,7 +94,8 @@ static latens_status read_reasoning(message_builder *t, const json_object *item,
 static latens_status read_message(message_builder *t, const json_object *item, latens_error *error) {
     static const char *const roles[] = {"system", "developer", "user", "assistant"};
     const json_object *role = lt_json_get(item, "role");
-    LT_TRY(lt_json_require(item, "content", error));
+    if (!lt_json_is(role, "assistant") || lt_json_get(item, "tool_calls"))
+        LT_TRY(lt_json_require(item, "content", error));
     for (size_t i = 0; i < LT_COUNT(roles); i++) {
         if (!lt_json_is(role, roles[i]))
             continue;
@@ -104,13 +105,11 @@ static latens_status read_message(message_builder *t, const json_object *item, l
     return LT_FAIL_JSON(error, role, "role", "system, developer, user or assistant");
 }
 
-static latens_status read_output(message_builder *t, const json_object *item, latens_error *error) {
-    json_object *output = lt_json_get(item, "output");
-    LT_TRY(message_builder_begin_result(t, item, "call_id", error));
+static latens_status read_output(message_builder *t, const json_object *item, const char *id_key,
+                                 latens_error *error) {
+    LT_TRY(message_builder_begin_result(t, item, id_key, error));
     LT_TRY(read_tools_in_place(t, item, error));
-    if (json_object_is_type(output, json_type_object))
-        return message_builder_add_part(t, output, error);
-    return message_builder_read_content(t, item, "output", message_builder_add_part, error);
+    return message_builder_add_result(t, item, "output", error);
 }
 
 /* The call of a tool that is built into OpenAI's models, such as local_shell, gets the name of its type. */
@@ -191,10 +190,12 @@ static latens_status read_item(message_builder *t, const json_object *item, late
         message_builder_begin(t, "developer");
         return read_tools_in_place(t, item, error);
     }
+    if (strcmp(type, "local_shell_call_output") == 0 && !lt_json_get(item, "call_id"))
+        return read_output(t, item, "id", error);
     if (!lt_json_get(item, "call_id") && strncmp(type, "function_", 9) != 0 &&
         strncmp(type, "custom_", 7) != 0)
         return LATENS_OK;
-    return ends_with(type, "_output") ? read_output(t, item, error)
+    return ends_with(type, "_output") ? read_output(t, item, "call_id", error)
            : ends_with(type, "_call") ? read_call(t, (json_object *)item, type, error)
                                       : LATENS_OK;
 }

@@ -456,8 +456,8 @@ BAD_FIELDS = {
         ("messages", [user({"type": "tool_result"})], "[0].content[0].tool_use_id"),
         (
             "messages",
-            [{"role": "assistant", "content": [{"type": "tool_use", "input": 1}]}],
-            "[0].content[0].input",
+            [{"role": "assistant", "content": [{"type": "tool_use", "id": 1}]}],
+            "[0].content[0].id",
         ),
         ("system", [{"type": "text", "text": 1}], "[0].text"),
         ("tools", [{"type": "bash_20250124", "name": "bash"}], "[0].type"),

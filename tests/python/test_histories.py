@@ -182,6 +182,16 @@ def test_an_effort_becomes_the_nearest_that_the_template_has(render, name):
         assert render(source, [message("user", "")], variables='{"thinking": false}').startswith("no_think")
 
 
+@pytest.mark.parametrize("name", ["deepseek_v32", "kimi_k3", *(n for n in PUBLISHED if "not" not in n)])
+def test_openais_former_function_messages_are_calls_and_results(render, request, name):
+    source = find_template(request, name).source if name in PUBLISHED else name
+    question, function = message("user", "Hi"), {"name": "read", "arguments": '{"path": "oats"}'}
+    former = [message("assistant", "", function_call=function), message("function", "rye", name="read")]
+    current = [message("assistant", "", tool_calls=[{"function": function}]), former[1] | {"role": "tool"}]
+    prompt = render(source, [question, *former])
+    assert prompt == render(source, [question, *current]) and prompt.count("oats") == prompt.count("rye") == 1
+
+
 def test_kimi_k3_takes_any_effort(render):
     prompt = render("kimi_k3", [message("user", "Hi")], reasoning_effort="medium")
     assert "`thinking_effort=high`" in prompt
@@ -290,6 +300,45 @@ def test_only_the_newest_attachment_is_refused(server, path, field):
     reply = server.http.post(path, json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, f"{field}[2].content[1].type")
     assert server.post(path, **{field: [*history, message("user", "Never mind.")]})
+
+
+@pytest.mark.parametrize(
+    ("returned", "shown"),
+    [
+        ({"path": "a/é", "size": 1}, '{"path":"a/é","size":1}'),
+        ([{"stdout": "a", "outcome": {"type": "exit"}}, "b"], '{"stdout":"a","outcome":{"type":"exit"}}\nb'),
+        ([1, None, [2], IMAGE], f"1\nnull\n[2]\n{IMAGE_NOTE}"),
+        (False, "false"),
+        ({"type": "text", "value": "a"}, '{"type":"text","value":"a"}'),
+        ([{"type": "resource", "resource": {"uri": "file:///a", "text": "b"}}], "file:///a\nb"),
+    ],
+)
+def test_a_tool_may_return_any_json(server, returned, shown):
+    question = message("user", "Hi")
+    expected = [question, calling("a"), result("a", shown)]
+    assert prompt_of(server, messages=[*expected[:2], expected[2] | {"content": returned}]) == prompt_of(
+        server, messages=expected
+    )
+    block = {"type": "tool_result", "tool_use_id": "a", "content": returned}
+    blocks = [question, message("assistant", THINKING, USE), message("user", block)]
+    assert_same_prompt(server, MESSAGES, {"messages": blocks}, expected)
+    for item in (
+        {"type": "shell_call_output", "call_id": "a"},
+        {"type": "local_shell_call_output", "id": "a"},
+    ):
+        items = [question, *CALL_ITEMS, item | {"output": returned}]
+        assert_same_prompt(server, RESPONSES, {"input": items}, expected)
+
+
+def test_an_empty_or_broken_reply_may_come_back(server):
+    question, empty = message("user", "Hi"), {"role": "assistant", "content": None}
+    for path, field in ((MESSAGES, "messages"), (RESPONSES, "input")):
+        assert_same_prompt(server, path, {field: [question, empty, question]}, [question, empty, question])
+    cut = '{"path": "a", "b'
+    blocks = [question, message("assistant", THINKING, USE | {"input": cut}), question]
+    assert_same_prompt(
+        server, MESSAGES, {"messages": blocks}, [question, calling("a", arguments=cut), question]
+    )
 
 
 def test_the_blocks_of_hosted_tools_are_accepted(server):

@@ -164,7 +164,10 @@ def test_results_without_known_ids_keep_their_order(render):
         ]
     )
     assert prompt["tokens"][-len(expected) :] == expected
-    assert "answers no call" in render([*QUESTION, result("?", "a")])["error"]
+    expected = encode([*message("tool", "a", tool="unknown", index=1), *TO_ANSWER])
+    assert (
+        render([*QUESTION, result("?", "a")], variables=NO_THINKING)["tokens"][-len(expected) :] == expected
+    )
 
 
 def test_arguments_that_broke_off_are_shown_as_they_are(render):

@@ -11,7 +11,10 @@ typedef struct content_reader {
     json_object *hidden_tools; /* see lt_chat_read_content */
     json_object *loaded_tools; /* the array for `updated_tools`; NULL if they are declared in the text */
     bool is_newest;
+    bool is_result; /* the message is a tool's, whose content may be any JSON */
 } content_reader;
+
+static const char TEXT_TYPES[] = "text|input_text|output_text";
 
 static const struct {
     const char *types, *noun;
@@ -78,7 +81,7 @@ static latens_status read_tool_reference(content_reader *reader, const json_obje
 /* Reads the text fields of a hosted tool's result, a search result or an unknown part. */
 static latens_status read_other(content_reader *reader, const json_object *part, const char *type,
                                 const char *name, latens_error *error) {
-    static const char *const keys[] = {"title",  "url",        "text",    "stdout",
+    static const char *const keys[] = {"title",  "url",        "uri",     "text",           "stdout",
                                        "stderr", "error_code", "content", "tool_references"};
     size_t count = json_object_array_length(reader->texts);
     for (size_t i = 0; i < LT_COUNT(keys); i++) {
@@ -91,16 +94,30 @@ static latens_status read_other(content_reader *reader, const json_object *part,
                                                            : add_note(reader, "Something", type, name, error);
 }
 
+/* Whether a value is a tool's own data, such as a row or a shell's output, and no part of any protocol. */
+static bool is_data(const json_object *value) {
+    json_object *type = lt_json_get(value, "type");
+    return !lt_string_length(type) || (lt_string_is_one_of(type, TEXT_TYPES) &&
+                                       !json_object_is_type(lt_json_get(value, "text"), json_type_string));
+}
+
+static latens_status add_json(content_reader *reader, json_object *value, latens_error *error) {
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return lt_field_append(reader->texts, text ? json_object_new_string(text) : NULL, error);
+}
+
 static latens_status read_part(content_reader *reader, json_object *part, const char *name,
                                latens_error *error) {
     if (json_object_is_type(part, json_type_string))
         return add_text(reader, part, error);
+    if (reader->is_result && is_data(part))
+        return add_json(reader, part, error);
     json_object *kind, *text, *source = lt_json_get(part, "source");
     LT_TRY(lt_field_expect(part, json_type_object, name, error));
     LT_TRY(lt_field_require(part, name, "type", json_type_string, &kind, error));
     const char *type = json_object_get_string(kind);
     bool names_its_key = lt_is_one_of(type, "refusal|encrypted_content");
-    if (names_its_key || lt_is_one_of(type, "text|input_text|output_text")) {
+    if (names_its_key || lt_is_one_of(type, TEXT_TYPES)) {
         LT_TRY(lt_field_require(part, name, names_its_key ? type : "text", json_type_string, &text, error));
         return add_text(reader, text, error);
     }
@@ -116,7 +133,8 @@ static latens_status read_part(content_reader *reader, json_object *part, const 
     for (size_t i = 0; i < LT_COUNT(MEDIA); i++)
         if (lt_is_one_of(type, MEDIA[i].types))
             return add_note(reader, MEDIA[i].noun, type, name, error);
-    return read_other(reader, part, type, name, error);
+    json_object *resource = lt_json_get(part, "resource"); /* MCP's embedded file */
+    return read_other(reader, resource ? resource : part, type, name, error);
 }
 
 /* `content` is an array of parts, one part, or null. */
@@ -134,10 +152,12 @@ latens_status lt_chat_read_content(const lt_chat_input *input, json_object *mess
                                    bool is_newest, latens_error *error) {
     json_object *content = lt_json_get(message, "content");
     lt_field_path path = lt_field_path_of("%s.content", name);
-    if (content && !json_object_is_type(content, json_type_string) &&
+    bool is_result = lt_has_role(message, "tool");
+    if (content && !is_result && !json_object_is_type(content, json_type_string) &&
         !json_object_is_type(content, json_type_array))
         return LT_FAIL_JSON(error, content, path.text, "a string, an array of parts or null");
-    content_reader reader = {.hidden_tools = input->hidden_tools, .is_newest = is_newest};
+    content_reader reader = {
+        .hidden_tools = input->hidden_tools, .is_newest = is_newest, .is_result = is_result};
     if (input->template->has_updated_tools)
         LT_TRY(lt_field_put(message, "updated_tools", reader.loaded_tools = json_object_new_array_ext(1),
                             error));

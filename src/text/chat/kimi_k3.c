@@ -52,7 +52,8 @@ const char lt_kimi_k3_template[] =
         "{% endif %}"
     "{% endmacro %}"
 
-    /* A result is bound to its call by its place. So a run of them is sorted, if all their ids are known. */
+    /* A result is bound to its call by its place. So a run of them is sorted, if all their ids are known.
+     * One whose call a client has trimmed away is of the tool "unknown"; the publisher's encoder fails. */
     "{% macro results(run) %}"
         "{% set places = {} %}{% set sorted = [] %}"
         "{% for c in state.calls if c.id is defined %}{% set _ = places.setdefault(c.id, (loop.index0, c)) %}"
@@ -62,12 +63,9 @@ const char lt_kimi_k3_template[] =
             "{% set _ = sorted.append(dict(m, place=place, tool=c.function.name)) %}"
         "{% endfor %}"
         "{% for m in (sorted | sort(attribute='place') if sorted | length == run | length else run) %}"
-            "{% set unnamed = m.tool is not string and m.name is undefined %}"
-            "{% if unnamed and state.answered >= state.calls | length %}"
-                "{{ raise_exception('a tool message answers no call; give it the id of one, or a name') }}"
-            "{% endif %}"
-            "{% set tool = state.calls[state.answered].function.name if unnamed "
-                "else m.tool if m.tool is string else m.name %}"
+            "{% set tool = m.tool if m.tool is string else m.name if m.name is defined "
+                "else state.calls[state.answered].function.name if state.answered < state.calls | length "
+                "else 'unknown' %}"
             "{% set state.answered = state.answered + 1 %}"
             OPEN("message role=\"tool\"" ATTRIBUTE("tool", "tool") " index=\"{{ state.answered }}\"")
             "{{ content(m) }}" END_MESSAGE

@@ -108,6 +108,22 @@ static latens_status convert_custom_call(json_object *call, latens_error *error)
     return LATENS_OK;
 }
 
+/* Stored conversations may have OpenAI's former `function_call` and role `function`, which templates drop. */
+static latens_status convert_function_fields(const lt_chat_template *template, json_object *message,
+                                             latens_error *error) {
+    json_object *function = lt_json_get(message, "function_call"), *calls, *call;
+    if (lt_has_role(message, "function") && lt_chat_template_names(template, "tool"))
+        return lt_field_put(message, "role", json_object_new_string("tool"), error);
+    if (!lt_json_get(function, "name") || lt_array_length(lt_json_get(message, "tool_calls")) ||
+        !lt_chat_template_names(template, "tool"))
+        return LATENS_OK;
+    LT_TRY(lt_field_put(message, "tool_calls", calls = json_object_new_array(), error));
+    LT_TRY(lt_field_append(calls, call = json_object_new_object(), error));
+    LT_TRY(lt_field_put(call, "function", json_object_get(function), error));
+    json_object_object_del(message, "function_call");
+    return LATENS_OK;
+}
+
 /* Parses a call's `arguments`. Cut or malformed ones must not end the conversation, so they become the values
  * that are whole, and their text stays as `broken_arguments`. */
 static latens_status parse_arguments(json_object *function, json_object *string, latens_error *error) {
@@ -168,6 +184,7 @@ static latens_status prepare_message(const lt_chat_input *input, json_object *me
     lt_field_path name = source < 0 ? lt_field_path_of("system") : lt_field_path_of("messages[%d]", source);
     LT_TRY(lt_field_expect(message, json_type_object, name.text, error));
     LT_TRY(lt_field_put(message, "source_index", json_object_new_int(source), error));
+    LT_TRY(convert_function_fields(input->template, message, error));
     LT_TRY(prepare_role(input->template, message, name.text, error));
     LT_TRY(lt_field_optional(message, name.text, "name", json_type_string, &text, error));
     LT_TRY(lt_field_optional(message, name.text, "tool_call_id", json_type_string, &text, error));
