@@ -10,7 +10,8 @@ from latens._native import ArgumentError, Error, OutOfPagesError, version
 from latens.cache import Lease, PrefixCache
 from latens.inputs import TextPrompt, TokensPrompt
 from latens.llm import LLM
-from latens.outputs import CompletionOutput, Logprob, RequestOutput
+from latens.logprobs import Logprob
+from latens.outputs import CompletionOutput, RequestOutput
 from latens.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = version()

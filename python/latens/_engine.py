@@ -23,7 +23,8 @@ from latens._requests import (
     split_off_reasoning,
 )
 from latens.inputs import Prompt
-from latens.outputs import CompletionOutput, Logprob, RequestOutput
+from latens.logprobs import Logprob
+from latens.outputs import CompletionOutput, RequestOutput
 from latens.sampling_params import SamplingParams
 from latens.tokenizer import Tokenizer, text_of
 
@@ -48,12 +49,21 @@ def native_options(given: Mapping[str, object], quiet: bool = False) -> Iterator
     try:
         for name, value in given.items():
             if value is not None:
-                text = json.dumps(value) if isinstance(value, bool | dict | list) else str(value)
+                value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's, as a sweep gives
+                text = json.dumps(value) if isinstance(value, bool | dict | list | tuple) else str(value)
                 text = text.removeprefix("torch.") if name == "dtype" else text
                 call(library.latens_options_set, options, c_string(name, name), c_string(name, text))
         yield options
     finally:
         library.latens_options_destroy(options)
+
+
+def find_reply_format(chat: ctypes.c_void_p | None, reasoning_parser: str | None) -> _structs.ReplyFormat:
+    """Without a `chat`, this only checks the parser's name."""
+    parser = c_string("reasoning_parser", reasoning_parser) if reasoning_parser else None
+    reply_format = _structs.ReplyFormat(ctypes.sizeof(_structs.ReplyFormat), b"none", parser)
+    call(library.latens_chat_reply_format, chat, byref(reply_format))
+    return reply_format
 
 
 class Engine:
@@ -133,6 +143,7 @@ class Engine:
         tools: object,
         template: str | None,
         variables: Mapping[str, Any],
+        reasoning_parser: str | None,
         **settings: bool,
     ) -> Item:
         if form := response_format(params):
@@ -143,8 +154,7 @@ class Engine:
             RequestOutput(text_of(prompt), prompt.tokens[: prompt.token_count]), params, prompt.stable_count
         )
         if is_constrained(params):
-            reply_format = _structs.ReplyFormat(ctypes.sizeof(_structs.ReplyFormat), b"none")
-            call(library.latens_chat_reply_format, tokenizer._chat(template), byref(reply_format))
+            reply_format = find_reply_format(tokenizer._chat(template), reasoning_parser)
             item.parsing = byref(prompt), byref(reply_format)
             if reply_format.has_special_tokens and params.structured_outputs:
                 item.params = replace(params, skip_special_tokens=False)
@@ -154,6 +164,8 @@ class Engine:
         if item.params.n < 1:
             raise refuse("n", f"must be at least 1, not {item.params.n}")
         request, request_id = make_request(self._handle, item), ctypes.c_uint64()
+        if (room := self._context_length - request.prompt_count) > 0:  # vLLM's LLM stops there too
+            request.max_tokens = min(request.max_tokens, room)
         call(library.latens_engine_submit, self._handle, byref(request), byref(request_id))
         item.result.request_id = str(request_id.value)
         for index in range(item.params.n):

@@ -12,7 +12,7 @@ from typing import Any
 from latens import _structs
 from latens._native import c_string, call, create, int32, int32_array, library, refuse
 from latens.outputs import CompletionOutput, RequestOutput
-from latens.sampling_params import SamplingParams
+from latens.sampling_params import SamplingParams, StructuredOutputsParams
 
 _PART_REASONING = 1
 
@@ -55,6 +55,8 @@ def response_format(params: SamplingParams) -> dict[str, Any] | None:
     form = params.structured_outputs
     if form is None:
         return None
+    if not isinstance(form, StructuredOutputsParams):
+        raise refuse("structured_outputs", "must be a StructuredOutputsParams")
     if sum(each is not None for each in (form.json, form.json_object or None, form.regex, form.choice)) != 1:
         raise refuse("structured_outputs", "needs either json, json_object, regex or choice")
     if form.json is None:
@@ -135,7 +137,7 @@ def _set_sampling(request: _structs.Request, params: SamplingParams) -> None:
             setattr(request, name, value)
     for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
         setattr(request, name, getattr(params, name))
-    if params.seed is not None:
+    if params.seed is not None and params.seed != -1:
         request.has_seed, request.seed = True, params.seed
     if params.logprob_token_ids and params.logprobs is None:
         request.logprobs = 0

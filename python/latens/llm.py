@@ -5,11 +5,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from latens._engine import Batch, Engine, Progress, native_options
+from latens._engine import Batch, Engine, Progress, find_reply_format, native_options
 from latens._native import Error, library, refuse
 from latens._requests import Tokenization
 from latens.inputs import Message, Prompt
@@ -94,8 +94,12 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         chat_template: str | os.PathLike[str] | None = None,
+        reasoning_parser: str | None = None,  # for constrained chat replies; by default the template's
+        served_model_name: object = None,  # without effect: vLLM's LLM only labels its metrics with it
         **options: object,
     ) -> None:
+        find_reply_format(None, reasoning_parser)
+        self._reasoning_parser = reasoning_parser
         template = None if chat_template is None else os.fspath(chat_template)
         if template is not None and "{{" not in template and "{%" not in template:
             template = Path(template).read_text("utf-8-sig")
@@ -118,7 +122,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
         use_tqdm: Bar = True,
@@ -128,10 +132,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues one prompt or several as one batch. The results are in order."""
         _refuse_unless_none(lora_request=lora_request)
-        single = isinstance(prompts, str | Mapping) or (
-            len(prompts) > 0 and not hasattr(prompts[0], "__len__")
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        are_token_ids = (
+            len(listed) > 0 and hasattr(listed[0], "__index__") and not getattr(listed[0], "ndim", 0)
         )
-        batch = _match([prompts] if single else list(prompts), sampling_params, priority)
+        batch = _match([listed] if are_token_ids else listed, sampling_params, priority)
         with (
             self._use() as engine,
             _progress_bar(use_tqdm, sum(params.n for _, params, _ in batch)) as progress,
@@ -140,7 +145,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        messages: Iterable[Message] | Iterable[Iterable[Message]],
         sampling_params: Params = None,
         use_tqdm: Bar = True,
         lora_request: None = None,
@@ -158,15 +163,14 @@ class LLM:
         _refuse_unless_none(lora_request=lora_request)
         if chat_template_content_format not in ("auto", "string"):
             raise refuse("chat_template_content_format", "must be auto or string")
-        batch = _match(
-            [messages] if messages and isinstance(messages[0], Mapping) else messages,
-            sampling_params,
-            priority,
-        )
+        listed: list[Any] = list(messages)
+        conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        batch = _match([list(each) for each in conversations], sampling_params, priority)
         settings = dict(
             tools=tools,
             template=chat_template,
             variables=chat_template_kwargs or {},
+            reasoning_parser=self._reasoning_parser,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )

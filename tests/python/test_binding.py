@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import pickle
 import re
 import subprocess
 from pathlib import Path
 from unittest import mock
 
 import jsonschema
+import numpy as np
 import pytest
 import toy_model
 
@@ -112,6 +114,51 @@ def test_a_structured_chat_reply_may_reason_first(tmp_path):
     assert [(output.reasoning, output.text) for output in result.outputs] == [("hm", "[1, 2]")] * 2
 
 
+def test_a_reasoning_parser_may_be_named(tmp_path):
+    """Only this parser takes text for reasoning when no tag has opened it."""
+    toy_model.write_scripted_checkpoint(tmp_path, toy_model.TEMPLATE, [["hm", "</think>", "[1, 2]"]])
+    with LLM(tmp_path, device="cpu", threads=1, max_model_len=1024, reasoning_parser="deepseek_r1") as llm:
+        output = llm.chat([{"role": "user", "content": "Hi"}], structured(json={"type": "array"}))[0].outputs[
+            0
+        ]
+    assert (output.reasoning, output.text) == ("hm", "[1, 2]")
+    with pytest.raises(latens.Error, match="no reasoning-parser 'absent'"):
+        LLM(tmp_path, reasoning_parser="absent")
+
+
+def test_a_reply_stops_where_the_context_ends(toy_checkpoint):
+    options = dict(max_model_len=np.int64(32), enforce_eager=np.True_, served_model_name="toy", dtype="half")
+    with LLM(toy_checkpoint, device="cpu", threads=1, **options) as llm:
+        results = llm.generate([[70] * 2, [70] * 31], SamplingParams(max_tokens=4096, ignore_eos=True))
+        with pytest.raises(latens.ArgumentError, match="maximum context length"):
+            llm.generate([70] * 32)
+    assert [(len(r.outputs[0].token_ids), r.outputs[0].finish_reason) for r in results] == [
+        (30, "length"),
+        (1, "length"),
+    ]
+
+
+def test_prompts_may_come_in_any_container(llm):
+    def ids(results):
+        return [result.prompt_token_ids for result in results]
+
+    texts, rows = {"first": "a", "second": "b"}, [[70, 71], [72, 73]]
+    expected = ids(llm.generate(["a", "b"]))
+    assert ids(llm.generate(texts.values())) == ids(llm.generate(map(str.lower, "AB"))) == expected
+    assert (
+        ids(llm.generate(np.array(rows)))
+        == ids(llm.generate(np.array(rows[0])) + llm.generate(rows[1]))
+        == rows
+    )
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    assert ids(llm.chat(np.array(chats))) == ids(llm.chat(iter(chats))) == ids(llm.chat(chats))
+
+
+def test_a_seed_of_minus_one_is_none(llm):
+    first, second = llm.generate(["a", "a"], SamplingParams(seed=-1, temperature=30, ignore_eos=True))
+    assert first.outputs != second.outputs
+
+
 def test_a_failed_batch_leaves_the_next_alone(llm):
     (expected,) = llm.generate("fox", SamplingParams(temperature=0))
     for prompts, params, message in [
@@ -125,6 +172,7 @@ def test_a_failed_batch_leaves_the_next_alone(llm):
         ("a", SamplingParams(max_tokens=2**32 + 1), "'max_tokens'"),
         ("a", structured(json={"contains": {}}), "'contains'"),
         ("a", structured(json="{"), "'structured_outputs'"),
+        ("a", SamplingParams(structured_outputs={"regex": "a"}), "'structured_outputs'"),
         ("a", structured(), "'structured_outputs'"),
         ("a", [SamplingParams()] * 2, "'sampling_params'"),
     ]:
@@ -191,19 +239,45 @@ def test_vllms_other_sampling_fields(llm):
 def test_the_tokenizer_answers_as_transformers_does(llm, toy_checkpoint):
     from transformers import AutoTokenizer
 
-    ours, theirs = llm.get_tokenizer(), AutoTokenizer.from_pretrained(toy_checkpoint)
+    ours, theirs = (
+        pickle.loads(pickle.dumps(llm.get_tokenizer())),
+        AutoTokenizer.from_pretrained(toy_checkpoint),
+    )
+
+    def padded(t):
+        t.pad_token, t.padding_side = t.eos_token, "left"
+        return t.pad_token_id, t(["a", "a dog"], padding=True, return_tensors="np").input_ids.tolist()
+
+    def with_another_template(t):
+        t.chat_template = "{{ messages[0].content }}!"
+        return t.apply_chat_template(messages, tokenize=False)
+
     messages = [{"role": "user", "content": "naïve 你好"}]
     for use in [
         lambda t: (t.eos_token, t.eos_token_id, t.bos_token_id, t.pad_token, len(t)),
         lambda t: (t("a dog").input_ids, t(["a", "b"], add_special_tokens=False)["input_ids"]),
         lambda t: t.batch_decode([[0, 70, 1], t.encode("你好")], skip_special_tokens=True),
-        lambda t: t.convert_tokens_to_ids(["<|turn|>", "<|end|>"]),
+        lambda t: t.convert_tokens_to_ids(["<|turn|>", "<|end|>", "Ġ", "Ġthe"]),
+        lambda t: (dict(t("a dog")), t.tokenize("a dog"), t.convert_ids_to_tokens([70]), t.chat_template),
+        lambda t: t.encode("a lazy dog", truncation=True, max_length=3),
+        lambda t: t.batch_decode([[70, 71]], clean_up_tokenization_spaces=False),
+        lambda t: t.apply_chat_template(messages, return_dict=False, return_tensors="np").tolist(),
         lambda t: t.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=True
         ),
         lambda t: t.apply_chat_template([messages] * 2, return_dict=True)["input_ids"],
+        padded,
+        with_another_template,
     ]:
         assert use(ours) == use(theirs)
+
+
+def test_the_tokenizer_says_what_needs_transformers(toy_checkpoint, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    tokenizer = latens.tokenizer.Tokenizer(toy_checkpoint)
+    assert tokenizer.eos_token_id == toy_model.EOS and not hasattr(tokenizer, "get_vocab")
+    with pytest.raises(latens.ArgumentError, match="'padding' needs transformers"):
+        tokenizer(["a"], padding=True)
 
 
 def test_progress_goes_to_tqdm_or_a_terminal(llm, capsys, monkeypatch):
