@@ -1,21 +1,32 @@
-/* How GPUs pass data through each other's memory. As in NCCL's LL protocol, there is no fence.
+/* How GPUs pass data through each other's memory. As in NCCL's LL protocol, there is no fence. Section
+ * numbers are those of the PTX ISA's memory consistency model.
  *
  * A thread sends 16 bytes as three 64-bit words, each with 48 bits of data and a 16-bit flag. Both sides use
- * relaxed accesses of system scope. In the PTX memory model those are morally strong, so each word is read
- * whole, and a word with the right flag has the right data. Vector accesses count as one access for each
- * word, in any order, so the receiver checks every flag. Nothing else that one rank writes is read by
+ * relaxed accesses of system scope and of one size. Those are morally strong (8.7), so each word is read
+ * whole (8.10.3), and a word with the right flag has the right data. A vector access is one access for each
+ * word, in any order (8.2.4), so the receiver checks every flag. Nothing else that one rank writes is read by
  * another.
  *
- * A warp's words are a *chunk*. Each rank counts the uses of each chunk, and that count is the flag. A use
- * always writes the whole chunk, so the flag that it replaces is one or two uses old and cannot be mistaken
- * for it, however long the job runs.
+ * A warp's words are a *chunk*. Each rank counts the uses of each chunk, and that count is the flag. The
+ * counts are in device memory, so a replayed graph goes on counting. A use always writes the whole chunk, so
+ * the flag that it replaces is one or two uses old and cannot be mistaken for it, however long the job runs.
  *
- * Words are not overwritten before they are read:
- * - In one shot, uses alternate between two buffers. A rank sends use n + 2 after it has received n + 1 from
- *   every rank, and those sent n + 1 from a later kernel than the one whose loop ended on reading n.
- * - In two shots one buffer is enough. A rank sends part n + 1 after it has read sum n, which was computed
- * from its part n. Sum n + 1 is computed from every rank's part n + 1. Both rest on dependencies, which the
- * model's "no thin air" axiom orders, and on the order of one GPU's kernels, which lt_wait_for_inputs keeps.
+ * Words are not overwritten before they are read. In one shot, uses alternate between two buffers. A rank
+ * sends use n + 2 after it has received n + 1 from every rank, and those sent n + 1 from a later kernel than
+ * the one whose loop ended on reading n.
+ *
+ * In two shots one buffer is enough. A rank sends part n + 1 after it has read sum n, which was computed from
+ * its part n. Sum n + 1 is computed from every rank's part n + 1. Likewise, the warp that sums a token has
+ * read its count before the warp that receives the sum raises it.
+ *
+ * Relaxed accesses do not synchronise, so both ways rest on dependencies: a read that saw the later word
+ * would have caused that word's write, which "no thin air" forbids (8.10.4). They also rest on the order of
+ * one GPU's kernels, which lt_wait_for_inputs keeps. Only the gains are read before it.
+ *
+ * The model speaks of one program with one address for each word, while ranks are processes. And CUDA
+ * promises atomicity between GPUs only where cudaDevP2PAttrNativeAtomicSupported holds, which over PCIe it
+ * may not. For both, this assumes what LL does, that an aligned 8-byte store arrives whole. comm/peers.c
+ * tests the links.
  */
 #ifndef LT_KERNELS_CUDA_PEERS_CUH
 #define LT_KERNELS_CUDA_PEERS_CUH
@@ -76,7 +87,8 @@ struct lt_peer_words {
     }
 };
 
-/* `since` starts at 0. */
+/* `since` starts at 0. Volatile accesses are relaxed ones of system scope (8.4.2). The host reads `timed_out`
+ * after a step's last event, which orders the two, and before it uses the results. */
 LT_DEVICE bool lt_gives_up(const lt_peer_links &links, uint64_t &since, int awaited) {
     volatile uint32_t &gave_up = lt_memory_of(links, links.rank).gave_up;
     uint64_t now;
