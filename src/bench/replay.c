@@ -112,14 +112,15 @@ static latens_status submit(replay *run, client *sender, latens_error *error) {
     trace_tokens(&run->trace, request, run->tokens, count);
     lt_sequence_spec spec = {.prompt = run->tokens,
                              .prompt_count = count,
+                             .stable_count = LT_MIN(request->whole_blocks_end, count),
                              .max_tokens = max_length, /* as agents ask */
                              .prompt_logprobs = -1};
     run->last_engine =
         run->ignores_prefixes ? least_loaded(run) : lt_balancer_route(&run->balancer, &spec, -1);
     run->requests[run->last_engine]++;
     simulated_engine *engine = &run->engines[run->last_engine];
-    LT_TRY(simulated_engine_add(engine, run->tokens, count, LT_MIN(request->whole_blocks_end, count), reply,
-                                error));
+    spec.max_tokens = reply;
+    LT_TRY(simulated_engine_add(engine, spec, error));
     sender->open = &engine->requests[engine->newest];
     return LATENS_OK;
 }

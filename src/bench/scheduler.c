@@ -40,6 +40,11 @@ static latens_status set_up(bench *b, int batch_slots, int max_length, latens_er
     return simulated_engine_init(&b->engine, (lt_scheduler_config){b->geometry, limits, true, -1}, error);
 }
 
+static latens_status add_request(bench *b, int32_t count, int32_t max_tokens, latens_error *error) {
+    lt_sequence_spec spec = {.prompt = b->tokens, .prompt_count = count, .max_tokens = max_tokens};
+    return simulated_engine_add(&b->engine, spec, error);
+}
+
 static latens_status drain(bench *b, latens_error *error) {
     while (b->engine.unfinished)
         LT_TRY(simulated_engine_advance(&b->engine, error));
@@ -48,14 +53,14 @@ static latens_status drain(bench *b, latens_error *error) {
 
 static latens_status prepare_lookup(bench *b, latens_error *error) {
     LT_TRY(set_up(b, 1, b->size + 1, error));
-    LT_TRY(simulated_engine_add(&b->engine, b->tokens, b->size, 0, 1, error));
+    LT_TRY(add_request(b, b->size, 1, error));
     return drain(b, error);
 }
 
 /* Admitting a cached prompt: comparing its tokens, taking hold of its pages and writing its page table. */
 static latens_status time_lookup(bench *b, double *seconds, latens_error *error) {
     uint64_t hits = simulated_engine_stats(&b->engine).prefix_hits;
-    LT_TRY(simulated_engine_add(&b->engine, b->tokens, b->size, 0, 1, error));
+    LT_TRY(add_request(b, b->size, 1, error));
     double start = thread_seconds();
     LT_TRY(simulated_engine_schedule(&b->engine, error));
     *seconds = thread_seconds() - start;
@@ -69,7 +74,7 @@ static latens_status prepare_decodes(bench *b, latens_error *error) {
     LT_TRY(set_up(b, b->size, DECODE_PROMPT + max_tokens, error));
     for (int i = 0; i < b->size; i++) {
         b->tokens[0] = i;
-        LT_TRY(simulated_engine_add(&b->engine, b->tokens, DECODE_PROMPT, 0, max_tokens, error));
+        LT_TRY(add_request(b, DECODE_PROMPT, max_tokens, error));
     }
     do
         LT_TRY(simulated_engine_advance(&b->engine, error));

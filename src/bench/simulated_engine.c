@@ -59,20 +59,14 @@ void simulated_engine_free(simulated_engine *engine) {
     free(engine->requests);
 }
 
-latens_status simulated_engine_add(simulated_engine *engine, const int32_t *prompt, int32_t count,
-                                   int32_t stable_count, int32_t max_tokens, latens_error *error) {
+latens_status simulated_engine_add(simulated_engine *engine, lt_sequence_spec spec, latens_error *error) {
     static const lt_sampling greedy = {.repetition_penalty = 1};
     lt_sequence **place = engine->requests;
     while (*place)
         place++;
-    lt_sequence_spec spec = {.user = place,
-                             .prompt = prompt,
-                             .prompt_count = count,
-                             .stable_count = stable_count,
-                             .max_tokens = max_tokens,
-                             .sampling = &greedy,
-                             .logprobs = -1,
-                             .prompt_logprobs = -1};
+    spec.user = place;
+    spec.sampling = &greedy;
+    spec.logprobs = spec.prompt_logprobs = -1;
     LT_TRY(lt_scheduler_add(engine->scheduler, &spec, place, error));
     engine->newest = (int)(place - engine->requests);
     engine->unfinished++;

@@ -25,9 +25,9 @@ latens_status simulated_engine_init(simulated_engine *engine, lt_scheduler_confi
                                     latens_error *error);
 void simulated_engine_free(simulated_engine *engine);
 
-/* At most one request for each batch slot may be unfinished. */
-latens_status simulated_engine_add(simulated_engine *engine, const int32_t *prompt, int32_t count,
-                                   int32_t stable_count, int32_t max_tokens, latens_error *error);
+/* Sets the spec's user, and makes it greedy and without log-probabilities. At most one request for each batch
+ * slot may be unfinished. */
+latens_status simulated_engine_add(simulated_engine *engine, lt_sequence_spec spec, latens_error *error);
 
 /* Schedules until enough steps are in flight, or there is nothing to schedule. */
 latens_status simulated_engine_schedule(simulated_engine *engine, latens_error *error);

@@ -59,8 +59,9 @@ typedef struct lt_sequence_spec {
     int32_t logprobs, prompt_logprobs;
     lt_matcher *matcher; /* or NULL. It is borrowed, and its owner gives it each token as it comes. */
     const lt_token_filter *filter; /* or NULL; borrowed */
-    bool lends_prompt; /* `prompt` outlives the sequence, which copies it only when it generates */
-    int64_t priority;  /* lower goes first */
+    bool lends_prompt;    /* `prompt` outlives the sequence, which copies it only when it generates */
+    int64_t priority;     /* lower goes first */
+    int32_t shared_count; /* leading tokens that an open request has too; lt_balancer_route sets it */
 } lt_sequence_spec;
 
 /* Queues a copy of the request. However it ends, the caller frees it with one call of lt_scheduler_finish. */

@@ -72,7 +72,7 @@ struct lt_sequence {
     int64_t priority;
     int64_t urgency; /* while it runs: the first priority among itself and the requests that await it */
     uint64_t arrival;
-    int32_t stable_count, cached_tokens;
+    int32_t stable_count, shared_count, cached_tokens;
     lt_parting parting;
     bool was_admitted;
     double first_scheduled;

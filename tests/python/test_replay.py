@@ -177,16 +177,42 @@ def test_drafting_costs_a_hybrid_model_at_most_a_token_a_request(bench, data_dir
     assert 0 <= plain["hit_tokens"] - drafted["hit_tokens"] <= plain["requests"]
 
 
-@pytest.mark.parametrize("copies, flags", [(1, []), (3, ["--by-conversation"])])
-def test_eight_engines_hit_like_one_with_all_their_memory(bench, data_dir, copies, flags):
+@pytest.mark.parametrize(
+    "copies, cache_tokens, even_loads",
+    [
+        (1, 2_000_000, ["prompt_tokens"]),  # one prompt alone is 1.7 times an engine's computed tokens
+        (3, 2_000_000, ["requests", "prompt_tokens", "computed_tokens"]),
+        (3, 1_000_000, ["computed_tokens"]),  # six conversations nearly fill an engine each
+    ],
+)
+def test_eight_engines_hit_like_one_with_all_their_memory(bench, data_dir, copies, cache_tokens, even_loads):
     traces = sorted((data_dir / "traces" / "agent").glob("*.json")) * copies
+    flags = ["--by-conversation"] if copies > 1 else []
     common = ["replay", "--trace", *traces, "--concurrency", 32, *flags, "--cache-tokens"]
-    one, eight = bench(*common, 8 * 2_000_000), bench(*common, 2_000_000, "-dp", 8)
-    assert eight["hit_rate"] >= 0.98 * one["hit_rate"] and eight["peak_to_mean_prompt_tokens"] <= 1.3
-    assert (
-        copies > 1
-        or bench(*common, 2_000_000, "-dp", 8, "--ignore-prefixes")["hit_rate"] < 0.8 * one["hit_rate"]
-    )
+    one, eight = bench(*common, 8 * cache_tokens), bench(*common, cache_tokens, "-dp", 8)
+    assert eight["hit_rate"] >= 0.98 * one["hit_rate"]
+    assert max(eight[f"peak_to_mean_{load}"] for load in even_loads) <= 1.3
+    assert bench(*common, cache_tokens, "-dp", 8, "--ignore-prefixes")["hit_rate"] < 0.8 * one["hit_rate"]
+
+
+def test_a_request_goes_where_it_fits(bench, tmp_path):
+    """The first engine has the start of the second conversation, but no room for both."""
+    paths = []
+    for number in (1, 2):
+        ids = [*range(40), *range(1000 * number, 1000 * number + 60)]
+        paths.append(tmp_path / f"{number}.json")
+        requests = [{"in": 512 * n, "hash_ids": ids[:n]} for n in range(90, 100)]
+        paths[-1].write_text(json.dumps({"block_size": 512, "hash_id_scope": "global", "requests": requests}))
+    flags = ["--by-conversation", "--concurrency", 2, "-dp", 2, "--cache-tokens", 512 * 110]
+    assert bench("replay", "--trace", *paths, *flags)["hit_tokens"] == 2 * 512 * sum(range(90, 99))
+
+
+def test_a_long_system_prompt_does_not_keep_all_on_one_idle_engine(bench, tmp_path):
+    """Sixteen conversations take turns, and an engine has room for half of them."""
+    prompts = [[*range(40), *range(1000 * who, 1000 * who + n)] for n in range(8, 48) for who in range(1, 17)]
+    trace = write_lines(tmp_path / "a.jsonl", [(512 * len(ids), ids) for ids in prompts])
+    result = bench("replay", "--trace", trace, "-dp", 4, "--cache-tokens", 512 * 420)
+    assert result["hit_rate"] >= 0.98 * result["ideal_hit_rate"]
 
 
 def test_a_lone_conversation_never_moves(bench, tmp_path):
