@@ -119,6 +119,13 @@ def test_serving_times_both_ways(build_dir, tmp_path, toy_checkpoint):
     assert abs(offline * (1 + results["http_cost"]) / http - 1) < 1e-6
 
 
+def test_a_history_is_the_same_prompt_in_every_protocol(build_dir, tmp_path, toy_checkpoint):
+    """The script itself compares a known history's ids with a new one's."""
+    workload = ["--tokens", 20000, "--shapes", "short", "--tool-call-parser", "glm47", *toy_model.FLAGS]
+    _, results = measure("history.py", build_dir, tmp_path, toy_checkpoint, *workload)
+    assert len(results) == 3 and len({(r["tokens"], r["rounds"]) for r in results.values()}) == 1
+
+
 def test_latency_runs_the_chosen_workloads(build_dir, tmp_path, toy_checkpoint):
     flags = ["--workloads", "batch-8", "--load-format=dummy", *toy_model.FLAGS]
     text, results = measure("latency.py", build_dir, tmp_path, toy_checkpoint, *flags)
