@@ -23,19 +23,24 @@ static latens_status parse(lt_json_reader *reader, json_object **value, latens_e
 }
 
 latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error) {
-    return lt_json_parse_packing(text, length, NULL, value, error);
+    return lt_json_parse_bulk(text, length, (lt_json_bulk_keys){0}, value, error);
 }
 
-latens_status lt_json_parse_packing(const char *text, size_t length, const char *key, json_object **value,
-                                    latens_error *error) {
+latens_status lt_json_parse_bulk(const char *text, size_t length, lt_json_bulk_keys keys, json_object **value,
+                                 latens_error *error) {
     lt_json_reader reader = lt_json_reader_of(text, length);
-    reader.packed_key = key;
+    reader.bulk_keys = keys;
     return parse(&reader, value, error);
 }
 
 const lt_json_packed *lt_json_packed_items(const json_object *value) {
     return json_object_is_type(value, json_type_array) ? json_object_get_userdata((json_object *)value)
                                                        : NULL;
+}
+
+const char *lt_json_unparsed(const json_object *value) {
+    return json_object_is_type(value, json_type_string) ? json_object_get_userdata((json_object *)value)
+                                                        : NULL;
 }
 
 static latens_status load(const char *path, lt_mapping *file, json_object **object, latens_error *error) {
@@ -69,8 +74,45 @@ latens_status lt_json_load_optional(const char *folder, const char *name, json_o
     return lt_file_is_listed(folder, name) ? lt_json_load(folder, name, object, error) : LATENS_OK;
 }
 
+/* Most objects have a few members, and comparing their keys is quicker than hashing one. */
 json_object *lt_json_get(const json_object *object, const char *key) {
-    return json_object_object_get(object, key);
+    enum { FEW_MEMBERS = 8 };
+    struct lh_table *members = json_object_get_object(object);
+    if (members && members->count > FEW_MEMBERS)
+        return json_object_object_get(object, key);
+    for (struct lh_entry *member = members ? members->head : NULL; member; member = member->next)
+        if (*(const char *)member->k == *key && strcmp(member->k, key) == 0)
+            return lh_entry_v(member);
+    return NULL;
+}
+
+/* json-c copies each key to an allocation of its own, which is then a cache miss for every lookup. These keys
+ * recur in every message of a conversation, so all objects share them. */
+bool lt_json_put(json_object *object, const char *key, json_object *value) {
+    static const char shared[][20] = {"role",
+                                      "content",
+                                      "type",
+                                      "text",
+                                      "id",
+                                      "name",
+                                      "function",
+                                      "arguments",
+                                      "tool_calls",
+                                      "tool_call_id",
+                                      "source_index",
+                                      "reasoning",
+                                      "reasoning_content",
+                                      "thinking",
+                                      "signature",
+                                      "input",
+                                      "output",
+                                      "call_id",
+                                      "tool_use_id",
+                                      "description"};
+    for (size_t i = 0; i < LT_COUNT(shared); i++)
+        if (shared[i][0] == *key && strcmp(shared[i], key) == 0)
+            return json_object_object_add_ex(object, shared[i], value, JSON_C_OBJECT_KEY_IS_CONSTANT) == 0;
+    return json_object_object_add(object, key, value) == 0;
 }
 
 /* json-c's accessor takes no const, but changes nothing when the value is a string. */
@@ -240,37 +282,74 @@ latens_status lt_json_get_object(const json_object *object, const char *key, jso
     return get_typed(object, key, json_type_object, "an object", value, error);
 }
 
-static void append_escape(lt_buffer *buffer, char c) {
-    static const char meanings[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    const char *known = memchr(meanings, c, sizeof meanings - 1);
-    if (known)
-        lt_buffer_append(buffer, (char[]){'\\', letters[known - meanings]}, 2);
-    else
-        lt_buffer_printf(buffer, "\\u%04x", (unsigned)c);
+/* Writes up to six bytes, and returns their end. */
+static char *write_escape(char *to, char c) {
+    static const char letters[0x80] = {
+        ['"'] = '"', ['\\'] = '\\', ['\b'] = 'b', ['\f'] = 'f', ['\n'] = 'n', ['\r'] = 'r', ['\t'] = 't'};
+    static const char digits[] = "0123456789abcdef";
+    if (letters[(uint8_t)c])
+        return mempcpy(to, (char[]){'\\', letters[(uint8_t)c]}, 2);
+    return mempcpy(to, (char[]){'\\', 'u', '0', '0', digits[c >> 4], digits[c & 15]}, 6);
 }
 
+/* Source code has an escape every few dozen bytes, so the output is gathered here and appended in pieces. */
 void lt_json_append_characters(lt_buffer *buffer, const char *text, size_t length) {
-    size_t run = 0;
-    for (size_t at = 0, bytes; at < length && (at += lt_json_plain_ascii(text + at, length - at)) < length;
-         at += bytes) {
-        bool is_ascii = (uint8_t)text[at] < 0x80;
-        if (lt_utf8_next(text + at, length - at, &bytes) == LT_UTF8_VALID && !is_ascii)
-            continue;
-        lt_buffer_append(buffer, text + run, at - run);
-        if (is_ascii)
-            append_escape(buffer, text[at]);
+    enum { PIECE_BYTES = 4096, LONGEST_ESCAPE = 6 };
+    char piece[PIECE_BYTES + LONGEST_ESCAPE], *to = piece;
+    for (size_t at = 0, bytes; at < length; at += bytes) {
+        size_t room = (size_t)(piece + PIECE_BYTES - to);
+        bytes = lt_json_copy_plain_ascii(to, text + at, LT_MIN(length - at, room));
+        if (bytes)
+            to += bytes;
+        else if ((uint8_t)text[at] < 0x80)
+            to = write_escape(to, text[at]), bytes = 1;
+        else if (lt_utf8_next(text + at, length - at, &bytes) == LT_UTF8_VALID)
+            to = mempcpy(to, text + at, bytes);
         else
-            lt_buffer_puts(buffer, LT_UTF8_REPLACEMENT);
-        run = at + bytes;
+            to = mempcpy(to, LT_UTF8_REPLACEMENT, strlen(LT_UTF8_REPLACEMENT));
+        if (to >= piece + PIECE_BYTES || at + bytes == length) {
+            lt_buffer_append(buffer, piece, (size_t)(to - piece));
+            to = piece;
+        }
     }
-    if (run < length)
-        lt_buffer_append(buffer, text + run, length - run);
 }
 
 void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length) {
     lt_buffer_puts(buffer, "\"");
     lt_json_append_characters(buffer, text, length);
     lt_buffer_puts(buffer, "\"");
+}
+
+static void append_members(lt_buffer *buffer, const json_object *object) {
+    const char *comma = "";
+    json_object_object_foreach(object, key, value) {
+        lt_buffer_puts(buffer, comma);
+        lt_json_append_string(buffer, key, strlen(key));
+        lt_buffer_puts(buffer, ":");
+        lt_json_append_value(buffer, value);
+        comma = ",";
+    }
+}
+
+void lt_json_append_value(lt_buffer *buffer, const json_object *value) {
+    if (json_object_is_type(value, json_type_string)) {
+        lt_json_append_string(buffer, string_of(value), (size_t)json_object_get_string_len(value));
+    } else if (json_object_is_type(value, json_type_object)) {
+        lt_buffer_puts(buffer, "{");
+        append_members(buffer, value);
+        lt_buffer_puts(buffer, "}");
+    } else if (json_object_is_type(value, json_type_array)) {
+        lt_buffer_puts(buffer, "[");
+        for (size_t i = 0; i < json_object_array_length(value); i++) {
+            lt_buffer_puts(buffer, i ? "," : "");
+            lt_json_append_value(buffer, json_object_array_get_idx(value, i));
+        }
+        lt_buffer_puts(buffer, "]");
+    } else {
+        const char *text = json_object_to_json_string_ext((json_object *)value, JSON_C_TO_STRING_PLAIN);
+        buffer->failed |= !text;
+        lt_buffer_puts(buffer, text ? text : "");
+    }
 }
 
 static bool append_sound_value(lt_buffer *buffer, lt_json_reader *reader, lt_buffer *key);

@@ -12,13 +12,22 @@
  * is skipped. An integer beyond 64 bits becomes a double, and doubles keep their spelling. */
 latens_status lt_json_parse(const char *text, size_t length, json_object **value, latens_error *error);
 
-/* lt_json_parse for an object whose member `key` may hold very many token ids. Within that member, an array
- * of whole numbers below 10^9 gets no items, which would take an allocation each. lt_json_packed_items gives
- * its numbers, borrowed, and NULL for any other value. `key` may be NULL. */
+/* The keys of an object's members that may be too large for a tree, which takes allocations for each value.
+ * Either may be NULL. The members are checked like any other. */
+typedef struct lt_json_bulk_keys {
+    /* Within this member, an array of whole numbers below 10^9 gets no items. lt_json_packed_items gives its
+     * numbers, borrowed, and NULL for any other value. */
+    const char *packed;
+    /* If this member is an array, it stays text. lt_json_unparsed gives that, and NULL for any other value.
+     */
+    const char *unparsed;
+} lt_json_bulk_keys;
+
 typedef LT_VEC(int32_t) lt_json_packed;
-latens_status lt_json_parse_packing(const char *text, size_t length, const char *key, json_object **value,
-                                    latens_error *error);
+latens_status lt_json_parse_bulk(const char *text, size_t length, lt_json_bulk_keys keys, json_object **value,
+                                 latens_error *error);
 const lt_json_packed *lt_json_packed_items(const json_object *value);
+const char *lt_json_unparsed(const json_object *value);
 
 /* Parses FOLDER/NAME, which must hold an object; errors name the file. Python writes most of these files, so
  * NaN and Infinity are let through, to be refused by the getters. lt_json_load_optional gives NULL, which the
@@ -29,6 +38,9 @@ latens_status lt_json_load_optional(const char *folder, const char *name, json_o
 
 /* The field, borrowed. NULL when it is absent or null, or when `object` is no object. */
 json_object *lt_json_get(const json_object *object, const char *key);
+
+/* Sets a field, and takes over `value` unless memory runs out. */
+bool lt_json_put(json_object *object, const char *key, json_object *value);
 
 /* Whether `value` is exactly the string `text`. */
 bool lt_json_is(const json_object *value, const char *text);
@@ -69,12 +81,15 @@ latens_status lt_json_as_string(const json_object *json, const char *name, const
     (lt_json_mismatch(error, json, name, expected), LATENS_INVALID)
 void lt_json_mismatch(latens_error *error, const json_object *json, const char *name, const char *expected);
 
-/* How many bytes at the start are ASCII and stand for themselves in a JSON string. */
-static inline size_t lt_json_plain_ascii(const char *text, size_t length) {
+/* Returns how many bytes at the start are ASCII and stand for themselves in a JSON string. Unless `to` is
+ * NULL it copies them there, and may overwrite the rest of `length` bytes. */
+static inline size_t lt_json_copy_plain_ascii(char *to, const char *text, size_t length) {
     const uint64_t ones = 0x0101010101010101u;
     size_t at = 0;
     for (uint64_t word; at + sizeof word <= length; at += sizeof word) {
         memcpy(&word, text + at, sizeof word);
+        if (to)
+            memcpy(to + at, &word, sizeof word);
         /* Of ASCII bytes, the first that is too small or zero borrows, and so sets its high bit. */
         uint64_t stops =
             (word | (word - ones * ' ') | ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones)) &
@@ -82,14 +97,22 @@ static inline size_t lt_json_plain_ascii(const char *text, size_t length) {
         if (stops)
             return at + (size_t)__builtin_ctzll(stops) / 8; /* little-endian, like the checkpoints */
     }
-    while (at < length && (uint8_t)(text[at] - ' ') < 0x60 && text[at] != '"' && text[at] != '\\')
-        at++;
+    for (; at < length && (uint8_t)(text[at] - ' ') < 0x60 && text[at] != '"' && text[at] != '\\'; at++)
+        if (to)
+            to[at] = text[at];
     return at;
+}
+
+static inline size_t lt_json_plain_ascii(const char *text, size_t length) {
+    return lt_json_copy_plain_ascii(NULL, text, length);
 }
 
 /* Appends `text` as a JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD. */
 void lt_json_append_string(lt_buffer *buffer, const char *text, size_t length);
 void lt_json_append_characters(lt_buffer *buffer, const char *text, size_t length); /* without the quotes */
+
+/* Appends a tree with no spaces, as json-c prints it but several times as fast. */
+void lt_json_append_value(lt_buffer *buffer, const json_object *value);
 
 /* `text` starts with '{', and may be cut off or malformed. Appends an object of the values that are whole
  * before its first fault. */

@@ -1,7 +1,6 @@
 #include "base/json_reader.h"
 
 #include "base/file.h"
-#include "base/json.h"
 #include "base/utf8.h"
 #include "base/util.h"
 
@@ -110,19 +109,18 @@ static int32_t code_unit(const char *at, const char *end) {
     return unit;
 }
 
-/* The reader stands after the backslash. */
-static void read_escape(lt_json_reader *reader, lt_buffer *text) {
-    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    const char *letter = reader->at < reader->end ? memchr(letters, *reader->at, sizeof letters - 1) : NULL;
-    if (letter) {
-        lt_buffer_append(text, &meanings[letter - letters], 1);
-        reader->at++;
-        return;
+/* The reader stands after the backslash. Writes up to four bytes, and returns how many. */
+static size_t read_escape(lt_json_reader *reader, char *to) {
+    static const char meanings[256] = {['"'] = '"',  ['\\'] = '\\', ['/'] = '/',  ['b'] = '\b',
+                                       ['f'] = '\f', ['n'] = '\n',  ['r'] = '\r', ['t'] = '\t'};
+    if (reader->at < reader->end && meanings[(uint8_t)*reader->at]) {
+        *to = meanings[(uint8_t)*reader->at++];
+        return 1;
     }
     int32_t code = code_unit(reader->at, reader->end);
     if (code < 0) {
         fail_expecting(reader, "a string has an invalid escape");
-        return;
+        return 0;
     }
     reader->at += 5;
     if (code >> 10 == 0xd800 >> 10 && reader->at < reader->end && *reader->at == '\\') {
@@ -133,38 +131,46 @@ static void read_escape(lt_json_reader *reader, lt_buffer *text) {
         }
     }
     /* JavaScript clients cut strings between the halves of a pair, so that is repaired, not refused. */
-    utf8proc_uint8_t bytes[4];
-    utf8proc_ssize_t length = utf8proc_encode_char(code >= 0xd800 && code <= 0xdfff ? 0xfffd : code, bytes);
-    lt_buffer_append(text, bytes, (size_t)length);
+    return (size_t)utf8proc_encode_char(code >= 0xd800 && code <= 0xdfff ? 0xfffd : code,
+                                        (utf8proc_uint8_t *)to);
 }
 
-/* The end of the run of characters that stand for themselves in a string. */
-static const char *plain_run_end(const char *at, const char *end) {
-    for (size_t bytes; (at += lt_json_plain_ascii(at, (size_t)(end - at))) < end; at += bytes)
-        if ((uint8_t)*at < 0x80 || lt_utf8_next(at, (size_t)(end - at), &bytes) != LT_UTF8_VALID)
-            break;
-    return at;
+/* Reads a character of a string that is not plain ASCII. Writes up to four bytes, and returns how many. */
+static size_t read_character(lt_json_reader *reader, char *to) {
+    if (take(reader, "\\"))
+        return read_escape(reader, to);
+    size_t left = (size_t)(reader->end - reader->at), bytes;
+    if (left && (uint8_t)*reader->at < 0x20) {
+        lt_json_fail(reader, "a string has a control character that is not escaped");
+    } else if (!left || lt_utf8_next(reader->at, left, &bytes) != LT_UTF8_VALID) {
+        fail_expecting(reader, "a string is not valid UTF-8");
+    } else {
+        memcpy(to, reader->at, bytes);
+        reader->at += bytes;
+        return bytes;
+    }
+    return 0;
 }
 
+/* Source code has an escape every few dozen bytes, so the text is gathered here and appended in pieces. */
 bool lt_json_read_string(lt_json_reader *reader, lt_buffer *text) {
+    enum { PIECE_BYTES = 4096, LONGEST_CHARACTER = 4 };
     lt_buffer_truncate(text, 0);
     expect(reader, '"', "expected a string in double quotes");
-    while (!reader->fault) {
-        const char *run = reader->at;
-        reader->at = plain_run_end(run, reader->end);
-        lt_buffer_append(text, run, (size_t)(reader->at - run));
+    for (bool is_closed = false; !is_closed && !reader->fault;) {
+        char piece[PIECE_BYTES + LONGEST_CHARACTER];
+        size_t used = 0;
+        while (used < PIECE_BYTES && !reader->fault && !(is_closed = take(reader, "\""))) {
+            size_t most = LT_MIN((size_t)(reader->end - reader->at), PIECE_BYTES - used);
+            size_t plain = lt_json_copy_plain_ascii(piece + used, reader->at, most);
+            reader->at += plain;
+            used += plain ? plain : read_character(reader, piece + used);
+        }
+        lt_buffer_append(text, piece, used);
         if (text->failed)
             lt_json_fail(reader, out_of_memory);
-        else if (take(reader, "\""))
-            return true;
-        else if (take(reader, "\\"))
-            read_escape(reader, text);
-        else if (reader->at < reader->end && (uint8_t)*reader->at < 0x20)
-            lt_json_fail(reader, "a string has a control character that is not escaped");
-        else
-            fail_expecting(reader, "a string is not valid UTF-8");
     }
-    return false;
+    return !reader->fault;
 }
 
 static bool take_digits(lt_json_reader *reader) {
@@ -286,18 +292,56 @@ static json_object *read_array(lt_json_reader *reader, lt_buffer *scratch) {
     return array;
 }
 
+static bool next_tree_key(lt_json_reader *reader, lt_buffer *key) {
+    bool found = lt_json_next_key(reader, key);
+    if (found && strlen(key->data) != key->length)
+        lt_json_fail(reader, "a key contains NUL");
+    return found;
+}
+
+/* Finds the faults that read_tree would. */
+static void skip_tree(lt_json_reader *reader, lt_buffer *scratch) {
+    char first = lt_json_peek(reader);
+    if (first == '"') {
+        lt_json_read_string(reader, scratch);
+    } else if (first == '{' || first == '[') {
+        lt_json_enter(reader, first);
+        while (first == '{' ? next_tree_key(reader, scratch) : lt_json_next_item(reader))
+            skip_tree(reader, scratch);
+    } else {
+        json_object_put(read_tree(reader, scratch));
+    }
+}
+
+/* An empty string, with the value's text as its user data. */
+static json_object *read_unparsed(lt_json_reader *reader, lt_buffer *scratch) {
+    const char *start = reader->at;
+    skip_tree(reader, scratch);
+    char *text = strndup(start, (size_t)(reader->at - start));
+    json_object *holder = allocated(reader, text ? json_object_new_string("") : NULL);
+    if (holder)
+        json_object_set_userdata(holder, text, json_object_free_userdata);
+    else
+        free(text);
+    return holder;
+}
+
+static json_object *read_top_member(lt_json_reader *reader, const char *key, lt_buffer *scratch) {
+    lt_json_bulk_keys keys = reader->bulk_keys;
+    reader->packs = keys.packed && strcmp(key, keys.packed) == 0;
+    bool stays_text = keys.unparsed && strcmp(key, keys.unparsed) == 0 && lt_json_peek(reader) == '[';
+    return stays_text ? read_unparsed(reader, scratch) : read_tree(reader, scratch);
+}
+
 /* Of two members with one key the later wins, as in Python. */
 static json_object *read_object(lt_json_reader *reader, lt_buffer *scratch) {
     json_object *object = allocated(reader, json_object_new_object());
     lt_buffer key = {0};
     lt_json_enter(reader, '{');
-    while (lt_json_next_key(reader, &key)) {
-        if (strlen(key.data) != key.length)
-            lt_json_fail(reader, "a key contains NUL");
-        if (reader->depth == 1)
-            reader->packs = reader->packed_key && strcmp(key.data, reader->packed_key) == 0;
-        json_object *member = read_tree(reader, scratch);
-        if (json_object_object_add(object, key.data, member) != 0) {
+    while (next_tree_key(reader, &key)) {
+        json_object *member =
+            reader->depth == 1 ? read_top_member(reader, key.data, scratch) : read_tree(reader, scratch);
+        if (!lt_json_put(object, key.data, member)) {
             json_object_put(member);
             lt_json_fail(reader, out_of_memory);
         }

@@ -9,20 +9,18 @@
 #ifndef LT_BASE_JSON_READER_H
 #define LT_BASE_JSON_READER_H
 
-#include "base/containers.h"
-
-#include <json-c/json.h>
+#include "base/json.h"
 
 enum { LT_JSON_MAX_DEPTH = 128 };
 
 typedef struct lt_json_reader {
     const char *start, *at, *end;
     int depth;
-    bool just_entered;      /* no comma comes before the next member */
-    bool allow_nonfinite;   /* NaN, Infinity and -Infinity, which Python writes */
-    const char *fault;      /* what is wrong at `at`, or NULL */
-    const char *packed_key; /* as for lt_json_parse_packing, or NULL */
-    bool packs;             /* the reader is inside that member */
+    bool just_entered;    /* no comma comes before the next member */
+    bool allow_nonfinite; /* NaN, Infinity and -Infinity, which Python writes */
+    const char *fault;    /* what is wrong at `at`, or NULL */
+    lt_json_bulk_keys bulk_keys;
+    bool packs; /* the reader is inside the packed member */
 } lt_json_reader;
 
 /* Skips a byte-order mark. The text must outlive the reader. */

@@ -117,9 +117,9 @@ typedef struct api_route {
     void (*write_end)(api_request *request, int http_status, const latens_error *failure, lt_buffer *out);
 
     void (*write_error)(int http_status, const latens_error *error, lt_buffer *out); /* NULL for OpenAI's */
-    const api_alias *aliases; /* ends with a zeroed one; may be NULL */
-    const char *tokens_field; /* whose arrays of numbers only api_read_tokens reads; may be NULL */
-    bool takes_client_id;     /* its reply is named after the header X-Request-Id */
+    const api_alias *aliases;    /* ends with a zeroed one; may be NULL */
+    lt_json_bulk_keys bulk_keys; /* fields that only api_read_tokens and api_read_turns read */
+    bool takes_client_id;        /* its reply is named after the header X-Request-Id */
 } api_route;
 
 extern const api_route api_completions, api_chat, api_messages, api_count_tokens, api_responses, api_tokenize,

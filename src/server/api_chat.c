@@ -80,15 +80,28 @@ latens_status api_serialise(json_object *json, const char **text, latens_error *
     return !json || *text ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
+/* Replaces the field's array with its JSON, which `body` then owns. */
+static latens_status turn_into_text(json_object *body, const char *key, const char **text,
+                                    latens_error *error) {
+    lt_buffer json = {0};
+    lt_json_append_value(&json, lt_json_get(body, key));
+    json_object *string =
+        json.failed || json.length > INT_MAX ? NULL : json_object_new_string_len(json.data, (int)json.length);
+    lt_buffer_free(&json);
+    *text = json_object_get_string(string);
+    return api_set_field(body, key, string, error);
+}
+
 latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error) {
-    json_object *messages = NULL, *tools = NULL;
-    *turns = (api_turns){0};
+    json_object *messages = lt_json_get(body, "messages"), *tools = NULL;
+    *turns = (api_turns){.messages = lt_json_unparsed(messages)};
     LT_TRY(lt_json_require(body, "messages", error));
-    LT_TRY(lt_json_get_array(body, "messages", &messages, error));
+    if (!turns->messages)
+        return LT_FAIL_JSON(error, messages, "messages", "an array");
     LT_TRY(lt_json_get_array(body, "tools", &tools, error));
-    LT_TRY(api_serialise(messages, &turns->messages, error));
     LT_TRY(api_read_tool_choice(lt_json_get(body, "tool_choice"), turns, error));
-    return api_serialise(tools && json_object_array_length(tools) ? tools : NULL, &turns->tools, error);
+    return tools && json_object_array_length(tools) ? turn_into_text(body, "tools", &turns->tools, error)
+                                                    : LATENS_OK;
 }
 
 /* Passes `tool_choice` and `response_format` to the template, since some formats show them to the model. */

@@ -18,7 +18,8 @@ typedef struct api_turns {
 /* Sources of a message, beside an index in the client's list and LATENS_FROM_TOOLS. */
 enum { API_FROM_SYSTEM = -1, API_FROM_PREVIOUS_RESPONSE = -3 };
 
-/* Reads the fields `messages`, `tools` and `tool_choice`. The texts in `turns` belong to `body`. */
+/* Reads the fields `messages`, which the route must leave unparsed, `tools` and `tool_choice`. The texts in
+ * `turns` belong to `body`. */
 latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error);
 
 /* Reads a `tool_choice` in the form of any of the three protocols. `choice` may be NULL. */

@@ -25,7 +25,7 @@ int api_http_status(const latens_error *error) {
 
 static latens_status parse_body(const api_route *route, const char *text, size_t length, json_object **body,
                                 latens_error *error) {
-    latens_status status = lt_json_parse_packing(text, length, route->tokens_field, body, error);
+    latens_status status = lt_json_parse_bulk(text, length, route->bulk_keys, body, error);
     if (status == LATENS_INVALID)
         lt_error_prefix(error, "cannot parse the request body");
     return status;

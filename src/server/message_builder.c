@@ -8,22 +8,26 @@ static void next_item(lt_buffer *array) {
     lt_buffer_puts(array, array->length ? "," : "[");
 }
 
+/* Writes ,"KEY": */
+static void write_key(const char *key, lt_buffer *out) {
+    lt_buffer_puts(out, ",\"");
+    lt_buffer_puts(out, key);
+    lt_buffer_puts(out, "\":");
+}
+
 /* Writes ,"KEY":VALUE unless the value is null. */
 static void write_field(const char *key, json_object *value, lt_buffer *out) {
-    const char *text;
-    if (api_serialise(value, &text, NULL) != LATENS_OK)
-        out->failed = true;
-    if (!text)
+    if (!value)
         return;
-    lt_buffer_printf(out, ",\"%s\":", key);
-    lt_buffer_puts(out, text);
+    write_key(key, out);
+    lt_json_append_value(out, value);
 }
 
 /* Moves an array into the open message, unless it is empty. */
 static void move_array(message_builder *t, const char *key, lt_buffer *array) {
     if (!array->length)
         return;
-    lt_buffer_printf(&t->messages, ",\"%s\":", key);
+    write_key(key, &t->messages);
     lt_buffer_append(&t->messages, array->data, array->length);
     lt_buffer_puts(&t->messages, "]");
     lt_buffer_truncate(array, 0);
@@ -83,12 +87,9 @@ latens_status message_builder_begin_result(message_builder *t, const json_object
     return copy_string(object, id_key, ",\"tool_call_id\":", &t->messages, error);
 }
 
-static latens_status add_json(message_builder *t, const json_object *value, latens_error *error) {
-    const char *text;
-    LT_TRY(api_serialise((json_object *)value, &text, error));
+static void add_json(message_builder *t, const json_object *value) {
     next_item(&t->texts);
-    lt_buffer_puts(&t->texts, text ? text : "null");
-    return LATENS_OK;
+    lt_json_append_value(&t->texts, value);
 }
 
 latens_status message_builder_add_result(message_builder *t, const json_object *object, const char *key,
@@ -96,10 +97,11 @@ latens_status message_builder_add_result(message_builder *t, const json_object *
     const json_object *result = lt_json_get(object, key);
     if (json_object_is_type(result, json_type_string))
         return message_builder_add_text(t, object, key, error);
-    if (!json_object_is_type(result, json_type_array))
-        return result ? add_json(t, result, error) : LATENS_OK;
-    for (size_t i = 0; i < json_object_array_length(result); i++)
-        LT_TRY(add_json(t, json_object_array_get_idx(result, i), error));
+    if (json_object_is_type(result, json_type_array))
+        for (size_t i = 0; i < json_object_array_length(result); i++)
+            add_json(t, json_object_array_get_idx(result, i));
+    else if (result)
+        add_json(t, result);
     return LATENS_OK;
 }
 
@@ -128,7 +130,8 @@ latens_status message_builder_add_part(message_builder *t, const json_object *pa
     LT_TRY(require_string(part, "type", &type, NULL, error));
     if (lt_is_one_of(type, "text|input_text|output_text"))
         return message_builder_add_text(t, part, "text", error);
-    return add_json(t, part, error);
+    add_json(t, part);
+    return LATENS_OK;
 }
 
 latens_status message_builder_check_namespace(const char *name, const char *field, latens_error *error) {
@@ -154,11 +157,12 @@ static latens_status write_name(message_builder *t, const json_object *object, c
 
 latens_status message_builder_add_call(message_builder *t, const json_object *object, const char *id_key,
                                        const char *arguments_key, bool is_custom, latens_error *error) {
-    const char *namespace = NULL, *type = is_custom ? "custom" : "function";
+    const char *namespace = NULL;
     LT_TRY(lt_json_get_string(object, "namespace", &namespace, NULL, error));
     next_item(&t->calls);
     LT_TRY(copy_string(object, id_key, "{\"id\":", &t->calls, error));
-    lt_buffer_printf(&t->calls, ",\"type\":\"%s\",\"%s\":{", type, type);
+    lt_buffer_puts(&t->calls,
+                   is_custom ? ",\"type\":\"custom\",\"custom\":{" : ",\"type\":\"function\",\"function\":{");
     LT_TRY(write_name(t, object, namespace, &t->calls, error));
     if (is_custom)
         LT_TRY(copy_string(object, "input", ",\"input\":", &t->calls, error));

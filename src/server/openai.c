@@ -15,14 +15,20 @@ const char *openai_finish_name(latens_finish finish) {
     return names[finish];
 }
 
+/* printf would take 10 ms over a long prompt. Each batch of ids is written from its end. */
 void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out) {
+    enum { BATCH = 256 };
     lt_buffer_puts(out, "[");
-    for (size_t i = 0; i < count; i++) { /* printf would take 10 ms over a long prompt */
-        char text[sizeof ",4294967295"], *end = text + sizeof text, *at = end;
-        for (uint32_t rest = (uint32_t)tokens[i]; rest || at == end; rest /= 10)
-            *--at = (char)('0' + rest % 10);
-        if (i)
+    for (size_t first = 0; first < count; first += BATCH) {
+        char text[BATCH * sizeof ",4294967295"], *end = text + sizeof text, *at = end;
+        for (size_t i = LT_MIN(first + BATCH, count); i-- > first;) {
+            uint32_t rest = (uint32_t)tokens[i];
+            do
+                *--at = (char)('0' + rest % 10);
+            while (rest /= 10);
             *--at = ',';
+        }
+        at += first == 0;
         lt_buffer_append(out, at, (size_t)(end - at));
     }
     lt_buffer_puts(out, "]");

@@ -15,18 +15,28 @@ static latens_status read_logprobs(latens_request *sampling, const json_object *
     return LATENS_OK;
 }
 
-/* `echo` repeats the start of the reply that the client has given. */
-static latens_status read_echo(api_request *request, const json_object *body, latens_error *error) {
-    const json_object *messages = lt_json_get(body, "messages");
+static latens_status keep_echo(api_request *request, const json_object *messages, latens_error *error) {
     const json_object *last = json_object_array_get_idx(messages, json_object_array_length(messages) - 1);
-    bool echo = false;
     const char *text = "";
-    LT_TRY(lt_json_get_bool(body, "echo", &echo, error));
-    if (!echo || !lt_json_is(lt_json_get(last, "role"), "assistant"))
+    if (!lt_json_is(lt_json_get(last, "role"), "assistant"))
         return LATENS_OK;
     LT_TRY(lt_json_get_string(last, "content", &text, NULL, error));
     request->echoed_message = api_keep(request, text, strlen(text));
     return request->echoed_message ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
+/* `echo` repeats the start of the reply that the client has given. */
+static latens_status read_echo(api_request *request, const json_object *body, const api_turns *turns,
+                               latens_error *error) {
+    bool echo = false;
+    json_object *messages;
+    LT_TRY(lt_json_get_bool(body, "echo", &echo, error));
+    if (!echo)
+        return LATENS_OK;
+    LT_TRY(lt_json_parse(turns->messages, strlen(turns->messages), &messages, error));
+    latens_status status = keep_echo(request, messages, error);
+    json_object_put(messages);
+    return status;
 }
 
 /* A router may forward the prefill server's tokens. The rendered conversation still sets up the parsers. As
@@ -55,7 +65,7 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     LT_TRY(api_read_turns(body, &turns, error));
     LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
     LT_TRY(lt_json_get_bool(body, "return_prompt_text", &request->returns_prompt_text, error));
-    LT_TRY(read_echo(request, body, error));
+    LT_TRY(read_echo(request, body, &turns, error));
     LT_TRY(read_forwarded_prompt(request, body, error));
     LT_TRY(read_logprobs(&request->sampling, body, error));
     return api_read_scores(request, body, error);
@@ -203,5 +213,7 @@ static void write_end(api_request *request, int status, const latens_error *fail
 
 static const api_alias ALIASES[] = {{"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}, {0}};
 
-const api_route api_chat = {
-    read_body, "chatcmpl-", write_reply, write_chunk, write_end, .aliases = ALIASES, .takes_client_id = true};
+const api_route api_chat = {read_body,          "chatcmpl-",
+                            write_reply,        write_chunk,
+                            write_end,          .bulk_keys.unparsed = "messages",
+                            .aliases = ALIASES, .takes_client_id = true};

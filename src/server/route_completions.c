@@ -207,5 +207,5 @@ const api_route api_completions = {read_body,
                                    write_reply,
                                    write_chunk,
                                    .write_end = write_end,
-                                   .tokens_field = "prompt",
+                                   .bulk_keys.packed = "prompt",
                                    .takes_client_id = true};

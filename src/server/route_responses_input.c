@@ -237,7 +237,7 @@ static latens_status read_stored(message_builder *t, const char *id, api_stored_
 /* Reads the conversation, and appends all of its items to `items` in the form of STORED_INPUT. */
 static latens_status read_input(message_builder *t, json_object *body, bool stores, lt_buffer *items,
                                 latens_error *error) {
-    const char *previous = NULL, *text;
+    const char *previous = NULL;
     LT_TRY(lt_json_get_string(body, "previous_response_id", &previous, NULL, error));
     t->source_index = API_FROM_PREVIOUS_RESPONSE;
     for (int which = STORED_INPUT; previous && which <= STORED_OUTPUT; which++)
@@ -252,11 +252,12 @@ static latens_status read_input(message_builder *t, json_object *body, bool stor
     LT_TRY(message_builder_read_content(t, body, "input", read_next_item, error));
     if (!stores || !input)
         return LATENS_OK;
-    LT_TRY(api_serialise(input, &text, error));
-    if (is_text)
-        lt_buffer_printf(items, "%s{\"role\":\"user\",\"content\":%s}", items->length ? "," : "", text);
-    else
-        append_items(text, strlen(text), items);
+    for (size_t i = 0; i < (is_text ? 1 : json_object_array_length(input)); i++) {
+        api_separate(items->length, items);
+        lt_buffer_puts(items, is_text ? "{\"role\":\"user\",\"content\":" : "");
+        lt_json_append_value(items, is_text ? input : json_object_array_get_idx(input, i));
+        lt_buffer_puts(items, is_text ? "}" : "");
+    }
     return LATENS_OK;
 }
 
@@ -328,9 +329,10 @@ static latens_status keep_settings(api_request *request, const json_object *body
                                               {"text", "{\"format\":{\"type\":\"text\"}}"}};
     lt_buffer settings = {0};
     for (size_t i = 0; i < LT_COUNT(defaults); i++) {
-        const char *value;
-        settings.failed |= api_serialise(lt_json_get(body, defaults[i][0]), &value, NULL) != LATENS_OK;
-        lt_buffer_printf(&settings, ",\"%s\":%s", defaults[i][0], value ? value : defaults[i][1]);
+        const json_object *value = lt_json_get(body, defaults[i][0]);
+        lt_buffer_printf(&settings, ",\"%s\":%s", defaults[i][0], value ? "" : defaults[i][1]);
+        if (value)
+            lt_json_append_value(&settings, value);
     }
     request->responses->settings = settings.failed ? NULL : api_keep(request, settings.data, settings.length);
     lt_buffer_free(&settings);

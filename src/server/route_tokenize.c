@@ -56,4 +56,5 @@ static latens_status detokenize(api_request *request, json_object *body, lt_buff
     return LATENS_OK;
 }
 
-const api_route api_tokenize = {.read = tokenize}, api_detokenize = {.read = detokenize};
+const api_route api_tokenize = {.read = tokenize, .bulk_keys.unparsed = "messages"},
+                api_detokenize = {.read = detokenize};

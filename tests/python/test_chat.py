@@ -1,6 +1,7 @@
 """Conversations to prompts, against jinja2, tokenizers and transformers."""
 
 import json
+import os
 import re
 import shutil
 from random import Random
@@ -225,6 +226,25 @@ def test_one_bos_and_a_stable_prefix(render, tokenizer):
     history = render(CHATML, [USER])
     assert reply["tokens"][: reply["stable_count"]] == history["tokens"]
     assert history["stable_count"] == len(history["tokens"])
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "{% if add_generation_prompt is undefined %}{% set add_generation_prompt = false %}{% endif %}",
+        "{{ 'x' if add_generation_prompt is true }}",
+        "{{ 'x' if (add_generation_prompt or nothing) is defined }}",
+        "{% macro early() %}{{ 'x' if add_generation_prompt }}{% endmacro %}{{ early() }}",
+        "{% set add_generation_prompt = true %}",
+    ],
+)
+def test_stable_prefix_wherever_the_flag_is_used(render, start):
+    """A template's body is run only once unless it depends on the flag."""
+    source = start + "{{ messages[0].content }}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    reply, history = (
+        render(source, [message("user", "<")], add_generation_prompt=flag) for flag in (True, False)
+    )
+    assert reply["stable_count"] == len(os.path.commonprefix([reply["tokens"], history["tokens"]]))
 
 
 def test_stable_prefix_ends_on_a_whole_token(render):

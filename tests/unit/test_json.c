@@ -162,7 +162,8 @@ static void only_plain_numbers_under_the_key_are_packed(void **state) {
     const char *text = "{\"p\": [[0, 7 ,\n999999999], [1, 1000000000], [1, -2], [1.0], [3, null], []],"
                        " \"q\": [5], \"r\": {\"p\": [6]}}";
     json_object *tree;
-    assert_int_equal(lt_json_parse_packing(text, strlen(text), "p", &tree, NULL), LATENS_OK);
+    assert_int_equal(lt_json_parse_bulk(text, strlen(text), (lt_json_bulk_keys){.packed = "p"}, &tree, NULL),
+                     LATENS_OK);
     assert_string_equal(json_object_to_json_string_ext(tree, JSON_C_TO_STRING_PLAIN),
                         "{\"p\":[[],[1,1000000000],[1,-2],[1.0],[3,null],[]],\"q\":[5],\"r\":{\"p\":[6]}}");
     json_object *lists = lt_json_get(tree, "p");
@@ -178,7 +179,8 @@ static void only_plain_numbers_under_the_key_are_packed(void **state) {
                                          "{\"p\":[1}",   "{\"p\":[1",    "{\"p\":[1, ",   "{\"p\":[1]]}"};
     for (size_t i = 0; i < LT_COUNT(faulty); i++) {
         latens_error packing, plain;
-        assert_int_equal(lt_json_parse_packing(faulty[i], strlen(faulty[i]), "p", &tree, &packing),
+        assert_int_equal(lt_json_parse_bulk(faulty[i], strlen(faulty[i]), (lt_json_bulk_keys){.packed = "p"},
+                                            &tree, &packing),
                          LATENS_INVALID);
         assert_int_equal(lt_json_parse(faulty[i], strlen(faulty[i]), &tree, &plain), LATENS_INVALID);
         assert_string_equal(packing.message, plain.message);
@@ -195,11 +197,61 @@ static void paths_that_leave_a_folder(void **state) {
         assert_false(lt_path_stays_inside(outside[i]));
 }
 
+static void an_unparsed_member_keeps_its_text_and_its_faults(void **state) {
+    (void)state;
+    const lt_json_bulk_keys keys = {.unparsed = "m"};
+    static const char text[] = "{\"m\": [ {\"m\": [1.0, \"\\u00e9]\"]} ] , \"n\": {\"m\": []}}";
+    json_object *tree;
+    assert_int_equal(lt_json_parse_bulk(text, strlen(text), keys, &tree, NULL), LATENS_OK);
+    assert_string_equal(lt_json_unparsed(lt_json_get(tree, "m")), "[ {\"m\": [1.0, \"\\u00e9]\"]} ]");
+    assert_string_equal(printed(lt_json_get(tree, "n")), "{\"m\":[]}");
+    json_object_put(tree);
+    assert_int_equal(lt_json_parse_bulk("{\"m\":\"[]\"}", 10, keys, &tree, NULL), LATENS_OK);
+    assert_null(lt_json_unparsed(lt_json_get(tree, "m")));
+    json_object_put(tree);
+
+    char deep[160] = "{\"m\":";
+    memset(deep + strlen(deep), '[', 140);
+    const char *const faulty[] = {
+        "{\"m\":[1,]}",        "{\"m\":[{\"\\u0000\":1}]}", "{\"m\":[\"\xff\"]}", "{\"m\":[NaN]}",
+        "{\"m\":[{\"a\" 1}]}", "{\"m\":[\"\\x\"]}",         "{\"m\":[\"a",        deep};
+    for (size_t i = 0; i < LT_COUNT(faulty); i++) {
+        latens_error skipping, plain;
+        assert_int_equal(lt_json_parse_bulk(faulty[i], strlen(faulty[i]), keys, &tree, &skipping),
+                         LATENS_INVALID);
+        assert_int_equal(lt_json_parse(faulty[i], strlen(faulty[i]), &tree, &plain), LATENS_INVALID);
+        assert_string_equal(skipping.message, plain.message);
+    }
+}
+
+/* Strings are read and written in pieces of 4,096 bytes, so each kind of character comes at an edge in turn.
+ */
+static void long_strings_are_read_and_written_as_json_c_does(void **state) {
+    (void)state;
+    for (int lead = 4060; lead < 4100; lead++) {
+        lt_buffer text = {0}, written = {0};
+        lt_buffer_printf(&text, "{\"k\\n\": [null, true, -0.50, 7, {}, \"%*s", lead, "");
+        for (int i = 0; i < 500; i++)
+            lt_buffer_puts(&text, "\\u0001\\\"é\\ud83d\\ude00😀\\/\\\\\\t\\u0000\x7f");
+        lt_buffer_puts(&text, "\"]}");
+        json_object *ours = parsed(text.data), *theirs = json_tokener_parse(text.data);
+        assert_true(json_object_equal(ours, theirs));
+        lt_json_append_value(&written, ours);
+        assert_string_equal(written.data, printed(theirs));
+        json_object_put(ours);
+        json_object_put(theirs);
+        lt_buffer_free(&text);
+        lt_buffer_free(&written);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_survive),
         cmocka_unit_test(faults_are_located),
         cmocka_unit_test(only_plain_numbers_under_the_key_are_packed),
+        cmocka_unit_test(an_unparsed_member_keeps_its_text_and_its_faults),
+        cmocka_unit_test(long_strings_are_read_and_written_as_json_c_does),
         cmocka_unit_test(depth_is_limited),
         cmocka_unit_test(every_prefix_is_refused),
         cmocka_unit_test(getters_check_type_and_range),

@@ -33,7 +33,7 @@ static latens_status add_text(content_reader *reader, json_object *string, laten
 static latens_status add_note(content_reader *reader, const char *noun, const char *type, const char *name,
                               latens_error *error) {
     if (reader->is_newest)
-        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, lt_field_path_of("%s.type", name).text,
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, lt_field_member(name, "type").text,
                              "'%s.type' is '%.40s', which is not supported: the model reads only text", name,
                              type);
     lt_buffer note = {0};
@@ -88,7 +88,7 @@ static latens_status read_other(content_reader *reader, const json_object *part,
         json_object *value = lt_json_get(part, keys[i]);
         if (lt_array_length(value) || lt_json_get(value, "type") ||
             (lt_string_length(value) && strncmp(json_object_get_string(value), "data:", 5) != 0))
-            LT_TRY(read_parts(reader, value, lt_field_path_of("%s.%s", name, keys[i]).text, error));
+            LT_TRY(read_parts(reader, value, lt_field_member(name, keys[i]).text, error));
     }
     return json_object_array_length(reader->texts) > count ? LATENS_OK
                                                            : add_note(reader, "Something", type, name, error);
@@ -143,15 +143,14 @@ static latens_status read_parts(content_reader *reader, json_object *content, co
     if (!json_object_is_type(content, json_type_array))
         return content ? read_part(reader, content, name, error) : LATENS_OK;
     for (size_t i = 0; i < json_object_array_length(content); i++)
-        LT_TRY(read_part(reader, json_object_array_get_idx(content, i),
-                         lt_field_path_of("%s[%zu]", name, i).text, error));
+        LT_TRY(read_part(reader, json_object_array_get_idx(content, i), lt_field_item(name, i).text, error));
     return LATENS_OK;
 }
 
 latens_status lt_chat_read_content(const lt_chat_input *input, json_object *message, const char *name,
                                    bool is_newest, latens_error *error) {
     json_object *content = lt_json_get(message, "content");
-    lt_field_path path = lt_field_path_of("%s.content", name);
+    lt_field_path path = lt_field_member(name, "content");
     bool is_result = lt_has_role(message, "tool");
     if (content && !is_result && !json_object_is_type(content, json_type_string) &&
         !json_object_is_type(content, json_type_array))

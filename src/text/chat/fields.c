@@ -1,15 +1,27 @@
 #include "text/chat/fields.h"
 
-#include <stdarg.h>
-#include <stdio.h>
+/* Every message gets several paths, so they are not made by printf. */
+static lt_field_path joined(const char *name, char separator, const char *rest) {
+    lt_field_path path;
+    char *to = path.text, *last = path.text + sizeof path.text - 1;
+    to = mempcpy(to, name, strnlen(name, (size_t)(last - to)));
+    if (to < last)
+        *to++ = separator;
+    to = mempcpy(to, rest, strnlen(rest, (size_t)(last - to)));
+    *to = '\0';
+    return path;
+}
 
-lt_field_path lt_field_path_of(const char *format, ...) {
-    lt_field_path made;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(made.text, sizeof made.text, format, arguments);
-    va_end(arguments);
-    return made;
+lt_field_path lt_field_member(const char *name, const char *key) {
+    return joined(name, '.', key);
+}
+
+lt_field_path lt_field_item(const char *name, size_t index) {
+    char text[sizeof "18446744073709551615]"], *at = memcpy(text + sizeof text - sizeof "]", "]", sizeof "]");
+    do
+        *--at = (char)('0' + index % 10);
+    while (index /= 10);
+    return joined(name, '[', at);
 }
 
 latens_status lt_field_expect(const json_object *value, json_type type, const char *name,
@@ -27,7 +39,7 @@ latens_status lt_field_require(const json_object *object, const char *name, cons
     *value = lt_json_get(object, key);
     if (json_object_is_type(*value, type))
         return LATENS_OK;
-    lt_field_path field = lt_field_path_of("%s.%s", name, key);
+    lt_field_path field = lt_field_member(name, key);
     if (!*value)
         return LT_FAIL_PARAM(error, LATENS_INVALID, field.text, "'%s' is required", field.text);
     return lt_field_expect(*value, type, field.text, error);
@@ -43,7 +55,7 @@ latens_status lt_field_optional(json_object *object, const char *name, const cha
 }
 
 latens_status lt_field_put(json_object *object, const char *key, json_object *value, latens_error *error) {
-    if (value && json_object_object_add(object, key, value) == 0)
+    if (value && lt_json_put(object, key, value))
         return LATENS_OK;
     json_object_put(value);
     return LT_FAIL_MEMORY(error);

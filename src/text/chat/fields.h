@@ -9,7 +9,9 @@ typedef struct lt_field_path {
     char text[96];
 } lt_field_path;
 
-lt_field_path lt_field_path_of(const char *format, ...) LT_PRINTF(1);
+/* NAME.KEY and NAME[INDEX], cut off if they are too long. */
+lt_field_path lt_field_member(const char *name, const char *key);
+lt_field_path lt_field_item(const char *name, size_t index);
 
 /* `type` is a string, an array or an object. */
 latens_status lt_field_expect(const json_object *value, json_type type, const char *name,

@@ -58,7 +58,7 @@ static latens_status prepare_role(const lt_chat_template *template, json_object 
     if (!known && is_word && template->shows_any_role)
         return LATENS_OK;
     if (!known)
-        return LT_FAIL_JSON(error, role, lt_field_path_of("%s.role", name).text,
+        return LT_FAIL_JSON(error, role, lt_field_member(name, "role").text,
                             "system, developer, user, assistant or tool");
     if (lt_json_is(role, "assistant"))
         lt_jinja_set_origin(message, LT_FROM_ASSISTANT);
@@ -85,12 +85,12 @@ static latens_status get_function(json_object *item, const char *name, json_obje
     LT_TRY(lt_field_expect(item, json_type_object, name, error));
     LT_TRY(lt_field_optional(item, name, "type", json_type_string, &type, error));
     if (type && !lt_json_is(type, "function"))
-        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, lt_field_path_of("%s.type", name).text,
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, lt_field_member(name, "type").text,
                              "'%s.type' is '%.40s', which is not supported; use 'function'", name,
                              json_object_get_string(type));
     LT_TRY(put_default(item, "type", "function", error));
     LT_TRY(lt_field_require(item, name, "function", json_type_object, function, error));
-    return lt_field_require(*function, lt_field_path_of("%s.function", name).text, "name", json_type_string,
+    return lt_field_require(*function, lt_field_member(name, "function").text, "name", json_type_string,
                             &function_name, error);
 }
 
@@ -168,7 +168,7 @@ static latens_status prepare_tool_calls(const lt_chat_template *template, json_o
         json_object_object_del(message, "tool_calls");
     for (size_t i = 0; i < count; i++) {
         json_object *call = json_object_array_get_idx(calls, i);
-        lt_field_path at = lt_field_path_of("%s.tool_calls[%zu]", name, i);
+        lt_field_path at = lt_field_item(lt_field_member(name, "tool_calls").text, i);
         LT_TRY(convert_custom_call(call, error));
         LT_TRY(get_function(call, at.text, &function, error));
         LT_TRY(lt_field_optional(call, at.text, "id", json_type_string, &id, error));
@@ -181,7 +181,7 @@ static latens_status prepare_message(const lt_chat_input *input, json_object *me
                                      bool is_newest, latens_error *error) {
     json_object *text, *given = lt_json_get(message, "source_index");
     int32_t source = given ? json_object_get_int(given) : (int32_t)index;
-    lt_field_path name = source < 0 ? lt_field_path_of("system") : lt_field_path_of("messages[%d]", source);
+    lt_field_path name = source < 0 ? (lt_field_path){"system"} : lt_field_item("messages", (size_t)source);
     LT_TRY(lt_field_expect(message, json_type_object, name.text, error));
     LT_TRY(lt_field_put(message, "source_index", json_object_new_int(source), error));
     LT_TRY(convert_function_fields(input->template, message, error));
@@ -258,7 +258,7 @@ static latens_status add_tools(const char *text, lt_chat_input *input, latens_er
         return LT_FAIL_MEMORY(error);
     for (size_t i = 0; i < json_object_array_length(input->tools); i++) {
         json_object *tool = json_object_array_get_idx(input->tools, i);
-        LT_TRY(get_function(tool, lt_field_path_of("tools[%zu]", i).text, &function, error));
+        LT_TRY(get_function(tool, lt_field_item("tools", i).text, &function, error));
         const char *name = json_object_get_string(lt_json_get(function, "name"));
         bool deferred = take_deferral(tool);
         LT_TRY(take_deferral(function) || deferred

@@ -114,10 +114,21 @@ static lt_jentry *find_entry(lt_jvm *vm, const lt_jdict *dict, lt_jvalue key) {
         size_t slot = *find_slot(vm, dict, key);
         return slot ? &dict->entries[slot - 1] : NULL;
     }
-    for (size_t i = 0; i < dict->count; i++)
-        if (lt_jequal(vm, dict->entries[i].key, key))
+    for (size_t i = 0; i < dict->count; i++) {
+        lt_jvalue other = dict->entries[i].key;
+        bool differs =
+            key.kind == LT_JSTRING && other.kind == LT_JSTRING && other.string->length != key.string->length;
+        if (!differs && lt_jequal(vm, other, key))
             return &dict->entries[i];
+    }
     return NULL;
+}
+
+lt_jvalue lt_jdict_of(lt_jvm *vm, lt_jentry *entries, size_t count) {
+    lt_jvalue dict = lt_jdict_new(vm, LT_JDICT);
+    *dict.dict = (lt_jdict){.entries = entries, .count = count, .capacity = count};
+    index_entries(vm, dict.dict);
+    return dict;
 }
 
 lt_jvalue lt_jdict_get(lt_jvm *vm, const lt_jdict *dict, lt_jvalue key) {

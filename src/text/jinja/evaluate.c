@@ -8,13 +8,14 @@ static lt_jvalue part(lt_jinterpreter *in, const lt_jexpr *whole, const lt_jexpr
     return value;
 }
 
-static lt_jvalue variable(const lt_jinterpreter *in, const lt_jexpr *expr) {
+static lt_jvalue variable(lt_jinterpreter *in, const lt_jexpr *expr) {
     for (const lt_jscope *scope = in->scope; scope; scope = scope->parent) {
         lt_jspend_bytes(in->vm, scope->count * sizeof(int));
         for (size_t i = 0; i < scope->count; i++)
             if (scope->bindings[i].symbol == expr->symbol)
                 return scope->bindings[i].value;
     }
+    in->used_watched |= expr->symbol == in->watched;
     return in->globals[expr->symbol];
 }
 
@@ -121,6 +122,15 @@ static lt_jvalue apply(lt_jinterpreter *in, const lt_jexpr *expr, lt_jvalue subj
     return lt_jinvoke(in->vm, expr->builtin, subject, &frame.arguments);
 }
 
+static lt_jvalue test(lt_jinterpreter *in, const lt_jexpr *expr) {
+    bool used_watched = in->used_watched;
+    lt_jvalue subject = lt_jevaluate(in, expr->left);
+    if (expr->left->kind == LT_JEXPR_VARIABLE &&
+        (lt_jstr_is(*expr->value.string, "defined") || lt_jstr_is(*expr->value.string, "undefined")))
+        in->used_watched = used_watched;
+    return apply(in, expr, subject);
+}
+
 lt_jvalue lt_jevaluate_filters(lt_jinterpreter *in, const lt_jexpr *filters, lt_jvalue text) {
     lt_jenter(in->vm);
     lt_jvalue value = filters ? apply(in, filters, lt_jevaluate_filters(in, filters->left, text)) : text;
@@ -179,8 +189,9 @@ static lt_jvalue evaluate(lt_jinterpreter *in, const lt_jexpr *expr) {
     case LT_JEXPR_CALL:
         return lt_jevaluate_call(in, expr, lt_jabsent());
     case LT_JEXPR_FILTER:
-    case LT_JEXPR_TEST:
         return apply(in, expr, lt_jevaluate(in, expr->left));
+    case LT_JEXPR_TEST:
+        return test(in, expr);
     case LT_JEXPR_NOT:
         return lt_jbool(!lt_jtruth(lt_jevaluate(in, expr->left)));
     case LT_JEXPR_SIGN:

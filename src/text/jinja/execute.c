@@ -34,6 +34,7 @@ static lt_jscope *capture_scope(lt_jinterpreter *in) {
 static void bind(lt_jinterpreter *in, int symbol, lt_jvalue value) {
     lt_jscope *scope = in->scope;
     if (!scope) {
+        in->used_watched |= symbol == in->watched;
         in->globals[symbol] = value;
         return;
     }

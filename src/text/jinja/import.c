@@ -19,12 +19,30 @@ void lt_jinja_set_origin(json_object *value, uint8_t origin) {
 
 typedef struct importer {
     lt_jvm *vm;
+    bool borrows; /* the tree outlives the values, so strings are not copied */
+    /* For each of the first origins, a run of it that all borrowed strings share. */
+    struct origin_run {
+        const uint8_t *origins;
+        size_t length;
+    } runs[4];
     /* Short strings, by hash. Keys and roles recur in every message, and with one copy of each a template
      * that scans the messages stays within the processor's cache. */
     lt_jvalue recent[256];
 } importer;
 
 static lt_jvalue import_value(importer *im, json_object *json, uint8_t origin);
+
+static lt_jstr with_origin(importer *im, lt_jstr text, uint8_t origin) {
+    if (!im->borrows || origin >= LT_COUNT(im->runs))
+        return lt_jstr_copy(im->vm, text.bytes, text.length, origin);
+    struct origin_run *run = &im->runs[origin];
+    if (origin && run->length < text.length) {
+        run->length = LT_MAX(text.length, 2 * run->length);
+        run->origins = memset(lt_jalloc(im->vm, run->length, 1), origin, run->length);
+    }
+    text.origins = run->origins;
+    return text;
+}
 
 static lt_jvalue import_string(importer *im, lt_jstr text, uint8_t origin) {
     enum { SHORT = 32 };
@@ -33,7 +51,7 @@ static lt_jvalue import_string(importer *im, lt_jstr text, uint8_t origin) {
         copy = &im->recent[(XXH3_64bits(text.bytes, text.length) + origin) % LT_COUNT(im->recent)];
     if (copy->kind == LT_JABSENT || !lt_jstr_equal(*copy->string, text) ||
         lt_jstr_origin(*copy->string, 0) != origin)
-        *copy = lt_jstring(im->vm, lt_jstr_copy(im->vm, text.bytes, text.length, origin));
+        *copy = lt_jstring(im->vm, with_origin(im, text, origin));
     return *copy;
 }
 
@@ -47,18 +65,22 @@ static lt_jvalue import_double(lt_jvm *vm, json_object *json) {
 
 static lt_jvalue import_array(importer *im, const json_object *json, uint8_t origin) {
     lt_jvalue list = lt_jlist_new(im->vm, LT_JLIST);
-    for (size_t i = 0; i < json_object_array_length(json); i++)
-        lt_jlist_push(im->vm, list.list, import_value(im, json_object_array_get_idx(json, i), origin));
+    size_t count = json_object_array_length(json);
+    lt_jvalue *items = lt_jalloc(im->vm, count, sizeof *items);
+    for (size_t i = 0; i < count; i++)
+        items[i] = import_value(im, json_object_array_get_idx(json, i), origin);
+    *list.list = (lt_jlist){.items = items, .count = count};
     return list;
 }
 
 static lt_jvalue import_object(importer *im, const json_object *json, uint8_t origin) {
-    lt_jvalue dict = lt_jdict_new(im->vm, LT_JDICT);
+    lt_jentry *entries = lt_jalloc(im->vm, (size_t)json_object_object_length(json), sizeof *entries);
+    size_t count = 0;
     json_object_object_foreach(json, key, value) {
-        lt_jdict_set(im->vm, dict.dict, import_string(im, lt_jstr_of(key), origin),
-                     import_value(im, value, origin));
+        entries[count].key = import_string(im, lt_jstr_of(key), origin);
+        entries[count++].value = import_value(im, value, origin);
     }
-    return dict;
+    return lt_jdict_of(im->vm, entries, count);
 }
 
 /* Recursion is safe, since the JSON parser has bounded the depth. */
@@ -88,7 +110,7 @@ static lt_jvalue import_value(importer *im, json_object *json, uint8_t origin) {
 }
 
 lt_jvalue lt_jimport(lt_jvm *vm, json_object *json, uint8_t origin) {
-    importer im = {.vm = vm};
+    importer im = {.vm = vm, .borrows = true};
     return import_value(&im, json, origin);
 }
 
@@ -101,7 +123,7 @@ lt_jvalue lt_jimport_text(lt_jvm *vm, lt_jstr text) {
     latens_error error;
     if (lt_json_parse(text.bytes, text.length, &vm->json, &error) != LATENS_OK)
         lt_jfail(vm, "from_json: %s", error.message);
-    lt_jvalue value = lt_jimport(vm, vm->json, origin);
+    lt_jvalue value = import_value(&(importer){.vm = vm}, vm->json, origin);
     json_object_put(vm->json);
     vm->json = NULL;
     return value;

@@ -23,6 +23,8 @@ typedef struct lt_jinterpreter {
     lt_jscope *scope;
     lt_jscope *spare_scopes; /* linked through parent */
     lt_jstr output;          /* the output of the innermost macro or block */
+    int64_t watched;         /* a symbol, or -1 */
+    bool used_watched;       /* its global was set, or read for more than whether it is defined */
 } lt_jinterpreter;
 
 /* evaluate.c */

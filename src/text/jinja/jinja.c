@@ -51,8 +51,10 @@ static lt_jvalue initial_value(lt_jvm *vm, lt_jvalue variables, lt_jvalue name) 
 /* Runs all but the last statement. `flag` is a symbol or -1. */
 static lt_jinterpreter run_body(lt_jvm *vm, const rendering *job, int64_t flag, bool value) {
     const lt_jdict *symbols = &job->jinja->symbols;
-    lt_jinterpreter in = {
-        .vm = vm, .globals = lt_jalloc(vm, symbols->count, sizeof(lt_jvalue)), .output = lt_jstr_of("")};
+    lt_jinterpreter in = {.vm = vm,
+                          .globals = lt_jalloc(vm, symbols->count, sizeof(lt_jvalue)),
+                          .output = lt_jstr_of(""),
+                          .watched = flag};
     lt_jvalue variables = lt_jimport(vm, job->variables, 0);
     for (size_t symbol = 0; symbol < symbols->count; symbol++)
         in.globals[symbol] = (int64_t)symbol == flag
@@ -70,6 +72,7 @@ static void render(lt_jvm *vm, void *argument) {
         flag--;
     lt_jinterpreter in = run_body(vm, job, flag, true);
     size_t body_length = in.output.length;
+    bool shares_body = !in.used_watched && jinja->last && jinja->last->kind == LT_JSTMT_IF;
     lt_jexecute(&in, jinja->last);
     job->text = in.output;
     job->common = job->text.length;
@@ -77,7 +80,6 @@ static void render(lt_jvm *vm, void *argument) {
         job->text.origins = lt_jalloc(vm, job->text.length, 1);
     if (flag < 0)
         return;
-    bool shares_body = (size_t)flag >= jinja->symbols_before_last && jinja->last->kind == LT_JSTMT_IF;
     if (shares_body) {
         in.globals[flag] = lt_jbool(false);
         in.output = lt_jstr_of("");

@@ -231,8 +231,7 @@ void lt_jparse(lt_jvm *vm, lt_jstr source, lt_jinja *jinja) {
         lt_jdict_set(vm, &jinja->symbols, lt_jstring(vm, lt_jstr_of(bound[symbol])), lt_jint(symbol));
     lt_jparser p = {.vm = vm, .token = lt_jtokenize(vm, source), .symbols = &jinja->symbols};
     lt_jstmt *body = NULL, *last = NULL, **end = &body;
-    for (size_t known = jinja->symbols.count; (*end = parse_statement(&p)); known = jinja->symbols.count) {
-        jinja->symbols_before_last = known;
+    while ((*end = parse_statement(&p))) {
         lt_jstmt *next = *end;
         *end = last;
         end = last ? &last->next : end;

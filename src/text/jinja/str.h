@@ -38,11 +38,15 @@ static inline lt_jstr lt_jstr_from(lt_jstr text, size_t start) {
 }
 
 static inline bool lt_jstr_equal(lt_jstr a, lt_jstr b) {
-    return a.length == b.length && memcmp(a.bytes, b.bytes, a.length) == 0;
+    return a.length == b.length &&
+           (!a.length || (*a.bytes == *b.bytes && memcmp(a.bytes, b.bytes, a.length) == 0));
 }
 
 static inline bool lt_jstr_is(lt_jstr text, const char *word) {
-    return (text.length ? text.bytes[0] : '\0') == word[0] && lt_jstr_equal(text, lt_jstr_of(word));
+    size_t same = 0;
+    while (same < text.length && word[same] && text.bytes[same] == word[same])
+        same++;
+    return same == text.length && !word[same];
 }
 
 static inline bool lt_jstr_has_at(lt_jstr text, size_t at, lt_jstr part) {

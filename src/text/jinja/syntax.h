@@ -66,7 +66,6 @@ typedef struct lt_jstmt {
 struct lt_jinja {
     lt_arena arena;
     const lt_jstmt *body, *last; /* the last statement is not in the body; either may be NULL */
-    size_t symbols_before_last;  /* symbols with higher numbers appear only in `last` */
     lt_jdict symbols;            /* name -> number */
 };
 

@@ -127,6 +127,8 @@ typedef struct lt_jdict {
 } lt_jdict;
 
 lt_jvalue lt_jdict_new(lt_jvm *vm, lt_jkind kind);
+/* Takes over entries in the arena whose keys all differ. */
+lt_jvalue lt_jdict_of(lt_jvm *vm, lt_jentry *entries, size_t count);
 /* lt_jdict_get and lt_jdict_remove give an absent value if there is no such key. */
 lt_jvalue lt_jdict_get(lt_jvm *vm, const lt_jdict *dict, lt_jvalue key);
 lt_jvalue lt_jdict_remove(lt_jvm *vm, lt_jdict *dict, lt_jvalue key);
@@ -213,7 +215,8 @@ lt_jstr lt_jformat_braces(lt_jvm *vm, lt_jstr format, const lt_jlist *positional
 
 /* Values from JSON (import.c) */
 
-/* `origin` is for the strings that lt_jinja_set_origin gave none. */
+/* `origin` is for the strings that lt_jinja_set_origin gave none. The value borrows the text of
+ * `json`, which must outlive it. */
 lt_jvalue lt_jimport(lt_jvm *vm, struct json_object *json, uint8_t origin);
 lt_jvalue lt_jimport_text(lt_jvm *vm, lt_jstr text);
 

@@ -8,7 +8,7 @@
 #include <sys/random.h>
 #include <xxhash.h>
 
-enum { BYTES_PER_BUCKET = 1024, MAX_SHARE = 4 /* one passage may take 1/MAX_SHARE of the cache */ };
+enum { BYTES_PER_BUCKET = 256, MAX_SHARE = 4 /* one passage may take 1/MAX_SHARE of the cache */ };
 
 typedef struct entry {
     LIST_ENTRY(entry) in_bucket;

@@ -7,7 +7,7 @@
 #include <openssl/sha.h>
 #include <stdlib.h>
 
-enum { MIN_CACHED_BYTES = 32 };
+enum { MIN_CACHED_BYTES = 3 };
 
 typedef struct encoder {
     const latens_tokenizer *tokenizer;
