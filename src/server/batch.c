@@ -1,6 +1,7 @@
 #include "server/batch.h"
 
 #include "base/file.h"
+#include "base/json_reader.h"
 #include "base/util.h"
 #include "server/api_chat.h"
 #include "server/openai.h"
@@ -17,59 +18,66 @@ static const struct {
               {"/v1/messages", &api_messages},
               {"/v1/responses", &api_responses}};
 
-/* Reading lines. */
+/* Reading requests. They usually have a line each, but may be indented, or the items of one array. */
 
-typedef struct line_reader {
-    const char *at, *end;
-    size_t number; /* line number of the latest line read */
-} line_reader;
+typedef struct request_reader {
+    lt_json_reader json;
+    const char *latest; /* where the latest request starts */
+    bool is_array;
+} request_reader;
 
-static line_reader reader_of(const lt_buffer *input) {
-    return (line_reader){.at = input->data, .end = input->data + input->length};
+static request_reader reader_of(const lt_buffer *input) {
+    request_reader reader = {.json = lt_json_reader_of(input->data, input->length)};
+    reader.is_array = lt_json_peek(&reader.json) == '[';
+    if (reader.is_array)
+        lt_json_enter(&reader.json, '[');
+    return reader;
 }
 
-static latens_status check_line(const json_object *line, latens_error *error) {
+static latens_status check_request(const json_object *request, latens_error *error) {
     const char *text;
     json_object *body;
-    if (!json_object_is_type(line, json_type_object))
-        return LT_FAIL(error, LATENS_INVALID, "each line must be one JSON object");
-    LT_TRY(lt_json_require(line, "custom_id", error));
-    LT_TRY(lt_json_as_string(lt_json_get(line, "url"), "url", &text, NULL, error));
-    LT_TRY(lt_json_require(line, "body", error));
-    return lt_json_get_object(line, "body", &body, error);
+    if (!json_object_is_type(request, json_type_object))
+        return LT_FAIL(error, LATENS_INVALID, "it must be an object with 'custom_id', 'url' and 'body'");
+    LT_TRY(lt_json_require(request, "custom_id", error));
+    LT_TRY(lt_json_require(request, "url", error));
+    LT_TRY(lt_json_get_string(request, "url", &text, NULL, error));
+    LT_TRY(lt_json_require(request, "body", error));
+    return lt_json_get_object(request, "body", &body, error);
 }
 
-/* Skips blank lines. *line is NULL at the end, and the caller releases it whatever the result. */
-static latens_status next_line(line_reader *reader, json_object **line, latens_error *error) {
-    *line = NULL;
-    while (reader->at < reader->end) {
-        const char *start = reader->at + lt_byte_order_mark(reader->at, (size_t)(reader->end - reader->at));
-        const char *end = memchr(start, '\n', (size_t)(reader->end - start));
-        end = end ? end : reader->end;
-        reader->at = end + 1;
-        reader->number++;
-        if (start + strspn(start, " \t\r") >= end)
-            continue;
-        LT_TRY(lt_json_parse(start, (size_t)(end - start), line, error));
-        return check_line(*line, error);
-    }
-    return LATENS_OK;
+/* *request is NULL at the end, and the caller releases it whatever the result. Files that were joined may
+ * have a byte-order mark before any request. */
+static latens_status next_request(request_reader *reader, json_object **request, latens_error *error) {
+    lt_json_reader *json = &reader->json;
+    *request = NULL;
+    lt_json_peek(json);
+    json->at += lt_byte_order_mark(json->at, (size_t)(json->end - json->at));
+    bool more = reader->is_array ? lt_json_next_item(json) : lt_json_peek(json) != '\0';
+    lt_json_peek(json);
+    reader->latest = json->at;
+    if (more)
+        *request = lt_json_read_value(json);
+    return more && !json->fault ? check_request(*request, error) : lt_json_finish(json, error);
 }
 
 latens_status batch_check(const lt_buffer *input, size_t *count, latens_error *error) {
-    line_reader reader = reader_of(input);
+    request_reader reader = reader_of(input);
+    latens_status status = LATENS_OK;
     *count = 0;
-    for (bool more = true; more; *count += more) {
-        json_object *line;
-        latens_status status = next_line(&reader, &line, error);
-        more = line != NULL;
-        json_object_put(line);
-        if (status != LATENS_OK) {
-            lt_error_prefix(error, "line %zu", reader.number);
-            return status;
-        }
+    for (bool more = true; more && status == LATENS_OK; *count += more) {
+        json_object *request;
+        status = next_request(&reader, &request, error);
+        more = request != NULL;
+        json_object_put(request);
     }
-    return LATENS_OK;
+    if (status == LATENS_OK)
+        return *count ? LATENS_OK : LT_FAIL(error, LATENS_INVALID, "it holds no requests");
+    size_t line = 1;
+    for (const char *at = reader.json.start; at < reader.latest; at++)
+        line += *at == '\n';
+    lt_error_prefix(error, "the request from line %zu", line);
+    return status;
 }
 
 /* Answering requests. */
@@ -94,8 +102,10 @@ typedef struct batch {
 static latens_status submit(batch_entry *entry, json_object *line, latens_error *error) {
     api_request *request = &entry->request;
     const char *body;
-    for (size_t i = 0; i < LT_COUNT(ROUTES); i++)
-        entry->route = lt_json_is(lt_json_get(line, "url"), ROUTES[i].url) ? ROUTES[i].route : entry->route;
+    const json_object *url = lt_json_get(line, "url");
+    for (size_t i = 0; i < LT_COUNT(ROUTES); i++) /* files for Azure leave out the version */
+        if (lt_json_is(url, ROUTES[i].url) || lt_json_is(url, ROUTES[i].url + strlen("/v1")))
+            entry->route = ROUTES[i].route;
     if (!entry->route)
         return LT_FAIL_PARAM(
             error, LATENS_INVALID, "url",
@@ -188,13 +198,13 @@ static latens_status write_finished(batch *b, size_t count, FILE *output, latens
 }
 
 /* Reading goes on while the engine works, until as much is queued as the server would allow. */
-static latens_status answer_all(batch *b, line_reader *reader, size_t count, FILE *output,
+static latens_status answer_all(batch *b, request_reader *reader, size_t count, FILE *output,
                                 latens_error *error) {
     const server_config *config = b->config;
     for (size_t started = 0; b->written < count;) {
         if (started < count && b->running < config->max_sequences && b->bytes < config->max_memory_bytes) {
             json_object *line;
-            latens_status status = next_line(reader, &line, error);
+            latens_status status = next_request(reader, &line, error);
             if (status == LATENS_OK)
                 status = start_entry(b, line, ++started, error);
             json_object_put(line);
@@ -212,7 +222,7 @@ static latens_status answer_all(batch *b, line_reader *reader, size_t count, FIL
 latens_status batch_run(const server_config *config, const lt_buffer *input, size_t count, FILE *output,
                         latens_error *error) {
     batch b = {.config = config, .entries = STAILQ_HEAD_INITIALIZER(b.entries)};
-    line_reader reader = reader_of(input);
+    request_reader reader = reader_of(input);
     latens_status status = answer_all(&b, &reader, count, output, error);
     while (!STAILQ_EMPTY(&b.entries))
         drop_first(&b);

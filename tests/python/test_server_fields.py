@@ -206,11 +206,33 @@ def test_a_batch_gives_what_the_server_does(server, run_batch, tmp_path):
         ]
 
 
+def test_a_batch_may_be_saved_in_other_ways(server, run_batch, tmp_path):
+    body = {"prompt": "é\u2028", "temperature": 0}
+    lines = [line(name, url, **body) for name, url in (("a", COMPLETIONS), ("b", "/completions"))]
+    requests, text = [*map(json.loads, lines)], server.post(COMPLETIONS, **body)["choices"][0]["text"]
+    for content in (
+        json.dumps(requests, indent=2, ensure_ascii=False).encode(),
+        "\n".join(json.dumps(request, indent=2) for request in requests).encode(),
+        b"\r".join(lines),
+        b"".join(b"\xef\xbb\xbf" + each + b"\r\n" for each in lines),
+    ):
+        assert run_batch(content).returncode == 0
+        results = map(json.loads, (tmp_path / "out").read_bytes().splitlines())
+        answers = [(r["custom_id"], r["response"]["body"]["choices"][0]["text"]) for r in results]
+        assert answers == [("a", text), ("b", text)]
+
+
 def test_a_bad_batch_costs_nothing(run_batch, tmp_path):
     good = line("a", COMPLETIONS, prompt="a")
     (tmp_path / "out").write_text("earlier results")
     for content, flags, words in (
-        (good + b"\n\n" + good[:-1], [], "line 3: invalid JSON"),
+        (good + b"\n\n" + good[:-1], [], "request from line 3: invalid JSON at line 3"),
+        (good[:-1] + b"\n" + good, [], "request from line 1: invalid JSON at line 2"),
+        (b"[" + good + b",\n", [], "line 2: invalid JSON"),
+        (b"[" + good + b"]\n" + good, [], "more text follows"),
+        (good + b"\nnull\n" + good, [], "line 2: it must be an object"),
+        (good + b"\n\0" + good, [], "line 2: invalid JSON"),
+        (b" \n", [], "no requests"),
         (b'{"url": "/v1/completions", "body": {}}', [], "line 1: 'custom_id' is required"),
         (good.decode().encode("utf-16"), [], "UTF-16"),
         (good, ["-o", tmp_path / "in"], "is the input file"),
