@@ -276,6 +276,10 @@ def dsml(*parameters, close="</｜DSML｜invoke>\n"):
     return "deepseek_v32", f"<｜DSML｜function_calls>\n{call}</｜DSML｜function_calls>"
 
 
+def changed(case, old, new):
+    return case[0], case[1].replace(old, new)
+
+
 READ = ("read_file", {"path": "TEXT"})
 SEEK = ("seek", {"path": "TEXT", "limit": 5})
 NEARLY_RIGHT = [
@@ -317,6 +321,22 @@ NEARLY_RIGHT = [
     (dsml('"path" string="false">"TEXT"'), READ),
     (dsml('"path" string="true">TEXT', '"limit" string="true">5'), ("read_file", SEEK[1])),
     (dsml('"path" string="true">TEXT', close=""), READ),
+    (dsml(close='{"path": "TEXT"}\n</｜DSML｜invoke>\n'), READ),
+    (glm('read_file\n{"path": "TEXT"}'), READ),
+    (glm('{"name": "read_file", "arguments": {"path": "TEXT"}}'), READ),
+    (("qwen3_coder", '<tool_call>\n<function=read_file>\n{"path": "TEXT"}\n</function>\n</tool_call>'), READ),
+    (
+        (
+            "hermes",
+            "<tool_call>```json\n{'name': 'read_file', 'arguments': {'path': 'TEXT'}}\n```</tool_call>",
+        ),
+        READ,
+    ),
+    (changed(kimi('{"path": "TEXT"}'), "<|tool_call_argument_begin|>", ""), READ),
+    (changed(kimi('{"path": "TEXT"}'), "<|tool_call_end|><|tool_calls_section_end|>", ""), READ),
+    (changed(glm("read_file[K]path[k][V]TEXT[v]"), "</tool_call>", ""), READ),
+    (changed(glm("read_file[K]path[k][V]TEXT[v]"), "</tool_call>", "</tool_call>" * 2), READ),
+    (changed(glm("read_file[K]path[k][V]TEXT[v]"), "<tool_call>", "<tool_call>" * 2), READ),
 ]
 
 
@@ -339,6 +359,12 @@ def test_a_nearly_right_call_is_recovered(parse, case, call, text):
     ("case", "calls"),
     [
         (glm("seek[K]path[k]a[v]"), []),  # which would lack a required argument
+        (glm('seek{"path": "a"}'), []),
+        (glm('read_file{"path": "a"} or so'), []),
+        (glm('{"name": "unknown", "arguments": {"path": "a"}}'), []),
+        (changed(glm("seek[K]path[k][V]a[v]"), "</tool_call>", ""), []),
+        (changed(glm("mcp__fs__list"), "</tool_call>", ""), []),
+        (changed(kimi('{"path": "a", "limit": 1'), "<|tool_call_end|><|tool_calls_section_end|>", ""), []),
         (glm("unknown[K]path[k]a[v]"), []),
         (glm("read_file[K]path a[v]"), []),
         (kimi(r'{"path": "C:\new\data"}'), []),
@@ -358,8 +384,16 @@ def test_nothing_is_guessed(parse, case, calls):
     assert calls_and_text(parse, case[0], "</think>" + case[1], ended_by_model=True) == expected
 
 
-def test_a_reply_that_is_cut_off_in_a_value_is_not_recovered(parse):
+def test_a_reply_that_is_cut_off_is_not_recovered(parse):
     assert calls_and_text(parse, "glm47", "</think>" + glm("read_file[K]path[k][V]a")[1])[0] == []
+    whole = glm("read_file[K]path[k][V]a[v]")[1]
+    left_open = whole.removesuffix("</tool_call>")
+    assert calls_and_text(parse, "glm47", "</think>" + left_open) == ([], "", left_open)
+    assert calls_and_text(parse, "glm47", "</think>" + left_open + whole) == (
+        [("read_file", {"path": "a"})] * 2,
+        "",
+        "",
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in OWN if name != "kimi_k3"])

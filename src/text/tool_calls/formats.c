@@ -239,6 +239,13 @@ const lt_call_format *lt_call_format_at(size_t index) {
     return index < LT_COUNT(FORMATS) ? &FORMATS[index] : NULL;
 }
 
+const lt_call_format *lt_json_call_format(void) {
+    const lt_call_format *format = FORMATS;
+    while (format->read_head != read_hermes)
+        format++;
+    return format;
+}
+
 /* Suffixes. */
 
 lt_tag_suffix lt_find_tag_suffix(const latens_tokenizer *tokenizer) {

@@ -70,6 +70,9 @@ typedef struct lt_call_format {
 /* The format at `index` in the table, or NULL past its end. */
 const lt_call_format *lt_call_format_at(size_t index);
 
+/* Hermes's format, in which a body is one JSON object. Models of other formats sometimes lapse into it. */
+const lt_call_format *lt_json_call_format(void);
+
 enum { LT_MAX_SUFFIX_BYTES = 40 };
 
 typedef struct lt_tag_suffix {

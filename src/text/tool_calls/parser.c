@@ -226,7 +226,8 @@ static bool read_content(latens_parser *p) {
 static bool read_between_calls(latens_parser *p) {
     const lt_call_format *calls = p->calls;
     const char *const markers[] = {calls->call_open, calls->section_open,
-                                   p->follows_call ? calls->section_close : NULL};
+                                   p->follows_call ? calls->section_close : NULL,
+                                   p->follows_call ? calls->call_close : NULL};
     const char *found;
     while (!at_end(p) && lt_is_blank(p->text.data[p->at]))
         p->at++;
@@ -238,7 +239,7 @@ static bool read_between_calls(latens_parser *p) {
         if (p->follows_call && p->around_calls == REASONING)
             p->held = p->at;
         p->state = p->around_calls;
-    } else if (found == calls->section_close) {
+    } else if (found == calls->section_close || found == calls->call_close) {
         drop_marker(p, found, 0);
     } else {
         p->at += strlen(found);
@@ -334,14 +335,18 @@ static void keep_call(latens_parser *p, bool broken) {
 }
 
 /* The body ends at `at`, before `marker` or at the reply's end. Without its own closing marker it is whole
- * only if it shows that by itself, or if its section or the model has ended it. */
+ * only if it shows that by itself, if its section has ended it, or if the model has gone on from arguments
+ * that fit the tool as they stand. */
 static void end_call(latens_parser *p, const char *marker) {
     const lt_call_format *calls = p->calls;
     bool closed = is_marker(marker, calls->call_close), shown = p->progress == SHOWN;
     bool ended =
         closed || (marker ? p->in_section && marker != p->tags->think_close : p->ended_by_model && p->quoted);
-    bool whole = (ended || calls->close_is_optional) && lt_call_finish(&p->call, unread_body(p)) &&
-                 (closed || calls->close_is_optional) && lt_call_check(&p->call) == LATENS_OK;
+    bool left_open = !ended && (marker ? marker == calls->call_open : p->ended_by_model);
+    bool whole = (ended || left_open || calls->close_is_optional) &&
+                 lt_call_finish(&p->call, unread_body(p)) &&
+                 (closed || calls->close_is_optional || (left_open && lt_call_fits(&p->call))) &&
+                 lt_call_check(&p->call) == LATENS_OK;
     p->call.is_unclosed = !marker;
     whole = ended ? lt_call_recover(&p->call, whole, shown ? last_part(p)->view.length : 0) : whole;
     latens_status status = lt_call_check(&p->call);
@@ -401,7 +406,14 @@ static bool read_call(latens_parser *p) {
     }
     if (!found && !p->ended)
         return false;
-    end_call(p, found);
+    bool is_doubled = found == p->calls->call_open && p->progress == SHORT && p->around_calls == CONTENT &&
+                      !lt_slice_length(lt_trim(unread_body(p)));
+    if (is_doubled) {
+        p->held = p->at;
+        p->state = BETWEEN_CALLS;
+    } else {
+        end_call(p, found);
+    }
     return true;
 }
 

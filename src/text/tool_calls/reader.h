@@ -67,6 +67,9 @@ void lt_call_free(lt_call *call);
 /* Sets `function`, and corrects a name that is nearly that of exactly one tool. */
 void lt_call_find_function(lt_call *call);
 
+/* Whether a finished call has at least one argument, and satisfies a declared tool. */
+bool lt_call_fits(lt_call *call);
+
 /* Whether recovery could still change the name, or the start of the arguments. */
 bool lt_call_is_in_doubt(lt_call *call);
 

@@ -106,6 +106,11 @@ static bool text_fits(lt_call *call, lt_slice text) {
     return fitting;
 }
 
+bool lt_call_fits(lt_call *call) {
+    lt_slice arguments = slice_of(&call->head.arguments);
+    return !lt_slice_is(arguments, "{}") && text_fits(call, arguments);
+}
+
 /* Picks the one tool that the arguments fit. All tools share one limit on work; once that is spent every tool
  * fits, so none is chosen. */
 static void find_function_by_arguments(lt_call *call) {
@@ -260,6 +265,58 @@ static bool recover_json(lt_call *call, size_t shown) {
     return is_sound && adopt(call, mended, shown);
 }
 
+/* Makes `again` the call if it is `recovered`, and frees the one that is left over. */
+static bool replace_if(bool recovered, lt_call *call, lt_call *again) {
+    lt_call_free(recovered ? call : again);
+    if (recovered)
+        *call = *again;
+    return recovered;
+}
+
+/* Reads `text`, and then `missing`, as all of a head. */
+static bool read_head_of(lt_call *call, lt_slice text, const char *missing) {
+    lt_buffer joined = {0};
+    lt_append_slice(&joined, text);
+    lt_buffer_puts(&joined, missing);
+    lt_slice rest = slice_of(&joined);
+    call->head.body_close = "";
+    bool is_head = call->format->read_head(&rest, &call->head) && !lt_slice_length(lt_trim(rest));
+    lt_buffer_free(&joined);
+    if (is_head)
+        lt_call_find_function(call);
+    call->stage = LT_AT_TAIL;
+    return is_head;
+}
+
+/* Mends a body around a JSON object, which may be fenced. Alone, the object is the whole call. Otherwise it
+ * is the arguments, in a format that wants tags or behind a head that lacks its last marker. */
+static bool recover_object(lt_call *call) {
+    lt_slice body = slice_of(&call->body), head;
+    const char *last = call->body.length ? memrchr(body.start, '}', call->body.length) : NULL;
+    if (!last || !lt_take_until(&(lt_slice){body.start, last}, "{", &head))
+        return false;
+    lt_slice tail = {last + 1, body.end};
+    lt_buffer object = {0};
+    bool recovered = lt_mend_json((lt_slice){head.end, tail.start}, &object);
+    head = lt_trim(head);
+    (void)(lt_take_last(&head, "```json") || lt_take_last(&head, "```"));
+    lt_take_tag(&tail, "```");
+    lt_take_tag(&tail, call->head.body_close);
+    recovered = recovered && !lt_slice_length(lt_trim(tail));
+    lt_call again = {.format = lt_slice_length(head) ? call->format : lt_json_call_format(),
+                     .tools = call->tools};
+    if (lt_slice_length(head)) {
+        const char *marker = strpbrk(call->format->spelling.after_name, "<`");
+        recovered =
+            recovered && read_head_of(&again, head, marker && call->stage == LT_AT_HEAD ? marker : "");
+        lt_append_slice(&again.head.arguments, slice_of(&object));
+    } else {
+        recovered = recovered && lt_call_finish(&again, slice_of(&object));
+    }
+    lt_buffer_free(&object);
+    return replace_if(recovered && text_fits(&again, slice_of(&again.head.arguments)), call, &again);
+}
+
 /* Tags. */
 
 /* Takes the text before the first of the tags, and that tag. Returns its index, or `count` at the end. */
@@ -351,14 +408,8 @@ static bool recover_tags(lt_call *call, bool whole, size_t shown) {
     recovered = recovered && arguments->length >= shown &&
                 (!shown || memcmp(arguments->data, call->head.arguments.data, shown) == 0) &&
                 text_fits(&again, slice_of(arguments));
-    if (recovered) {
-        lt_call first = *call;
-        *call = again;
-        again = first;
-    }
-    lt_call_free(&again);
     lt_buffer_free(&mended);
-    return recovered;
+    return replace_if(recovered, call, &again);
 }
 
 bool lt_call_recover(lt_call *call, bool whole, size_t shown) {
@@ -366,6 +417,8 @@ bool lt_call_recover(lt_call *call, bool whole, size_t shown) {
         whole = recover_tags(call, whole, shown) || whole;
     else if (!whole && !call->is_unclosed && call->stage != LT_AT_HEAD)
         whole = recover_json(call, shown);
+    if (!whole && !shown && !call->is_unclosed)
+        whole = recover_object(call);
     if (whole && !shown && is_nameless(call))
         find_function_by_arguments(call);
     else if (whole && !shown)
