@@ -10,6 +10,7 @@ import uuid
 from typing import Annotated, Any, Literal
 
 import pydantic
+from jsonschema import Draft202012Validator
 
 
 def record(required=None, **properties):
@@ -249,3 +250,18 @@ class Everything(pydantic.BaseModel):
     addresses: tuple[ipaddress.IPv4Address, ipaddress.IPv6Network, pydantic.IPvAnyAddress]
     others: tuple[pathlib.Path, bytes, pydantic.SecretStr, pydantic.PositiveFloat]
     pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+def validator(schema):
+    return Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
+
+
+def json_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+# No one token of this is too much work, but they all make new states with a thousand readings.
+WEARING = {"anyOf": [{"type": "array", "items": {"const": 1}, "minItems": 5000 + n} for n in range(1000)]}
+
+
+LIST = {"type": "array", "items": PETS["definitions"]["cat"], "minItems": 3, "maxItems": 3}
