@@ -8,7 +8,10 @@ from types import SimpleNamespace
 import torch
 from torch.nn.functional import layer_norm, silu, softplus
 
-LATENT_EPSILON = 1e-6  # of MLA's two inner norms, whatever the config says
+
+def latent_epsilon(config):
+    """Of MLA's two inner norms. K3's published code fixes it. K3.1 has only vLLM's and SGLang's code."""
+    return config["rms_norm_eps"] if "dsa_config" in config else 1e-6
 
 
 def is_recurrent(config, layer):
@@ -152,12 +155,13 @@ class KimiK3:
 
     def mla(self, module, x, cache):
         heads, nope = self.config["num_attention_heads"], self.config["qk_nope_head_dim"]
-        rank = self.norm(f"{module}.q_a_layernorm", self.linear(f"{module}.q_a_proj", x), LATENT_EPSILON)
+        epsilon = latent_epsilon(self.config)
+        rank = self.norm(f"{module}.q_a_layernorm", self.linear(f"{module}.q_a_proj", x), epsilon)
         queries = self.linear(f"{module}.q_b_proj", rank).unflatten(1, (heads, -1))
         split = [self.config["kv_lora_rank"]]
         latent, unrotated = self.linear(f"{module}.kv_a_proj_with_mqa", x).tensor_split(split, 1)
         rows = torch.cat(
-            self.stored_rows(self.norm(f"{module}.kv_a_layernorm", latent, LATENT_EPSILON), unrotated), 1
+            self.stored_rows(self.norm(f"{module}.kv_a_layernorm", latent, epsilon), unrotated), 1
         )
         rows = cache[module] = torch.cat([cache.get(module, rows[:0]), rows])
         latent, unrotated = rows.tensor_split(split, 1)

@@ -80,7 +80,7 @@ def test_row_scales_cross_the_pool_between_layouts(serve, oracle, tmp_path):
     assert restored == pytest.approx(cold, abs=0.02)
 
 
-@pytest.mark.parametrize("name", ["glm4_moe_lite", "glm_moe_dsa", "hy_v4", "kimi_linear"])
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "glm_moe_dsa", "hy_v4", "kimi_linear", "kimi_k31"])
 def test_small_latents_take_the_epsilon_of_their_family(serve, oracle, tmp_path, name):
     import oracle as reference
     import torch
@@ -92,7 +92,7 @@ def test_small_latents_take_the_epsilon_of_their_family(serve, oracle, tmp_path,
 
     folder, prompt = edited(oracle / name, tmp_path, shrink), load_cases(oracle / name)["len70"]["prompt"]
     model = reference.load(reference.SPECS[name]["config"], reference.effective_weights(folder))
-    for path, module in model.named_modules():
+    for path, module in model.named_modules() if name != "kimi_k31" else ():  # which is not transformers'
         if path.endswith("_a_layernorm"):
             module.variance_epsilon = 1e-6 if name == "kimi_linear" else 1e-5
         elif path.endswith("indexer.k_norm"):

@@ -159,9 +159,11 @@ static latens_status read_indexer(const json_object *dsa, lt_model_spec *spec, l
     return LATENS_OK;
 }
 
+/* Its publisher has no model code, so it follows vLLM and SGLang where they differ from K3's. */
 latens_status lt_read_kimi_k31(const json_object *config, lt_model_spec *spec, latens_error *error) {
     json_object *dsa = NULL;
     LT_TRY(lt_read_kimi_k3(config, spec, error));
+    lt_use_model_epsilon_for_latents(spec);
     LT_TRY(lt_json_require(config, "dsa_config", error));
     LT_TRY(lt_json_get_object(config, "dsa_config", &dsa, error));
     return read_indexer(dsa, spec, error);
