@@ -49,6 +49,7 @@ add_test(NAME test_fuzz COMMAND test_fuzz)
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer.c)
 target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
 
+target_link_options(test_peer_start PRIVATE LINKER:--wrap=lt_device_backend)
 if(TARGET test_launch_order)
   target_link_options(test_launch_order PRIVATE LINKER:--wrap=cudaLaunchKernelExC)
 endif()
