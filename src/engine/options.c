@@ -269,7 +269,7 @@ static const option OPTIONS[] = {
      1,
      1024},
     {{"dtype", NULL, "auto|bfloat16|float32", "auto", "Model",
-      "Of activations and caches. auto and float16 mean bfloat16."},
+      "Type of activations and caches. auto is bfloat16."},
      .set = set_dtype},
     {{"quantization", "q", "none|fp8|int8|int4", "none", "Model",
       "Converts weights to 8 or 4 bits while loading. A quantised checkpoint needs no flag."},

@@ -163,9 +163,8 @@ static const rule VARIABLES[] = {
      "", "use --max-body-bytes and --max-num-queued-reqs"},
 };
 
-/* In capitals, since vLLM takes most of them in any case. float16 gives way to the other 16-bit type. */
+/* In capitals, since vLLM takes most of them in any case. */
 static const char *const IGNORED_VALUES[][2] = {
-    {"dtype", "FLOAT16 HALF"},
     {"load-format", "HF FASTSAFETENSORS INSTANTTENSOR RUNAI_STREAMER"},
     {"attention-backend",
      "FLASH_ATTN FLASH_ATTN_DIFFKV TRITON_ATTN TRITON_ATTN_DIFFKV TRITON_FLASH_ATTN ROCM_ATTN "

@@ -104,7 +104,7 @@ def test_the_manual_lists_every_option(latens, commands):
         ("run m --temperature nan", "--temperature takes a number"),
         ("run m --raw", "--raw needs a PROMPT"),
         ("plan m --device tpu", "--device takes auto|cpu|cuda"),
-        ("plan m --dtype float64", "--dtype takes"),
+        ("plan m --dtype float16", "--dtype takes"),
         ("plan m --threads 0", "--threads takes"),
         ("plan m --seed -2", "--seed takes"),
         ("plan m --block-size 48", "power of two"),

@@ -47,8 +47,8 @@ def test_one_line_lists_all_that_is_without_effect(plan):
     ]
 
 
-@pytest.mark.parametrize("flag", ["--dtype half", "--dtype float16", "--attention-backend flashinfer"])
-def test_a_value_of_vllms_gives_way_to_the_default(plan, flag):
+def test_a_value_of_vllms_gives_way_to_the_default(plan):
+    flag = "--attention-backend flashinfer"
     assert plan(flag) == (plan("")[0], [f"latens: no effect in Latens: {flag}"])
 
 
