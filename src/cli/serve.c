@@ -18,10 +18,11 @@ typedef struct settings {
     const char *model, *host, *root_path, *input_file, *output_file, *chat_template, *allowed_origins,
         *allowed_hosts, *template_variables;
     cli_list names, api_keys;
-    int64_t port, max_body_bytes, max_memory_bytes, max_sequences, idle_seconds, shutdown_seconds;
+    int64_t port, max_body_bytes, max_memory_bytes, max_sequences, max_tokenize_tokens, idle_seconds,
+        shutdown_seconds;
     latens_reply_format reply_format;
     bool trust_special_tokens, auto_tool_choice, hides_forbidden_tools, tokens_as_ids, always_includes_usage,
-        takes_forwarded_prompts, quiet;
+        takes_forwarded_prompts, names_every_reply, quiet;
 } settings;
 
 /* Parses the flags that `serve` and `run-batch` share, and the command's `own`. */
@@ -89,6 +90,9 @@ static latens_status parse_serve(cli_call *call, settings *s, latens_error *erro
         {"enable-prompt-token-ids", NULL,
          "A chat's `kv_transfer_params.prompt_token_ids` replace its prompt.",
          .on = &s->takes_forwarded_prompts},
+        {"enable-request-id-headers", NULL, "Every reply has an X-Request-Id.", .on = &s->names_every_reply},
+        {"max-tokenize-tokens", "N", "Most tokens from /tokenize, if positive.",
+         .integer = &s->max_tokenize_tokens, .min = -1, .max = INT32_MAX},
         {"max-body-bytes", "BYTES", "The largest request body.", .integer = &s->max_body_bytes, .min = 1,
          .max = LT_GIB},
         {"idle-timeout", "SECONDS", "Close a connection that has been idle, or has read nothing, this long.",
@@ -217,6 +221,8 @@ static latens_status configure(const cli_call *call, settings *s, server_config 
         .tokens_as_ids = s->tokens_as_ids,
         .always_includes_usage = s->always_includes_usage,
         .takes_forwarded_prompts = s->takes_forwarded_prompts,
+        .names_every_reply = s->names_every_reply,
+        .max_tokenize_tokens = (size_t)LT_MAX(s->max_tokenize_tokens, 0),
         .model = s->model,
         .names = s->names.count ? (server_strings){s->names.items, s->names.count}
                                 : (server_strings){&s->model, 1},

@@ -52,7 +52,7 @@ static const rule FLAGS[] = {
     {"offload-group-size=", "0", "use --cpu-offload-gb"},
     {"kv-offloading-backend=", "native", "use --kv-pool for a store"},
     {"ec-events-config=", "", "there is no encoder cache"},
-    {"default-chat-template-kwargs= enable-prompt-token-ids "
+    {"default-chat-template-kwargs= enable-prompt-token-ids max-tokenize-tokens= "
      "return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none",
      "", "it is a flag of `latens serve`"},
     {"chat-template-content-format=", "auto|string", "templates get content as one string"},
@@ -67,7 +67,7 @@ static const rule FLAGS[] = {
      "allow-credentials",
      "0", "use a proxy in front for TLS and cookies"},
     {"allowed-methods= allowed-headers=", "[\"*\"]", "only origins can be narrowed"},
-    {"max-num-queued-tokens= max-tokenize-tokens=", "", "use --max-num-queued-reqs and --max-body-bytes"},
+    {"max-num-queued-tokens=", "", "use --max-num-queued-reqs and --max-body-bytes"},
     {"otlp-traces-endpoint=", "", "traces are not implemented; see /metrics"},
     /* Images, audio and video. */
     {"allowed-local-media-path= allowed-media-domains... disable-chunked-mm-input "
@@ -158,9 +158,9 @@ static const rule VARIABLES[] = {
      "use --load-format dummy for benchmarks"},
     {"VLLM_SKIP_MODEL_NAME_VALIDATION", "0|False", "list the names with --served-model-name"},
     {"VLLM_ENFORCE_STRICT_TOOL_CALLING", "1|true|True", "strict tools are always enforced"},
-    {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE VLLM_MAX_N_SEQUENCES VLLM_MAX_COMPLETION_PROMPTS "
-     "VLLM_MAX_TOKENIZE_TOKENS",
-     "", "use --max-body-bytes and --max-num-queued-reqs"},
+    {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE VLLM_MAX_N_SEQUENCES VLLM_MAX_COMPLETION_PROMPTS", "",
+     "use --max-body-bytes and --max-num-queued-reqs"},
+    {"VLLM_MAX_TOKENIZE_TOKENS", "0", "use --max-tokenize-tokens"},
 };
 
 /* In capitals, since vLLM takes most of them in any case. */

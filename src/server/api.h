@@ -66,6 +66,7 @@ typedef struct api_request {
     char serial[17], id[API_MAX_CLIENT_ID +
                         16]; /* unique hex digits, and the route's prefix before those or the client's id */
     int64_t created;         /* Unix time */
+    const struct api_route *chosen_route; /* the route that answers, if the body decides that; or NULL */
 
     api_prompt *prompts; /* [prompt_count]; none if reading the body gave the whole reply */
     size_t prompt_count;
@@ -108,8 +109,8 @@ typedef struct api_route {
      * released afterwards. */
     latens_status (*read)(api_request *request, json_object *body, lt_buffer *reply, latens_error *error);
 
-    /* The next four members are set only by routes that generate. write_reply, and a choice's first
-     * write_chunk, may run on any thread. */
+    /* The next four members are set only by routes that generate, the last two if they stream. write_reply,
+     * and a choice's first write_chunk, may run on any thread. */
     const char *id_prefix;
     void (*write_reply)(const api_request *request, lt_buffer *out);
     void (*write_chunk)(api_choice *choice, lt_buffer *out);
@@ -122,8 +123,9 @@ typedef struct api_route {
     bool takes_client_id;        /* its reply is named after the header X-Request-Id */
 } api_route;
 
-extern const api_route api_completions, api_chat, api_messages, api_count_tokens, api_responses, api_tokenize,
-    api_detokenize, api_render_completions, api_render_chat, api_render_messages, api_render_responses;
+extern const api_route api_completions, api_chat, api_chat_batch, api_invocations, api_messages,
+    api_count_tokens, api_responses, api_tokenize, api_detokenize, api_render_completions, api_render_chat,
+    api_render_messages, api_render_responses;
 
 /* api_request.c: from a body to the engine's requests, and from its outputs to choices. */
 
@@ -220,7 +222,7 @@ size_t api_token_limit(const api_request *request);
 latens_status api_refuse_length(const api_request *request, size_t count, latens_error *error);
 
 /* Each puts a prompt into the request's arena: from an array of token ids, and from a string. A text that is
- * far longer than `limit` tokens is refused, unless that is 0. */
+ * far longer than `limit` tokens gets none, and an estimated count, unless `limit` is 0. */
 latens_status api_read_tokens(api_request *request, const json_object *array, const char *field,
                               api_prompt *prompt, latens_error *error);
 latens_status api_read_text(api_request *request, const json_object *string, bool add_special_tokens,
@@ -257,7 +259,7 @@ void api_begin_event(const char *type, lt_buffer *out);
 void api_end_event(lt_buffer *out);
 
 /* api_write_error writes the object under the key "error", with the status as its code if `code` is NULL.
- * api_error_type gives OpenAI's `type` for a status. */
+ * api_error_type gives OpenAI's `type` for a status, and vLLM's for 404. */
 void api_write_error(const char *type, int http_status, const char *code, const latens_error *error,
                      lt_buffer *out);
 const char *api_error_type(int http_status);

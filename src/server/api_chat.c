@@ -221,10 +221,13 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
     return LATENS_OK;
 }
 
-static latens_status fit_context(api_request *request, const api_turns *turns, latens_error *error) {
-    size_t count = request->prompts->count, limit = api_context_length(request);
+latens_status api_make_prompt(api_request *request, json_object *body, const api_turns *turns,
+                              api_prompt *prompt, latens_error *error) {
+    LT_TRY(api_render(request, body, turns, api_token_limit(request), prompt, error));
+    LT_TRY(api_truncate(request, false, prompt, error));
+    size_t count = prompt->count, limit = api_context_length(request);
     if (!turns->refuse_length)
-        return request->prompts->tokens || !count ? LATENS_OK : api_refuse_length(request, count, error);
+        return prompt->tokens || !count ? LATENS_OK : api_refuse_length(request, count, error);
     if (count >= limit)
         return turns->refuse_length(count, limit, error);
     request->sampling.max_tokens = LT_MIN(request->sampling.max_tokens, (int32_t)(limit - count));
@@ -245,9 +248,7 @@ latens_status api_read_chat(api_request *request, json_object *body, const api_t
     if (!request->prompts)
         return LT_FAIL_MEMORY(error);
     request->prompt_count = 1;
-    LT_TRY(api_render(request, body, turns, api_token_limit(request), request->prompts, error));
-    LT_TRY(api_truncate(request, false, request->prompts, error));
-    LT_TRY(fit_context(request, turns, error));
+    LT_TRY(api_make_prompt(request, body, turns, request->prompts, error));
     LT_TRY(choose_parsers(request, turns, error));
     request->is_constrained = turns->tools && strstr(turns->tools, "\"strict\":true");
     return api_read_demands(request, body, turns->demands, error);

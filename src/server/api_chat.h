@@ -30,6 +30,14 @@ latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, 
 latens_status api_render(api_request *request, json_object *body, const api_turns *turns, size_t limit,
                          api_prompt *prompt, latens_error *error);
 
+/* Renders and truncates a conversation, and fits it to the context. The sampling fields must have been read.
+ */
+latens_status api_make_prompt(api_request *request, json_object *body, const api_turns *turns,
+                              api_prompt *prompt, latens_error *error);
+
+/* route_chat_batch.c: reads `messages` as a list of conversations, and the fields that api_read_chat does. */
+latens_status api_read_conversations(api_request *request, json_object *body, latens_error *error);
+
 /* Reads the sampling fields, renders, chooses the parsers and constrains the reply. `length_field` wins over
  * `max_tokens`. */
 latens_status api_read_chat(api_request *request, json_object *body, const api_turns *turns,

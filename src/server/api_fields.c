@@ -5,6 +5,7 @@
 
 #include <float.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -117,18 +118,34 @@ latens_status api_read_scores(api_request *request, const json_object *body, lat
                            &sampling->logprob_token_count, error);
 }
 
-static latens_status read_bias(const char *key, const json_object *value, latens_logit_bias *bias,
-                               latens_error *error) {
+/* The token id that a key spells, or -1. */
+static int32_t token_of_key(const char *key) {
     char *end;
     long token = strtol(key, &end, 10);
-    if (end == key || *end || token < 0 || token > INT32_MAX)
-        return LT_FAIL_PARAM(error, LATENS_INVALID, "logit_bias",
-                             "the keys of 'logit_bias' must be token ids, not '%.40s'", key);
+    return end == key || *end || token < 0 || token > INT32_MAX ? -1 : (int32_t)token;
+}
+
+/* Names as many bad keys as the message holds. */
+static latens_status check_bias_keys(const json_object *biases, latens_error *error) {
+    char bad[400];
+    int length = 0;
+    for (const struct lh_entry *entry = json_object_get_object(biases)->head; entry && length < 350;
+         entry = entry->next)
+        if (token_of_key(lh_entry_k(entry)) < 0)
+            length += snprintf(bad + length, sizeof bad - (size_t)length, "%s'%.40s'", length ? ", " : "",
+                               (const char *)lh_entry_k(entry));
+    return length ? LT_FAIL_PARAM(error, LATENS_INVALID, "logit_bias",
+                                  "the keys of 'logit_bias' must be token ids, not %s", bad)
+                  : LATENS_OK;
+}
+
+static latens_status read_bias(const char *key, const json_object *value, latens_logit_bias *bias,
+                               latens_error *error) {
     double amount;
     LT_TRY(lt_json_as_double(value, "logit_bias", -DBL_MAX, DBL_MAX, &amount, error));
     /* vLLM clamps too, and its clients rely on that. */
-    *bias =
-        (latens_logit_bias){(int32_t)token, (float)LT_MAX(-MAX_LOGIT_BIAS, LT_MIN(amount, MAX_LOGIT_BIAS))};
+    *bias = (latens_logit_bias){token_of_key(key),
+                                (float)LT_MAX(-MAX_LOGIT_BIAS, LT_MIN(amount, MAX_LOGIT_BIAS))};
     return LATENS_OK;
 }
 
@@ -137,6 +154,7 @@ static latens_status read_logit_bias(api_request *request, const json_object *bo
     LT_TRY(lt_json_get_object(body, "logit_bias", &object, error));
     if (!object)
         return LATENS_OK;
+    LT_TRY(check_bias_keys(object, error));
     latens_logit_bias *biases =
         API_NEW(request, latens_logit_bias, (size_t)json_object_object_length(object));
     if (!biases)

@@ -55,7 +55,9 @@ latens_status api_count_reading(api_request *request, const char *json, size_t l
     request->reading_bytes += API_READING_BYTES_PER_BYTE * length + 2 * tree_bytes(census);
     if (!is_body &&
         request->reading_bytes > LT_GIB + API_READING_BYTES_PER_BYTE * request->config->max_body_bytes)
-        return LT_FAIL(error, LATENS_INVALID, "the stored items that the request refers to are too large");
+        return LT_FAIL(error, LATENS_INVALID,
+                       "the request is too large with the stored items that it refers to, or the fields that "
+                       "its conversations share");
     bool fits = !request->max_reading_bytes || request->reading_bytes <= request->max_reading_bytes;
     return fits ? LATENS_OK : LT_FAIL_MEMORY(error);
 }

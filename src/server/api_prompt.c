@@ -72,8 +72,9 @@ latens_status api_read_text(api_request *request, const json_object *string, boo
     LT_TRY(lt_json_as_string(string, "prompt", &text, &length, error));
     LT_TRY(api_require_tokenizer(request, "prompt", error));
     size_t excessive = latens_tokenizer_estimate_excess(request->tokenizer, text, length, limit);
+    *prompt = (api_prompt){.count = excessive};
     if (excessive)
-        return api_refuse_length(request, excessive, error);
+        return LATENS_OK;
     LT_TRY(encode(request, text, length, add_special_tokens ? LATENS_ADD_SPECIAL_TOKENS : 0, prompt, error));
     if (request->echo) {
         prompt->text = api_keep(request, text, length);

@@ -26,7 +26,7 @@ const char *api_error_type(int http_status) {
     case 401:
         return "authentication_error";
     case 404:
-        return "not_found_error";
+        return "NotFoundError";
     case 429:
         return "rate_limit_error";
     default:

@@ -414,7 +414,7 @@ static void admit(http_request *r) {
         r->error.status = read_engine_header(r);
     if (!may_go_on(r))
         return;
-    if (!http_header(r->exchange, REQUEST_ID_HEADER))
+    if (!http_header(r->exchange, REQUEST_ID_HEADER) && !set->config->names_every_reply)
         http_set_header(r->exchange, REQUEST_ID_HEADER, request->serial);
     if (!has_room(set, request->choice_count, &r->error)) {
         fail(r, 429, &r->error);
@@ -456,6 +456,7 @@ static void after_reading(http_request *r) {
             run(r, lane_for(r->reading_bytes), read_body, after_reading);
         return;
     }
+    r->route = r->request.chosen_route ? r->request.chosen_route : r->route;
     r->held_bytes = r->request.held_bytes;
     r->reply_bytes = r->request.echo_bytes;
     if (!may_go_on(r))

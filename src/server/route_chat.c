@@ -1,4 +1,4 @@
-/* POST /v1/chat/completions. */
+/* POST /v1/chat/completions, its batch form, and /invocations. */
 #include "server/api_chat.h"
 #include "server/openai.h"
 
@@ -52,16 +52,17 @@ static latens_status read_forwarded_prompt(api_request *request, const json_obje
     return LATENS_OK;
 }
 
+static const api_refusal REFUSALS[] = {
+    {"functions", "[[]]"},          {"function_call", "[\"none\", \"auto\"]"},
+    {"modalities", "[[\"text\"]]"}, {"audio", "[]"},
+    {"web_search_options", "[]"},
+};
+
 static latens_status read_body(api_request *request, json_object *body, lt_buffer *reply,
                                latens_error *error) {
     (void)reply;
-    static const api_refusal refusals[] = {
-        {"functions", "[[]]"},          {"function_call", "[\"none\", \"auto\"]"},
-        {"modalities", "[[\"text\"]]"}, {"audio", "[]"},
-        {"web_search_options", "[]"},
-    };
     api_turns turns;
-    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
+    LT_TRY(api_refuse_fields(body, REFUSALS, LT_COUNT(REFUSALS), error));
     LT_TRY(api_read_turns(body, &turns, error));
     LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
     LT_TRY(lt_json_get_bool(body, "return_prompt_text", &request->returns_prompt_text, error));
@@ -69,6 +70,22 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     LT_TRY(read_forwarded_prompt(request, body, error));
     LT_TRY(read_logprobs(&request->sampling, body, error));
     return api_read_scores(request, body, error);
+}
+
+static latens_status read_batch(api_request *request, json_object *body, lt_buffer *reply,
+                                latens_error *error) {
+    (void)reply;
+    LT_TRY(api_refuse_fields(body, REFUSALS, LT_COUNT(REFUSALS), error));
+    LT_TRY(api_read_conversations(request, body, error));
+    LT_TRY(read_logprobs(&request->sampling, body, error));
+    return api_read_scores(request, body, error);
+}
+
+/* SageMaker sends every request to one path, so the body decides between a chat and a completion. */
+static latens_status read_invocation(api_request *request, json_object *body, lt_buffer *reply,
+                                     latens_error *error) {
+    request->chosen_route = lt_json_get(body, "messages") ? &api_chat : &api_completions;
+    return request->chosen_route->read(request, body, reply, error);
 }
 
 /* Writes a token with its log-probability and bytes, and leaves the object open. */
@@ -196,6 +213,11 @@ static void write_reply(const api_request *request, lt_buffer *out) {
     openai_write_reply(&FORMAT, request, out);
 }
 
+static void write_batch_reply(const api_request *request, lt_buffer *out) {
+    openai_write_reply(&(openai_format){.reply_object = FORMAT.reply_object, .write_content = write_content},
+                       request, out);
+}
+
 /* A choice opens with a chunk that has only the role, as OpenAI's do: the official client's accumulator
  * counts the log-probabilities of a first chunk twice. */
 static void write_chunk(api_choice *choice, lt_buffer *out) {
@@ -217,3 +239,12 @@ const api_route api_chat = {read_body,          "chatcmpl-",
                             write_reply,        write_chunk,
                             write_end,          .bulk_keys.unparsed = "messages",
                             .aliases = ALIASES, .takes_client_id = true};
+
+const api_route api_chat_batch = {.read = read_batch,
+                                  .id_prefix = "chatcmpl-",
+                                  .write_reply = write_batch_reply,
+                                  .aliases = ALIASES,
+                                  .takes_client_id = true};
+
+const api_route api_invocations = {
+    .read = read_invocation, .aliases = ALIASES, .bulk_keys = {.packed = "prompt", .unparsed = "messages"}};

@@ -16,6 +16,8 @@ static latens_status read_prompt(api_request *request, const json_object *json, 
         return LT_FAIL_JSON(error, json, "prompt", "text, token ids, or a list of either");
     LT_TRY(is_text ? api_read_text(request, json, add_special_tokens, api_token_limit(request), prompt, error)
                    : api_read_tokens(request, json, "prompt", prompt, error));
+    if (!prompt->tokens && prompt->count)
+        return api_refuse_length(request, prompt->count, error);
     if (!is_text && request->echo && request->tokenizer)
         LT_TRY(api_decode_prompt(request, prompt, error));
     return api_truncate(request, is_text && add_special_tokens, prompt, error);
@@ -31,8 +33,11 @@ static bool is_list_of_prompts(const json_object *json) {
 static latens_status read_prompts(api_request *request, const json_object *body, latens_error *error) {
     bool add_special_tokens = true;
     LT_TRY(lt_json_get_bool(body, "add_special_tokens", &add_special_tokens, error));
-    LT_TRY(lt_json_require(body, "prompt", error));
     const json_object *json = lt_json_get(body, "prompt");
+    if (!json)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt",
+                             "Either prompt or prompt_embeds must be provided and non-empty. This server "
+                             "takes only 'prompt'.");
     bool several = is_list_of_prompts(json);
     request->prompt_count = several ? json_object_array_length(json) : 1;
     LT_TRY(api_check_choice_count(request, error));

@@ -343,6 +343,7 @@ static void write_chunk(api_choice *choice, lt_buffer *out) {
 
 static void write_error(int http_status, const latens_error *error, lt_buffer *out) {
     const char *type = http_status == 413   ? "request_too_large"
+                       : http_status == 404 ? "not_found_error"
                        : http_status >= 500 ? "api_error"
                                             : api_error_type(http_status);
     lt_buffer_puts(out, "{\"type\":\"error\",\"error\":");

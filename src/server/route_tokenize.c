@@ -4,17 +4,18 @@
 
 static latens_status read_prompt(api_request *request, json_object *body, api_prompt *prompt,
                                  latens_error *error) {
+    size_t limit = request->config->max_tokenize_tokens;
     if (lt_json_get(body, "messages")) {
         api_turns turns;
         LT_TRY(api_read_turns(body, &turns, error));
-        return api_render(request, body, &turns, 0, prompt, error);
+        return api_render(request, body, &turns, limit, prompt, error);
     }
     const json_object *text = lt_json_get(body, "prompt");
     if (!text)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt", "'prompt' or 'messages' is required");
     bool add_special_tokens = true;
     LT_TRY(lt_json_get_bool(body, "add_special_tokens", &add_special_tokens, error));
-    return api_read_text(request, text, add_special_tokens, 0, prompt, error);
+    return api_read_text(request, text, add_special_tokens, limit, prompt, error);
 }
 
 static void write_token_strings(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
@@ -32,6 +33,12 @@ static latens_status tokenize(api_request *request, json_object *body, lt_buffer
     bool with_strings = false;
     LT_TRY(lt_json_get_bool(body, "return_token_strs", &with_strings, error));
     LT_TRY(read_prompt(request, body, &prompt, error));
+    size_t limit = request->config->max_tokenize_tokens;
+    if (limit && prompt.count > limit)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "input_tokens",
+                             "the input has about %zu tokens, but the maximum context length for /tokenize "
+                             "is %zu tokens (--max-tokenize-tokens)",
+                             prompt.count, limit);
     lt_buffer_printf(reply, "{\"count\":%zu,\"max_model_len\":%d,\"tokens\":", prompt.count,
                      latens_engine_describe(request->config->engine)->plan->max_model_len);
     openai_write_token_ids(prompt.tokens, prompt.count, reply);

@@ -9,11 +9,14 @@
 #include "server/openai.h"
 
 #include <event2/http.h>
+#include <inttypes.h>
 #include <malloc.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 /* The longest that the loop delivers outputs before sockets get their turn. */
 static const double SECONDS_PER_TURN = 0.005;
@@ -141,6 +144,8 @@ typedef struct route {
 static const route ROUTES[] = {
     {"POST", "/v1/completions", .api = &api_completions},
     {"POST", "/v1/chat/completions", .api = &api_chat},
+    {"POST", "/v1/chat/completions/batch", .api = &api_chat_batch},
+    {"POST", "/invocations", .api = &api_invocations},
     {"POST", "/tokenize", .api = &api_tokenize},
     {"POST", "/detokenize", .api = &api_detokenize},
     {"POST", "/reset_prefix_cache", .answer = reset_prefix_cache},
@@ -157,6 +162,7 @@ static const route ROUTES[] = {
     {"GET", "/version", .answer = get_version},
     {"GET", "/tokenizer_info", .answer = get_tokenizer_info},
     {"GET", "/health", .answer = get_health, .open = true},
+    {"GET", "/ping", .answer = get_health, .open = true},
     {"GET", "/load", .answer = get_load, .open = true},
     {"GET", "/metrics", .answer = get_metrics, .open = true},
 };
@@ -173,6 +179,18 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
+static void name_reply(const server_config *config, http_exchange *exchange) {
+    const char *id = http_header(exchange, REQUEST_ID_HEADER);
+    uint64_t random[2];
+    char digits[33];
+    if (!id && config->names_every_reply && getentropy(random, sizeof random) == 0) {
+        snprintf(digits, sizeof digits, "%016" PRIx64 "%016" PRIx64, random[0], random[1]);
+        id = digits;
+    }
+    if (id)
+        http_set_header(exchange, REQUEST_ID_HEADER, id);
+}
+
 /* Whatever can be refused without its body is refused before that is read. */
 static void on_headers(void *user, http_exchange *exchange) {
     server *s = user;
@@ -180,9 +198,7 @@ static void on_headers(void *user, http_exchange *exchange) {
     const char *method = http_method(exchange), *path = path_of(s, exchange);
     const route *found = find_route(path);
     const api_route *api = found ? found->api : NULL;
-    const char *id = http_header(exchange, REQUEST_ID_HEADER);
-    if (id)
-        http_set_header(exchange, REQUEST_ID_HEADER, id);
+    name_reply(config, exchange);
     if (!access_allows_host(config, s->listener, exchange)) {
         REFUSE(s, api, exchange, 403,
                "the server does not answer to the host '%.200s'; add it to --allowed-hosts",
@@ -193,15 +209,15 @@ static void on_headers(void *user, http_exchange *exchange) {
                http_header(exchange, "Origin"));
     } else if (strcmp(method, "OPTIONS") == 0) {
         http_reply(exchange, 200, NULL, NULL);
+    } else if (!(found && found->open) && !access_has_key(config->api_keys, exchange)) {
+        http_set_header(exchange, "WWW-Authenticate", "Bearer");
+        REFUSE(s, api, exchange, 401, "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
     } else if (!found) {
         REFUSE(s, api, exchange, 404, "there is no route %.200s; the API is under /v1, as in /v1/models",
                path);
     } else if (strcmp(method, found->method) != 0) {
         http_set_header(exchange, "Allow", found->method);
         REFUSE(s, api, exchange, 405, "%s takes %s, not %s", found->path, found->method, method);
-    } else if (!found->open && !access_has_key(config->api_keys, exchange)) {
-        http_set_header(exchange, "WWW-Authenticate", "Bearer");
-        REFUSE(s, api, exchange, 401, "the API key is missing or wrong; send 'Authorization: Bearer KEY'");
     } else if (found->open && http_has_body(exchange)) {
         REFUSE(s, api, exchange, 400, "%s takes no body", found->path);
     }

@@ -41,6 +41,7 @@ typedef struct server_config {
     const char *default_template_variables;    /* a JSON object, or NULL */
     bool tokens_as_ids, always_includes_usage; /* defaults of return_tokens_as_token_ids and stream_options */
     bool takes_forwarded_prompts; /* `kv_transfer_params.prompt_token_ids` replaces a chat's prompt */
+    bool names_every_reply;       /* with the header X-Request-Id */
     struct api_store *responses;
 
     const char *model;       /* as given on the command line */
@@ -51,8 +52,9 @@ typedef struct server_config {
     server_strings allowed_origins, allowed_hosts;
 
     size_t max_body_bytes;
-    size_t max_memory_bytes; /* see budget.h */
-    size_t max_sequences;    /* sequences running and waiting together */
+    size_t max_memory_bytes;    /* see budget.h */
+    size_t max_tokenize_tokens; /* 0 for no limit */
+    size_t max_sequences;       /* sequences running and waiting together */
     int idle_seconds, shutdown_seconds;
 
     bool terminates_at_once; /* SIGTERM comes from a launcher that is ending the job, so nothing can finish */

@@ -1,0 +1,114 @@
+"""vLLM's further routes, the flags that shape its replies, and its wording of errors."""
+
+import re
+
+import pytest
+import toy_model
+
+COMPLETIONS, CHAT, BATCH = "/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch"
+CONVERSATIONS = [[{"role": "user", "content": text}] for text in ("The quick fox", "a dog " * 9, "你好")]
+GREEDY = {"temperature": 0, "max_tokens": 6}
+
+
+@pytest.fixture(scope="module")
+def server(serve_toy):
+    flags = ["--enable-request-id-headers", "--max-tokenize-tokens", 50, "--api-key", "key"]
+    with serve_toy("--max-model-len", 300, *flags) as running:
+        running.http.headers["Authorization"] = "Bearer key"
+        yield running
+
+
+def refusal(server, path, status=400, **body):
+    reply = server.http.post(path, json=body)
+    assert reply.status_code == status, reply.text
+    return reply.json()["error"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"return_token_ids": True},
+        {"structured_outputs": {"regex": "[a-z]{3}"}},
+        {"reasoning_effort": "low", "thinking_token_budget": 2},
+        {"truncate_prompt_tokens": 9, "add_special_tokens": True},
+    ],
+)
+def test_a_batch_answers_each_conversation_as_chat_does(server, fields):
+    batch = server.post(BATCH, messages=CONVERSATIONS, **GREEDY, **fields)
+    alone = [server.post(CHAT, messages=messages, **GREEDY, **fields) for messages in CONVERSATIONS]
+    assert batch["choices"] == [reply["choices"][0] | {"index": i} for i, reply in enumerate(alone)]
+    assert batch["object"] == "chat.completion"
+    for key in ("prompt_tokens", "completion_tokens"):
+        assert batch["usage"][key] == sum(reply["usage"][key] for reply in alone)
+
+
+def test_a_bad_batch_is_refused(server):
+    first = CONVERSATIONS[0]
+    for field, value in [
+        ("messages", None),
+        ("messages", []),
+        ("messages", first),
+        ("messages", [first, "a"]),
+        ("stream", True),
+        ("n", 2),
+        ("echo", True),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+    ]:
+        assert refusal(server, BATCH, **{"messages": CONVERSATIONS, field: value})["param"] == field
+    for bad in ([], [{"role": "user", "content": "a dog " * 10**5}], [{"role": 1}]):
+        assert "conversation 1" in refusal(server, BATCH, messages=[first, bad])["message"]
+    begun = [[*first, {"role": "assistant", "content": text}] for text in ("So", "<think>")]
+    assert "reasoning" in refusal(server, BATCH, messages=begun, continue_final_message=True)["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [(CHAT, {"messages": CONVERSATIONS[0]}), (COMPLETIONS, {"prompt": [[5, 6], [7]]})]
+)
+def test_invocations_are_chats_or_completions(server, path, body):
+    own, invoked = (server.post(at, **body, **GREEDY) for at in (path, "/invocations"))
+    assert (invoked["object"], invoked["choices"], invoked["id"][:4]) == (
+        own["object"],
+        own["choices"],
+        own["id"][:4],
+    )
+    assert server.http.post("/invocations", json=body | GREEDY | {"stream": True}).text.endswith("[DONE]\n\n")
+
+
+def test_only_open_routes_answer_without_the_key(server):
+    wrong = {"Authorization": "Bearer wrong"}
+    assert server.http.get("/ping", headers=wrong).status_code == 200
+    for path in ("/invocations", BATCH, "/v2/embed"):
+        assert server.http.post(path, json={}, headers=wrong).status_code == 401
+    refusal(server, "/v2/embed", 404)
+
+
+def test_every_reply_has_one_request_id(server):
+    replies = [
+        server.http.get("/health"),
+        server.http.get("/none"),
+        server.http.post(COMPLETIONS, json={"prompt": "a"}),
+    ]
+    ids = {reply.headers["X-Request-Id"] for reply in replies}
+    assert len(ids) == 3 and all(re.fullmatch("[0-9a-f]{32}", id) for id in ids)
+    assert server.http.get("/health", headers={"X-Request-Id": "own"}).headers["X-Request-Id"] == "own"
+
+
+def test_tokenize_keeps_to_its_limit(server):
+    assert (
+        len(toy_model.make_tokenizer().encode("1" * 49).ids)
+        == server.post("/tokenize", prompt="1" * 49)["count"]
+        == 50
+    )
+    for text in ("1" * 50, "1" * 10**6):
+        for body in ({"prompt": text}, {"messages": [{"role": "user", "content": text}]}):
+            error = refusal(server, "/tokenize", **body)
+            assert error["param"] == "input_tokens" and "maximum context length" in error["message"]
+    assert server.complete("1" * 60, max_tokens=1)
+
+
+def test_errors_have_the_words_that_clients_look_for(server):
+    assert refusal(server, "/v1/messages", 404, model="other")["type"] == "not_found_error"
+    assert refusal(server, CHAT, 404, model="other")["type"] == "NotFoundError"
+    assert "must be provided and non-empty" in refusal(server, COMPLETIONS)["message"]
+    biases = {"one": 1, "5": 1, "-2": 1} | {"x" * 50 + str(i): 1 for i in range(99)}
+    assert "not 'one', '-2', 'xx" in refusal(server, COMPLETIONS, prompt="a", logit_bias=biases)["message"]
