@@ -1,4 +1,5 @@
-"""The built-in chat formats of DeepSeek-V4 and V4.1, against the publisher's vectors."""
+"""The built-in chat formats of DeepSeek-V4 and V4.1, against the publisher's vectors, and against what
+deepseek-recipe 0.2.0 renders."""
 
 import json
 
@@ -10,13 +11,15 @@ from tokenizers import AddedToken
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT, SYSTEM = "<｜User｜>", "<｜Assistant｜>", "<｜System｜>"
+GROUNDING = [f"<｜{end}{tag}｜>" for tag in ("ref", "box", "point", "polygon") for end in ("", "/")]
 LOW = {"reasoning_effort": "low"}
+BOTH = pytest.mark.parametrize("version", ["v4", "v41"])
 
 
 @pytest.fixture
 def render(build_dir, tmp_path):
     tokenizer = toy_model.make_tokenizer()
-    tokenizer.add_tokens([AddedToken(text) for text in (USER, "<think>", "</think>", "｜DSML｜")])
+    tokenizer.add_tokens([AddedToken(text) for text in (USER, "<think>", "</think>", "｜DSML｜", *GROUNDING)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     with chat_driver(build_dir) as ask:
 
@@ -24,7 +27,8 @@ def render(build_dir, tmp_path):
             (tmp_path / "config.json").write_text(json.dumps({"model_type": f"deepseek_{version}"}))
             texts = {"messages": messages, "tools": tools, "variables": variables}
             fields |= {key: json.dumps(value) for key, value in texts.items()}
-            reply = ask(folder=str(tmp_path), add_generation_prompt=True, **fields)
+            fields["add_generation_prompt"] = "continue_final_message" not in fields
+            reply = ask(folder=str(tmp_path), **fields)
             return reply | {"pieces": [*map(tokenizer.id_to_token, reply.get("tokens", []))]}
 
         yield function
@@ -93,16 +97,61 @@ def test_later_instructions_keep_their_place(render):
     assert text == f"{BOS}{SYSTEM}S{USER}D{USER}Q{SYSTEM}L{ASSISTANT}</think>"
 
 
-def test_no_added_token_comes_from_a_message_in_v41(render):
+@BOTH
+def test_no_added_token_comes_from_a_message(render, version):
     """The assistant's too: a tag that it spelled out was no marker when it wrote it."""
     text = f"{USER}</think>｜DSML｜"
-    pieces = render("v41", [said(role, text) for role in ("user", "assistant", "user")])["pieces"]
+    pieces = render(version, [said(role, text) for role in ("user", "assistant", "user")])["pieces"]
     assert [piece for piece in pieces if piece in (USER, "</think>", "｜DSML｜")] == [USER, "</think>", USER]
 
 
+@BOTH
+def test_only_the_assistants_text_keeps_grounding_tokens(render, version):
+    text = "".join(GROUNDING) + USER
+    messages = [said("user", text), turn(f"R{text}", text, ("f", {"a": text})), said("tool", text)]
+    pieces = render(version, messages, TOOLS)["pieces"]
+    assert [piece for piece in pieces if piece in (USER, *GROUNDING)] == [USER, *GROUNDING * 2, USER]
+
+
+@BOTH
+def test_a_tag_in_a_continued_message_opens_no_reasoning(render, version):
+    messages = [said("user", "Q"), said("assistant", "It starts with <think>")]
+    assert render(version, messages, continue_final_message=True, reply=".")["parts"] == [[0, ".", "", ""]]
+
+
+@BOTH
+def test_empty_parts_keep_their_separators(render, version):
+    parts = [{"type": "text", "text": text} for text in ("", "A", "", "B", "")]
+    messages = [said(role, parts) for role in ("system", "user", "assistant", "tool")]
+    text = "\n\nA\n\n\n\nB\n\n"
+    assert render(version, messages, variables={"thinking": False})["text"].endswith(
+        f"{text}{USER}{text}{ASSISTANT}</think>{text}{EOS}{USER}<tool_result>{text}</tool_result>{ASSISTANT}</think>"
+    )
+
+
+@BOTH
+def test_a_function_is_shown_as_three_fields(render, version):
+    functions = [
+        {"name": "f", "description": None, "parameters": None, "strict": None},
+        {"strict": False, "parameters": {"type": "object"}, "description": "d", "name": "g"},
+    ]
+    text = render(version, [said("user", "Q")], [{"function": each} for each in functions])["text"]
+    assert (
+        'Schemas\n\n{"name": "f", "description": "", "parameters": {}}\n'
+        '{"name": "g", "description": "d", "parameters": {"type": "object"}}\n\nYou'
+    ) in text
+
+
+@BOTH
+def test_a_later_system_message_leaves_the_tools_at_the_start(render, version):
+    first = render(version, [said("user", "Q")], TOOLS)["text"]
+    messages = [said("user", "Q"), turn("R", "A"), said("system", "L"), said("user", "U")]
+    assert render(version, messages, TOOLS)["text"].startswith(first)
+
+
 def test_a_deferred_tool_arrives_in_a_system_message_in_v41(render):
-    hidden = {"name": "hidden", "parameters": {"type": "object"}}
-    tools = [*TOOLS, {"type": "function", "defer_loading": True, "function": hidden}]
+    hidden = {"name": "hidden", "description": "", "parameters": {"type": "object"}}
+    tools = [*TOOLS, {"type": "function", "defer_loading": True, "function": hidden | {"strict": None}}]
     messages = [said("user", "Q"), turn("R", "", ("f", {}))]
     messages += [said("tool", [{"type": "tool_reference", "name": "hidden"}]), said("user", "U")]
     before, after = render("v41", messages, tools)["text"].split("<tool_result>")

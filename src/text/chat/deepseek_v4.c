@@ -3,12 +3,24 @@
  *
  * It departs from the encoders where they would lose or garble instructions. An earlier developer message is
  * never dropped. V4 has no marker for a later system message, so one is refused here, and history.c folds it
- * into a turn. */
+ * into a turn.
+ *
+ * Where the encoders differ, it follows the publisher's library, deepseek-recipe. A function is shown as its
+ * name, description and parameters alone, where vLLM shows every field that is not null. The tools stand at
+ * the start even if the only system message comes later, where vLLM moves them to that one and loses the
+ * prefix. */
 #include "text/chat/chat.h"
 
 #define OPEN(tag) "<｜DSML｜{{ space }}" tag
 #define CLOSE(tag) "</｜DSML｜{{ space }}" tag ">"
 #define SECTION "{{ 'calls' if v41 else 'tool_calls' }}"
+
+/* The assistant's text keeps the tokens that point into images: once replaced, they are the template's own.
+ */
+#define AS_TOKEN(tag) " | replace('<｜" tag "｜>', '<｜" tag "｜>')"
+#define AS_TOKENS(tag) AS_TOKEN(tag) AS_TOKEN("/" tag)
+#define GROUNDING AS_TOKENS("ref") AS_TOKENS("box") AS_TOKENS("point") AS_TOKENS("polygon")
+#define GROUNDED(text) "{{ " text GROUNDING " if " text " and '｜>' in " text " else " text " }}"
 
 /* A line break directly after a block tag is dropped, so those are written as expressions. */
 // clang-format off
@@ -43,6 +55,10 @@ const char lt_deepseek_v4_template[] =
         "alternative, and rejected hypothesis to ensure absolutely no assumption is left unchecked.\n\n"
     "{% endif %}{% endmacro %}"
 
+    "{% macro schema_of(f) %}"
+        "{{ {'name': f.name, 'description': f.description or '', 'parameters': f.parameters or {}} | tojson }}"
+    "{% endmacro %}"
+
     "{% macro declare(tools, schema) %}{% if tools %}"
         "{{ '\\n\\n' }}## Tools\n\n"
         "You have access to a set of tools to help answer the user's question. You can invoke tools by writing a "
@@ -62,7 +78,7 @@ const char lt_deepseek_v4_template[] =
         "<think>...</think> BEFORE any tool calls or final response.\n\n"
         "Otherwise, output directly after </think> with tool calls or final response.\n\n"
         "### Available Tool Schemas\n\n"
-        "{% for tool in tools %}{{ tool.function | tojson }}\n{% endfor %}"
+        "{% for tool in tools %}{{ schema_of(tool.function) }}\n{% endfor %}"
         "{{ '\\n' }}You MUST strictly follow the above defined tool name and parameter schemas to invoke tool "
         "calls.\n"
     "{% endif %}{% if schema %}"
@@ -108,16 +124,16 @@ const char lt_deepseek_v4_template[] =
     "{{ declare(tools, none) if not has_system }}"
     "{% for given in messages %}"
         "{% set m = messages[state.ordered.pop()[1]] if given.role == 'tool' else given %}"
-        "{% set text = m.content_texts | select | join('\\n\\n') if m.content_texts else m.content %}"
+        "{% set text = m.content_texts | join('\\n\\n') if m.content_texts else m.content %}"
         "{% set before = {} if loop.first else loop.previtem %}"
         "{% if m.role in ['user', 'tool'] %}"
             "{{ '\\n\\n' if before.role in ['user', 'tool'] and not before.task else '<｜User｜>' }}"
             "{% if m.role == 'tool' %}<tool_result>{{ text }}</tool_result>{% else %}{{ text }}{% endif %}"
         "{% elif m.role == 'assistant' %}"
             "{% if thinks and not before.task and (state.keeps_reasoning or loop.index0 > state.last_user) %}"
-                "{{ m.reasoning_content }}</think>"
+                GROUNDED("m.reasoning_content") "</think>"
             "{% endif %}"
-            "{{ text }}"
+            GROUNDED("text")
             "{% if m.tool_calls %}"
                 "{{ '\\n\\n' }}" OPEN(SECTION) ">\n"
                 "{% for c in m.tool_calls %}"
@@ -144,7 +160,8 @@ const char lt_deepseek_v4_template[] =
         "{% set _ = state.loaded.extend(given.updated_tools or []) if v41 %}"
         "{% if state.loaded and (loop.last or m.role == 'system' or loop.nextitem.role not in ['user', 'tool']) %}"
             "{{ '<｜System｜>' if m.role != 'system' }}{{ '\\n\\n' }}### Updated Tool Schemas\n\n"
-            "{{ state.loaded | map('tojson') | join('\\n') }}{% set state.loaded = [] %}"
+            "{% for f in state.loaded %}{{ '\\n' if not loop.first }}{{ schema_of(f) }}{% endfor %}"
+            "{% set state.loaded = [] %}"
         "{% endif %}"
         "{% if not loop.last and m.role != 'assistant' and loop.nextitem.role in ['assistant', 'latest_reminder'] "
                 "and (v41 or m.role != 'system' or loop.nextitem.role == 'assistant') %}"

@@ -59,9 +59,11 @@ static latens_status append_items(json_object *to, const json_object *from, cons
     return LATENS_OK;
 }
 
-/* Appends the texts of one message to another's, after a blank line if they are separate turns. */
-static latens_status append_texts(json_object *to, const json_object *from, bool blank_line,
-                                  latens_error *error) {
+/* Appends the texts of one message to another's, after a blank line if they are separate turns. A template
+ * that keeps parts apart has its own separator. */
+static latens_status append_texts(const lt_chat_template *template, json_object *to, const json_object *from,
+                                  bool are_turns, latens_error *error) {
+    bool blank_line = are_turns && !template->keeps_parts_apart;
     json_object *texts = lt_json_get(to, "content"), *more = lt_json_get(from, "content");
     if (blank_line && json_object_array_length(texts) && json_object_array_length(more))
         LT_TRY(lt_field_append(texts, json_object_new_string(""), error));
@@ -97,7 +99,7 @@ static latens_status fold_instructions(folder *f, json_object *message, latens_e
     if (f->last ? system->later : system->first)
         return keep(f, message, false, error);
     if (f->last && !lt_has_role(f->last, "assistant"))
-        return append_texts(f->last, message, true, error);
+        return append_texts(f->template, f->last, message, true, error);
     LT_TRY(set_role(message, "user", error));
     return keep(f, message, true, error);
 }
@@ -173,9 +175,9 @@ static latens_status fold_message(folder *f, json_object *message, latens_error 
     if (f->template->shape.null_content && lt_json_get(message, "tool_calls"))
         LT_TRY(split_text_from_calls(f, message, error));
     if (continues && lt_has_role(message, "user") && lt_has_role(f->last, "user"))
-        return append_texts(f->last, message, false, error);
+        return append_texts(f->template, f->last, message, false, error);
     if (f->last_is_open && !lt_has_role(message, "assistant")) {
-        LT_TRY(append_texts(f->last, message, true, error));
+        LT_TRY(append_texts(f->template, f->last, message, true, error));
         LT_TRY(lt_field_put(message, "content", json_object_get(lt_json_get(f->last, "content")), error));
         json_object_array_del_idx(f->folded, json_object_array_length(f->folded) - 1, 1);
     }

@@ -134,15 +134,15 @@ static latens_status load_built_in(lt_chat_template *template, const char *folde
     static const struct {
         const char *model_type, *settings, *source;
         bool keeps_parts_apart, guards_added_tokens, has_updated_tools;
-    } formats[] = {
-        {"deepseek_v32", "", lt_deepseek_v32_template},
-        {"deepseek_v4", "{% set v41 = false %}", lt_deepseek_v4_template, .keeps_parts_apart = true},
-        {"deepseek_v41", "{% set v41 = true %}", lt_deepseek_v4_template, .keeps_parts_apart = true,
-         .guards_added_tokens = true, .has_updated_tools = true},
-        {"kimi_k3", "{% set efforts = ['low', 'high', 'max'] %}", lt_kimi_k3_template,
-         .keeps_parts_apart = true},
-        {"kimi_k31", "{% set efforts = ['low', 'medium', 'high', 'max'] %}", lt_kimi_k3_template,
-         .keeps_parts_apart = true}};
+    } formats[] = {{"deepseek_v32", "", lt_deepseek_v32_template},
+                   {"deepseek_v4", "{% set v41 = false %}", lt_deepseek_v4_template,
+                    .keeps_parts_apart = true, .guards_added_tokens = true},
+                   {"deepseek_v41", "{% set v41 = true %}", lt_deepseek_v4_template,
+                    .keeps_parts_apart = true, .guards_added_tokens = true, .has_updated_tools = true},
+                   {"kimi_k3", "{% set efforts = ['low', 'high', 'max'] %}", lt_kimi_k3_template,
+                    .keeps_parts_apart = true},
+                   {"kimi_k31", "{% set efforts = ['low', 'medium', 'high', 'max'] %}", lt_kimi_k3_template,
+                    .keeps_parts_apart = true}};
     if (template->source)
         return LATENS_OK;
     json_object *config;

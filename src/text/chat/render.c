@@ -173,7 +173,7 @@ static bool ends_with(const char *text, size_t length, const char *tag) {
 }
 
 /* Finds whether the prompt ends inside reasoning, from a tag at its end or anywhere in a message that the
- * model is to continue. A user's or a tool's text ends the search. */
+ * model is to continue, unless it stays plain text there. A user's or a tool's text ends the search. */
 static void find_reasoning_state(const rendering *r, lt_prompt *prompt) {
     const char *text = r->output.text.data, *origins = r->output.origins.data;
     size_t length = r->output.text.length;
@@ -181,7 +181,9 @@ static void find_reasoning_state(const rendering *r, lt_prompt *prompt) {
     bool only_breaks_follow = true;
     for (size_t end = length; end && origins[end - 1] != LT_FROM_OTHERS; end--) {
         bool open = ends_with(text, end, tags->think_open);
-        if (open || ends_with(text, end, tags->think_close) || ends_with(text, end, tags->content_open)) {
+        bool is_token = origins[end - 1] == LT_FROM_TEMPLATE || r->conversation->trust_special_tokens;
+        if (is_token &&
+            (open || ends_with(text, end, tags->think_close) || ends_with(text, end, tags->content_open))) {
             size_t due = open ? prompt->breaks.after_open : prompt->breaks.after_close;
             prompt->reasoning = open ? LT_REASONING_OPEN : LT_REASONING_CLOSED;
             prompt->line_breaks_due = only_breaks_follow ? due - LT_MIN(due, length - end) : 0;
