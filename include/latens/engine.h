@@ -240,6 +240,7 @@ typedef struct latens_output {
      * there on. The second is 0 if the prompt only repeats or extends what is cached. */
     int32_t parted_at, tokens_beyond;
     int32_t data_parallel_rank; /* the engine that serves it */
+    const int32_t *text_tokens; /* [text_length]: for each byte of `text`, the token that completed it */
 } latens_output;
 
 /* The next output of any request, or NULL after `timeout_ms`; -1 waits for ever. The caller owns it until

@@ -141,17 +141,34 @@ void latens_parser_destroy(latens_parser *parser);
 latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
                                  latens_error *error);
 
+/* The same for a latens_output's `text` and `text_tokens`. In formats such as DeepSeek-V4's and Kimi-K3's, a
+ * marker then counts only if the model wrote it with its real tokens, so that it can quote one. */
+latens_status latens_parser_push_generated(latens_parser *parser, const char *text,
+                                           const int32_t *text_tokens, size_t length, bool last,
+                                           latens_error *error);
+
 /* Ends a reply that the model has ended itself, in place of a push with `last`. Such a reply was not cut off,
  * so a call that lacks only its last value's closing tag can be recovered. */
 latens_status latens_parser_finish(latens_parser *parser, latens_error *error);
 
-enum { LATENS_MAX_TAG_BYTES = 64 };
+enum { LATENS_MAX_TAG_BYTES = 64, LATENS_MAX_MARKER_TOKENS = 3 };
+
+typedef struct latens_marker_token {
+    int32_t id;
+    char text[16];
+} latens_marker_token;
+
+/* Tokens whose text is no part of a marker when other tokens spell it. Unused items are zeroed, and last. */
+typedef struct latens_marker_tokens {
+    latens_marker_token items[LATENS_MAX_MARKER_TOKENS];
+} latens_marker_tokens;
 
 /* Where the reasoning of a reply lies. Zeroed, it has none. */
 typedef struct latens_reasoning {
     bool is_open; /* the reply starts in it; otherwise only if it starts with `open` */
     char open[LATENS_MAX_TAG_BYTES];
     char close[2][LATENS_MAX_TAG_BYTES]; /* either ends it; the second may be empty */
+    latens_marker_tokens tokens;
 } latens_reasoning;
 
 /* The prompt's reasoning state for a latens_request, as latens_parser_create would find it. */

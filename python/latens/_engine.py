@@ -225,6 +225,8 @@ class Engine:
             raise exception(output.error.contents)
         if item.params.detokenize:
             completion.text += ctypes.string_at(output.text, output.text_length).decode()
+            if item.parsing[0]:
+                item.text_tokens.setdefault(output.index, []).extend(output.text_tokens[: output.text_length])
         completion.token_ids += output.tokens[: output.token_count]
         if completion.logprobs is not None and completion.cumulative_logprob is not None:
             entries = output.logprobs[: output.token_count]

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from ctypes import byref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from latens import _structs
@@ -27,6 +27,7 @@ class Item:
     constraint: ctypes.c_void_p | None = None
     parsing: tuple[object, object] = None, None  # the prompt and reply format of a constrained chat reply
     priority: int = 0
+    text_tokens: dict[int, list[int]] = field(default_factory=dict)  # by reply, if it is to be parsed
 
 
 @dataclass(kw_only=True)
@@ -109,7 +110,8 @@ def split_off_reasoning(item: Item, completion: CompletionOutput) -> None:
     parser = create(library.latens_parser_create, *item.parsing)
     try:
         text, completion.text = completion.text.encode(), ""
-        call(library.latens_parser_push, parser, text, ctypes.c_size_t(len(text)), True)
+        tokens = int32_array("text_tokens", item.text_tokens.get(completion.index, []))
+        call(library.latens_parser_push_generated, parser, text, tokens, ctypes.c_size_t(len(text)), True)
         for index in itertools.count():
             if not (part := library.latens_parser_part(parser, ctypes.c_size_t(index))):
                 break

@@ -68,8 +68,16 @@ class Demands(ctypes.Structure):
     _fields_ += _fields(has_thinking_budget=c_bool, thinking_token_budget=c_int32)
 
 
+class MarkerToken(ctypes.Structure):
+    _fields_ = _fields(id=c_int32, text=c_char * 16)
+
+
+class MarkerTokens(ctypes.Structure):
+    _fields_ = _fields(items=MarkerToken * 3)
+
+
 class Reasoning(ctypes.Structure):
-    _fields_ = _fields(is_open=c_bool, open=ctypes.c_char * 64, close=ctypes.c_char * 64 * 2)
+    _fields_ = _fields(is_open=c_bool, open=c_char * 64, close=c_char * 64 * 2, tokens=MarkerTokens)
 
 
 class Plan(ctypes.Structure):
@@ -130,6 +138,7 @@ class Output(ctypes.Structure):
     _fields_ += _fields(prompt_count=c_size_t, cached_count=c_size_t, generated_count=c_size_t)
     _fields_ += _fields(queue_seconds=c_double, first_token_seconds=c_double, seconds=c_double, index=c_int32)
     _fields_ += _fields(parted_at=c_int32, tokens_beyond=c_int32, data_parallel_rank=c_int32)
+    _fields_ += _fields(text_tokens=POINTER(c_int32))
 
 
 class PrefixCacheConfig(ctypes.Structure):

@@ -119,7 +119,13 @@ void latens_parser_destroy(latens_parser *parser) {
 
 latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
                                  latens_error *error) {
-    return lt_parser_push(parser, text, length, last, error);
+    return lt_parser_push(parser, text, NULL, length, last, error);
+}
+
+latens_status latens_parser_push_generated(latens_parser *parser, const char *text,
+                                           const int32_t *text_tokens, size_t length, bool last,
+                                           latens_error *error) {
+    return lt_parser_push(parser, text, text_tokens, length, last, error);
 }
 
 latens_status latens_parser_finish(latens_parser *parser, latens_error *error) {

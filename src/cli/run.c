@@ -116,8 +116,8 @@ static void print_new_parts(session *s) {
 
 static void print_output(session *s, const latens_output *output) {
     bool last = output->finish != LATENS_FINISH_NONE;
-    if (s->parser &&
-        latens_parser_push(s->parser, output->text, output->text_length, last, NULL) == LATENS_OK)
+    if (s->parser && latens_parser_push_generated(s->parser, output->text, output->text_tokens,
+                                                  output->text_length, last, NULL) == LATENS_OK)
         print_new_parts(s);
     else if (s->parser)
         s->messages.failed = true;

@@ -39,6 +39,7 @@ void lt_request_destroy(lt_request *request) {
     lt_matcher_destroy(request->matcher);
     lt_request_input_release(request->input);
     lt_buffer_free(&request->text);
+    lt_buffer_free(&request->text_tokens);
     free(request->scores.items);
     free(request->reply.items);
     free(request->last_resort);
@@ -164,11 +165,15 @@ static void take_token(lt_request *request, int32_t token, bool at_length, laten
         const char *rest = lt_detokenizer_flush(request->detokenizer, &length);
         lt_buffer_append(&request->text, rest, length);
     }
-    if (output->finish || !settings->stop_count || !request->text.length)
+    for (size_t i = fresh; i < request->text.length; i++)
+        lt_buffer_append(&request->text_tokens, (const char *)&token, sizeof token);
+    request->text.failed |= request->text_tokens.failed;
+    if (output->finish || !settings->stop_count || !request->text.length || request->text.failed)
         return;
     lt_slice text = {request->text.data, request->text.data + request->text.length};
     fresh = request->reasoning.phase == LT_IN_ANSWER ? fresh : 0;
-    if (lt_track_reasoning(&request->reasoning, &settings->reasoning, text) &&
+    if (lt_track_reasoning(&request->reasoning, &settings->reasoning, text,
+                           (const void *)request->text_tokens.data) &&
         request->generated > settings->min_tokens)
         find_stop_string(request, fresh, output);
 }
@@ -184,8 +189,9 @@ static lt_output *pack_output(lt_request *request, latens_output output, const l
     size_t score_bytes = request->scores.count * sizeof *request->scores.items;
     size_t stop_bytes = output.stop_string ? strlen(output.stop_string) + 1 : 0;
     output.text_length = output.finish ? request->text.length : settled_length(request);
-    lt_output *packed =
-        malloc(sizeof *packed + score_bytes + sizeof *token + stop_bytes + output.text_length + 1);
+    size_t source_bytes = output.text_length * sizeof *output.text_tokens;
+    lt_output *packed = malloc(sizeof *packed + score_bytes + sizeof *token + source_bytes + stop_bytes +
+                               output.text_length + 1);
     if (!packed)
         return NULL;
     char *cursor = (char *)(packed + 1);
@@ -197,6 +203,7 @@ static lt_output *pack_output(lt_request *request, latens_output output, const l
         output.token_count = 1;
         output.logprobs = request->input->settings.logprobs >= 0 ? copy : NULL;
     }
+    output.text_tokens = pack(&cursor, request->text_tokens.data, source_bytes);
     if (output.stop_string)
         output.stop_string = pack(&cursor, output.stop_string, stop_bytes);
     output.text = pack(&cursor, request->text.data, output.text_length);
@@ -204,6 +211,7 @@ static lt_output *pack_output(lt_request *request, latens_output output, const l
     *packed = (lt_output){.output = output};
 
     lt_buffer_drop_front(&request->text, output.text_length);
+    lt_buffer_drop_front(&request->text_tokens, source_bytes);
     request->reasoning.passed -= LT_MIN(request->reasoning.passed, output.text_length);
     free(request->scores.items);
     memset(&request->scores, 0, sizeof request->scores);

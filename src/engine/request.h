@@ -56,6 +56,7 @@ typedef struct lt_request {
     lt_matcher *matcher; /* or NULL */
     latens_detokenizer *detokenizer;
     lt_buffer text;                 /* not sent yet */
+    lt_buffer text_tokens;          /* an int32_t for each byte of it */
     lt_reasoning_tracker reasoning; /* of that text, if there are stop strings */
     LT_VEC(latens_logprobs) scores;
     LT_VEC(int32_t) reply;  /* its tokens so far, if there is a filter */

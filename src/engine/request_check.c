@@ -81,8 +81,11 @@ static latens_status check_stops(const lt_request_rules *rules, const latens_req
     if (params->stop_count > MAX_STOP_STRINGS)
         return REFUSE("stop", "may have at most %d strings", MAX_STOP_STRINGS);
     const latens_reasoning *tags = &params->reasoning;
-    if (tags->open[LATENS_MAX_TAG_BYTES - 1] || tags->close[0][LATENS_MAX_TAG_BYTES - 1] ||
-        tags->close[1][LATENS_MAX_TAG_BYTES - 1])
+    bool overruns = tags->open[LATENS_MAX_TAG_BYTES - 1] || tags->close[0][LATENS_MAX_TAG_BYTES - 1] ||
+                    tags->close[1][LATENS_MAX_TAG_BYTES - 1];
+    for (size_t i = 0; i < LATENS_MAX_MARKER_TOKENS; i++)
+        overruns = overruns || tags->tokens.items[i].text[sizeof tags->tokens.items[i].text - 1];
+    if (overruns)
         return REFUSE("reasoning", "must be zeroed, or come from latens_prompt_reasoning");
     for (size_t i = 0; i < params->stop_count; i++) {
         size_t length = params->stop[i] ? strlen(params->stop[i]) : 0;

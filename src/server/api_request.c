@@ -211,7 +211,8 @@ static bool take_text(api_choice *choice, const latens_output *output) {
     bool by_model = output->finish == LATENS_FINISH_STOP && !output->stop_string && output->stop_token < 0;
     bool is_cut =
         !by_model && (output->finish == LATENS_FINISH_STOP || output->finish == LATENS_FINISH_LENGTH);
-    if (latens_parser_push(choice->parser, output->text, output->text_length, is_cut, NULL) != LATENS_OK ||
+    if (latens_parser_push_generated(choice->parser, output->text, output->text_tokens, output->text_length,
+                                     is_cut, NULL) != LATENS_OK ||
         (by_model && latens_parser_finish(choice->parser, NULL) != LATENS_OK))
         return false;
     first = latens_parser_part(choice->parser, 0);

@@ -3,7 +3,8 @@
  *     {"source", "variables"}  ->  {"text"}: the template language alone
  *     {"folder", "source", "messages", "tools", "variables", and the flags of latens_conversation}
  *                              ->  {"text", "tokens", "stable_count", "seconds"}
- *     the same, with {"reply", "tool_call_parser", "reasoning_parser", "held_call_bytes", "ended_by_model"}
+ *     the same, with {"reply", "tool_call_parser", "reasoning_parser", "held_call_bytes", "ended_by_model",
+ *                     "text_tokens"}
  *                              ->  also the two names and {"parts", "cuts_agree"}
  *
  * The fields of a conversation are strings of JSON. A failure gives {"error", "param", "status"}. */
@@ -67,14 +68,22 @@ typedef struct reply_case {
     const char *text;
     size_t length;
     bool ended_by_model;
+    int32_t *text_tokens; /* or NULL */
 } reply_case;
+
+static latens_status push(const reply_case *c, latens_parser *parser, size_t at, size_t length, bool last,
+                          latens_error *error) {
+    return c->text_tokens
+               ? latens_parser_push_generated(parser, c->text + at, c->text_tokens + at, length, last, error)
+               : latens_parser_push(parser, c->text + at, length, last, error);
+}
 
 /* Pushes `first` bytes, and then `step` at a time. Overwrites `parts`. */
 static latens_status parse_in_pieces(const reply_case *c, size_t first, size_t step, lt_buffer *parts,
                                      latens_error *error) {
     latens_parser *parser;
     LT_TRY(latens_parser_create(c->prompt, &c->format, &parser, error));
-    latens_status status = latens_parser_push(parser, c->text, first, false, error);
+    latens_status status = push(c, parser, 0, first, false, error);
     const latens_part *part;
     lt_buffer shown = {0}; /* of the last part after the first push, which later text may only extend */
     size_t last = 0;
@@ -83,8 +92,8 @@ static latens_status parse_in_pieces(const reply_case *c, size_t first, size_t s
     if ((part = latens_parser_part(parser, last)))
         lt_buffer_append(&shown, part->text, part->length);
     for (size_t at = first; status == LATENS_OK && at <= c->length; at += step)
-        status = latens_parser_push(parser, c->text + at, LT_MIN(step, c->length - at),
-                                    at + step > c->length && !c->ended_by_model, error);
+        status = push(c, parser, at, LT_MIN(step, c->length - at),
+                      at + step > c->length && !c->ended_by_model, error);
     if (status == LATENS_OK && c->ended_by_model)
         status = latens_parser_finish(parser, error);
     part = latens_parser_part(parser, last);
@@ -130,7 +139,13 @@ static latens_status parse_reply(const latens_chat *chat, const latens_prompt *p
     LT_TRY(latens_chat_reply_format(chat, &c.format, error));
     lt_buffer_printf(reply, "\"tool_call_parser\":\"%s\",\"reasoning_parser\":\"%s\",",
                      c.format.tool_call_parser, c.format.reasoning_parser);
-    return parse_every_way(&c, reply, error);
+    const json_object *tokens = lt_json_get(request, "text_tokens");
+    c.text_tokens = tokens ? calloc(c.length + 1, sizeof *c.text_tokens) : NULL;
+    for (size_t i = 0; c.text_tokens && i < c.length; i++)
+        c.text_tokens[i] = json_object_get_int(json_object_array_get_idx(tokens, i));
+    latens_status status = parse_every_way(&c, reply, error);
+    free(c.text_tokens);
+    return status;
 }
 
 static void write_prompt(const latens_prompt *prompt, double seconds, lt_buffer *reply) {

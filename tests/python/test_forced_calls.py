@@ -53,6 +53,11 @@ CLOSING = ["</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>",
 CLOSING += ["<|close|>think<|sep|>", "</tool_calls>", "<|close|>argument<|sep|>"]
 MARKERS = [*CLOSING, "<tool_call>", "<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>", "｜DSML｜"]
 MARKERS += ["<|open|>tools<|sep|>", "<tool_calls>"]
+# In these formats only a tag with the token ｜DSML｜ ends a value, and those in CLOSING are quotations.
+CLOSING_IN_PIECES = {
+    "deepseek_v4": ["</", "｜DSML｜", "parameter>"],
+    "deepseek_v41": ["</", "｜DSML｜", " parameter>"],
+}
 
 
 def tools(**more):
@@ -66,13 +71,15 @@ def caller(request, build_dir, tmp_path_factory):
     """A toy model in each format of calls, whose markers are special tokens."""
     folder = toy_model.write_checkpoint(tmp_path_factory.mktemp("caller"), OWN[request.param].source)
     tokenizer = toy_model.make_tokenizer()
-    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in MARKERS])
+    in_pieces = CLOSING_IN_PIECES.get(request.param, [])
+    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in MARKERS + in_pieces])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(
         json.dumps(toy_model.CONFIG | {"vocab_size": tokenizer.get_vocab_size()})
     )
     with Server(build_dir, folder, *toy_model.FLAGS, "--load-format", "dummy") as running:
         running.bias = {tokenizer.token_to_id(piece): 16 for piece in [*CLOSING, *'"]}']}
+        running.bias |= {tokenizer.token_to_id(piece): 28 for piece in in_pieces}
         running.opening = {tokenizer.token_to_id(marker): 16 for marker in MARKERS}
         yield running
 

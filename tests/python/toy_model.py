@@ -100,8 +100,9 @@ def cut_into_pieces(text, corpus):
 
 
 def write_scripted_checkpoint(folder, template, scripts, special=()):
-    """A model that answers any prompt with scripts[0], a list of distinct pieces. Each piece is a token that
-    predicts the next. Returns for each script the `logit_bias` that selects it instead."""
+    """A model that answers any prompt with scripts[0], a list of pieces. Each piece is a token that
+    predicts the next. Returns for each script the `logit_bias` that selects it instead. With a presence
+    penalty of 2 a piece may come again, and its successors then take turns."""
     write_checkpoint(folder, template)
     pieces = [piece for script in scripts for piece in script]
     tokenizer = make_tokenizer()
@@ -117,9 +118,9 @@ def write_scripted_checkpoint(folder, template, scripts, special=()):
     for number, script in enumerate(scripts):
         tokens = [*map(tokenizer.token_to_id, script), EOS]
         head[tokens[0], 0] = 25 if number else 30  # the norm makes these logits of 200 and 240
-        for piece, token, following in zip(script, tokens, tokens[1:], strict=False):
+        for place, (piece, token, following) in enumerate(zip(script, tokens, tokens[1:], strict=False)):
             feature = 1 + pieces.index(piece)
             embedding[token] = np.eye(WIDTH)[feature]
-            head[following, feature] = 30
+            head[following, feature] = 30 - script[:place].count(piece) / 100
     save_file(weights, folder / "model.safetensors")
     return [{str(tokenizer.token_to_id(script[0])): 100} for script in scripts]

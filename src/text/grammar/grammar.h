@@ -14,12 +14,15 @@
 
 #include "base/util.h"
 #include "text/schema/regex.h"
+#include "text/tool_calls/marker_tokens.h"
 
 typedef int32_t lt_node_id;
 
 enum { LT_DEAD, LT_RETURN, LT_FORK }; /* the first three nodes, which are the only ones of their kinds */
 
-enum { LT_SPECIAL_BYTE = 0xff }; /* a byte that UTF-8 never uses, put before the text of each special token */
+/* Stands before the text of each special token. A marker token has it both there, so that no other token can
+ * begin one that is demanded, and as its mark, by which a search of free text tells it from a quotation. */
+enum { LT_SPECIAL_BYTE = (uint8_t)LT_MARK };
 
 typedef enum lt_node_kind {
     LT_NODE_DEAD,   /* matches nothing */
@@ -71,6 +74,7 @@ typedef struct lt_grammar {
     bool has_distinct;      /* a node is marked LT_OPENS_DISTINCT */
     lt_numbering rule_keys; /* keys of lt_shared_rule, kept until the grammar is finished */
     lt_id_list shared_rules;
+    latens_marker_tokens marker_tokens; /* those that markup demands; set before any is built */
 } lt_grammar;
 
 /* Records the first failure, and evaluates to LT_DEAD. */

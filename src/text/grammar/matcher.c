@@ -238,6 +238,14 @@ static void take_byte(lt_matcher *matcher, position *at, uint8_t byte) {
     at->blanks = byte == ' ' || byte == '\t' ? at->blanks + 1 : 0;
 }
 
+static bool is_marker_token(const lt_matcher *matcher, int32_t token) {
+    const latens_marker_token *items = matcher->constraint->grammar.marker_tokens.items;
+    for (size_t i = 0; i < LATENS_MAX_MARKER_TOKENS && *items[i].text; i++)
+        if (items[i].id == token)
+            return true;
+    return false;
+}
+
 static position after_text(lt_matcher *matcher, position at, int32_t token) {
     const latens_tokenizer *tokenizer = matcher->index->tokenizer;
     size_t length;
@@ -248,13 +256,21 @@ static position after_text(lt_matcher *matcher, position at, int32_t token) {
         at.state = LT_NO_STATE;
     if (ends)
         return at;
-    if (lt_tokenizer_is_special(tokenizer, token))
+    bool is_marked = is_marker_token(matcher, token);
+    if (is_marked || lt_tokenizer_is_special(tokenizer, token))
         take_byte(matcher, &at, LT_SPECIAL_BYTE);
-    for (size_t i = 0; i < length; i++)
+    for (size_t i = 0; i < length; i++) {
+        if (is_marked && i == length - 1)
+            take_byte(matcher, &at, LT_SPECIAL_BYTE);
         take_byte(matcher, &at, (uint8_t)piece[i]);
+    }
     if (at.blanks >= MAX_INDENT)
         at.state = lt_automaton_without(&matcher->automaton, at.state, LT_INDENT);
     return at;
+}
+
+static bool is_sampled(const lt_matcher *matcher, int32_t token) {
+    return (size_t)token < 32 * matcher->index->words;
 }
 
 /* The next token of the tag that ends reasoning, if the budget is spent; otherwise -1. A tag that the model
@@ -264,8 +280,7 @@ static int32_t forced_token(lt_matcher *matcher, position at) {
         (size_t)at.closing >= matcher->think_close.count || !is_in_reasoning(matcher, at.state))
         return -1;
     int32_t token = matcher->think_close.tokens[at.closing];
-    bool is_sampled = (size_t)token < 32 * matcher->index->words;
-    return is_sampled && after_text(matcher, at, token).state != LT_NO_STATE ? token : -1;
+    return is_sampled(matcher, token) && after_text(matcher, at, token).state != LT_NO_STATE ? token : -1;
 }
 
 static position after_token(lt_matcher *matcher, position at, int32_t token) {
@@ -280,6 +295,19 @@ static bool can_go_on(lt_matcher *matcher, position *at) {
     return at->state != LT_NO_STATE && matcher->automaton.status == LATENS_OK;
 }
 
+/* The token index serves all formats, so it has the marker tokens without their marks. */
+static void correct_marker_tokens(lt_matcher *matcher, position at, uint32_t *mask) {
+    const latens_marker_token *items = matcher->constraint->grammar.marker_tokens.items;
+    for (size_t i = 0; i < LATENS_MAX_MARKER_TOKENS && *items[i].text; i++) {
+        int32_t token = items[i].id;
+        if (!is_sampled(matcher, token))
+            continue;
+        mask[token / 32] &= ~(1u << token % 32);
+        if (after_text(matcher, at, token).state != LT_NO_STATE)
+            lt_set_bit(mask, token);
+    }
+}
+
 static void write_mask_at(lt_matcher *matcher, position at, uint32_t *mask) {
     int32_t forced = forced_token(matcher, at);
     if (forced >= 0) {
@@ -291,6 +319,7 @@ static void write_mask_at(lt_matcher *matcher, position at, uint32_t *mask) {
     if (matcher->automaton.grammar->has_distinct)
         lt_distinct_filter(&matcher->distinct, &matcher->automaton, matcher->index, at.state, &at.distinct,
                            mask);
+    correct_marker_tokens(matcher, at, mask);
 }
 
 int lt_matcher_masks(lt_matcher *matcher, const int32_t *drafts, int draft_count, uint32_t *masks) {

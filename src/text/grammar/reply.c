@@ -190,6 +190,7 @@ static lt_node_id whole_reply(reply *r) {
 static latens_status build(reply *r, latens_error *error) {
     lt_grammar *grammar = r->grammar = &r->constraint->grammar;
     lt_grammar_init(grammar);
+    grammar->marker_tokens = r->rules.tokens;
     lt_compiler_init(&r->compiler, grammar, r->tools ? r->rules.calls->tags : NULL);
     grammar->start = whole_reply(r);
     lt_compiler_free(&r->compiler);
@@ -232,7 +233,7 @@ latens_status lt_constraint_create(const latens_demands *demands, const latens_p
     reply r = {.demands = *demands, .prompt = (const lt_prompt *)prompt, .rules.tags = &lt_think_tags};
     *constraint = NULL;
     if (prompt && format)
-        LT_TRY(lt_parser_rules_of(format, r.prompt->tag_suffix, &r.rules, error));
+        LT_TRY(lt_parser_rules_of(format, r.prompt->tokenizer, r.prompt->tag_suffix, &r.rules, error));
     r.tools = r.rules.calls && lt_item_count(r.prompt->tools) ? r.prompt->tools : NULL;
     LT_TRY(check_demands(&r, error));
     bool shapes = shapes_anything(&r), has_budget = demands->has_thinking_budget && may_reason(&r);

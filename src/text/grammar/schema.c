@@ -176,7 +176,8 @@ static lt_node_id build_string(lt_compiler *c, lt_rule_form form, lt_id_list *ma
         if (!matched->count && !unmatched->count && !lengths.least && lengths.most == LT_UNBOUNDED)
             return lt_text_until(g, (lt_exits){{{tag, LT_RETURN}}}, LT_DEAD);
         close = lt_shared_markup(c, c->tags->value_close, LT_RETURN);
-        (void)PUSH(c, unmatched, lt_regex_literal(&c->set.regexes, tag, false, 0));
+        if (!lt_has_marker_token(g, tag))
+            (void)PUSH(c, unmatched, lt_regex_literal(&c->set.regexes, tag, false, 0));
     }
     int32_t identifier = 0;
     if (form == LT_BARE_KEY &&

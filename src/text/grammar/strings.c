@@ -160,9 +160,28 @@ static lt_node_id special_byte(lt_grammar *grammar, lt_node_id next) {
     return lt_bytes(grammar, LT_SPECIAL_BYTE, LT_SPECIAL_BYTE, next);
 }
 
+/* The length of the marker token whose last byte is at `index`, or 0. */
+static size_t token_ending_at(const lt_grammar *grammar, const char *markup, size_t index) {
+    const latens_marker_token *token =
+        lt_last_marker_token(&grammar->marker_tokens, (lt_slice){markup, markup + index + 1});
+    return token ? strlen(token->text) : 0;
+}
+
+bool lt_has_marker_token(const lt_grammar *grammar, const char *markup) {
+    for (size_t i = 0; markup[i]; i++)
+        if (token_ending_at(grammar, markup, i))
+            return true;
+    return false;
+}
+
 lt_node_id lt_markup(lt_grammar *grammar, const char *markup, lt_node_id next) {
     for (size_t i = markup ? strlen(markup) : 0; i-- > 0;) {
-        if (markup[i] == '~') {
+        size_t length = token_ending_at(grammar, markup, i);
+        if (length) {
+            next = special_byte(grammar, lt_text(grammar, markup + i, 1, next));
+            i -= length - 1;
+            next = special_byte(grammar, lt_text(grammar, markup + i, length - 1, next));
+        } else if (markup[i] == '~') {
             next = lt_either(grammar, next, lt_word(grammar, "\n", next));
         } else if (markup[i] == '#') {
             next = lt_repeat(grammar, lt_bytes(grammar, '0', '9', LT_RETURN), 1, 4, next);
@@ -202,7 +221,7 @@ static lt_node_id search_markers(const marker_search *s, lt_exits exits, size_t 
     targets[LT_SPECIAL_BYTE] = here;
     for (size_t i = 0; seen && i < LT_COUNT(exits.items); i++) {
         const char *marker = exits.items[i].marker;
-        if (marker && targets[(uint8_t)marker[seen]] == s->start)
+        if (marker && targets[(uint8_t)marker[seen]] == (marker[seen] == LT_MARK ? here : s->start))
             targets[(uint8_t)marker[seen]] = follow_marker(s, exits, i, seen);
     }
     for (int low = 0, high = 0; low <= LT_SPECIAL_BYTE; low = ++high) {
@@ -215,9 +234,29 @@ static lt_node_id search_markers(const marker_search *s, lt_exits exits, size_t 
     return lt_define(grammar, here, lt_either(grammar, any, s->otherwise));
 }
 
+/* The marker, which may be NULL, with the marks of its tokens up to where follow_marker leaves it to
+ * lt_markup. */
+static const char *with_marks(lt_grammar *grammar, const char *marker, lt_buffer *marked) {
+    size_t searched = marker ? 1 + strcspn(marker + 1, "<") : 0;
+    for (size_t i = 0; marker && marker[i]; i++) {
+        if (i < searched && token_ending_at(grammar, marker, i))
+            lt_buffer_append(marked, &(char){LT_MARK}, 1);
+        lt_buffer_append(marked, marker + i, 1);
+    }
+    if (marked->failed)
+        (void)LT_GRAMMAR_FAIL_MEMORY(grammar);
+    return marked->failed ? NULL : marked->data;
+}
+
 lt_node_id lt_text_until(lt_grammar *grammar, lt_exits exits, lt_node_id otherwise) {
+    lt_buffer marked[LT_COUNT(exits.items)] = {0};
+    for (size_t i = 0; i < LT_COUNT(exits.items); i++)
+        exits.items[i].marker = with_marks(grammar, exits.items[i].marker, &marked[i]);
     marker_search s = {grammar, otherwise, lt_declare(grammar)};
     s.opened = lt_declare(grammar);
     search_markers(&s, exits, 1, s.opened);
-    return search_markers(&s, exits, 0, s.start);
+    lt_node_id first = search_markers(&s, exits, 0, s.start);
+    for (size_t i = 0; i < LT_COUNT(marked); i++)
+        lt_buffer_free(&marked[i]);
+    return first;
 }

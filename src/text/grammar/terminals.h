@@ -28,9 +28,12 @@ typedef LT_VEC(lt_text_choice) lt_text_choices;
  * texts, the one with the lowest `next` counts. */
 lt_node_id lt_one_text(lt_grammar *grammar, lt_text_choice *choices, size_t count);
 
-/* Text of a model's own format, or NULL for none, in which special tokens may stand for their text. '~' is an
- * optional line break, and '#' a small number. */
+/* Text of a model's own format, or NULL for none, in which special tokens may stand for their text, and
+ * marker tokens must. '~' is an optional line break, and '#' a small number. */
 lt_node_id lt_markup(lt_grammar *grammar, const char *markup, lt_node_id next);
+
+/* Whether the markup has a marker token, so that no string can contain it. */
+bool lt_has_marker_token(const lt_grammar *grammar, const char *markup);
 
 /* A marker starts with '<'. If it has a second one, the text before that may be followed only by the rest. */
 typedef struct lt_exits {

@@ -190,6 +190,8 @@ static bool read_kimi_k3_key(const lt_argument_tags *tags, lt_slice *body, lt_bu
         .read_key = read_dsml_key, \
         .openings = {{LT_TYPE_STRING, "\" string=\"true\">"}, {NO_STRING, "\" string=\"false\">"}}}
 
+#define DSML_TOKENS .marker_tokens = {"｜DSML｜", "<think>", "</think>"}
+
 #define GLM(is_untyped_string) \
     TOOL_CALL_TAGS, .quote_open = "<arg_value>", .quote_close = "</arg_value>", \
     .read_head = read_glm, .spelling = {"", "~", ""}, \
@@ -213,8 +215,8 @@ static const lt_call_format FORMATS[] = {
     {.name = "deepseek_v31", .reasoning_parser = "deepseek_v3", DEEPSEEK_MARKERS, .read_head = read_deepseek_v31,
      .spelling = {"", "<｜tool▁sep｜>", ""}},
     {.name = "deepseek_v32", .reasoning_parser = "deepseek_v3", DSML("", "function_calls")},
-    {.name = "deepseek_v4", .reasoning_parser = "deepseek_v4", DSML("", "tool_calls")},
-    {.name = "deepseek_v41", .reasoning_parser = "deepseek_v41", DSML(" ", "calls")},
+    {.name = "deepseek_v4", .reasoning_parser = "deepseek_v4", DSML("", "tool_calls"), DSML_TOKENS},
+    {.name = "deepseek_v41", .reasoning_parser = "deepseek_v41", DSML(" ", "calls"), DSML_TOKENS},
     {.name = "kimi_k2", .reasoning_parser = "kimi_k2",
      .section_open = "<|tool_calls_section_begin|>", .section_close = "<|tool_calls_section_end|>",
      .call_open = "<|tool_call_begin|>", .call_close = "<|tool_call_end|>", JSON_QUOTES,
@@ -223,7 +225,8 @@ static const lt_call_format FORMATS[] = {
      .section_open = XTML_OPEN("tools"), .section_close = XTML_CLOSE("tools"),
      .call_open = "<|open|>call tool=\"", .call_close = XTML_CLOSE("call"),
      .quote_open = "<|open|>argument", .quote_close = XTML_CLOSE("argument"),
-     .read_head = read_kimi_k3, .spelling = {"", "\" index=\"#\"<|sep|>", ""}, .tags = &XTML_TAGS},
+     .read_head = read_kimi_k3, .spelling = {"", "\" index=\"#\"<|sep|>", ""}, .tags = &XTML_TAGS,
+     .marker_tokens = {"<|open|>", "<|close|>", "<|sep|>"}},
     {.name = "hy_v4", .reasoning_parser = "hy_v4", .takes_suffix = true, .reply_tags = &lt_think_tags,
      .section_open = "<tool_calls>", .section_close = "</tool_calls>", GLM(true)},
     {.name = "glm47", .alias = "glm45", .reasoning_parser = "glm45", GLM(false)},

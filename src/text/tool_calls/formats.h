@@ -10,7 +10,7 @@
 
 #include "latens/text.h"
 #include "text/schema/schema.h"
-#include "text/slice.h"
+#include "text/tool_calls/marker_tokens.h"
 
 /* The tags that divide a reply, apart from those of its calls. */
 typedef struct lt_reply_tags {
@@ -65,6 +65,8 @@ typedef struct lt_call_format {
     lt_call_spelling spelling;
     const lt_argument_tags *tags;    /* NULL where the arguments are JSON */
     const lt_reply_tags *reply_tags; /* NULL for lt_think_tags */
+    /* The tokens that the model must not merely spell in a marker or a reply tag; see marker_tokens.h. */
+    const char *marker_tokens[LATENS_MAX_MARKER_TOKENS];
 } lt_call_format;
 
 /* The format at `index` in the table, or NULL past its end. */

@@ -41,11 +41,13 @@ struct latens_parser {
     parser_state around_calls; /* the state to return to after calls: REASONING or CONTENT */
     bool in_section;           /* the calls have had their section's marker */
     bool has_thought_calls;
+    bool has_marks; /* a quotation has come */
     bool ended_by_model;
     lt_buffer text;
     size_t held, at;
-    bool ended;         /* no more text will come */
-    size_t skip;        /* line breaks to drop if they come next */
+    char latest[sizeof(latens_marker_token){0}.text]; /* the last bytes pushed, in which to find quotations */
+    bool ended;                                       /* no more text will come */
+    size_t skip;                                      /* line breaks to drop if they come next */
     bool follows_call;  /* BETWEEN_CALLS: only white space is held, and a call came before it */
     size_t body_length; /* CALL: the bytes before `at` that `call` has not taken */
     bool quoted;        /* CALL: inside a value */
@@ -80,6 +82,8 @@ static void release(latens_parser *p, latens_part_kind kind, size_t end) {
         return;
     part *open = last_part(p);
     lt_buffer_append(&open->text, p->text.data + p->held, end - p->held);
+    if (p->has_marks)
+        lt_unmark(&open->text, open->view.length);
     open->view.text = open->text.data;
     open->view.length = open->text.length;
     p->failed = p->failed || open->text.failed;
@@ -119,6 +123,11 @@ static bool is_marker(const char *found, const char *marker) {
 
 static bool at_end(const latens_parser *p) {
     return p->at == p->text.length;
+}
+
+/* A mark may stand inside a character, so no body ends behind one. */
+static bool at_mark(const latens_parser *p) {
+    return p->has_marks && p->text.data[p->at] == LT_MARK && p->at + 1 < p->text.length;
 }
 
 static void drop_marker(latens_parser *p, const char *marker, size_t line_breaks) {
@@ -260,7 +269,7 @@ static lt_slice unread_body(const latens_parser *p) {
 
 static void forget_call(latens_parser *p) {
     lt_call_free(&p->call);
-    p->call = (lt_call){p->calls, p->tools};
+    p->call = (lt_call){p->calls, p->tools, p->has_marks};
 }
 
 /* Points the last part at the first `length` bytes of the call's arguments. The call has taken the place of
@@ -386,7 +395,7 @@ static const char *read_body(latens_parser *p) {
             p->quoted = !p->quoted;
         else if (found && !p->quoted)
             return found;
-        size_t length = found ? strlen(found) : 1;
+        size_t length = found ? strlen(found) : at_mark(p) ? 2 : 1;
         p->at += length;
         p->body_length += length;
         if (p->progress == SHORT && p->body_length >= long_call)
@@ -430,7 +439,8 @@ latens_status lt_parser_create(const latens_prompt *prompt, const latens_reply_f
     const lt_prompt *whole = (const lt_prompt *)prompt;
     latens_parser *made = calloc(1, sizeof *made);
     latens_status status =
-        made ? lt_parser_rules_of(format, whole->tag_suffix, &made->rules, error) : LT_FAIL_MEMORY(error);
+        made ? lt_parser_rules_of(format, whole->tokenizer, whole->tag_suffix, &made->rules, error)
+             : LT_FAIL_MEMORY(error);
     *parser = status == LATENS_OK ? made : NULL;
     if (status != LATENS_OK) {
         free(made);
@@ -459,8 +469,22 @@ void lt_parser_destroy(latens_parser *parser) {
     free(parser);
 }
 
-latens_status lt_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
-                             latens_error *error) {
+static void append_marking_quotations(latens_parser *p, const char *text, const int32_t *text_tokens,
+                                      size_t length) {
+    lt_slice latest = {p->latest, p->latest + sizeof p->latest};
+    for (size_t i = 0; i < length; i++) {
+        memmove(p->latest, p->latest + 1, sizeof p->latest - 1);
+        p->latest[sizeof p->latest - 1] = text[i];
+        if (lt_ends_in_quotation(&p->rules.tokens, latest, text_tokens[i])) {
+            lt_buffer_append(&p->text, &(char){LT_MARK}, 1);
+            p->has_marks = p->call.has_marks = true;
+        }
+        lt_buffer_append(&p->text, text + i, 1);
+    }
+}
+
+latens_status lt_parser_push(latens_parser *parser, const char *text, const int32_t *text_tokens,
+                             size_t length, bool last, latens_error *error) {
     static bool (*const read[])(latens_parser *) = {[START] = read_start,
                                                     [REASONING] = read_reasoning,
                                                     [CONTENT] = read_content,
@@ -468,7 +492,10 @@ latens_status lt_parser_push(latens_parser *parser, const char *text, size_t len
                                                     [CALL] = read_call};
     if (parser->ended)
         return LT_FAIL(error, LATENS_INVALID, "the reply has ended already");
-    lt_buffer_append(&parser->text, text, length);
+    if (length && text_tokens && *parser->rules.tokens.items[0].text)
+        append_marking_quotations(parser, text, text_tokens, length);
+    else
+        lt_buffer_append(&parser->text, text, length);
     parser->failed = parser->failed || parser->text.failed;
     parser->ended = last;
     while (!parser->failed && read[parser->state](parser))
@@ -486,7 +513,7 @@ latens_status lt_parser_push(latens_parser *parser, const char *text, size_t len
 
 latens_status lt_parser_finish(latens_parser *parser, latens_error *error) {
     parser->ended_by_model = true;
-    return lt_parser_push(parser, "", 0, true, error);
+    return lt_parser_push(parser, "", NULL, 0, true, error);
 }
 
 const latens_part *lt_parser_part(const latens_parser *parser, size_t index) {

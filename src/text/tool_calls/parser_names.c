@@ -16,8 +16,8 @@ static const struct {
 } REASONING_PARSERS[] = {
     {"deepseek_r1", LT_IMPLICIT_REASONING},
     {"deepseek_v3", LT_TAGGED_REASONING},
-    {"deepseek_v4", LT_TAGGED_REASONING},
-    {"deepseek_v41", LT_TAGGED_REASONING},
+    {"deepseek_v4", LT_TAGGED_REASONING, "deepseek_v4"},
+    {"deepseek_v41", LT_TAGGED_REASONING, "deepseek_v41"},
     {"kimi_k2", LT_TAGGED_REASONING},
     {"glm45", LT_TAGGED_REASONING},
     {"glm47", LT_TAGGED_REASONING},
@@ -48,17 +48,15 @@ static latens_status find_calls(const char *name, const lt_call_format **found, 
     return refuse_name("tool-call-parser", name, &known, error);
 }
 
-static latens_status find_reasoning(const char *name, lt_tag_suffix suffix, lt_parser_rules *rules,
+/* Sets *format only if the parser has one of its own. */
+static latens_status find_reasoning(const char *name, lt_reasoning_rule *rule, const lt_call_format **format,
                                     latens_error *error) {
     for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++) {
         if (strcmp(name, REASONING_PARSERS[i].name) != 0)
             continue;
-        rules->reasoning = REASONING_PARSERS[i].rule;
-        const lt_call_format *format = NULL;
-        if (REASONING_PARSERS[i].format)
-            LT_TRY(find_calls(REASONING_PARSERS[i].format, &format, error));
-        rules->tags = format ? lt_with_suffix(format, suffix, &rules->suffixed)->reply_tags : rules->tags;
-        return LATENS_OK;
+        *rule = REASONING_PARSERS[i].rule;
+        return REASONING_PARSERS[i].format ? find_calls(REASONING_PARSERS[i].format, format, error)
+                                           : LATENS_OK;
     }
     lt_buffer known = {0};
     for (size_t i = 0; i < LT_COUNT(REASONING_PARSERS); i++)
@@ -66,16 +64,31 @@ static latens_status find_reasoning(const char *name, lt_tag_suffix suffix, lt_p
     return refuse_name("reasoning-parser", name, &known, error);
 }
 
-latens_status lt_parser_rules_of(const latens_reply_format *format, lt_tag_suffix suffix,
-                                 lt_parser_rules *rules, latens_error *error) {
+/* A text for which the vocabulary has no token can only be spelled, and so counts however it comes. */
+static void find_marker_tokens(const lt_call_format *format, const latens_tokenizer *tokenizer,
+                               latens_marker_tokens *tokens) {
+    for (size_t i = 0, count = 0; i < LATENS_MAX_MARKER_TOKENS && format->marker_tokens[i]; i++) {
+        const char *text = format->marker_tokens[i];
+        latens_marker_token token = {.id = lt_tokenizer_find(tokenizer, text, strlen(text))};
+        snprintf(token.text, sizeof token.text, "%s", text);
+        if (token.id >= 0)
+            tokens->items[count++] = token;
+    }
+}
+
+latens_status lt_parser_rules_of(const latens_reply_format *format, const latens_tokenizer *tokenizer,
+                                 lt_tag_suffix suffix, lt_parser_rules *rules, latens_error *error) {
     latens_reply_format known = *format;
     *rules = (lt_parser_rules){.held_call_bytes = known.held_call_bytes};
     if (known.tool_call_parser && strcmp(known.tool_call_parser, NONE) != 0)
         LT_TRY(find_calls(known.tool_call_parser, &rules->calls, error));
-    rules->calls = lt_with_suffix(rules->calls, suffix, &rules->suffixed);
-    rules->tags = lt_reply_tags_of(rules->calls);
+    const lt_call_format *tagged = rules->calls;
     if (known.reasoning_parser && strcmp(known.reasoning_parser, NONE) != 0)
-        LT_TRY(find_reasoning(known.reasoning_parser, suffix, rules, error));
+        LT_TRY(find_reasoning(known.reasoning_parser, &rules->reasoning, &tagged, error));
+    rules->calls = lt_with_suffix(rules->calls, suffix, &rules->suffixed);
+    rules->tags = lt_reply_tags_of(lt_with_suffix(tagged, suffix, &rules->suffixed));
+    if (tagged && tokenizer)
+        find_marker_tokens(tagged, tokenizer, &rules->tokens);
     return LATENS_OK;
 }
 
@@ -121,7 +134,7 @@ latens_status lt_chat_reply_format(const latens_chat *chat, latens_reply_format 
     lt_parser_rules rules;
     if (chat)
         name_the_templates_own(chat, &known);
-    LT_TRY(lt_parser_rules_of(&known, chat ? chat->tag_suffix : (lt_tag_suffix){0}, &rules, error));
+    LT_TRY(lt_parser_rules_of(&known, NULL, chat ? chat->tag_suffix : (lt_tag_suffix){0}, &rules, error));
     if (chat)
         LT_TRY(find_special_markers(chat->tokenizer, &rules, &known.has_special_tokens, error));
     *format = known;
@@ -133,9 +146,10 @@ latens_status lt_prompt_reasoning(const latens_prompt *prompt, const latens_repl
     const lt_prompt *whole = (const lt_prompt *)prompt;
     lt_parser_rules rules;
     *reasoning = (latens_reasoning){0};
-    LT_TRY(lt_parser_rules_of(format, whole->tag_suffix, &rules, error));
+    LT_TRY(lt_parser_rules_of(format, whole->tokenizer, whole->tag_suffix, &rules, error));
     if (rules.reasoning == LT_NO_REASONING)
         return LATENS_OK;
+    reasoning->tokens = rules.tokens;
     reasoning->is_open = lt_starts_in_reasoning(whole, rules.reasoning);
     snprintf(reasoning->open, LATENS_MAX_TAG_BYTES, "%s", rules.tags->think_open);
     snprintf(reasoning->close[0], LATENS_MAX_TAG_BYTES, "%s", rules.tags->think_close);

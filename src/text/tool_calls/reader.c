@@ -21,6 +21,11 @@ static void settle(lt_call *call) {
     call->settled = call->is_frozen ? call->settled : call->head.arguments.length;
 }
 
+static void unmark(const lt_call *call, lt_buffer *text, size_t from) {
+    if (call->has_marks)
+        lt_unmark(text, from);
+}
+
 /* Each stage consumes what it can, and returns true if it has moved to another. `whole` says that the body is
  * complete. */
 
@@ -31,6 +36,7 @@ static bool read_head(lt_call *call, lt_slice *body, bool whole) {
     head->body_close = "";
     if (!call->format->read_head(body, head))
         return false;
+    unmark(call, &head->name, 0);
     lt_call_find_function(call);
     call->stage = head->arguments.length ? LT_AT_TAIL : head->is_tagged ? LT_AT_KEY : LT_IN_JSON;
     return true;
@@ -85,12 +91,15 @@ static bool read_json(lt_call *call, lt_slice *body, bool whole) {
         settle(call);
     }
     const char *start = body->start;
-    while (call->depth && lt_slice_length(*body)) {
+    size_t from = out->length;
+    for (size_t length = from; call->depth && lt_slice_length(*body);) {
+        length += !call->has_marks || *body->start != LT_MARK;
         follow_brackets(call, *body->start++);
         if (!call->is_frozen && !call->escaped && !call->after_comma)
-            call->settled = out->length + (size_t)(body->start - start);
+            call->settled = length;
     }
     lt_append_slice(out, (lt_slice){start, body->start});
+    unmark(call, out, from);
     call->stage = call->depth ? LT_IN_JSON : LT_AT_TAIL;
     return !call->depth;
 }
@@ -245,6 +254,7 @@ static bool read_key(lt_call *call, lt_slice *body, bool whole) {
     lt_type_set marked;
     if (!tags->read_key(tags, &rest, &call->key, &marked))
         return false;
+    unmark(call, &call->key, 0);
     out->failed |= call->key.failed || call->head.name.failed;
     if (out->failed)
         return false;
@@ -319,6 +329,22 @@ static lt_slice whole_characters(lt_slice text) {
     return text;
 }
 
+/* Passes on more of a string, or all of another value. */
+static void pass_value(lt_call *call, lt_slice value) {
+    lt_buffer plain = {0};
+    if (call->has_marks) {
+        lt_append_slice(&plain, value);
+        lt_unmark(&plain, 0);
+        value = plain.length ? (lt_slice){plain.data, plain.data + plain.length} : value;
+    }
+    if (call->in_string)
+        lt_json_append_characters(&call->head.arguments, value.start, lt_slice_length(value));
+    else
+        add_value(call, value);
+    call->head.arguments.failed |= plain.failed;
+    lt_buffer_free(&plain);
+}
+
 /* A string is passed on as it comes. Any other value waits for its end, which decides its type. */
 static bool read_value(lt_call *call, lt_slice *body, bool whole) {
     lt_buffer *out = &call->head.arguments;
@@ -331,12 +357,12 @@ static bool read_value(lt_call *call, lt_slice *body, bool whole) {
     }
     if (call->in_string) {
         value = after ? value : whole_characters(value);
-        lt_json_append_characters(out, value.start, lt_slice_length(value));
+        pass_value(call, value);
         lt_buffer_puts(out, after ? "\"" : "");
         body->start = value.end;
         call->searched = 0;
     } else if (after) {
-        add_value(call, value);
+        pass_value(call, value);
     }
     settle(call);
     call->is_frozen |= at_tag;

@@ -15,10 +15,11 @@ typedef struct lt_open_value {
     bool is_string;         /* the likelier reading, and in the end the chosen one */
 } lt_open_value;
 
-/* Set the first two fields, and zero the rest. */
+/* Set the first three fields, and zero the rest. */
 typedef struct lt_call {
     const lt_call_format *format;
     const json_object *tools; /* the declared tools, or NULL */
+    bool has_marks;           /* the body may have LT_MARK, which `head` and `key` never do */
 
     lt_call_head head; /* its `arguments` accumulate all that have been read, as JSON */
     enum { LT_AT_HEAD, LT_IN_JSON, LT_AT_KEY, LT_IN_VALUE, LT_AT_TAIL } stage;

@@ -2,8 +2,7 @@
 #ifndef LT_TEXT_TOOL_CALLS_REASONING_H
 #define LT_TEXT_TOOL_CALLS_REASONING_H
 
-#include "latens/text.h"
-#include "text/slice.h"
+#include "text/tool_calls/marker_tokens.h"
 
 /* Ready when zeroed. */
 typedef struct lt_reasoning_tracker {
@@ -12,8 +11,9 @@ typedef struct lt_reasoning_tracker {
         passed; /* bytes at the start of the text that are reasoning, its tags, or the line breaks after it */
 } lt_reasoning_tracker;
 
-/* Advances through `text`, and returns whether the answer has begun. A caller that drops passed bytes from
- * the start of `text` must lower `passed`. */
-bool lt_track_reasoning(lt_reasoning_tracker *tracker, const latens_reasoning *reasoning, lt_slice text);
+/* Advances through `text`, with a token for each byte, and returns whether the answer has begun. A caller
+ * that drops passed bytes from the start of `text` must lower `passed`. */
+bool lt_track_reasoning(lt_reasoning_tracker *tracker, const latens_reasoning *reasoning, lt_slice text,
+                        const int32_t *text_tokens);
 
 #endif

@@ -244,6 +244,8 @@ bool lt_mend_json(lt_slice text, lt_buffer *out) {
 /* Mends JSON arguments, which may also lack their last brace, have one too many, or stand in a fence or a
  * string. */
 static bool recover_json(lt_call *call, size_t shown) {
+    if (call->has_marks)
+        lt_unmark(&call->body, call->rest);
     lt_slice rest = lt_trim((lt_slice){slice_of(&call->body).start + call->rest, slice_of(&call->body).end});
     lt_buffer text = {0}, mended = {0};
     lt_append_slice(&text, slice_of(&call->head.arguments));
@@ -397,7 +399,7 @@ static bool take_closing_markers(const lt_call_format *format, lt_slice *body) {
 static bool recover_tags(lt_call *call, bool whole, size_t shown) {
     lt_slice body = slice_of(&call->body);
     lt_buffer mended = {0};
-    lt_call again = {.format = call->format, .tools = call->tools};
+    lt_call again = {.format = call->format, .tools = call->tools, .has_marks = call->has_marks};
     bool recovered =
         (!call->is_unclosed || take_closing_markers(call->format, &body)) && mend_tags(call, body, &mended) &&
         !(whole &&
@@ -417,6 +419,8 @@ bool lt_call_recover(lt_call *call, bool whole, size_t shown) {
         whole = recover_tags(call, whole, shown) || whole;
     else if (!whole && !call->is_unclosed && call->stage != LT_AT_HEAD)
         whole = recover_json(call, shown);
+    if (call->has_marks)
+        lt_unmark(&call->body, 0);
     if (!whole && !shown && !call->is_unclosed)
         whole = recover_object(call);
     if (whole && !shown && is_nameless(call))
