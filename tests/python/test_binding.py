@@ -127,7 +127,7 @@ def test_a_reasoning_parser_may_be_named(tmp_path):
 
 
 def test_a_reply_stops_where_the_context_ends(toy_checkpoint):
-    options = dict(max_model_len=np.int64(32), enforce_eager=np.True_, served_model_name="toy", dtype="half")
+    options = dict(max_model_len=np.int64(32), enforce_eager=np.True_, served_model_name="toy")
     with LLM(toy_checkpoint, device="cpu", threads=1, **options) as llm:
         results = llm.generate([[70] * 2, [70] * 31], SamplingParams(max_tokens=4096, ignore_eos=True))
         with pytest.raises(latens.ArgumentError, match="maximum context length"):
