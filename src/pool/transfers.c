@@ -114,9 +114,13 @@ static void count_done(const lt_transfer_runner *runner, lt_report *report) {
     }
 }
 
+static bool may_touch(const lt_transfer_runner *runner, const char *memory, size_t bytes) {
+    return runner->store->ops->may_touch && runner->store->ops->may_touch(runner->store, memory, bytes);
+}
+
 static bool may_touch_block(const lt_transfer_runner *runner, int32_t host_block) {
-    return runner->store->ops->may_touch(runner->store, lt_host_block_at(runner->host_blocks, host_block),
-                                         (size_t)runner->host_blocks->geometry.bytes);
+    return may_touch(runner, lt_host_block_at(runner->host_blocks, host_block),
+                     (size_t)runner->host_blocks->geometry.bytes);
 }
 
 static char *buffer_at(const lt_transfer_runner *runner, int spare) {
@@ -129,7 +133,7 @@ static latens_status find_spare(const lt_transfer_runner *runner, int *spare, la
     const lt_host_block_geometry *geometry = &runner->host_blocks->geometry;
     for (*spare = 0; *spare < geometry->spares; ++*spare)
         if (!may_touch_block(runner, geometry->count + *spare) &&
-            !runner->store->ops->may_touch(runner->store, buffer_at(runner, *spare), runner->buffer_bytes))
+            !may_touch(runner, buffer_at(runner, *spare), runner->buffer_bytes))
             return LATENS_OK;
     return LT_FAIL(error, LATENS_IO, "%d reads that were given up have not ended yet", geometry->spares);
 }
@@ -146,15 +150,14 @@ latens_status lt_load_chunk(lt_transfer_runner *runner, lt_report *report, const
                             double deadline, latens_error *error) {
     const lt_host_blocks *all = runner->host_blocks;
     const lt_chunk *chunk = &report->transfer.chunk;
-    bool is_direct = runner->store->ops->may_touch != NULL;
     int spare = 0;
-    if (is_direct)
+    if (runner->store->ops->may_touch)
         LT_TRY(find_spare(runner, &spare, error));
     char *const *packed_shard = own_shard(runner, chunk, host_blocks);
     list_values(runner, chunk, packed_shard[0], buffer_at(runner, spare), 0, 1);
     latens_status status = call_store(runner, runner->store->ops->get, deadline, error);
     if (status != LATENS_OK) {
-        if (is_direct && may_touch_block(runner, host_blocks[0]))
+        if (may_touch_block(runner, host_blocks[0]))
             exchange_for_spare(all, host_blocks[0], spare);
         return status;
     }
@@ -222,7 +225,8 @@ latens_status lt_save_chunk(lt_transfer_runner *runner, lt_report *report, const
     return LATENS_OK;
 }
 
-/* Nobody uses what a probe reads, so all probes share one buffer. */
+/* No read is added to an earlier probe's that has not ended, since Mooncake polls on a core for each. The
+ * store is back then only if it has dropped the silent peer, and with it a value. */
 latens_status lt_probe_store(lt_transfer_runner *runner, const lt_chunk *chunk, double deadline) {
     runner->items.count = 0;
     if (chunk->end)
@@ -230,7 +234,12 @@ latens_status lt_probe_store(lt_transfer_runner *runner, const lt_chunk *chunk, 
     if (!runner->items.count)
         runner->items.items[runner->items.count++] =
             (lt_store_item){.data = runner->buffers + LT_STORE_HEADROOM};
-    return call_store(runner, runner->store->ops->get, deadline, NULL);
+    if (!may_touch(runner, runner->buffers, runner->buffer_bytes))
+        return call_store(runner, runner->store->ops->get, deadline, NULL);
+    LT_TRY(call_store(runner, runner->store->ops->exists, deadline, NULL));
+    lt_report found = {0};
+    count_done(runner, &found);
+    return found.done ? LATENS_IO : LATENS_OK;
 }
 
 typedef struct store_tier {

@@ -139,6 +139,10 @@ def test_a_lost_peer_costs_one_timeout(request, serve, oracle, tmp_path, monkeyp
                 wait_for(lambda: hit() == 69, "a hit")
 
 
+def is_back(server):
+    return "pool is back" in server.log().rpartition("pool has failed")[2]
+
+
 class TwoPrompts:
     """Each fills both host blocks, so the checked one takes those of the other's abandoned load."""
 
@@ -174,10 +178,26 @@ def test_a_lender_that_wakes_late_spoils_no_host_block(serve, oracle):
         prompts = TwoPrompts(server, model)
         for _ in range(5):
             prompts.abandon_a_load(peer)
-            recoveries = server.log().count("the pool is back")
             peer.send_signal(signal.SIGCONT)
-            wait_for(lambda known=recoveries: server.log().count("the pool is back") > known, "the probe")
+            wait_for(lambda: is_back(server), "the probe")
             assert prompts.checked_hit() == 299
+
+
+def test_probes_of_a_frozen_lender_do_not_pile_up(serve, oracle):
+    """Each read that Mooncake waits for keeps a thread running: the load's, and one probe's."""
+
+    def running_threads():
+        time.sleep(0.05)
+        stats = Path(f"/proc/{server.process.pid}/task").glob("*/stat")
+        return {stat for stat in stats if ") R " in stat.read_text()}
+
+    model = oracle / "deepseek_v3"
+    with master(), lender() as peer, serve(model, *TwoPrompts.FLAGS) as server:
+        TwoPrompts(server, model).abandon_a_load(peer)
+        wait_for(lambda: is_back(server), "the master to drop the lender")
+        polling = set.intersection(*(running_threads() for _ in range(4)))
+        peer.send_signal(signal.SIGCONT)
+        assert len(polling) <= 3
 
 
 def test_a_transfer_that_mooncake_gave_up_on_spoils_no_host_block(request, serve, oracle):
@@ -185,11 +205,9 @@ def test_a_transfer_that_mooncake_gave_up_on_spoils_no_host_block(request, serve
     brings the first one's block back into use."""
     if not request.config.getoption("--exhaustive"):
         pytest.skip("needs --exhaustive")
-    model, env = (
-        oracle / "deepseek_v3",
-        {f"MC_TCP_{name}_TIMEOUT_SEC": "600" for name in ("STATUS", "PROGRESS")},
-    )
-    with master(), lender() as first, serve(model, *TwoPrompts.FLAGS, env=env) as server:
+    model = oracle / "deepseek_v3"
+    env = {"MC_TCP_STATUS_TIMEOUT_SEC": "600", "MC_TCP_PROGRESS_TIMEOUT_SEC": "600"}
+    with master(30), lender() as first, serve(model, *TwoPrompts.FLAGS, env=env) as server:
         prompts = TwoPrompts(server, model)
         prompts.abandon_a_load(first)
         time.sleep(70)
