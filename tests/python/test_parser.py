@@ -282,7 +282,20 @@ def changed(case, old, new):
 
 READ = ("read_file", {"path": "TEXT"})
 SEEK = ("seek", {"path": "TEXT", "limit": 5})
+
+
+def hermes(members, end="</tool_call>"):
+    return "hermes", "<tool_call>{" + members + "}" + end
+
+
 NEARLY_RIGHT = [
+    (hermes('"name": "read_file", "path": "TEXT"'), READ),
+    (hermes('"path": "TEXT", "name": "read_file"', end=""), READ),
+    (hermes('"type": "function", "id": "a", "name": "read_file", "path": "TEXT", "arguments": null'), READ),
+    (hermes('"name": "read_file", "arguments": {}, "path": "TEXT"'), READ),
+    (hermes('"name": "read_file", "args": {"path": "TEXT"}'), READ),
+    (hermes("'name': 'read_file', 'path': 'TEXT'"), READ),
+    (glm('{"name": "read_file", "path": "TEXT"}'), READ),
     (glm("read_file[K]path[k]TEXT[v]"), READ),
     (glm("read_file[K]path[V]TEXT[v]"), READ),
     (glm("read_filepath[k][V]TEXT[v]"), READ),
@@ -360,6 +373,16 @@ def test_a_nearly_right_call_is_recovered(parse, case, call, text):
     [
         (glm("seek[K]path[k]a[v]"), []),  # which would lack a required argument
         (glm('seek{"path": "a"}'), []),
+        (hermes('"name": "seek", "path": "a"'), []),
+        (hermes('"name": "mcp__fs__list", "folder": "a"'), []),
+        (hermes('"name": "mcp__fs__list", "folder": "a"', end=""), []),
+        (hermes('"name": "unknown", "path": "a"'), []),
+        (hermes('"name": "read_file", "name": "a"'), []),
+        (hermes('"name": "mcp__fs__list", "id": "a"'), [("mcp__fs__list", {})]),
+        (
+            hermes('"name": "seek", "arguments": {"path": "a"}, "limit": 1, "why": 2'),
+            [("seek", {"path": "a", "limit": 1})],
+        ),
         (glm('read_file{"path": "a"} or so'), []),
         (glm('{"name": "unknown", "arguments": {"path": "a"}}'), []),
         (changed(glm("seek[K]path[k][V]a[v]"), "</tool_call>", ""), []),

@@ -393,12 +393,15 @@ void lt_call_advance(lt_call *call, lt_slice *body) {
 }
 
 bool lt_call_finish(lt_call *call, lt_slice body) {
+    bool is_held = !call->body.length;
     advance(call, &body, true);
     call->rest = call->body.length;
     lt_append_slice(&call->body, body);
     call->head.arguments.failed |= call->body.failed;
     if (call->open_values.count)
         close_values(call, true);
+    if (is_held && !lt_call_gather_members(call))
+        call->stage = LT_AT_HEAD;
     return call->stage == LT_AT_TAIL && is_tail(call, body);
 }
 

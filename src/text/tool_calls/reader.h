@@ -71,6 +71,10 @@ void lt_call_find_function(lt_call *call);
 /* Whether a finished call has at least one argument, and satisfies a declared tool. */
 bool lt_call_fits(lt_call *call);
 
+/* In Hermes's format, moves arguments that stand beside the name to the others. False if there are such, and
+ * the call then fits no declared tool. */
+bool lt_call_gather_members(lt_call *call);
+
 /* Whether recovery could still change the name, or the start of the arguments. */
 bool lt_call_is_in_doubt(lt_call *call);
 

@@ -151,9 +151,14 @@ static bool enter_wrapper(lt_call *call, lt_json_reader *reader) {
     return entered;
 }
 
+/* Whether the call is in Hermes's format and its arguments have ended, so that more may stand beside them. */
+static bool may_have_strays(const lt_call *call) {
+    return call->stage == LT_AT_TAIL && call->format->read_head == lt_json_call_format()->read_head;
+}
+
 bool lt_call_is_in_doubt(lt_call *call) {
     lt_json_reader reader;
-    return is_nameless(call) || enter_wrapper(call, &reader);
+    return is_nameless(call) || enter_wrapper(call, &reader) || may_have_strays(call);
 }
 
 /* Takes over `text`, and makes it the arguments if it fits and starts with what has been shown. */
@@ -191,6 +196,65 @@ static void unwrap(lt_call *call) {
         adopt(call, inner, 0);
     else
         lt_buffer_free(&inner);
+}
+
+/* Arguments beside the name: {"name": NAME, "path": ...}. */
+
+/* Where the call has no other arguments, every member is one, except those of a call on the wire. */
+static bool is_stray_argument(lt_call *call, const json_object *given, const char *key,
+                              const json_object *value) {
+    if (lt_is_one_of(key, "arguments|parameters") || json_object_object_get_ex(given, key, NULL) ||
+        (strcmp(key, "type") == 0 && lt_json_is(value, "function")))
+        return false;
+    const lt_schema *parameters = lt_call_parameters(call);
+    return lt_schema_expects_key(&call->schemas, parameters, key) == LT_YES ||
+           (!json_object_object_length(given) && strcmp(key, "id") != 0);
+}
+
+/* Appends the stray arguments, each after a comma. Returns how many names the body has; 0 if it is no object.
+ */
+static size_t list_stray_arguments(lt_call *call, const json_object *given, lt_buffer *strays) {
+    lt_json_reader reader = lt_json_reader_of(call->body.data, call->body.length);
+    lt_buffer key = {0};
+    size_t names = 0;
+    lt_json_enter(&reader, '{');
+    while (lt_json_next_key(&reader, &key)) {
+        lt_json_peek(&reader);
+        const char *start = reader.at;
+        json_object *value = lt_json_read_value(&reader);
+        if (strcmp(key.data, "name") == 0) {
+            names++;
+        } else if (!reader.fault && is_stray_argument(call, given, key.data, value)) {
+            lt_buffer_puts(strays, ", ");
+            lt_json_append_string(strays, key.data, key.length);
+            lt_buffer_puts(strays, ": ");
+            lt_append_slice(strays, (lt_slice){start, reader.at});
+        }
+        json_object_put(value);
+    }
+    lt_buffer_free(&key);
+    return lt_json_finish(&reader, NULL) == LATENS_OK ? names : 0;
+}
+
+bool lt_call_gather_members(lt_call *call) {
+    if (!may_have_strays(call))
+        return true;
+    lt_buffer *arguments = &call->head.arguments, strays = {0};
+    json_object *given = NULL;
+    lt_json_parse(slice_of(arguments).start, arguments->length, &given, NULL);
+    size_t names =
+        json_object_is_type(given, json_type_object) ? list_stray_arguments(call, given, &strays) : 0;
+    bool gathers = names == 1 && strays.length;
+    if (gathers) {
+        lt_buffer_truncate(arguments, (size_t)(strrchr(arguments->data, '}') - arguments->data));
+        lt_buffer_printf(arguments, "%s}",
+                         strays.data + (json_object_object_length(given) ? 0 : strlen(", ")));
+        unwrap(call);
+    }
+    arguments->failed |= strays.failed;
+    json_object_put(given);
+    lt_buffer_free(&strays);
+    return gathers ? text_fits(call, slice_of(arguments)) : names <= 1;
 }
 
 /* JSON. */
