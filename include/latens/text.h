@@ -198,6 +198,8 @@ const latens_part *latens_parser_part(const latens_parser *parser, size_t index)
 
 typedef struct latens_constraint latens_constraint;
 
+enum { LATENS_MAX_ALLOWED_FUNCTIONS = 1024 };
+
 typedef struct latens_demands {
     size_t size;
     const char *schema;   /* a JSON Schema that the content satisfies, or NULL */
@@ -210,7 +212,9 @@ typedef struct latens_demands {
     const char *const *choices;
     size_t choice_count;
     bool has_thinking_budget;
-    int32_t thinking_token_budget; /* tokens of reasoning, after which its closing tag is forced */
+    int32_t thinking_token_budget;        /* tokens of reasoning, after which its closing tag is forced */
+    const char *const *allowed_functions; /* if there are any, calls name only these of the prompt's tools */
+    size_t allowed_function_count;
 } latens_demands;
 
 /* For the replies that latens_parser_create would read with `prompt` and `format`, which are both NULL for a

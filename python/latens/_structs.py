@@ -66,6 +66,7 @@ class Demands(ctypes.Structure):
     _fields_ = _fields(size=c_size_t, schema=c_char_p, requires_call=c_bool, function=c_char_p)
     _fields_ += _fields(single_call=c_bool, regex=c_char_p, choices=POINTER(c_char_p), choice_count=c_size_t)
     _fields_ += _fields(has_thinking_budget=c_bool, thinking_token_budget=c_int32)
+    _fields_ += _fields(allowed_functions=POINTER(c_char_p), allowed_function_count=c_size_t)
 
 
 class MarkerToken(ctypes.Structure):

@@ -92,14 +92,14 @@ static latens_status turn_into_text(json_object *body, const char *key, const ch
     return api_set_field(body, key, string, error);
 }
 
-latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error) {
+latens_status api_read_turns(api_request *request, json_object *body, api_turns *turns, latens_error *error) {
     json_object *messages = lt_json_get(body, "messages"), *tools = NULL;
     *turns = (api_turns){.messages = lt_json_unparsed(messages)};
     LT_TRY(lt_json_require(body, "messages", error));
     if (!turns->messages)
         return LT_FAIL_JSON(error, messages, "messages", "an array");
     LT_TRY(lt_json_get_array(body, "tools", &tools, error));
-    LT_TRY(api_read_tool_choice(lt_json_get(body, "tool_choice"), turns, error));
+    LT_TRY(api_read_tool_choice(request, lt_json_get(body, "tool_choice"), turns, error));
     return tools && json_object_array_length(tools) ? turn_into_text(body, "tools", &turns->tools, error)
                                                     : LATENS_OK;
 }
@@ -188,7 +188,47 @@ latens_status api_render(api_request *request, json_object *body, const api_turn
 
 /* Tools. */
 
-latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, latens_error *error) {
+/* Chat completions put the fields of a tool, or of a choice, one level deeper, under the name of its type. */
+static const json_object *fields_of(const json_object *object) {
+    const char *type = json_object_get_string(lt_json_get(object, "type"));
+    const json_object *nested = type ? lt_json_get(object, type) : NULL;
+    return nested ? nested : object;
+}
+
+/* All tools stay in the prompt, so that it stays cached. Hosted tools are left out, as they are from that. */
+static latens_status read_allowed_tools(api_request *request, const json_object *choice, api_turns *turns,
+                                        latens_error *error) {
+    const json_object *mode = lt_json_get(choice, "mode"), *tools = lt_json_get(choice, "tools");
+    latens_demands *demands = &turns->demands;
+    demands->requires_call = lt_json_is(mode, "required");
+    if (!json_object_is_type(tools, json_type_array) || !(demands->requires_call || lt_json_is(mode, "auto")))
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, "tool_choice",
+            "'tool_choice' of type allowed_tools needs 'tools', and a 'mode' of auto or required");
+    const char **names = API_NEW(request, const char *, json_object_array_length(tools)), *name;
+    if (!names)
+        return LT_FAIL_MEMORY(error);
+    demands->allowed_functions = names;
+    for (size_t i = 0; i < json_object_array_length(tools); i++) {
+        const json_object *tool = json_object_array_get_idx(tools, i);
+        const char *type = json_object_get_string(lt_json_get(tool, "type"));
+        if (type && !lt_is_one_of(type, "function|custom|namespace"))
+            continue;
+        LT_TRY(lt_json_as_string(lt_json_get(fields_of(tool), "name"), "tool_choice", &name, NULL, error));
+        if (!(names[demands->allowed_function_count++] = api_keep(request, name, strlen(name))))
+            return LT_FAIL_MEMORY(error);
+    }
+    turns->forbids_calls = !demands->allowed_function_count;
+    return turns->forbids_calls && demands->requires_call
+               ? LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
+                               "'tool_choice' requires a call, but allows no function")
+               : LATENS_OK;
+}
+
+latens_status api_read_tool_choice(api_request *request, const json_object *choice, api_turns *turns,
+                                   latens_error *error) {
+    if (api_has_type(choice, "allowed_tools"))
+        return read_allowed_tools(request, fields_of(choice), turns, error);
     const json_object *type = lt_json_get(choice, "type"), *function = lt_json_get(choice, "function");
     const json_object *word = type ? type : choice, *name = lt_json_get(function ? function : choice, "name");
     turns->forbids_calls = lt_json_is(word, "none");
@@ -198,7 +238,7 @@ latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, 
     if (name && (lt_json_is(word, "function") || lt_json_is(word, "tool") || lt_json_is(word, "custom")))
         return lt_json_as_string(name, "tool_choice", &turns->demands.function, NULL, error);
     return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
-                         "'tool_choice' must be auto, none or required, or name one function");
+                         "'tool_choice' must be auto, none, required or allowed_tools, or name one function");
 }
 
 static latens_status choose_parsers(api_request *request, const api_turns *turns, latens_error *error) {

@@ -20,10 +20,11 @@ enum { API_FROM_SYSTEM = -1, API_FROM_PREVIOUS_RESPONSE = -3 };
 
 /* Reads the fields `messages`, which the route must leave unparsed, `tools` and `tool_choice`. The texts in
  * `turns` belong to `body`. */
-latens_status api_read_turns(json_object *body, api_turns *turns, latens_error *error);
+latens_status api_read_turns(api_request *request, json_object *body, api_turns *turns, latens_error *error);
 
 /* Reads a `tool_choice` in the form of any of the three protocols. `choice` may be NULL. */
-latens_status api_read_tool_choice(const json_object *choice, api_turns *turns, latens_error *error);
+latens_status api_read_tool_choice(api_request *request, const json_object *choice, api_turns *turns,
+                                   latens_error *error);
 
 /* Applies the template, with the fields of `body` that steer it. The request keeps the tokens. A text
  * that is far longer than `limit` tokens gets none, and an estimated count, unless `limit` is 0. */

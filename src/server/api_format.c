@@ -105,7 +105,8 @@ latens_status api_read_demands(api_request *request, const json_object *body, la
         return LT_FAIL_PARAM(error, status, "structured_outputs", "in 'structured_outputs': %s",
                              cause.message);
     LT_TRY(read_thinking_budget(body, &demands, error));
-    request->is_constrained |= demands.requires_call || demands.has_thinking_budget;
+    request->is_constrained |=
+        demands.requires_call || demands.allowed_function_count || demands.has_thinking_budget;
     if (request->rendered)
         LT_TRY(latens_prompt_reasoning(request->rendered, &request->reply_format,
                                        &request->sampling.reasoning, error));

@@ -63,7 +63,7 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     (void)reply;
     api_turns turns;
     LT_TRY(api_refuse_fields(body, REFUSALS, LT_COUNT(REFUSALS), error));
-    LT_TRY(api_read_turns(body, &turns, error));
+    LT_TRY(api_read_turns(request, body, &turns, error));
     LT_TRY(api_read_chat(request, body, &turns, "max_completion_tokens", error));
     LT_TRY(lt_json_get_bool(body, "return_prompt_text", &request->returns_prompt_text, error));
     LT_TRY(read_echo(request, body, &turns, error));

@@ -172,7 +172,7 @@ static latens_status read_demands(api_request *request, json_object *body, api_t
                                   latens_error *error) {
     json_object *choice = NULL;
     LT_TRY(lt_json_get_object(body, "tool_choice", &choice, error));
-    LT_TRY(api_read_tool_choice(choice, turns, error));
+    LT_TRY(api_read_tool_choice(request, choice, turns, error));
     LT_TRY(lt_json_get_bool(choice, "disable_parallel_tool_use", &request->single_call, error));
     LT_TRY(api_adopt_field(body, body, "output_format", "response_format", error));
     return api_adopt_field(body, lt_json_get(body, "output_config"), "format", "response_format", error);

@@ -60,20 +60,26 @@ static latens_status read_tools_in_place(message_builder *t, const json_object *
     return status;
 }
 
-static latens_status read_tool_choice(message_builder *t, const json_object *choice, api_turns *turns,
-                                      latens_error *error) {
+/* Gives a reference to a tool in a namespace the name that the model knows. */
+static latens_status qualify_name(const api_request *request, json_object *reference, latens_error *error) {
     const char *namespace = NULL;
-    LT_TRY(api_read_tool_choice(choice, turns, error));
-    LT_TRY(lt_json_get_string(choice, "namespace", &namespace, NULL, error));
-    for (const responses_tool *tool = t->request->responses->tools;
-         tool && namespace && turns->demands.function; tool = tool->next) {
+    LT_TRY(lt_json_get_string(reference, "namespace", &namespace, NULL, error));
+    for (const responses_tool *tool = request->responses->tools; tool && namespace; tool = tool->next)
         if (tool->namespace && strcmp(tool->namespace, namespace) == 0 &&
-            strcmp(tool->name, turns->demands.function) == 0) {
-            turns->demands.function = tool->function;
-            break;
-        }
-    }
+            lt_json_is(lt_json_get(reference, "name"), tool->name))
+            return api_set_field(reference, "name", json_object_new_string(tool->function), error);
     return LATENS_OK;
+}
+
+static latens_status read_tool_choice(message_builder *t, json_object *choice, api_turns *turns,
+                                      latens_error *error) {
+    json_object *allowed = NULL;
+    lt_json_get_array(choice, "tools", &allowed, NULL);
+    LT_TRY(qualify_name(t->request, choice, error));
+    for (size_t i = 0; allowed && i < LT_MIN(json_object_array_length(allowed), LATENS_MAX_ALLOWED_FUNCTIONS);
+         i++)
+        LT_TRY(qualify_name(t->request, json_object_array_get_idx(allowed, i), error));
+    return api_read_tool_choice(t->request, choice, turns, error);
 }
 
 /* Items. */

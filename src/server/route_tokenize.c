@@ -7,7 +7,7 @@ static latens_status read_prompt(api_request *request, json_object *body, api_pr
     size_t limit = request->config->max_tokenize_tokens;
     if (lt_json_get(body, "messages")) {
         api_turns turns;
-        LT_TRY(api_read_turns(body, &turns, error));
+        LT_TRY(api_read_turns(request, body, &turns, error));
         return api_render(request, body, &turns, limit, prompt, error);
     }
     const json_object *text = lt_json_get(body, "prompt");

@@ -176,3 +176,28 @@ def test_tool_choice_in_each_protocol(caller):
         return [reply.status_code for reply in replies]
 
     assert (status(strict=True), status(), status(strict=False)) == ([400, 400], [200, 400], [200, 200])
+
+
+def allowed(mode, *functions):
+    listed = [{"type": "function", "function": {"name": name}} for name in functions]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+
+
+@pytest.mark.parametrize("caller", ["hermes", "glm47"], indirect=True)
+def test_only_allowed_tools_are_called(caller):
+    choices = ask(caller, tools=tools(), tool_choice=allowed("required", "pair", "tag"), max_tokens=600)
+    assert all(map(names, choices)) and {name for c in choices for name in names(c)} == {"pair", "tag"}
+    body = {"messages": QUESTION, "tools": tools(), "max_tokens": 1, "return_token_ids": True}
+    prompts = [
+        caller.post(CHAT, tool_choice=c, **body)["prompt_token_ids"] for c in ("auto", allowed("auto", "tag"))
+    ]
+    assert prompts[0] == prompts[1]
+    for bad in (
+        allowed("auto", "tag", "absent"),
+        allowed("required"),
+        allowed("none", "tag"),
+        allowed("auto", 1),
+        allowed("auto", *["tag"] * 1025),
+    ):
+        refusal = caller.http.post(CHAT, json=body | {"tool_choice": bad})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tool_choice")

@@ -457,6 +457,11 @@ def test_a_tool_choice_may_name_any_tool_but_a_hosted_one(server):
     request = {"input": "Hi", "tools": CODEX_TOOLS, "logit_bias": server.biases["namespace"]}
     choice = {"type": "function", "name": "read", "namespace": "fs"}
     assert server.post(RESPONSES, tool_choice=choice, **request)["output"][1]["namespace"] == "fs"
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}, choice]}
+    assert server.post(RESPONSES, tool_choice=choice, **request)["output"][1]["namespace"] == "fs"
+    choice |= {"mode": "auto", "tools": [{"type": "custom", "name": "patch"}]}
+    output = server.post(RESPONSES, tool_choice=choice, max_output_tokens=20, **request)["output"]
+    assert "function_call" not in [item["type"] for item in output]
     choice = {"type": "custom", "name": "patch"}
     assert server.post(RESPONSES, tool_choice=choice, max_output_tokens=1, **request)
     refusal = server.http.post(RESPONSES, json=request | {"tool_choice": {"type": "web_search"}})

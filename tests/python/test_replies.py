@@ -122,6 +122,17 @@ def test_only_a_call_that_the_model_ended_is_recovered(server):
     assert ask(server, "unclosed", tools=[READ], max_tokens=2)[2:] == (None, "length")
 
 
+def test_allowed_tools_in_auto_mode_leave_all_else_free(server):
+    def reply(script, name):
+        listed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": name}}]}
+        choice = {"type": "allowed_tools", "allowed_tools": listed}
+        return ask(server, script, tools=[READ, tool("write", record())], tool_choice=choice)
+
+    assert reply("thinks", "write") == ask(server, "thinks")
+    assert reply("reordered", "read")[2]["limit"] == 5
+    assert reply("reordered", "write")[2] is None
+
+
 def test_a_forced_call_takes_its_arguments_in_any_order(server):
     arguments = {"limit": 5, "path": "<p></p>", "offset": 9}
     assert ask(server, "reordered", tools=[READ], tool_choice="required") == (

@@ -25,6 +25,19 @@ static const json_object *function_at(const reply *r, size_t index) {
     return lt_json_get(json_object_array_get_idx(r->tools, index), "function");
 }
 
+static const char *name_at(const reply *r, size_t index) {
+    const char *name = "";
+    lt_json_get_string(function_at(r, index), "name", &name, NULL, NULL);
+    return name;
+}
+
+static bool may_call(const reply *r, const char *name) {
+    bool allowed = !r->demands.allowed_function_count;
+    for (size_t i = 0; !allowed && i < r->demands.allowed_function_count; i++)
+        allowed = strcmp(name, r->demands.allowed_functions[i]) == 0;
+    return allowed && (!r->demands.function || strcmp(name, r->demands.function) == 0);
+}
+
 static bool has_strictness(const json_object *function, bool strict) {
     const json_object *flag = lt_json_get(function, "strict");
     return json_object_is_type(flag, json_type_boolean) && json_object_get_boolean(flag) == strict;
@@ -42,7 +55,7 @@ static bool shapes_anything(const reply *r) {
     for (size_t i = 0; i < lt_item_count(r->tools); i++)
         if (has_strictness(function_at(r, i), true))
             return true;
-    return shapes_content(r) || forces_call(r);
+    return shapes_content(r) || forces_call(r) || r->demands.allowed_function_count;
 }
 
 static bool may_reason(const reply *r) {
@@ -80,9 +93,8 @@ static lt_node_id call_body(reply *r, lt_node_id next) {
     next = lt_markup(grammar, spelling->after_arguments, next);
     for (size_t i = 0; i < lt_item_count(r->tools) && !grammar->failure.status; i++) {
         const json_object *function = function_at(r, i);
-        const char *name = "";
-        lt_json_get_string(function, "name", &name, NULL, NULL);
-        if (r->demands.function && strcmp(name, r->demands.function) != 0)
+        const char *name = name_at(r, i);
+        if (!may_call(r, name))
             continue;
         if (!*name || name[strcspn(name, "\t\n\r\"\\<>{")])
             (void)LT_GRAMMAR_FAIL(grammar, LATENS_INVALID,
@@ -92,10 +104,6 @@ static lt_node_id call_body(reply *r, lt_node_id next) {
             (void)LT_GRAMMAR_FAIL_MEMORY(grammar);
         blame(grammar, "tools", "in 'tools', the function ", name);
     }
-    if (!names.count && r->demands.function && !grammar->failure.status)
-        lt_error_set(&grammar->failure, LATENS_INVALID, "tool_choice",
-                     "'tool_choice' names the function '%.100s', which is not among 'tools'",
-                     r->demands.function);
     next = lt_markup(grammar, spelling->before_name, lt_one_text(grammar, names.items, names.count));
     free(names.items);
     return next;
@@ -207,11 +215,27 @@ static latens_status build(reply *r, latens_error *error) {
     return grammar->failure.status;
 }
 
+static latens_status check_declared(const reply *r, const char *name, latens_error *error) {
+    for (size_t i = 0; name && i < lt_item_count(r->tools); i++)
+        if (strcmp(name, name_at(r, i)) == 0)
+            return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
+                         "'tool_choice' names the function '%.100s', which is not among 'tools'",
+                         name ? name : "");
+}
+
 static latens_status check_demands(const reply *r, latens_error *error) {
     const latens_demands *d = &r->demands;
     if (forces_call(r) && !r->tools)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice",
                              "'tool_choice' asks for a call, which needs 'tools'");
+    if (d->function)
+        LT_TRY(check_declared(r, d->function, error));
+    if (d->allowed_function_count > LATENS_MAX_ALLOWED_FUNCTIONS)
+        return LT_FAIL_PARAM(error, LATENS_INVALID, "tool_choice", "'tool_choice' may allow at most %d tools",
+                             LATENS_MAX_ALLOWED_FUNCTIONS);
+    for (size_t i = 0; i < d->allowed_function_count; i++)
+        LT_TRY(check_declared(r, d->allowed_functions[i], error));
     if (!!d->schema + !!d->regex + !!d->choices > 1)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "structured_outputs",
                              "'structured_outputs' takes only one of a schema, a regex and a choice");
