@@ -22,7 +22,7 @@ typedef struct settings {
         shutdown_seconds;
     latens_reply_format reply_format;
     bool trust_special_tokens, auto_tool_choice, hides_forbidden_tools, tokens_as_ids, always_includes_usage,
-        takes_forwarded_prompts, names_every_reply, quiet;
+        takes_forwarded_prompts, names_every_reply, reports_times, quiet;
 } settings;
 
 /* Parses the flags that `serve` and `run-batch` share, and the command's `own`. */
@@ -91,6 +91,8 @@ static latens_status parse_serve(cli_call *call, settings *s, latens_error *erro
          "A chat's `kv_transfer_params.prompt_token_ids` replace its prompt.",
          .on = &s->takes_forwarded_prompts},
         {"enable-request-id-headers", NULL, "Every reply has an X-Request-Id.", .on = &s->names_every_reply},
+        {"enable-per-request-metrics", NULL, "Completions and chats report their times in `metrics`.",
+         .on = &s->reports_times},
         {"max-tokenize-tokens", "N", "Most tokens from /tokenize, if positive.",
          .integer = &s->max_tokenize_tokens, .min = -1, .max = INT32_MAX},
         {"max-body-bytes", "BYTES", "The largest request body.", .integer = &s->max_body_bytes, .min = 1,
@@ -223,6 +225,7 @@ static latens_status configure(const cli_call *call, settings *s, server_config 
         .takes_forwarded_prompts = s->takes_forwarded_prompts,
         .names_every_reply = s->names_every_reply,
         .max_tokenize_tokens = (size_t)LT_MAX(s->max_tokenize_tokens, 0),
+        .reports_times = s->reports_times,
         .model = s->model,
         .names = s->names.count ? (server_strings){s->names.items, s->names.count}
                                 : (server_strings){&s->model, 1},

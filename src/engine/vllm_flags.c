@@ -32,7 +32,7 @@ static const rule FLAGS[] = {
     {"logprobs-mode=", "raw_logprobs", "log-probabilities are the model's own"},
     {"masked-token-ids... watermark-config= enable-trace-replay", "",
      "that change to sampling is not implemented"},
-    {"enable-return-routed-experts return-sampling-mask aux-output-config= enable-per-request-metrics "
+    {"enable-return-routed-experts return-sampling-mask aux-output-config= "
      "per-request-spec-decode-metrics=",
      "none", "replies cannot carry that"},
     {"enable-sleep-mode weight-transfer-config= model-share-config= checkpoint-prepare-on-startup", "",
@@ -52,7 +52,7 @@ static const rule FLAGS[] = {
     {"offload-group-size=", "0", "use --cpu-offload-gb"},
     {"kv-offloading-backend=", "native", "use --kv-pool for a store"},
     {"ec-events-config=", "", "there is no encoder cache"},
-    {"default-chat-template-kwargs= enable-prompt-token-ids max-tokenize-tokens= "
+    {"default-chat-template-kwargs= enable-per-request-metrics enable-prompt-token-ids max-tokenize-tokens= "
      "return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none",
      "", "it is a flag of `latens serve`"},
     {"chat-template-content-format=", "auto|string", "templates get content as one string"},

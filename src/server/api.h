@@ -49,8 +49,10 @@ typedef struct api_choice {
     const char *stop_string;
     int32_t stop_token;
     size_t cached_count, generated_count;
-    int32_t parted_at, tokens_beyond; /* as in latens_output */
-    double seconds;                   /* from submission to the latest output */
+    int32_t parted_at, tokens_beyond;          /* as in latens_output */
+    double seconds;                            /* from submission to the latest output */
+    double queue_seconds, first_token_seconds; /* as in latens_output */
+    double first_content_seconds;              /* to the first output with content; 0 until then */
 
     /* Decodes the reply for `text_offsets`; `characters` counts its code points. */
     latens_detokenizer *detokenizer;

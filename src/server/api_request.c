@@ -35,9 +35,13 @@ latens_status api_check_model(const server_config *config, const char *model, la
     for (size_t i = 0; i < config->names.count; i++)
         if (!*model || strcmp(model, config->names.items[i]) == 0)
             return LATENS_OK;
-    return LT_FAIL_PARAM(error, LATENS_NOT_FOUND, "model",
-                         "the model '%.200s' does not exist; this server has '%s'", model,
-                         config->names.items[0]);
+    lt_error_set(error, LATENS_NOT_FOUND, "model",
+                 "The model `%.256s%s` does not exist. Valid aliases:", model,
+                 strlen(model) > 256 ? "..." : "");
+    for (size_t i = 0; i < config->names.count; i++)
+        lt_error_set(error, LATENS_NOT_FOUND, "model", "%s %s%s", error->message, config->names.items[i],
+                     i + 1 < config->names.count ? "," : ".");
+    return LATENS_NOT_FOUND;
 }
 
 static latens_request engine_request(const api_request *request, size_t prompt_index) {
@@ -221,12 +225,28 @@ static bool take_text(api_choice *choice, const latens_output *output) {
     return true;
 }
 
+static bool has_content(const api_choice *choice) {
+    const latens_part *part = NULL;
+    for (size_t i = 0; choice->parser && (part = latens_parser_part(choice->parser, i)) &&
+                       part->kind != LATENS_PART_CONTENT;)
+        i++;
+    return part || choice->text.length;
+}
+
+/* Takes the times of an output whose text has been taken. */
+static void take_times(api_choice *choice, const latens_output *output) {
+    if (choice->request->config->reports_times && choice->first_content_seconds == 0 && has_content(choice))
+        choice->first_content_seconds = choice->seconds == 0 ? output->first_token_seconds : output->seconds;
+    choice->queue_seconds = output->queue_seconds;
+    choice->first_token_seconds = output->first_token_seconds;
+    choice->seconds = output->seconds;
+}
+
 bool api_choice_take(api_choice *choice, const latens_output *output) {
     choice->finish = output->finish;
     choice->stop_token = output->stop_token;
     choice->cached_count = output->cached_count;
     choice->generated_count = output->generated_count;
-    choice->seconds = output->seconds;
     choice->parted_at = output->parted_at;
     choice->tokens_beyond = output->tokens_beyond;
     if (output->stop_string) {
@@ -240,7 +260,9 @@ bool api_choice_take(api_choice *choice, const latens_output *output) {
         if (!choice->prompt_logprobs)
             return false;
     }
-    return take_text(choice, output) && take_tokens(choice, output);
+    bool taken = take_text(choice, output) && take_tokens(choice, output);
+    take_times(choice, output);
+    return taken;
 }
 
 void api_choice_written(api_choice *choice, const lt_buffer *chunk) {

@@ -116,6 +116,34 @@ static void write_usage(const api_request *request, api_usage usage, lt_buffer *
     lt_buffer_puts(out, "}");
 }
 
+/* vLLM's times of a request with one choice. Those that it lacks are null, and left out of a stream. */
+static void write_metrics(const api_request *request, lt_buffer *out) {
+    if (!request->config->reports_times || request->choice_count != 1)
+        return;
+    const api_choice *choice = request->choices;
+    double queued = choice->queue_seconds, decoding = choice->seconds - choice->first_token_seconds,
+           tokens = (double)choice->generated_count;
+    const struct {
+        const char *key;
+        bool is_known;
+        double value;
+    } fields[] = {
+        {"time_to_first_token_ms", tokens > 0, 1e3 * (choice->first_token_seconds - queued)},
+        {"time_to_first_content_token_ms", request->stream && choice->first_content_seconds > 0,
+         1e3 * (choice->first_content_seconds - queued)},
+        {"generation_time_ms", tokens > 0, 1e3 * decoding},
+        {"mean_itl_ms", tokens > 1, 1e3 * decoding / LT_MAX(tokens - 1, 1)},
+        {"tokens_per_second", choice->seconds > queued, tokens / LT_MAX(choice->seconds - queued, 1e-9)}};
+    lt_buffer_printf(out, ",\"metrics\":{\"queue_time_ms\":%.3f", 1e3 * queued);
+    for (size_t i = 0; i < LT_COUNT(fields); i++) {
+        if (fields[i].is_known)
+            lt_buffer_printf(out, ",\"%s\":%.3f", fields[i].key, fields[i].value);
+        else if (!request->stream)
+            lt_buffer_printf(out, ",\"%s\":null", fields[i].key);
+    }
+    lt_buffer_puts(out, "}");
+}
+
 static void write_choice(const openai_format *format, const api_choice *choice, lt_buffer *out) {
     lt_buffer_printf(out, "{\"index\":%zu", choice->index);
     format->write_content(choice, out);
@@ -148,6 +176,7 @@ void openai_write_reply(const openai_format *format, const api_request *request,
                             "\"remote_port\":null}");
     lt_buffer_puts(out, ",\"service_tier\":null,\"system_fingerprint\":null");
     write_usage(request, api_request_usage(request), out);
+    write_metrics(request, out);
     lt_buffer_puts(out, "}");
 }
 
@@ -183,6 +212,7 @@ void openai_write_end(const openai_format *format, const api_request *request, i
         write_head(request, format->chunk_object, out);
         lt_buffer_puts(out, ",\"choices\":[]");
         write_usage(request, api_request_usage(request), out);
+        write_metrics(request, out);
         lt_buffer_puts(out, "}\n\n");
     }
     lt_buffer_puts(out, "data: [DONE]\n\n");

@@ -42,6 +42,7 @@ typedef struct server_config {
     bool tokens_as_ids, always_includes_usage; /* defaults of return_tokens_as_token_ids and stream_options */
     bool takes_forwarded_prompts; /* `kv_transfer_params.prompt_token_ids` replaces a chat's prompt */
     bool names_every_reply;       /* with the header X-Request-Id */
+    bool reports_times;           /* completions and chats have the field `metrics` */
     struct api_store *responses;
 
     const char *model;       /* as given on the command line */

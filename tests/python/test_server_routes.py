@@ -1,6 +1,8 @@
 """vLLM's further routes, the flags that shape its replies, and its wording of errors."""
 
+import json
 import re
+import time
 
 import pytest
 import toy_model
@@ -12,7 +14,14 @@ GREEDY = {"temperature": 0, "max_tokens": 6}
 
 @pytest.fixture(scope="module")
 def server(serve_toy):
-    flags = ["--enable-request-id-headers", "--max-tokenize-tokens", 50, "--api-key", "key"]
+    flags = [
+        "--enable-request-id-headers",
+        "--max-tokenize-tokens",
+        50,
+        "--api-key",
+        "key",
+        "--enable-per-request-metrics",
+    ]
     with serve_toy("--max-model-len", 300, *flags) as running:
         running.http.headers["Authorization"] = "Bearer key"
         yield running
@@ -108,7 +117,36 @@ def test_tokenize_keeps_to_its_limit(server):
 
 def test_errors_have_the_words_that_clients_look_for(server):
     assert refusal(server, "/v1/messages", 404, model="other")["type"] == "not_found_error"
-    assert refusal(server, CHAT, 404, model="other")["type"] == "NotFoundError"
+    error = refusal(server, CHAT, 404, model="other")
+    assert error["type"] == "NotFoundError" and "The model `other` does not exist." in error["message"]
+    assert refusal(server, CHAT, 404, model="你" * 999)["param"] == "model"
     assert "must be provided and non-empty" in refusal(server, COMPLETIONS)["message"]
     biases = {"one": 1, "5": 1, "-2": 1} | {"x" * 50 + str(i): 1 for i in range(99)}
     assert "not 'one', '-2', 'xx" in refusal(server, COMPLETIONS, prompt="a", logit_bias=biases)["message"]
+
+
+def test_a_reply_reports_its_times(server):
+    start = time.monotonic()
+    times = server.complete("a", max_tokens=41, ignore_eos=True)["metrics"]
+    waited = 1e3 * (time.monotonic() - start)
+    parts = [times[key] for key in ("queue_time_ms", "time_to_first_token_ms", "generation_time_ms")]
+    assert min(parts) >= 0 and sum(parts) < waited and times["time_to_first_content_token_ms"] is None
+    assert times["mean_itl_ms"] == pytest.approx(parts[2] / 40, abs=1e-3)
+    assert times["tokens_per_second"] == pytest.approx(41e3 / sum(parts[1:]), rel=0.02)
+    assert "metrics" not in server.complete("a", n=2)
+
+    def streamed(**fields):
+        body = {"messages": CONVERSATIONS[0], "stream": True, "stream_options": {"include_usage": True}}
+        letter = toy_model.make_tokenizer().token_to_id("a")
+        events = server.http.post(
+            CHAT, json=body | {"max_tokens": 1, "allowed_token_ids": [letter]} | fields
+        ).text
+        assert events.count('"metrics"') == 1
+        return json.loads(re.findall(r"^data: (\{.*)", events, re.MULTILINE)[-1])["metrics"]
+
+    times = streamed()
+    assert (
+        times["time_to_first_content_token_ms"] == times["time_to_first_token_ms"]
+        and "mean_itl_ms" not in times
+    )
+    assert "time_to_first_content_token_ms" not in streamed(allowed_token_ids=[toy_model.EOS])
