@@ -215,5 +215,5 @@ def test_a_transfer_that_mooncake_gave_up_on_spoils_no_host_block(request, serve
             prompts.abandon_a_load(second)
             first.send_signal(signal.SIGCONT)
             second.send_signal(signal.SIGCONT)
-            time.sleep(1)
+            time.sleep(8)  # nothing tells when the late answer comes
             assert prompts.checked_hit() == 299
