@@ -154,6 +154,10 @@ int lt_thread_pool_size(const lt_thread_pool *pool) {
     return pool->worker_count + 1;
 }
 
+pthread_t lt_thread_pool_handle(const lt_thread_pool *pool, int thread) {
+    return pool->workers[thread - 1].handle;
+}
+
 void lt_thread_pool_run(lt_thread_pool *pool, int count, lt_task *run, const void *job) {
     if (count <= 1 || !pool->worker_count) {
         for (int task = 0; task < count; task++)

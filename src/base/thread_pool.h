@@ -18,6 +18,8 @@ typedef void lt_task(const void *job, int task, int thread);
 latens_status lt_thread_pool_create(int threads, lt_thread_pool **pool, latens_error *error);
 void lt_thread_pool_destroy(lt_thread_pool *pool);
 int lt_thread_pool_size(const lt_thread_pool *pool);
+/* Of a thread other than the caller's. */
+pthread_t lt_thread_pool_handle(const lt_thread_pool *pool, int thread);
 
 /* Runs tasks 0 to count - 1, which start in that order, and returns when all are done. One thread at a time
  * may call this, and a task may not. */

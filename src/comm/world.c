@@ -72,7 +72,9 @@ static latens_status find_site(lt_world *world, latens_error *error) {
         bool local = all[rank].host == own.host;
         world->site.local_ranks += local;
         world->site.local_rank += local && rank < world->rank;
-        world->site.sharing_cores += local && all[rank].cores == own.cores;
+        bool shares = local && all[rank].cores == own.cores;
+        world->site.sharing_cores += shares;
+        world->site.sharing_rank += shares && rank < world->rank;
     }
     free(all);
     return status;

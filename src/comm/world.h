@@ -10,6 +10,7 @@
 typedef struct lt_site {
     int local_rank, local_ranks; /* among those on its machine */
     int sharing_cores;           /* the local ranks that may use the same cores */
+    int sharing_rank;            /* among those */
 } lt_site;
 
 struct lt_world {

@@ -3,7 +3,7 @@
 
 #include "comm/nccl.h"
 #include "comm/peers.h"
-#include "device/cpu/host.h"
+#include "device/cpu/cpu_device.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -119,10 +119,10 @@ static latens_status open_device(lt_rank *rank, const latens_options *options, l
     lt_site site = rank->world.site;
     int gpus = options->device == LT_CHOOSE_CPU ? 0 : lt_cuda_device_count();
     if (!gpus && options->device != LT_CHOOSE_CUDA) {
-        int threads =
-            options->threads ? options->threads : LT_MAX(lt_host_threads("") / site.sharing_cores, 1);
+        lt_cpu_options cpu = {
+            .threads = options->threads, .index = site.sharing_rank, .count = site.sharing_cores, .root = ""};
         b->sharers = site.local_ranks;
-        return lt_cpu_device_create(threads, &b->device, error);
+        return lt_cpu_device_create_shared(cpu, &b->device, error);
     }
     gpus = LT_MAX(gpus, 1);
     LT_TRY(lt_cuda_device_create(site.local_rank % gpus, &b->device, error));

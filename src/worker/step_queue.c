@@ -1,5 +1,7 @@
 #include "worker/step_queue.h"
 
+#include "device/cpu/cpu_device.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -31,6 +33,7 @@ static void *launch_steps(void *argument) {
     lt_step_queue *p = argument;
     latens_error failure = {0};
     p->device->ops->attach_thread(p->device);
+    lt_cpu_dedicate_thread(p->device);
     pthread_mutex_lock(&p->lock);
     while (!p->stopping && !failure.status) {
         if (p->launched == p->submitted) {

@@ -1,6 +1,6 @@
 #include "device/cpu/cpu_device.h"
 
-#include "device/cpu/host.h"
+#include "device/cpu/placement.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +14,7 @@ enum { MAX_THREADS = 1024 };
 typedef struct cpu_device {
     lt_device base;
     lt_thread_pool *pool;
+    lt_host_nodes nodes; /* none where there is nothing to place */
 } cpu_device;
 
 struct lt_event {
@@ -31,6 +32,17 @@ static void destroy(lt_device *device) {
 
 static void do_nothing(lt_device *device) {
     (void)device;
+}
+
+static bool bind_to_node(const cpu_device *cpu, pthread_t handle, int thread) {
+    return !cpu->nodes.count ||
+           lt_bind_thread(handle, lt_node_of_thread(&cpu->nodes, thread, cpu->base.processors));
+}
+
+/* A refusal here or in `allocate` has been reported by `place`. */
+void lt_cpu_dedicate_thread(lt_device *device) {
+    if (device->kind == LT_DEVICE_CPU)
+        bind_to_node((cpu_device *)device, pthread_self(), 0);
 }
 
 static void memory(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes) {
@@ -55,11 +67,14 @@ static void *map_block(size_t bytes) {
 }
 
 static void *allocate(lt_device *device, size_t bytes) {
-    (void)device;
-    if (bytes >= HUGE_PAGE)
-        return bytes < INT64_MAX / 2 ? map_block(bytes) : NULL;
+    const lt_host_nodes *nodes = &((cpu_device *)device)->nodes;
     void *block;
-    return posix_memalign(&block, LT_DEVICE_ALIGNMENT, LT_MAX(bytes, 1)) == 0 ? block : NULL;
+    if (bytes < HUGE_PAGE)
+        return posix_memalign(&block, LT_DEVICE_ALIGNMENT, LT_MAX(bytes, 1)) == 0 ? block : NULL;
+    block = bytes < INT64_MAX / 2 ? map_block(bytes) : NULL;
+    if (block && nodes->count)
+        lt_place_memory(nodes, block, bytes);
+    return block;
 }
 
 static void release(lt_device *device, void *block, size_t bytes) {
@@ -140,8 +155,27 @@ static const lt_device_ops CPU_OPS = {
     .await = await,
 };
 
-latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error) {
-    if (threads < 0 || threads > MAX_THREADS)
+/* Chooses the device's nodes, binds the pool's threads, and tries placing a block. */
+static void place(cpu_device *cpu, lt_cpu_options options) {
+    lt_processor_set allowed;
+    lt_host_allowed(&allowed);
+    lt_host_find_nodes(options.root, &allowed, &cpu->nodes);
+    lt_keep_share_of_nodes(&cpu->nodes, options.index, options.count);
+    if (!cpu->nodes.count)
+        return;
+    void *block = map_block(HUGE_PAGE);
+    bool placed = block && lt_place_memory(&cpu->nodes, block, HUGE_PAGE);
+    release(&cpu->base, block, HUGE_PAGE);
+    for (int thread = 1; thread < cpu->base.processors; thread++)
+        placed &= bind_to_node(cpu, lt_thread_pool_handle(cpu->pool, thread), thread);
+    if (!placed)
+        cpu->base.warning = "the system refuses to place memory or threads by NUMA node, which slows decoding; "
+                            "a container needs CAP_SYS_NICE for that";
+}
+
+latens_status lt_cpu_device_create_shared(lt_cpu_options options, lt_device **device, latens_error *error) {
+    int threads = options.threads ? options.threads : LT_MAX(lt_host_threads(options.root) / options.count, 1);
+    if (options.threads < 0 || options.threads > MAX_THREADS)
         return LT_FAIL(error, LATENS_INVALID, "the thread count must be from 1 to %d, or 0 to choose, not %d",
                        MAX_THREADS, threads);
     const char *wide = getenv("LATENS_WIDE_CPU");
@@ -150,18 +184,22 @@ latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error
     cpu_device *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return LT_FAIL_MEMORY(error);
-    cpu->base = (lt_device){
-        .ops = &CPU_OPS, .kind = LT_DEVICE_CPU, .processors = threads ? threads : lt_host_threads("")};
+    cpu->base = (lt_device){.ops = &CPU_OPS, .kind = LT_DEVICE_CPU, .processors = threads};
     if (!wide || strcmp(wide, "0") == 0) {
         cpu->base.bf16_unit = lt_host_bf16_unit();
         cpu->base.multiplies_bytes = true;
     }
-    lt_host_processor_name("", cpu->base.name, sizeof cpu->base.name);
+    lt_host_processor_name(options.root, cpu->base.name, sizeof cpu->base.name);
     latens_status status = lt_thread_pool_create(cpu->base.processors, &cpu->pool, error);
     if (status != LATENS_OK) {
         free(cpu);
         return status;
     }
+    place(cpu, options);
     *device = &cpu->base;
     return LATENS_OK;
+}
+
+latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error) {
+    return lt_cpu_device_create_shared((lt_cpu_options){.threads = threads, .count = 1, .root = ""}, device, error);
 }

@@ -3,7 +3,6 @@
 #include "base/util.h"
 
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +13,7 @@
 #include <cpuid.h>
 #endif
 
-enum { LINE_BYTES = 1024, MAX_PROCESSORS = 8192 };
+enum { LINE_BYTES = 1024 };
 
 static FILE *open_in(const char *folder, const char *name) {
     char path[PATH_MAX];
@@ -106,25 +105,77 @@ static int64_t group_quota(const control_group *group) {
     return quota > 0 && period > 0 ? lt_ceil_div(quota, period) : INT_MAX;
 }
 
+static bool has_processor(const lt_processor_set *set, int64_t processor) {
+    return CPU_ISSET_S(processor, sizeof *set, set->bits);
+}
+
+static void add_processor(lt_processor_set *set, int64_t processor) {
+    CPU_SET_S(processor, sizeof *set, set->bits);
+}
+
+static int count_processors(const lt_processor_set *set) {
+    return CPU_COUNT_S(sizeof *set, set->bits);
+}
+
+void lt_host_allowed(lt_processor_set *allowed) {
+    if (sched_getaffinity(0, sizeof *allowed, allowed->bits) == 0)
+        return;
+    *allowed = (lt_processor_set){0};
+    for (int64_t processor = sysconf(_SC_NPROCESSORS_ONLN) - 1; processor >= 0; processor--)
+        add_processor(allowed, processor);
+}
+
 /* The hardware threads of a core share its vector units and caches, so a second one would only compete. */
-static int usable_cores(const char *root) {
-    cpu_set_t allowed[MAX_PROCESSORS / CPU_SETSIZE], cores[MAX_PROCESSORS / CPU_SETSIZE];
-    if (sched_getaffinity(0, sizeof allowed, allowed) != 0)
-        return (int)sysconf(_SC_NPROCESSORS_ONLN);
-    CPU_ZERO_S(sizeof cores, cores);
-    for (int processor = 0; processor < MAX_PROCESSORS; processor++) {
-        if (!CPU_ISSET_S(processor, sizeof allowed, allowed))
+static int count_cores(const char *root, const lt_processor_set *processors) {
+    lt_processor_set cores = {0};
+    for (int processor = 0; processor < LT_MAX_PROCESSORS; processor++) {
+        if (!has_processor(processors, processor))
             continue;
         char name[96];
         snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", processor);
         int64_t first_sibling = read_number(root, name, "");
-        CPU_SET_S(first_sibling < 0 ? processor : first_sibling, sizeof cores, cores);
+        add_processor(&cores, first_sibling < 0 ? processor : first_sibling);
     }
-    return CPU_COUNT_S(sizeof cores, cores);
+    return count_processors(&cores);
+}
+
+/* Those of a node's processors that are allowed. Its list is like "0-15,32-47", and may be of any length. */
+static lt_processor_set processors_of_node(const char *root, int id, const lt_processor_set *allowed) {
+    lt_processor_set found = {0};
+    char name[64], *range = NULL, *end;
+    snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
+    FILE *file = open_in(root, name);
+    if (!file)
+        return found;
+    for (size_t capacity = 0; getdelim(&range, &capacity, ',', file) > 0;) {
+        int64_t first = strtoll(range, &end, 10), last = *end == '-' ? strtoll(end + 1, NULL, 10) : first;
+        for (int64_t processor = first; end != range && processor <= last; processor++)
+            if (has_processor(allowed, processor))
+                add_processor(&found, processor);
+    }
+    free(range);
+    fclose(file);
+    return found;
+}
+
+void lt_host_find_nodes(const char *root, const lt_processor_set *allowed, lt_host_nodes *nodes) {
+    int missing = count_processors(allowed);
+    nodes->count = 0;
+    for (int id = 0; id < LT_MAX_NODES && missing > 0; id++) {
+        lt_host_node *node = &nodes->list[nodes->count];
+        *node = (lt_host_node){.id = id, .processors = processors_of_node(root, id, allowed)};
+        node->cores = count_cores(root, &node->processors);
+        nodes->count += node->cores > 0;
+        missing -= count_processors(&node->processors);
+    }
+    if (missing)
+        nodes->count = 0;
 }
 
 int lt_host_threads(const char *root) {
-    int64_t threads = usable_cores(root);
+    lt_processor_set allowed;
+    lt_host_allowed(&allowed);
+    int64_t threads = count_cores(root, &allowed);
     control_group group;
     find_group(root, "cpu", &group);
     do {
