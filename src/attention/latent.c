@@ -7,6 +7,8 @@
  * their queries count together. */
 #include "attention/latent.h"
 
+#include "kernels/backend.h"
+
 typedef struct call {
     const lt_attention_step *step;
     const lt_attention_layer *layer;
@@ -101,6 +103,12 @@ static int expanded_width(const lt_attention_layer *layer) {
     return layer->up.heads * (layer->up.nope_dim + layer->up.value_dim);
 }
 
+/* From one expanded row to the next. A head's rows at a power of two apart would evict one another from a
+ * CPU's caches, so there they get a cache line more. */
+static int expanded_stride(const lt_attention_layer *layer, lt_target target) {
+    return expanded_width(layer) + (lt_target_backend(target)->uses_host_memory ? 16 : 0);
+}
+
 /* Slices are cut at multiples of this. Interleaves are powers of two, so it is whole rounds. */
 static int slice_unit(lt_shard shard) {
     return shard.ranks * LT_MAX(shard.interleave, 128);
@@ -126,7 +134,7 @@ static void attend_slice(lt_exec exec, const call *c, const lt_key_range *slice,
     lt_dtype dtype = step->limits.target.dtype;
     lt_rows rows =
         lt_take_rows(&exec, last->key_start + padded(step, last->key_count), c->cache.width, dtype);
-    lt_rows keys_values = lt_take_rows(&exec, count, expanded_width(layer), dtype);
+    lt_rows keys_values = lt_take_rows(&exec, count, expanded_stride(layer, step->limits.target), dtype);
 
     lt_attention_options options = lt_step_options(step, layer, (lt_shard){.ranks = 1, .interleave = 1});
     if (options.slopes) /* here a rank attends with its own heads only */
@@ -280,7 +288,7 @@ size_t lt_attend_latent_scratch(const lt_attention_limits *limits, const lt_atte
                       lt_rows_bytes(tokens, shape.heads * shape.value_dim, target.dtype) +
                       lt_attend_in_pages_scratch(limits, shape, tokens);
     size_t expanded = lt_rows_bytes(capacity, shape.key_dim, target.dtype) +
-                      lt_rows_bytes(capacity, expanded_width(layer), target.dtype) +
+                      lt_rows_bytes(capacity, expanded_stride(layer, target), target.dtype) +
                       lt_gather_context_scratch(limits, shape.key_dim, capacity) +
                       2 * lt_rows_bytes(limits->tokens, shape.heads * layer->up.value_dim, LT_F32) +
                       2 * lt_rows_bytes(limits->tokens, shape.heads, LT_F32);

@@ -169,12 +169,14 @@ static void place(cpu_device *cpu, lt_cpu_options options) {
     for (int thread = 1; thread < cpu->base.processors; thread++)
         placed &= bind_to_node(cpu, lt_thread_pool_handle(cpu->pool, thread), thread);
     if (!placed)
-        cpu->base.warning = "the system refuses to place memory or threads by NUMA node, which slows decoding; "
-                            "a container needs CAP_SYS_NICE for that";
+        cpu->base.warning =
+            "the system refuses to place memory or threads by NUMA node, which slows decoding; "
+            "a container needs CAP_SYS_NICE for that";
 }
 
 latens_status lt_cpu_device_create_shared(lt_cpu_options options, lt_device **device, latens_error *error) {
-    int threads = options.threads ? options.threads : LT_MAX(lt_host_threads(options.root) / options.count, 1);
+    int threads =
+        options.threads ? options.threads : LT_MAX(lt_host_threads(options.root) / options.count, 1);
     if (options.threads < 0 || options.threads > MAX_THREADS)
         return LT_FAIL(error, LATENS_INVALID, "the thread count must be from 1 to %d, or 0 to choose, not %d",
                        MAX_THREADS, threads);
@@ -201,5 +203,6 @@ latens_status lt_cpu_device_create_shared(lt_cpu_options options, lt_device **de
 }
 
 latens_status lt_cpu_device_create(int threads, lt_device **device, latens_error *error) {
-    return lt_cpu_device_create_shared((lt_cpu_options){.threads = threads, .count = 1, .root = ""}, device, error);
+    return lt_cpu_device_create_shared((lt_cpu_options){.threads = threads, .count = 1, .root = ""}, device,
+                                       error);
 }

@@ -7,6 +7,7 @@
 enum {
     MAX_TASKS = 1024, /* in one job */
     MIN_SPLIT_KEYS = 96,
+    PARTS_PER_THREAD = 3, /* few, since each starts with rows that were not prefetched and ends in a merge */
 };
 
 /* A block, or one of its parts. The first part writes to the output, and the others are merged into that. */
@@ -106,7 +107,7 @@ static plan begin_plan(lt_exec exec, lt_flash *flash, int64_t work, bool may_rou
     p.tasks = lt_scratch_take(&exec, MAX_TASKS * sizeof(task));
     p.all = p.left = exec;
     int64_t threads = exec.device->processors;
-    p.task_work = 1 + (threads == 1 ? work : work / (threads * TASKS_PER_THREAD));
+    p.task_work = 1 + (threads == 1 ? work : work / (threads * PARTS_PER_THREAD));
     return p;
 }
 

@@ -76,7 +76,8 @@ static void activate(const void *shared, int task, int thread) {
     lt_exec workspace = lt_workspace(w->workspaces, thread);
     lt_panels gates = lt_take_panels(&workspace, tokens, lanes, rows),
               ups = lt_take_panels(&workspace, tokens, lanes, rows);
-    lt_multiply(lt_weight_rows(&p->mlp->gate, first, rows), &p->input, &gates);
+    lt_multiply((lt_weight_part){.whole = &p->mlp->gate, .first = first, .rows = rows, .next = &p->mlp->up},
+                &p->input, &gates);
     lt_multiply(lt_weight_rows(&p->mlp->up, first, rows), &p->input, &ups);
     for (int t = 0; t < tokens; t += lanes) {
         const float *gate = lt_panel_element(&gates, t, 0), *up = lt_panel_element(&ups, t, 0);
@@ -93,6 +94,7 @@ static void add_down(const void *shared, int task, int thread) {
     for (const piece *p = w->pieces; p < w->pieces + w->count; p++) {
         lt_exec workspace = lt_workspace(w->workspaces, thread);
         lt_weight_part down = lt_weight_rows(&p->mlp->down, first, w->row_block);
+        down.next = p + 1 < w->pieces + w->count ? &p[1].mlp->down : NULL;
         lt_panels sums = lt_take_panels(&workspace, p->inner.tokens, p->inner.lanes, down.rows);
         lt_multiply(down, &p->inner, &sums);
         lt_unpack(&sums, down.rows, p->outputs, first, true);
@@ -104,23 +106,26 @@ static void run_wave(wave *w) {
         return;
     lt_device *device = w->all.device;
     int64_t panels = 0, rows = 0, row_blocks = 0;
+    const lt_mlp *mlp = w->pieces[w->count - 1].mlp;
+    int tokens = 0; /* the most in a piece */
     bool rounded = false;
     for (int i = 0; i < w->count; i++) {
         panels += lt_ceil_div(w->pieces[i].input.tokens, PANEL_LANES);
         rows += w->pieces[i].mlp->gate.rows;
+        tokens = LT_MAX(tokens, w->pieces[i].input.tokens);
         rounded |= w->pieces[i].inner.rounding != LT_AS_FP32;
     }
     lt_cpu_run(device, (int)panels, pack, w);
 
-    w->row_block = lt_rows_per_task(device, rows);
+    w->row_block = lt_rows_per_task(device, rows, &mlp->gate, tokens);
     for (int i = 0; i < w->count; i++)
         row_blocks += lt_ceil_div(w->pieces[i].mlp->gate.rows, w->row_block);
     lt_cpu_run(device, (int)row_blocks, activate, w);
     if (rounded)
         lt_cpu_run(device, (int)panels, round_inner, w);
 
-    int hidden = w->pieces[0].mlp->down.rows;
-    w->row_block = lt_rows_per_task(device, hidden);
+    int hidden = mlp->down.rows;
+    w->row_block = lt_rows_per_task(device, hidden, &mlp->down, tokens);
     lt_cpu_run(device, (int)lt_ceil_div(hidden, w->row_block), add_down, w);
     w->count = 0;
     w->left = w->all;

@@ -1,7 +1,7 @@
 #include "kernels/cpu/flash.h"
 
 #include "kernels/cpu/arrays.h"
-#include "kernels/cpu/pairs.h"
+#include "kernels/cpu/few_lanes.h"
 #include "kernels/cpu/slots.h"
 
 #include <float.h>
@@ -10,8 +10,10 @@ enum {
     /* Together these stay within a second-level cache of 512 KiB. */
     LANE_BYTES = 256 << 10, /* for a block's queries and outputs */
     ROW_BYTES = 128 << 10,  /* for the rows that are dequantised at a time */
-    MAX_ROWS = 96,          /* whole tiles, and whole PAIR_GRAIN */
-    PAIRED_DIMS = 1280,     /* the most that key_dim + value_dim may be in bf16, which takes MAX_ROWS */
+    /* Processors with bf16 products have twice the cache, and the queries take half the room. */
+    PAIRED_LANE_BYTES = 640 << 10,
+    MAX_ROWS = 96,      /* whole tiles, and whole PAIR_GRAIN */
+    PAIRED_DIMS = 1280, /* the most that key_dim + value_dim may be in bf16, which takes MAX_ROWS */
 };
 
 /* The keys that are taken at one time. */
@@ -25,11 +27,13 @@ typedef struct key_batch {
 typedef struct running {
     const lt_flash *flash;
     const lt_flash_block *block;
-    lt_panels queries, outputs;      /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
-    lt_panels rows;                  /* narrow: the keys and values in hand, in bf16 with pairs */
-    lt_operand values;               /* of the rows in hand */
-    float *paired_values, *wide_row; /* room that only pairs need */
-    lt_panels scores;                /* of one panel: [PANEL_LANES][rows], which become the weights */
+    bool few;                   /* the products are those of few_lanes.h, and the next two are narrow */
+    lt_panels queries, outputs; /* [lanes][key_dim] and [lanes][value_dim], not yet divided by the sum */
+    lt_panels rows;             /* narrow: the keys and values in hand, in bf16 with pairs */
+    lt_operand values;          /* of the rows in hand */
+    const uint16_t *key_rows[MAX_ROWS], *value_rows[MAX_ROWS]; /* the same, for few lanes */
+    float *paired_values, *wide_row;                           /* room that only pairs need */
+    lt_panels scores; /* of one panel: [PANEL_LANES][rows], which become the weights */
     /* Each lane's largest score, its sum of exp(score - top), and the positions that it sees. */
     float tops[FLASH_MAX_LANES], sums[FLASH_MAX_LANES];
     int32_t firsts[FLASH_MAX_LANES], ends[FLASH_MAX_LANES];
@@ -40,7 +44,8 @@ typedef struct running {
 } running;
 
 int lt_flash_lanes(const lt_flash *flash) {
-    int panels = LANE_BYTES / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
+    int bytes = flash->rounding == LT_AS_FP32 ? LANE_BYTES : PAIRED_LANE_BYTES;
+    int panels = bytes / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
     return LT_MIN(LT_MAX(panels, 1) * PANEL_LANES, FLASH_MAX_LANES);
 }
 
@@ -77,9 +82,11 @@ static void take_buffers(running *r, lt_exec *workspace) {
         r->wide_row = lt_take_panels(workspace, 1, 1, width).data;
     }
     r->scores = lt_take_panels(workspace, PANEL_LANES, PANEL_LANES, r->rows.tokens);
-    r->queries = lt_take_panels(workspace, lanes, PANEL_LANES, flash->key_dim);
-    r->outputs = lt_take_panels(workspace, lanes, PANEL_LANES, flash->value_dim);
-    memset(r->outputs.data, 0, lt_panels_bytes(lanes, PANEL_LANES, flash->value_dim));
+    r->few = NARROW_PRODUCTS && flash->rounding == LT_AS_PAIRS && lanes <= FEW_LANES;
+    int layout = r->few ? 1 : PANEL_LANES, room = r->few ? (int)lt_round_up(lanes, FEW_GRAIN) : lanes;
+    r->queries = lt_take_panels(workspace, room, layout, flash->key_dim);
+    r->outputs = lt_take_panels(workspace, room, layout, flash->value_dim);
+    memset(r->outputs.data, 0, lt_panels_bytes(room, layout, flash->value_dim));
 }
 
 static void begin_lanes(running *r) {
@@ -159,14 +166,35 @@ SPECIALIZED void load_run_as_bf16(running *r, float *to, const lt_key_run *run, 
     }
 }
 
+SPECIALIZED const uint16_t *load_row_as_bf16(running *r, int row, int slot) {
+    const lt_flash *flash = r->flash;
+    float *first = lt_panel_element(&r->rows, row, 0), *to = first;
+    for (const lt_key_run *run = flash->runs; run < flash->runs + flash->run_count; to += run++->count / 2)
+        load_run_as_bf16(r, to, run, slot);
+    return (const uint16_t *)first;
+}
+
+/* A cache of bf16 is read in place. Its key is the first run, and its value is in that or is the second. */
+SPECIALIZED void list_rows(running *r, const key_batch *batch) {
+    const lt_flash *flash = r->flash;
+    const lt_paged_rows *cache = &flash->runs[0].rows;
+    bool in_place = cache->format == LT_ROWS_PLAIN && cache->dtype == LT_BF16;
+    int key = in_place ? first_element(r, &flash->runs[0]) : 0;
+    int value =
+        in_place && flash->run_count > 1 ? first_element(r, &flash->runs[1]) : key + flash->value_column;
+    for (int row = 0; row < lt_round_up(batch->count, FEW_GRAIN); row++) {
+        int slot = batch->slots[LT_MIN(row, batch->count - 1)];
+        const uint16_t *elements =
+            in_place ? (const void *)lt_row_of_slot(cache, slot) : load_row_as_bf16(r, row, slot);
+        r->key_rows[row] = elements + key;
+        r->value_rows[row] = elements + value;
+    }
+}
+
 SPECIALIZED void load_rows_as_bf16(running *r, const key_batch *batch) {
     const lt_flash *flash = r->flash;
-    for (int row = 0; row < batch->count; row++) {
-        float *to = lt_panel_element(&r->rows, row, 0);
-        for (const lt_key_run *run = flash->runs; run < flash->runs + flash->run_count;
-             to += run++->count / 2)
-            load_run_as_bf16(r, to, run, batch->slots[row]);
-    }
+    for (int row = 0; row < batch->count; row++)
+        load_row_as_bf16(r, row, batch->slots[row]);
     int padded = (int)lt_round_up(batch->count, PAIR_GRAIN);
     memset(lt_panel_element(&r->rows, batch->count, 0), 0,
            (size_t)((padded - batch->count) * r->rows.pitch) * sizeof(float));
@@ -184,7 +212,12 @@ static float *scores_of(const running *r, int lane) {
     return r->scores.data + lane % PANEL_LANES;
 }
 
-/* The next five work on one vector of lanes, from `lane`. */
+/* The rows that a product in bf16 reads for `count`. */
+static int padded_rows(const running *r, int count) {
+    return (int)lt_round_up(count, r->flash->rounding == LT_AS_TILES ? PAIR_GRAIN : 2);
+}
+
+/* The next six work on one vector of lanes, from `lane`. */
 static void cap_scores(running *r, int lane, int count) {
     float cap = r->flash->options.soft_cap, *score = scores_of(r, lane);
     for (int row = 0; row < count; row++, score += PANEL_LANES)
@@ -218,21 +251,49 @@ static void raise_tops(running *r, int lane, vec tops) {
     vec fade = vec_exp(previous - tops);
     vec_store(r->tops + lane, tops);
     vec_store(r->sums + lane, vec_load(r->sums + lane) * fade);
+    if (r->few) {
+        for (int i = 0; i < LT_MIN(LANES, r->block->lanes - lane); i++) {
+            float *output = lt_panel_element(&r->outputs, lane + i, 0);
+            if (fade[i] != 1)
+                lt_scale(output, output, r->flash->value_dim, fade[i], NULL);
+        }
+        return;
+    }
     float *output = lt_panel_element(&r->outputs, lane, 0);
     for (int i = r->flash->value_dim; i > 0; i--, output += PANEL_LANES)
         vec_store(output, vec_load(output) * fade);
 }
 
+/* In two chains, which halves the wait for each maximum. */
+static vec top_scores(const float *scores, int count, vec tops) {
+    vec others = vec_load(scores + (int64_t)(count - 1) * PANEL_LANES);
+    for (int64_t row = 0; row + 1 < count; row += 2) {
+        tops = vec_max(tops, vec_load(scores + row * PANEL_LANES));
+        others = vec_max(others, vec_load(scores + (row + 1) * PANEL_LANES));
+    }
+    return vec_max(tops, others);
+}
+
+/* Scores become weights. In bf16 they become pairs, padded with zeros. */
 static void weigh_scores(running *r, int lane, int count) {
     float *scores = scores_of(r, lane);
-    vec tops = vec_load(r->tops + lane), sum = {0};
-    for (int64_t row = 0; row < count; row++)
-        tops = vec_max(tops, vec_load(scores + row * PANEL_LANES));
+    vec tops = top_scores(scores, count, vec_load(r->tops + lane)), sum = {0};
     raise_tops(r, lane, tops);
-    for (int64_t row = 0; row < count; row++) {
-        vec weight = vec_exp(vec_load(scores + row * PANEL_LANES) - tops);
-        vec_store(scores + row * PANEL_LANES, weight);
-        sum += weight;
+    if (NARROW_PRODUCTS && r->flash->rounding != LT_AS_FP32) {
+        for (int64_t row = count; row < padded_rows(r, count); row++)
+            vec_store(scores + row * PANEL_LANES, vec_splat(-INFINITY));
+        for (int64_t row = 0, end = padded_rows(r, count); row < end; row += 2) {
+            vec low = vec_exp_as(vec_load(scores + row * PANEL_LANES) - tops, true);
+            vec high = vec_exp_as(vec_load(scores + (row + 1) * PANEL_LANES) - tops, true);
+            vec_store(scores + row / 2 * PANEL_LANES, vec_round_pairs(low, high));
+            sum += low + high;
+        }
+    } else {
+        for (int64_t row = 0; row < count; row++) {
+            vec weight = vec_exp(vec_load(scores + row * PANEL_LANES) - tops);
+            vec_store(scores + row * PANEL_LANES, weight);
+            sum += weight;
+        }
     }
     vec_store(r->sums + lane, vec_load(r->sums + lane) + sum);
 }
@@ -241,10 +302,14 @@ static void weigh_scores(running *r, int lane, int count) {
 static void attend_panel(running *r, int lane, int position, int count) {
     const lt_flash *flash = r->flash;
     int lanes = LT_MIN(PANEL_LANES, r->block->lanes - lane);
-    bool pairs = r->flash->rounding != LT_AS_FP32;
-    lt_operand keys = {r->rows.data, r->rows.pitch,           false,
-                       count,        flash->key_dim >> pairs, r->flash->rounding};
-    lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes, r->scores.data, false, &r->queue);
+    bool pairs = flash->rounding != LT_AS_FP32;
+    lt_operand keys = {r->rows.data, r->rows.pitch, false, count, flash->key_dim >> pairs, flash->rounding};
+    if (NARROW_PRODUCTS && r->few)
+        lt_score_few((lt_listed_rows){r->key_rows, count, flash->key_dim}, &r->queries, r->scores.data,
+                     &r->queue);
+    else
+        lt_multiply_panel(&keys, lt_panel_element(&r->queries, lane, 0), lanes, r->scores.data, false,
+                          &r->queue);
     for (int part = lane; part < lane + lanes; part += LANES) {
         if (flash->options.soft_cap != 0)
             cap_scores(r, part, count);
@@ -253,24 +318,21 @@ static void attend_panel(running *r, int lane, int position, int count) {
         hide_unseen(r, part, position, count);
         weigh_scores(r, part, count);
     }
-    r->values.depth = count;
-    if (NARROW_PRODUCTS && pairs) {
-        int padded = (int)lt_round_up(count, r->flash->rounding == LT_AS_TILES ? PAIR_GRAIN : 2);
-        memset(lt_panel_element(&r->scores, 0, count), 0,
-               (size_t)(padded - count) * sizeof(float[PANEL_LANES]));
-        lt_panels weights = lt_panels_part(&r->scores, 0, lanes);
-        lt_pair_panels(&weights, padded);
-        r->values.depth = padded / 2;
-    }
-    lt_multiply_panel(&r->values, r->scores.data, lanes, lt_panel_element(&r->outputs, lane, 0), true,
-                      &r->queue);
+    r->values.depth = pairs ? padded_rows(r, count) / 2 : count;
+    if (NARROW_PRODUCTS && r->few)
+        lt_add_values_few((lt_listed_rows){r->value_rows, count, flash->value_dim}, r->scores.data,
+                          &r->outputs, &r->queue);
+    else
+        lt_multiply_panel(&r->values, r->scores.data, lanes, lt_panel_element(&r->outputs, lane, 0), true,
+                          &r->queue);
 }
 
 static void finish_lanes(const running *r, const lt_flash_result *results) {
     lt_scaled_row outputs[FLASH_MAX_LANES];
     for (int lane = 0; lane < r->block->lanes; lane++)
         outputs[lane] = (lt_scaled_row){results[lane].output, 1 / r->sums[lane]};
-    lt_unpack(&r->outputs, r->flash->value_dim, outputs, 0, false);
+    lt_panels used = lt_panels_part(&r->outputs, 0, r->block->lanes);
+    lt_unpack(&used, r->flash->value_dim, outputs, 0, false);
     for (int lane = 0; lane < r->block->lanes; lane++) {
         if (r->sums[lane] == 0)
             memset(results[lane].output, 0, (size_t)r->flash->value_dim * sizeof(float));
@@ -285,13 +347,17 @@ void lt_flash_attend(const lt_flash *flash, const lt_flash_block *block, const l
     r->flash = flash;
     r->block = block;
     take_buffers(r, &workspace);
+    if (r->few) /* the softmax takes whole vectors, and stale subnormal numbers would slow it */
+        memset(r->scores.data, 0, lt_panels_bytes(PANEL_LANES, PANEL_LANES, r->rows.tokens));
     begin_lanes(r);
     if (NARROW_PRODUCTS && r->flash->rounding == LT_AS_TILES)
         lt_amx_begin();
     key_batch batch, next;
     for (find_keys(r, block->keys.first, &batch); batch.count; batch = next) {
         find_keys(r, batch.next_position, &next);
-        if (NARROW_PRODUCTS && r->flash->rounding != LT_AS_FP32)
+        if (NARROW_PRODUCTS && r->few)
+            list_rows(r, &batch);
+        else if (NARROW_PRODUCTS && r->flash->rounding != LT_AS_FP32)
             load_rows_as_bf16(r, &batch);
         else
             load_rows(r, &batch);

@@ -9,7 +9,7 @@
 #include "kernels/cpu/panels.h"
 
 /* The most that key_dim + value_dim may be, and the most lanes in a block. */
-enum { FLASH_MAX_DIMS = 5120, FLASH_MAX_LANES = 192 };
+enum { FLASH_MAX_DIMS = 5120, FLASH_MAX_LANES = 320 };
 
 /* Elements of each stored row: `count` of them from first + head_stride * the KV head. */
 typedef struct lt_key_run {

@@ -69,7 +69,8 @@ void lt_cpu_linear(lt_exec exec, const lt_linear_args *args) {
     int64_t rows = 0;
     for (int p = 0; p < args->count; p++)
         rows += args->projections[p].weight.rows;
-    job.row_block = lt_rows_per_task(exec.device, rows * job.token_blocks);
+    job.row_block =
+        lt_rows_per_task(exec.device, rows * job.token_blocks, &args->projections[0].weight, args->tokens);
     int tasks = 0;
     for (int p = 0; p < args->count; p++)
         tasks += row_blocks(&job, &args->projections[p]) * job.token_blocks;

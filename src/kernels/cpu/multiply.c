@@ -17,6 +17,7 @@ enum {
     /* Rows at a time of a transposed weight. */
     TRANSPOSED_WIDE_DEPTH = 32,
     TRANSPOSED_NARROW_DEPTH = 4,
+    TRANSPOSED_AHEAD = 12, /* the least that is prefetched */
 };
 
 _Static_assert((int)DEPTH_BLOCK <= TILE_PITCH, "a widened row must fit its pitch");
@@ -41,7 +42,7 @@ static lt_panels choose_input(const lt_device *device, int tokens, const lt_weig
     if (meets_integers(weight, wide))
         return (lt_panels){.lanes = wide ? PANEL_LANES : 1, .rounding = bytes ? LT_AS_INT8 : LT_AS_INT16};
     if (bf16 == LT_AS_PAIRS && weight->dtype == LT_BF16 && tokens > 1)
-        return (lt_panels){.lanes = plain.lanes, .rounding = bf16};
+        return (lt_panels){.lanes = wide ? PANEL_LANES : 1, .rounding = bf16};
     return bf16 == LT_AS_PAIRS && wide ? (lt_panels){.lanes = PANEL_LANES, .rounding = bf16} : plain;
 }
 
@@ -69,14 +70,14 @@ typedef struct strip {
 
 typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
 
-SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtype, bool pairs,
+SPECIALIZED void dot_step(dot_totals totals, const strip *weights, int height, lt_dtype dtype, bool pairs,
                           const lt_panels *input, int tokens, int64_t column, const vec *scales) {
     vec x[DOT_TOKENS];
     UNROLLED
     for (int t = 0; t < tokens; t++)
         x[t] = vec_load(input->data + t * input->pitch + (pairs ? column / 2 : column));
     UNROLLED
-    for (int row = 0; row < STRIP_ROWS; row++) {
+    for (int row = 0; row < height; row++) {
         vec w = pairs ? vec_load(weights->rows[row] + 2 * column)
                       : vec_load_as(weights->rows[row], dtype, column);
         if (dtype == LT_E4M3)
@@ -88,34 +89,34 @@ SPECIALIZED void dot_step(dot_totals totals, const strip *weights, lt_dtype dtyp
 }
 
 /* One pass over a strip, for the first `tokens` of the panels. */
-SPECIALIZED void dot_tile(strip *weights, lt_dtype dtype, bool pairs, lt_panels input, int tokens,
+SPECIALIZED void dot_tile(strip *weights, int height, lt_dtype dtype, bool pairs, lt_panels input, int tokens,
                           lt_panels sums) {
     dot_totals totals = {0};
     int64_t line = CACHE_LINE / (int64_t)lt_dtype_bytes(dtype), column = 0;
     for (; column + line <= weights->columns; column += line, weights->ahead.bytes += weights->ahead.step) {
         vec scales[STRIP_ROWS];
         UNROLLED
-        for (int row = 0; row < STRIP_ROWS; row++) {
+        for (int row = 0; row < height; row++) {
             __builtin_prefetch(weights->rows[row] + weights->ahead.bytes);
             scales[row] =
                 vec_splat(dtype == LT_E4M3 ? weights->scales[row][column / LT_BLOCK] * E4M3_SHRINK : 1);
         }
 #pragma GCC unroll 1
         for (int64_t i = column; i < column + line; i += pairs ? 2 * LANES : LANES)
-            dot_step(totals, weights, dtype, pairs, &input, tokens, i, scales);
+            dot_step(totals, weights, height, dtype, pairs, &input, tokens, i, scales);
     }
     UNROLLED
     for (int t = 0; t < tokens; t++) {
         UNROLLED
-        for (int row = 0; row < STRIP_ROWS; row++)
+        for (int row = 0; row < height; row++)
             sums.data[t * sums.pitch + weights->indices[row]] = vec_sum(totals[row][t]);
     }
 }
 
-SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype, int index) {
+SPECIALIZED void choose_rows(strip *weights, int height, lt_weight_part part, lt_dtype dtype, int index) {
     UNROLLED
-    for (int i = 0; i < STRIP_ROWS; i++) {
-        weights->indices[i] = lt_strip_row(part, index, i);
+    for (int i = 0; i < height; i++) {
+        weights->indices[i] = lt_strip_row(part, height, index, i);
         int row = part.first + weights->indices[i];
         weights->rows[i] = lt_weight_at(part.whole, row, 0);
         if (dtype == LT_E4M3)
@@ -124,26 +125,34 @@ SPECIALIZED void choose_rows(strip *weights, lt_weight_part part, lt_dtype dtype
     }
 }
 
-SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, bool pairs, const lt_panels *input,
-                                 const lt_panels *sums) {
+SPECIALIZED void dot_strips(lt_weight_part part, int height, lt_dtype dtype, bool pairs,
+                            const lt_panels *input, const lt_panels *sums) {
     int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
     strip weights = {.columns = part.whole->columns};
-    lt_lookahead ahead = lt_look_ahead(lt_array_bytes(dtype, weights.columns), CACHE_LINE, passes);
-    for (int index = 0; index < lt_strip_count(part); index++) {
-        choose_rows(&weights, part, dtype, index);
+    lt_lookahead ahead = lt_look_ahead(height, lt_array_bytes(dtype, weights.columns), CACHE_LINE, passes);
+    for (int index = 0; index < lt_strip_count(part, height); index++) {
+        choose_rows(&weights, height, part, dtype, index);
         weights.ahead = ahead;
         for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
             lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
             if (x.tokens == 1)
-                dot_tile(&weights, dtype, pairs, x, 1, to);
+                dot_tile(&weights, height, dtype, pairs, x, 1, to);
             else if (x.tokens == 2)
-                dot_tile(&weights, dtype, pairs, x, 2, to);
+                dot_tile(&weights, height, dtype, pairs, x, 2, to);
             else if (DOT_TOKENS > 3 && x.tokens == 3)
-                dot_tile(&weights, dtype, pairs, x, 3, to);
+                dot_tile(&weights, height, dtype, pairs, x, 3, to);
             else
-                dot_tile(&weights, dtype, pairs, x, DOT_TOKENS, to);
+                dot_tile(&weights, height, dtype, pairs, x, DOT_TOKENS, to);
         }
     }
+}
+
+SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, bool pairs, const lt_panels *input,
+                                 const lt_panels *sums) {
+    if (lt_strip_height(dtype, input->tokens) == STRIP_ROWS)
+        dot_strips(part, STRIP_ROWS, dtype, pairs, input, sums);
+    else
+        dot_strips(part, LOW_STRIP_ROWS, dtype, pairs, input, sums);
 }
 
 /* Adds the columns from `first` on, which are dequantised a row at a time. */
@@ -183,12 +192,25 @@ static void load_tile_row(float *to, const lt_weight *weight, int row, int colum
         lt_dequantize_weight(to, weight, row, column, count);
 }
 
+/* A whole tile of bf16 is already the pairs that the register tile reads, unless it is misaligned for them.
+ */
+static bool find_in_place(lt_operand *tile, const lt_weight *weight, int row, int column) {
+    const void *stored = lt_weight_at(weight, row, column);
+    if (tile->rounding != LT_AS_PAIRS || weight->dtype != LT_BF16 || tile->rows < TILE_ROWS ||
+        (uintptr_t)stored % sizeof(float))
+        return false;
+    tile->data = stored;
+    tile->pitch = weight->columns / 2;
+    return true;
+}
+
 /* Each tile of weights is dequantised once, and then meets every panel. */
 static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     alignas(CACHE_LINE) float dequantized[NARROW_PRODUCTS ? AMX_BLOCK_ROWS : TILE_ROWS][TILE_PITCH];
     lt_prefetch_queue queue;
     bool amx = NARROW_PRODUCTS && input->rounding == LT_AS_TILES, pairs = lt_has_pairs(input->rounding);
     int rows = amx ? AMX_BLOCK_ROWS : TILE_ROWS, depth = pairs && !amx ? 2 * DEPTH_BLOCK : DEPTH_BLOCK;
+    lt_prefetch_first_tile(&queue, part, rows, depth);
     if (NARROW_PRODUCTS && amx)
         lt_amx_begin();
     for (int column = 0; column < part.whole->columns; column += depth) {
@@ -196,7 +218,8 @@ static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_
         for (int first = 0; first < part.rows; first += rows) {
             lt_operand tile = {dequantized[0], TILE_PITCH,     false, LT_MIN(rows, part.rows - first),
                                count >> pairs, input->rounding};
-            for (int row = 0; row < lt_round_up(tile.rows, amx ? AMX_ROWS : TILE_ROWS); row++)
+            bool in_place = find_in_place(&tile, part.whole, part.first + first, column);
+            for (int row = 0; !in_place && row < lt_round_up(tile.rows, amx ? AMX_ROWS : TILE_ROWS); row++)
                 load_tile_row(dequantized[row], part.whole, part.first + LT_MIN(first + row, part.rows - 1),
                               column, count, pairs);
             lt_prefetch_next_tile(&queue, part, first, column, rows, depth);
@@ -236,7 +259,7 @@ static void combine_rows(const lt_operand *matrix, const float *x, float *sums, 
     for (int i = 0; i < matrix->rows; i += LANES) {
         vec sum = accumulate ? vec_load(sums + i) : vec_splat(0);
         for (int k = 0; k < matrix->depth; k++) {
-            if (k % 4 == 0 && queue->next < queue->count)
+            if (k % 2 == 0 && queue->next < queue->count)
                 __builtin_prefetch(queue->lines[queue->next++]);
             sum = vec_fma(vec_splat(x[k]), vec_load(matrix->data + k * matrix->pitch + i), sum);
         }
@@ -249,13 +272,16 @@ void lt_multiply_transposed(lt_weight_part weight, int first_column, int columns
     int depth = input->lanes > 1 ? TRANSPOSED_WIDE_DEPTH : TRANSPOSED_NARROW_DEPTH;
     lt_panels dequantized = lt_take_panels(&workspace, depth, 1, columns);
     lt_prefetch_queue queue;
+    int ahead = LT_MAX(depth, TRANSPOSED_AHEAD);
+    lt_prefetch_block(&queue, weight, 0, ahead, first_column, columns);
+    lt_prefetch_all(&queue);
     for (int first = 0; first < weight.rows; first += depth) {
         lt_operand transpose = {dequantized.data, dequantized.pitch, true, columns,
                                 LT_MIN(depth, weight.rows - first)};
         for (int k = 0; k < transpose.depth; k++)
             lt_dequantize_weight(lt_panel_element(&dequantized, k, 0), weight.whole, weight.first + first + k,
                                  first_column, columns);
-        lt_prefetch_block(&queue, weight, first + depth, depth, first_column, columns);
+        lt_prefetch_block(&queue, weight, first + ahead, depth, first_column, columns);
         for (int t = 0; t < input->tokens; t += input->lanes) {
             const float *x = lt_panel_element(input, t, first);
             if (input->lanes > 1)

@@ -6,13 +6,28 @@
 #include "kernels/cpu/pairs.h"
 #include "kernels/cpu/rounded.h"
 
-/* Tasks take a multiple of ROW_GRAIN rows of a weight, which is whole tiles and whole vectors. */
-enum { ROW_GRAIN = LANES > 8 ? 48 : 24, ROW_BLOCK = 192 };
+enum {
+    /* Tasks with many tokens take a multiple of ROW_GRAIN rows of a weight, which is whole tiles and vectors.
+     */
+    ROW_GRAIN = LANES > 8 ? 48 : 24,
+    ROW_BLOCK = 192,
+    /* The most for a task with few tokens. */
+    STREAMED_BYTES = 768 << 10,
+    STREAMED_ROWS = 1536,
+};
 
-/* The rows for each task of a job that has `rows` in all. */
-static inline int lt_rows_per_task(const lt_device *device, int64_t rows) {
-    int64_t even = lt_round_up(lt_ceil_div(rows, (int64_t)device->processors * TASKS_PER_THREAD), ROW_GRAIN);
-    return (int)LT_MAX(ROW_GRAIN, LT_MIN(even, ROW_BLOCK));
+/* The rows for each task of a job that has `rows` like those of `weight`, for at most `tokens`. Small tasks
+ * let the threads finish close together. But few tokens are limited by memory, which reaches its speed only
+ * in long streams, so they get long tasks, and equally many for each thread. */
+static inline int lt_rows_per_task(const lt_device *device, int64_t rows, const lt_weight *weight,
+                                   int tokens) {
+    int64_t threads = device->processors;
+    if (tokens > ROUNDED_NARROW_TOKENS)
+        return (int)LT_MIN(lt_round_up(lt_ceil_div(rows, threads * TASKS_PER_THREAD), ROW_GRAIN), ROW_BLOCK);
+    int64_t most =
+        LT_MIN(lt_ceil_div(STREAMED_BYTES, lt_array_bytes(weight->dtype, weight->columns)), STREAMED_ROWS);
+    int64_t tasks = threads * LT_MAX(lt_ceil_div(rows, threads * most), 2);
+    return (int)lt_round_up(lt_ceil_div(rows, tasks), LANES);
 }
 
 /* The fewest bits that the input of a product may be rounded to. Eight cost the perplexity too much in all

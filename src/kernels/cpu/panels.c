@@ -44,17 +44,31 @@ static inline void put(float *to, vec x, float scale, int left, bool accumulate)
                     left);
 }
 
+/* One square: the columns from `column`, of which `left` remain, for `count` rows. */
+SPECIALIZED void unpack_square(const float *from, const lt_scaled_row *rows, int count, int64_t column,
+                               int left, bool accumulate) {
+    vec square[LANES];
+    UNROLLED
+    for (int64_t i = 0; i < LANES; i++)
+        square[i] = vec_load(from + i * PANEL_LANES);
+    vec_transpose(square);
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        if (lane < count)
+            put(rows[lane].data + column, square[lane], rows[lane].scale, left, accumulate);
+}
+
+/* Stores that miss the cache overlap poorly, so this prefetches for the vector after, of the `count` rows
+ * left. */
 static void unpack_vectors(const float *from, int columns, const lt_scaled_row *rows, int count,
                            int first_column, bool accumulate) {
-    for (int64_t column = 0; column < columns; column += LANES) {
-        vec square[LANES];
-        UNROLLED
-        for (int i = 0; i < LANES; i++)
-            square[i] = vec_load(from + (column + i) * PANEL_LANES);
-        vec_transpose(square);
-        for (int lane = 0; lane < count; lane++)
-            put(rows[lane].data + first_column + column, square[lane], rows[lane].scale,
-                (int)(columns - column), accumulate);
+    for (int64_t column = 0; column < columns; column += LANES, from += (int64_t)LANES * PANEL_LANES) {
+        for (int lane = LANES; lane < LT_MIN(count, 2 * LANES); lane++)
+            __builtin_prefetch(rows[lane].data + first_column + column, 1);
+        if (columns - column >= LANES)
+            unpack_square(from, rows, count, first_column + column, LANES, accumulate);
+        else
+            unpack_square(from, rows, count, first_column + column, (int)(columns - column), accumulate);
     }
 }
 
@@ -67,6 +81,6 @@ void lt_unpack(const lt_panels *panels, int columns, const lt_scaled_row *rows, 
                     columns - i, accumulate);
     else
         for (int t = 0; t < panels->tokens; t += LANES)
-            unpack_vectors(lt_panel_element(panels, t, 0), columns, rows + t,
-                           LT_MIN(LANES, panels->tokens - t), first_column, accumulate);
+            unpack_vectors(lt_panel_element(panels, t, 0), columns, rows + t, panels->tokens - t,
+                           first_column, accumulate);
 }

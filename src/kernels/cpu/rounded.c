@@ -10,8 +10,8 @@ enum {
     DEPTH_BLOCK = 1024,
     CODE_PITCH =
         DEPTH_BLOCK + CACHE_LINE / sizeof(code_int), /* so that rows do not compete for a cache set */
-    SPAN_AHEAD_BYTES = 2048, /* spans are read too fast for the strip's own lookahead */
-    COLUMNS_PER_FLOAT = 2,   /* of a token, once they are rounded */
+    SCALES_AHEAD_BYTES = 256,
+    COLUMNS_PER_FLOAT = 2, /* of a token, once they are rounded */
 };
 
 /* How the runs of a row are read. */
@@ -73,11 +73,12 @@ typedef struct strip {
 } strip;
 
 /* One run of each row meets `tokens` rows of activations, which lie `pitch` apart. */
-SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weights, run_kind kind, int64_t run,
-                         int64_t ahead, const float *x, int64_t pitch, int tokens) {
+SPECIALIZED void dot_run(total sums[STRIP_ROWS][DOT_TOKENS], const strip *weights, int height, run_kind kind,
+                         int64_t run, int64_t ahead, const float *x, int64_t pitch, int tokens) {
     UNROLLED
-    for (int row = 0; row < STRIP_ROWS; row++) {
-        __builtin_prefetch(weights->rows[row] + ahead);
+    for (int row = 0; row < height; row++) {
+        if (run % (CACHE_LINE / run_bytes(kind != BYTES)) == 0)
+            __builtin_prefetch(weights->rows[row] + ahead);
         ivec codes[RUN_VECTORS];
         const int8_t *values = kind == NIBBLES_WITH_ZERO_POINTS
                                    ? values_less(weights->zero_points[row][run >> weights->group_shift])
@@ -105,17 +106,18 @@ SPECIALIZED vec lane_scales(const float *scales, run_kind kind, int64_t group) {
 }
 
 /* One span of each row meets the tokens. A lane sums eight neighbouring columns, which share a scale. */
-SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weights, int64_t column,
-                          int64_t ahead, const float *x, int64_t pitch, int tokens) {
+SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weights, int height,
+                          int64_t column, int64_t ahead, const float *x, int64_t pitch, int tokens) {
     ivec lane_groups = {0};
     UNROLLED
     for (int lane = 0; lane < LANES; lane++)
         lane_groups[lane] = 8 * lane;
     lane_groups >>= weights->column_shift;
     UNROLLED
-    for (int row = 0; row < STRIP_ROWS; row++) {
-        __builtin_prefetch(weights->rows[row] + ahead + SPAN_AHEAD_BYTES, 0, 2);
-        __asm__ volatile("" : "+r"(x)); /* or the compiler keeps the tokens for all rows, and spills sums */
+    for (int row = 0; row < height; row++) {
+        __builtin_prefetch(weights->rows[row] + ahead);
+        if (tokens > 2) /* or the compiler keeps the tokens for all rows, and spills sums */
+            __asm__ volatile("" : "+r"(x));
         ivec packed = (ivec)vec_load(weights->rows[row] + column / 2);
         total sums[DOT_TOKENS] = {0};
         UNROLLED
@@ -135,23 +137,23 @@ SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weigh
 
 /* One pass over a strip, which adds to results[t][row]. The usual group of 4-bit weights is one run, so their
  * sums are scaled after each, which spares them the inner loop. */
-SPECIALIZED void dot_tile(strip *weights, run_kind kind, const float *x, int64_t pitch, int tokens,
-                          float (*results)[STRIP_ROWS]) {
+SPECIALIZED void dot_tile(strip *weights, int height, run_kind kind, const float *x, int64_t pitch,
+                          int tokens, float (*results)[STRIP_ROWS]) {
     vec scaled[STRIP_ROWS][DOT_TOKENS] = {0};
     int64_t ahead = weights->ahead.bytes;
     if (NARROW_PRODUCTS && kind == SPANS)
         for (int64_t run = 0; run < weights->runs;
              run += SPAN / RUN, ahead += SPAN / RUN * weights->ahead.step)
-            add_span(scaled, weights, run * RUN, ahead, x, pitch, tokens);
+            add_span(scaled, weights, height, run * RUN, ahead, x, pitch, tokens);
     for (int64_t run = 0; kind != SPANS && run < weights->runs;) {
         total sums[STRIP_ROWS][DOT_TOKENS] = {0};
         int64_t group = run >> weights->group_shift, end = (group + 1) << weights->group_shift;
         do {
-            dot_run(sums, weights, kind, run++, ahead, x, pitch, tokens);
+            dot_run(sums, weights, height, kind, run++, ahead, x, pitch, tokens);
             ahead += weights->ahead.step;
         } while (kind == BYTES && run < end);
         UNROLLED
-        for (int row = 0; row < STRIP_ROWS; row++) {
+        for (int row = 0; row < height; row++) {
             UNROLLED
             for (int t = 0; t < tokens; t++)
                 scaled[row][t] = vec_fma(total_value(&sums[row][t]),
@@ -162,72 +164,93 @@ SPECIALIZED void dot_tile(strip *weights, run_kind kind, const float *x, int64_t
     UNROLLED
     for (int t = 0; t < tokens; t++) {
         UNROLLED
-        for (int row = 0; row < STRIP_ROWS; row++)
+        for (int row = 0; row < height; row++)
             results[t][row] += vec_sum(scaled[row][t]);
     }
 }
 
-SPECIALIZED void dot_tiles(strip *weights, run_kind kind, const lt_panels *input, int column,
+SPECIALIZED void dot_tiles(strip *weights, int height, run_kind kind, const lt_panels *input, int column,
                            float (*results)[STRIP_ROWS]) {
     for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
         const float *x = input->data + t * input->pitch + column / COLUMNS_PER_FLOAT;
         int tokens = LT_MIN(DOT_TOKENS, input->tokens - t);
         if (tokens == 1)
-            dot_tile(weights, kind, x, input->pitch, 1, results + t);
+            dot_tile(weights, height, kind, x, input->pitch, 1, results + t);
         else if (DOT_TOKENS > 2 && tokens == 2)
-            dot_tile(weights, kind, x, input->pitch, 2, results + t);
+            dot_tile(weights, height, kind, x, input->pitch, 2, results + t);
         else if (DOT_TOKENS > 3 && tokens == 3)
-            dot_tile(weights, kind, x, input->pitch, 3, results + t);
+            dot_tile(weights, height, kind, x, input->pitch, 3, results + t);
         else
-            dot_tile(weights, kind, x, input->pitch, DOT_TOKENS, results + t);
+            dot_tile(weights, height, kind, x, input->pitch, DOT_TOKENS, results + t);
     }
 }
 
-/* Starts a strip, and prefetches the scales of the next, which follow these. */
-static void begin_strip(strip *weights, lt_weight_part part, int index, int column, int tokens) {
-    const lt_weight *whole = part.whole;
-    int columns = LT_MIN(SCALE_BLOCK * whole->groups.size, whole->columns - column);
+/* The scales of `groups` from (row, column). A strip is read so fast that a call for each row, with a scalar
+ * tail, would leave memory idle for a tenth of the time. So the usual type is read in whole vectors. */
+SPECIALIZED void load_scales(float *to, const lt_weight *weight, int row, int column, int64_t groups) {
+    const char *from = lt_group_scale_at(weight, row, column);
+    int64_t bytes = lt_array_bytes(weight->groups.dtype, groups);
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch(from + bytes + at + SCALES_AHEAD_BYTES);
+    if (weight->groups.dtype == LT_BF16 &&
+        from + bytes + sizeof(vec) <= lt_group_scale_at(weight, weight->rows, 0))
+        for (int64_t i = 0; i < groups; i += LANES)
+            vec_store(to + i, vec_load_as(from, LT_BF16, i));
+    else
+        lt_dequantize_scales(to, weight, row, column, (int)groups);
+}
+
+SPECIALIZED void begin_strip(strip *weights, int height, lt_weight_part part, int index, int column,
+                             int tokens) {
+    const lt_weight whole = *part.whole; /* a copy, which no store can change */
+    int columns = LT_MIN(SCALE_BLOCK * whole.groups.size, whole.columns - column);
     weights->runs = columns / RUN;
-    weights->ahead = lt_look_ahead(lt_array_bytes(whole->dtype, columns), lt_array_bytes(whole->dtype, RUN),
-                                   lt_ceil_div(tokens, DOT_TOKENS));
-    int64_t groups = lt_groups_in(whole, columns), bytes = lt_array_bytes(whole->groups.dtype, groups);
-    for (int i = 0; i < STRIP_ROWS; i++) {
-        int row = part.first + lt_strip_row(part, index, i);
-        weights->rows[i] = lt_weight_at(whole, row, column);
-        const char *next_scales = lt_group_scale_at(whole, row, column) + bytes;
-        for (int64_t at = 0; at < bytes; at += CACHE_LINE)
-            __builtin_prefetch(next_scales + at + CACHE_LINE);
-        lt_dequantize_scales(weights->scales[i], whole, row, column, (int)groups);
-        for (int group = 0; lt_has_zero_points(*whole) && group < groups; group++)
+    weights->ahead = lt_look_ahead(height, lt_array_bytes(whole.dtype, columns),
+                                   lt_array_bytes(whole.dtype, RUN), lt_ceil_div(tokens, DOT_TOKENS));
+    int64_t groups = lt_groups_in(&whole, columns);
+    UNROLLED
+    for (int i = 0; i < height; i++) {
+        int row = part.first + lt_strip_row(part, height, index, i);
+        weights->rows[i] = lt_weight_at(&whole, row, column);
+        load_scales(weights->scales[i], &whole, row, column, groups);
+        for (int group = 0; lt_has_zero_points(whole) && group < groups; group++)
             weights->zero_points[i][group] = (uint8_t)lt_take_zero_point(&weights->scales[i][group]);
+    }
+}
+
+SPECIALIZED void dot_strips(lt_weight_part part, int height, run_kind kind, const lt_panels *input,
+                            const lt_panels *sums) {
+    const lt_weight *whole = part.whole;
+    strip weights = {.group_shift = __builtin_ctz((unsigned)LT_MAX(whole->groups.size / RUN, 1)),
+                     .column_shift = __builtin_ctz((unsigned)whole->groups.size)};
+    memcpy(weights.values, lt_nibble_values(whole->dtype), sizeof weights.values);
+    for (int index = 0; index < lt_strip_count(part, height); index++) {
+        float results[ROUNDED_NARROW_TOKENS][STRIP_ROWS] = {0};
+        for (int column = 0; column < whole->columns; column += SCALE_BLOCK * whole->groups.size) {
+            begin_strip(&weights, height, part, index, column, input->tokens);
+            dot_tiles(&weights, height, kind, input, column, results);
+        }
+        for (int t = 0; t < input->tokens; t++)
+            for (int i = 0; i < height; i++)
+                *lt_panel_element(sums, t, lt_strip_row(part, height, index, i)) =
+                    results[t][i] * *lt_panel_element(input, t, whole->columns);
     }
 }
 
 static void multiply_narrow(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     const lt_weight *whole = part.whole;
-    strip weights = {.group_shift = __builtin_ctz((unsigned)LT_MAX(whole->groups.size / RUN, 1)),
-                     .column_shift = __builtin_ctz((unsigned)whole->groups.size)};
-    memcpy(weights.values, lt_nibble_values(whole->dtype), sizeof weights.values);
-    for (int index = 0; index < lt_strip_count(part); index++) {
-        float results[ROUNDED_NARROW_TOKENS][STRIP_ROWS] = {0};
-        for (int column = 0; column < whole->columns; column += SCALE_BLOCK * whole->groups.size) {
-            begin_strip(&weights, part, index, column, input->tokens);
-            if (whole->dtype == LT_INT8)
-                dot_tiles(&weights, BYTES, input, column, results);
-            else if (lt_reads_spans(whole))
-                dot_tiles(&weights, SPANS, input, column, results);
-            else if (lt_has_zero_points(*whole))
-                dot_tiles(&weights, NIBBLES_WITH_ZERO_POINTS, input, column, results);
-            else if (lt_is_nvfp4(*whole))
-                dot_tiles(&weights, NVFP4_NIBBLES, input, column, results);
-            else
-                dot_tiles(&weights, NIBBLES, input, column, results);
-        }
-        for (int t = 0; t < input->tokens; t++)
-            for (int i = 0; i < STRIP_ROWS; i++)
-                *lt_panel_element(sums, t, lt_strip_row(part, index, i)) =
-                    results[t][i] * *lt_panel_element(input, t, whole->columns);
-    }
+    if (whole->dtype == LT_INT8 && lt_strip_height(LT_INT8, input->tokens) != STRIP_ROWS)
+        dot_strips(part, LOW_STRIP_ROWS, BYTES, input, sums);
+    else if (whole->dtype == LT_INT8)
+        dot_strips(part, STRIP_ROWS, BYTES, input, sums);
+    else if (lt_reads_spans(whole))
+        dot_strips(part, STRIP_ROWS, SPANS, input, sums);
+    else if (lt_has_zero_points(*whole))
+        dot_strips(part, STRIP_ROWS, NIBBLES_WITH_ZERO_POINTS, input, sums);
+    else if (lt_is_nvfp4(*whole))
+        dot_strips(part, STRIP_ROWS, NVFP4_NIBBLES, input, sums);
+    else
+        dot_strips(part, STRIP_ROWS, NIBBLES, input, sums);
 }
 
 /* Wide panels. */
@@ -255,8 +278,12 @@ SPECIALIZED void store_unsigned(uint8_t *to, const char *from, const ivec *codes
 /* Unpacks `count` columns from `first` of a row, which starts at `from`. */
 SPECIALIZED void unpack_row(code_int *to, const char *from, int first, int count, const int8_t *values,
                             bool nibbles, bool to_bytes) {
-    for (int64_t i = first; i < first + count; i += RUN) {
-        const char *run = from + i / RUN * run_bytes(nibbles);
+    int64_t i = first;
+    for (; to_bytes && !nibbles && i + (int64_t)sizeof(vec) <= first + count; i += sizeof(vec))
+        vec_store((uint8_t *)to + i, (vec)((uvec)vec_load(from + i) ^ BYTE_OFFSET * 0x01010101u));
+#pragma GCC unroll 4
+    for (const char *run = from + i / RUN * run_bytes(nibbles); i < first + count;
+         i += RUN, run += run_bytes(nibbles)) {
         ivec codes[RUN_VECTORS];
         load_run(codes, run, nibbles, values);
         if (to_bytes)
@@ -342,55 +369,58 @@ __attribute__((noinline)) static void multiply_group(const tile *weights, int64_
         add_group(weights, group, panel, 1, results, queue);
 }
 
-/* add_group for LT_AS_INT8, and for one run. */
-SPECIALIZED void add_byte_run(const tile *weights, int64_t run, const float *panel, int vectors,
-                              float *results, lt_prefetch_queue *queue) {
-    const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
-    queue->next = (int)(lt_prefetch_some(lt_prefetch_some(line, lines_end), lines_end) - queue->lines);
-    ivec sums[TILE_ROWS][PANEL_VECTORS];
+/* The tile for LT_AS_INT8 has TILE_ROWS sums: that many rows of one vector, or half as many of two. So their
+ * scaled totals fit in registers too. Storing those after each run would take as long as its products. */
+SPECIALIZED void sum_byte_run(ivec sums[TILE_ROWS], const char *bytes, const float *panel, int vectors) {
     UNROLLED
-    for (int64_t v = 0; v < vectors; v++) {
+    for (int64_t i = 0; i < TILE_ROWS; i++)
+        sums[i] = (ivec)vec_load(panel + (int64_t)BYTE_STEPS * PANEL_LANES + i % vectors * LANES);
+#pragma GCC unroll 8
+    for (int64_t step = 0; step < BYTE_STEPS; step++) {
         UNROLLED
-        for (int row = 0; row < TILE_ROWS; row++)
-            sums[row][v] = (ivec)vec_load(panel + (int64_t)BYTE_STEPS * PANEL_LANES + v * LANES);
-    }
-    if (NARROW_PRODUCTS) {
-#pragma GCC unroll 1
-        for (int64_t step = 0; step < BYTE_STEPS; step++) {
-            UNROLLED
-            for (int row = 0; row < TILE_ROWS; row++) {
-                int32_t lane;
-                memcpy(&lane, (const char *)weights->codes[row] + run * RUN + 4 * step, sizeof lane);
-                UNROLLED
-                for (int64_t v = 0; v < vectors; v++)
-                    sums[row][v] = vec_dot_bytes(sums[row][v], (ivec){0} + lane,
-                                                 (ivec)vec_load(panel + step * PANEL_LANES + v * LANES));
-            }
-        }
-    }
-    int64_t group = run * RUN >> __builtin_ctz((unsigned)weights->group_size);
-    const float *input_scales = panel + (int64_t)(BYTE_STEPS + 1) * PANEL_LANES;
-    vec scales[PANEL_VECTORS] = {vec_load(input_scales), vec_load(input_scales + LANES)};
-    UNROLLED
-    for (int64_t row = 0; row < TILE_ROWS; row++) {
-        vec scale = vec_splat(weights->scales[row][group]);
-        UNROLLED
-        for (int64_t v = 0; v < vectors; v++) {
-            float *result = results + row * PANEL_LANES + v * LANES;
-            vec_store(result, vec_fma(__builtin_convertvector(sums[row][v], vec) * scales[v], scale,
-                                      vec_load(result)));
+        for (int64_t i = 0; i < TILE_ROWS; i++) {
+            int32_t lane;
+            memcpy(&lane, bytes + i / vectors * CODE_PITCH * sizeof(code_int) + 4 * step, sizeof lane);
+            if (NARROW_PRODUCTS)
+                sums[i] = vec_dot_bytes(sums[i], (ivec){0} + lane,
+                                        (ivec)vec_load(panel + step * PANEL_LANES + i % vectors * LANES));
         }
     }
 }
 
+/* results[row][lane] += the tile's rows from `first`, times the same columns of a panel. */
+SPECIALIZED void add_byte_runs(const tile *weights, int64_t first, const float *panel, int vectors,
+                               float *results, lt_prefetch_queue *queue) {
+    const char **line = queue->lines + queue->next, **lines_end = queue->lines + queue->count;
+    int shift = __builtin_ctz((unsigned)weights->group_size / RUN);
+    vec totals[TILE_ROWS];
+    UNROLLED
+    for (int64_t i = 0; i < TILE_ROWS; i++)
+        totals[i] = vec_load(results + (first + i / vectors) * PANEL_LANES + i % vectors * LANES);
+    for (int64_t run = 0, runs = weights->groups << shift; run < runs; run++, panel += BYTE_RUN_FLOATS) {
+        line = lt_prefetch_some(lt_prefetch_some(lt_prefetch_some(line, lines_end), lines_end), lines_end);
+        ivec sums[TILE_ROWS];
+        sum_byte_run(sums, (const char *)weights->codes[first] + run * RUN, panel, vectors);
+        UNROLLED
+        for (int64_t i = 0; i < TILE_ROWS; i++) {
+            vec scale = vec_load(panel + (int64_t)(BYTE_STEPS + 1) * PANEL_LANES + i % vectors * LANES);
+            totals[i] = vec_fma(__builtin_convertvector(sums[i], vec) * scale,
+                                vec_splat(weights->scales[first + i / vectors][run >> shift]), totals[i]);
+        }
+    }
+    UNROLLED
+    for (int64_t i = 0; i < TILE_ROWS; i++)
+        vec_store(results + (first + i / vectors) * PANEL_LANES + i % vectors * LANES, totals[i]);
+    queue->next = (int)(line - queue->lines);
+}
+
 __attribute__((noinline)) static void multiply_byte_runs(const tile *weights, const float *panel, int tokens,
                                                          float *results, lt_prefetch_queue *queue) {
-    for (int64_t run = 0, runs = weights->groups * weights->group_size / RUN; run < runs; run++) {
-        if (tokens > LANES)
-            add_byte_run(weights, run, panel + run * BYTE_RUN_FLOATS, PANEL_VECTORS, results, queue);
-        else
-            add_byte_run(weights, run, panel + run * BYTE_RUN_FLOATS, 1, results, queue);
-    }
+    if (tokens <= LANES)
+        add_byte_runs(weights, 0, panel, 1, results, queue);
+    else
+        for (int64_t first = 0; first < TILE_ROWS; first += TILE_ROWS / PANEL_VECTORS)
+            add_byte_runs(weights, first, panel, PANEL_VECTORS, results, queue);
 }
 
 /* The tile begins at (row, column). */
@@ -400,8 +430,11 @@ static void multiply_tile(const tile *weights, int row, int column, const lt_pan
     for (int t = 0; t < input->tokens; t += PANEL_LANES) {
         const float *panel = lt_panel_element(input, t, column / COLUMNS_PER_FLOAT);
         float *results = lt_panel_element(sums, t, row);
-        if (!column)
-            memset(results, 0, sizeof(float[TILE_ROWS][PANEL_LANES]));
+        if (!column) {
+            UNROLLED
+            for (int64_t i = 0; i < (int64_t)TILE_ROWS * PANEL_VECTORS; i++)
+                vec_store(results + i * LANES, vec_splat(0));
+        }
         if (NARROW_PRODUCTS && input->rounding == LT_AS_INT8)
             multiply_byte_runs(weights,
                                lt_panel_element(input, t, 0) + (int64_t)column / RUN * BYTE_RUN_FLOATS,
@@ -416,6 +449,7 @@ static void multiply_tile(const tile *weights, int row, int column, const lt_pan
 static void multiply_wide(lt_weight_part part, const lt_panels *input, const lt_panels *sums) {
     tile weights;
     lt_prefetch_queue queue;
+    lt_prefetch_first_tile(&queue, part, TILE_ROWS, DEPTH_BLOCK);
     for (int column = 0; column < part.whole->columns; column += DEPTH_BLOCK)
         for (int row = 0; row < part.rows; row += TILE_ROWS) {
             if (NARROW_PRODUCTS && input->rounding == LT_AS_INT8)

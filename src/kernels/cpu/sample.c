@@ -54,19 +54,37 @@ static void keep_top_p(candidates *c, float p, float temperature) {
 
 /* At least lt_gumbel_noise, without its logarithms. The noise is below -ln(uniform), and a uniform whose bits
  * start with n zeros is above 2^-(n + 1). */
-static float noise_bound(uint64_t stream, int32_t token) {
-    uint64_t bits = lt_mix64(stream + (uint64_t)token) | (uint64_t)1 << 31;
-    return 0.7f * (float)(__builtin_clzll(bits) + 1);
+static float noise_bound(uint64_t bits) {
+    return 0.7f * (float)(__builtin_clzll(bits | (uint64_t)1 << 31) + 1);
+}
+
+/* Whether none of the SCREENED tokens from `first` can reach a score. Most such blocks cannot, and the
+ * compiler hashes them in vectors. */
+enum { SCREENED = 64 };
+
+static bool all_fall_short(const candidates *c, int first, float temperature, uint64_t stream, float score) {
+    float largest = lt_largest(c->logits + first, SCREENED);
+    if (largest < c->floor)
+        return true;
+    uint64_t least = UINT64_MAX;
+    for (uint64_t i = 0; i < SCREENED; i++) {
+        uint64_t bits = lt_mix64(stream + (uint64_t)first + i);
+        least = LT_MIN(least, bits);
+    }
+    return (largest - c->top) / temperature + noise_bound(least) < score;
 }
 
 static int sample_token(const candidates *c, float temperature, uint64_t stream) {
     int best = 0;
     float best_score = -INFINITY;
     for (int token = 0; token < c->vocab; token++) {
+        while (token % SCREENED == 0 && token + SCREENED < c->vocab &&
+               all_fall_short(c, token, temperature, stream, best_score))
+            token += SCREENED;
         if (c->logits[token] < c->floor)
             continue;
         float score = (c->logits[token] - c->top) / temperature;
-        if (score + noise_bound(stream, token) < best_score)
+        if (score + noise_bound(lt_mix64(stream + (uint64_t)token)) < best_score)
             continue;
         score += lt_gumbel_noise(stream, token);
         if (score > best_score) {

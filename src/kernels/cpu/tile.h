@@ -17,7 +17,7 @@ enum {
 /* Cache lines that will be needed next. The tile requests them a few at a time while it computes: requested
  * at once, they would fill the processor's miss buffers and stall it. */
 typedef struct lt_prefetch_queue {
-    const char *lines[PREFETCH_CAPACITY];
+    const char *lines[PREFETCH_CAPACITY + LANES]; /* with room for a vector of addresses from the last */
     int next, count;
 } lt_prefetch_queue;
 
@@ -27,11 +27,26 @@ static inline void lt_prefetch_clear(lt_prefetch_queue *queue) {
 
 /* What does not fit is left to the hardware. */
 static inline void lt_prefetch_add(lt_prefetch_queue *queue, const char *from, int64_t bytes) {
-    int count = queue->count;
-    for (int64_t at = -(int64_t)((uintptr_t)from % CACHE_LINE); at < bytes && count < PREFETCH_CAPACITY;
-         at += CACHE_LINE)
-        queue->lines[count++] = from + at;
-    queue->count = count;
+    typedef uintptr_t addresses __attribute__((vector_size(sizeof(vec))));
+    enum { AT_ONCE = sizeof(addresses) / sizeof(uintptr_t) };
+    uintptr_t skipped = (uintptr_t)from % CACHE_LINE;
+    int first = queue->count;
+    queue->count = (int)LT_MIN(first + (int64_t)((skipped + (uintptr_t)bytes + CACHE_LINE - 1) / CACHE_LINE),
+                               PREFETCH_CAPACITY);
+    addresses next = {0};
+    UNROLLED
+    for (uintptr_t i = 0; i < AT_ONCE; i++)
+        next[i] = i * CACHE_LINE;
+    next += (uintptr_t)from - skipped;
+    for (int i = first, end = queue->count; i < end; i += AT_ONCE, next += (uintptr_t)AT_ONCE * CACHE_LINE)
+        memcpy(queue->lines + i, &next, sizeof next);
+}
+
+/* For lines that are needed now. */
+static inline void lt_prefetch_all(lt_prefetch_queue *queue) {
+    for (int line = queue->next; line < queue->count; line++)
+        __builtin_prefetch(queue->lines[line]);
+    queue->next = queue->count;
 }
 
 /* Requests the lines that are due in STEPS_PER_PREFETCH steps of a tile. Returns the next. */

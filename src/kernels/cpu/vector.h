@@ -26,6 +26,7 @@
  *
  *     vec_dot_pairs(sum, a, b)     sum + the dot product of the pairs in each lane
  *     vec_dot_bytes(sum, a, b)     sum + that of the unsigned bytes of `a` and the signed ones of `b`
+ *     vec_sum_each(vectors)        vec_sum of each of LANES vectors, one to a lane
  *     vec_round_both(a, b)         the lanes of `a` and then those of `b`, rounded to bf16
  *     vec_round_pairs(low, high)   pairs of their lanes, rounded to bf16
  *     vec_load_pairs(low, high)    pairs from two arrays of bf16
@@ -45,6 +46,7 @@
 #define NARROW_PRODUCTS false
 vec vec_dot_pairs(vec sum, vec a, vec b);
 ivec vec_dot_bytes(ivec sum, ivec a, ivec b);
+vec vec_round_pairs(vec low, vec high);
 vec vec_look_up(vec table, ivec indices);
 ivec vec_decode_nibble(ivec packed, int n, const void *values);
 #endif
@@ -135,16 +137,24 @@ SPECIALIZED vec vec_polynomial(vec x, const float *coefficients, int count) {
 }
 
 /* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is zero below e^-80, which keeps slow subnormal
- * numbers out of the products that follow. NaN stays NaN. */
-static inline vec vec_exp(vec x) {
+ * numbers out of the products that follow. NaN stays NaN. A `rough` one is for rounding to bf16: it takes
+ * half the time, and is off by up to 0.01%. */
+SPECIALIZED vec vec_exp_as(vec x, bool rough) {
     static const float taylor[] = {1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    static const float fitted[] = {0.1651790f, 0.5041314f, 1.0001960f, 1};
     /* Adding this leaves n + 127, a float's biased exponent, in the low bits. */
     const vec rounder = vec_splat(0x1.8p23f + 127);
     vec biased = vec_fma(x, vec_splat((float)M_LOG2E), rounder), n = biased - rounder;
     /* ln(2) comes in two parts, the first so short that its product with n is exact. */
-    vec r = vec_fma(n, vec_splat(-0x1.7f7d1cp-20f), vec_fma(n, vec_splat(-0x1.62e4p-1f), x));
-    vec power = vec_polynomial(r, taylor, LT_COUNT(taylor)) * (vec)((uvec)biased << 23);
-    return (vec)((ivec)power & ~(x < vec_splat(-80)));
+    vec r = rough ? vec_fma(n, vec_splat(-(float)M_LN2), x)
+                  : vec_fma(n, vec_splat(-0x1.7f7d1cp-20f), vec_fma(n, vec_splat(-0x1.62e4p-1f), x));
+    vec power =
+        rough ? vec_polynomial(r, fitted, LT_COUNT(fitted)) : vec_polynomial(r, taylor, LT_COUNT(taylor));
+    return (vec)((ivec)(power * (vec)((uvec)biased << 23)) & ~(x < vec_splat(-80)));
+}
+
+static inline vec vec_exp(vec x) {
+    return vec_exp_as(x, false);
 }
 
 static inline vec vec_exp_minus_abs(vec x) {

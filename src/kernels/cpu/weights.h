@@ -8,6 +8,7 @@
 typedef struct lt_weight_part {
     const lt_weight *whole;
     int first, rows;
+    const lt_weight *next; /* whose rows from `first` the thread will multiply next, or NULL */
 } lt_weight_part;
 
 /* Up to `count` rows from `first`. */
@@ -29,18 +30,29 @@ static inline const char *lt_group_scale_at(const lt_weight *weight, int64_t row
            lt_array_bytes(weight->groups.dtype, lt_groups_in(weight, row * weight->columns + column));
 }
 
-/* Products with few tokens read a *strip* at a time: one row from each of STRIP_ROWS equal shares of a part.
- * Going from strip to strip then reads that many long streams, which memory serves a third faster than it
- * does neighbouring rows. Each stream is requested STRIP_AHEAD_BYTES before it is needed. */
-enum { STRIP_ROWS = 4, STRIP_AHEAD_BYTES = 256 };
+/* Products with few tokens read a *strip* at a time: one row from each of some equal shares of a part. Going
+ * from strip to strip then reads that many long streams, which memory serves a third faster than it does
+ * neighbouring rows. Together they are requested STRIP_AHEAD_BYTES before they are needed. */
+enum {
+    STRIP_ROWS = 4,
+    LOW_STRIP_ROWS = LANES > 8 ? 2 : STRIP_ROWS,
+    STRIP_AHEAD_BYTES = LANES > 8 ? 8192 : 1024
+};
 
-static inline int lt_strip_count(lt_weight_part part) {
-    return (int)lt_ceil_div(part.rows, STRIP_ROWS);
+/* The rows of a strip. Two streams are the fastest to read, where the arithmetic can keep up with so few
+ * sums.
+ */
+static inline int lt_strip_height(lt_dtype dtype, int tokens) {
+    return tokens <= 2 && (dtype == LT_INT8 || dtype == LT_BF16) ? LOW_STRIP_ROWS : STRIP_ROWS;
+}
+
+static inline int lt_strip_count(lt_weight_part part, int height) {
+    return (int)lt_ceil_div(part.rows, height);
 }
 
 /* Row i of a strip, counted from the part's first. The last row may repeat. */
-static inline int lt_strip_row(lt_weight_part part, int strip, int i) {
-    return LT_MIN(strip + i * lt_strip_count(part), part.rows - 1);
+static inline int lt_strip_row(lt_weight_part part, int height, int strip, int i) {
+    return LT_MIN(strip + i * lt_strip_count(part, height), part.rows - 1);
 }
 
 /* Where the passes over a strip prefetch, from the start of each row, and how far that moves at each step. */
@@ -50,8 +62,9 @@ typedef struct lt_lookahead {
 
 /* For passes that read `row_bytes` of each row, `step_bytes` at a time. Several bring in the next strip
  * between them. A single one needs to look only a little ahead. */
-static inline lt_lookahead lt_look_ahead(int64_t row_bytes, int64_t step_bytes, int64_t passes) {
-    return (lt_lookahead){passes > 1 ? row_bytes : STRIP_AHEAD_BYTES, lt_ceil_div(step_bytes, passes)};
+static inline lt_lookahead lt_look_ahead(int height, int64_t row_bytes, int64_t step_bytes, int64_t passes) {
+    return (lt_lookahead){passes > 1 ? row_bytes : STRIP_AHEAD_BYTES / height,
+                          lt_ceil_div(step_bytes, passes)};
 }
 
 /* What the 16 codes of a 4-bit type stand for, as integers. Those of LT_E2M1 are doubled. */
@@ -75,8 +88,17 @@ static inline void lt_prefetch_next_tile(lt_prefetch_queue *queue, lt_weight_par
                                          int rows, int depth) {
     if (row + rows < part.rows)
         lt_prefetch_block(queue, part, row + rows, rows, column, depth);
-    else
+    else if (column + depth < part.whole->columns || !part.next)
         lt_prefetch_block(queue, part, 0, rows, column + depth, depth);
+    else
+        lt_prefetch_block(queue, lt_weight_rows(part.next, part.first, rows), 0, rows, 0, depth);
+}
+
+/* Requests the first tile at once. Unpacking it would wait for one row after another. */
+static inline void lt_prefetch_first_tile(lt_prefetch_queue *queue, lt_weight_part part, int rows,
+                                          int depth) {
+    lt_prefetch_block(queue, part, 0, rows, 0, depth);
+    lt_prefetch_all(queue);
 }
 
 #endif

@@ -103,6 +103,20 @@ static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
     return sum;
 }
 
+/* Each step adds neighbouring lanes, which packs two vectors into one. */
+static inline vec vec_sum_each(const vec vectors[LANES]) {
+    const ivec even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    vec sums[2 * LANES - 1]; /* a tree, with its leaves first */
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+        sums[i] = vectors[i];
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < LANES - 1; i++)
+        sums[LANES + i] = _mm512_permutex2var_ps(sums[2 * i], (__m512i)even, sums[2 * i + 1]) +
+                          _mm512_permutex2var_ps(sums[2 * i], (__m512i)(even + 1), sums[2 * i + 1]);
+    return sums[2 * LANES - 2];
+}
+
 static inline vec vec_round_both(vec a, vec b) {
     __asm__ volatile("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b));
     return a;
