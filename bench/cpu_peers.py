@@ -10,7 +10,9 @@ import random_gguf
 from harness import Json
 
 HERE = Path(__file__).resolve().parent
-FORMATS = {16: ("F16", "BF16"), 8: ("Q8_0",), 4: ("Q4_0",)}  # by bits
+FORMATS = {16: ("BF16", "F16"), 8: ("Q8_0",), 4: ("Q4_0",)}  # by bits
+LOADING = ("format", "repack", "huge_pages", "merge", "mla")  # the settings that a loaded model depends on
+ONLY_IK = ("merge", "mla", "attention_mib", "repack")  # llama.cpp repacks only where that helps
 
 
 class Workload(NamedTuple):
@@ -18,6 +20,10 @@ class Workload(NamedTuple):
     depth: int  # tokens that each has in the cache
     tokens: int  # of each, in a step
     steps: int
+
+
+class PeerFailed(SystemExit):
+    pass
 
 
 def compile_program(source: str, output: Path, *flags: str) -> Path:
@@ -43,6 +49,9 @@ class Peer:
         flags += [f"-L{library}", f"-Wl,-rpath,{library}", "-lllama", *["-DIK_LLAMA"] * self.is_ik]
         flags.append("-Wno-deprecated-declarations")  # llama_decode is the call that both peers have
         self.driver = compile_program("llama_driver.c", work / f"{name}-driver", *flags)
+        self.log = work / f"{name}.log"
+        self.process: subprocess.Popen[str] | None = None
+        self.loaded: list[object] = []  # the process's LOADING settings
 
     def model(self, format_name: str) -> Path:
         path = self.work / f"{format_name}.gguf"
@@ -50,38 +59,55 @@ class Peer:
             random_gguf.write(path, self.config, format_name)
         return path
 
+    def close(self) -> None:
+        if self.process:
+            self.process.communicate()
+        self.process = None
+
+    def driver_for(self, settings: Json) -> subprocess.Popen[str]:
+        """Loading takes longer than most runs, so the driver stays until the model has to change."""
+        loading = [settings[name] for name in LOADING]
+        if not self.process or loading != self.loaded:
+            self.close()
+            # Latens keeps dummy weights in huge pages. A peer gets them from malloc, if it does not map its file.
+            environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={settings['huge_pages']:d}"}
+            command, pipe = [self.driver, self.model(settings["format"])], subprocess.PIPE
+            with self.log.open("w") as log:
+                self.process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, errors="replace")
+            self.loaded = loading
+        return self.process
+
     def run(self, workload: Workload, settings: Json) -> Json:
-        numbers = [
-            self.threads,
-            settings["flash_attention"],
-            settings["ubatch"],
-            settings["repack"],
-            not settings["huge_pages"],
-            *workload,
-        ]
-        command = [str(self.driver), str(self.model(settings["format"])), *(str(int(n)) for n in numbers)]
-        # Latens keeps dummy weights in huge pages. A peer gets them from malloc, if it does not map its file.
-        environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={settings['huge_pages']:d}"}
-        result = subprocess.run(
-            command, env=environment, capture_output=True, text=True, errors="replace", check=False
-        )
-        if result.returncode:
-            raise SystemExit(f"{self.name} failed with {settings}:\n{result.stderr[-1000:]}")
-        measured: Json = json.loads(result.stdout.splitlines()[-1])
-        return measured
+        driver = self.driver_for(settings)
+        assert driver.stdin and driver.stdout
+        numbers = settings | workload._asdict() | {"threads": self.threads, "mmap": not settings["huge_pages"]}
+        del numbers["format"]
+        print("", *(f"{name}={number:d}" for name, number in numbers.items()), file=driver.stdin, flush=True)
+        for line in driver.stdout:
+            if line.startswith('{"tokens_per_second"'):
+                measured: Json = json.loads(line)
+                return measured
+        self.close()
+        raise PeerFailed(f"{self.name} failed with {settings}; see {self.log}")
 
     def choices(self, workload: Workload, bits: int) -> dict[str, tuple[Any, ...]]:
-        """The likeliest value of each setting comes first. llama.cpp repacks only where that helps."""
-        if workload.depth:  # the other settings concern the weights, whose work a context does not change
-            best = self.trials(workload._replace(depth=0), bits)[0]["settings"]
-            return {name: (value,) for name, value in best.items()} | {"flash_attention": (True, False)}
-        return {
-            "flash_attention": (True, False),
-            "format": FORMATS[bits],
-            "repack": (True, False) if self.is_ik else (True,),
-            "huge_pages": (True, False),
-            "ubatch": (512, 256) if workload.tokens > 256 else (512,),
-        }
+        """The likeliest value of each setting comes first."""
+        ubatches = (512, 256, 1024)[: 1 + (workload.tokens > 256) + (workload.tokens > 512)]
+        weights = {"format": FORMATS[bits], "repack": (True, False), "huge_pages": (True, False)}
+        weights |= {"merge": (False, True)}
+        attention = {"bf16_cache": (False, True), "flash_attention": (True, False), "ubatch": ubatches}
+        attention |= {"mla": (3, 2, 1), "attention_mib": (256, 0) if workload.tokens > 1 else (256,)}
+        choices: dict[str, tuple[Any, ...]] = weights | attention
+        if workload.depth and workload.tokens > 512:  # only its length tells an append from a prefill
+            choices = self.settled(workload._replace(tokens=512), bits) | {"ubatch": ubatches[::-2]}
+        elif workload.depth:  # a context does not change the work of the weights
+            choices = self.settled(workload._replace(depth=0), bits) | attention
+        else:  # and without one, the form of attention hardly counts
+            choices |= {name: attention[name][:1] for name in ("mla", "attention_mib")}
+        return {name: values if self.is_ik or name not in ONLY_IK else values[:1] for name, values in choices.items()}
+
+    def settled(self, workload: Workload, bits: int) -> dict[str, tuple[Any, ...]]:
+        return {name: (value,) for name, value in self.trials(workload, bits)[0]["settings"].items()}
 
     def search(self, workload: Workload, bits: int) -> list[Json]:
         """Changes one setting at a time, and keeps what is faster. Returns the trials, fastest first."""
@@ -91,7 +117,10 @@ class Peer:
         for name, values in choices.items():
             for value in values[1:]:
                 settings = {**trials[0]["settings"], name: value}
-                trials.append({"settings": settings, **self.run(workload, settings)})
+                try:
+                    trials.append({"settings": settings, **self.run(workload, settings)})
+                except PeerFailed:  # ik_llama.cpp aborts on some combinations
+                    trials.append({"settings": settings, "tokens_per_second": 0, "failed": True})
                 trials.sort(key=lambda trial: -trial["tokens_per_second"])
         return trials
 

@@ -1,12 +1,15 @@
 /* Times llama.cpp, or ik_llama.cpp if IK_LLAMA is defined, on the work that their llama-bench times: random
  * tokens, logits for the last token of each sequence, and no sampling. bench/cpu.py compiles it.
  *
- *     llama_driver MODEL THREADS FLASH_ATTENTION UBATCH REPACK MMAP SEQUENCES DEPTH TOKENS STEPS
+ *     llama_driver MODEL
  *
- * Each of STEPS steps gives every sequence TOKENS tokens. The result is one line of JSON.
+ * Each line of input has NAME=NUMBER for every member of `settings`, each after a space, and is answered by a
+ * line of JSON. The first also says how to load the model. Each of `steps` steps gives every sequence
+ * `tokens`.
  *
- * llama-bench takes minutes to compute a long context. Here the library enters the DEPTH tokens in its cache
- * and is then told to skip their graph. Their rows stay zero, and take as long to attend to as any others. */
+ * llama-bench takes minutes to compute a long context. Here the library enters the `depth` tokens in its
+ * cache and is then told to skip their graph. Their rows stay zero, and take as long to attend to as any
+ * others. */
 #include <llama.h>
 
 #include <stdio.h>
@@ -23,7 +26,9 @@ typedef bool answer;
 #endif
 
 typedef struct settings {
-    int threads, flash_attention, ubatch, repack, mmap, sequences, depth, tokens, steps;
+    int sequences, depth, tokens, steps;
+    int threads, flash_attention, ubatch, repack, mmap, bf16_cache;
+    int mla, attention_mib, merge; /* ik_llama.cpp's -mla, -amb, and -mqkv with -muge */
 } settings;
 
 typedef struct observer {
@@ -57,29 +62,39 @@ static answer observe(struct ggml_tensor *node, bool ask, void *data) {
     return true;
 }
 
-static struct llama_context *open_context(const char *path, const settings *s, observer *o) {
+static struct llama_model *load_model(const char *path, const settings *s) {
     struct llama_model_params load = llama_model_default_params();
-    struct llama_context_params run = llama_context_default_params();
     load.n_gpu_layers = 0;
+#ifdef IK_LLAMA
+    load.mla = s->mla;
+    load.merge_qkv = load.merge_up_gate_exps = s->merge;
+    load.repack_tensors = s->repack;
+    load.use_mmap = s->mmap && !s->repack;
+#else
+    load.use_extra_bufts = s->repack;
+    load.load_mode = s->mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+#endif
+    return llama_model_load_from_file(path, load);
+}
+
+static struct llama_context *open_context(struct llama_model *model, const settings *s, observer *o) {
+    struct llama_context_params run = llama_context_default_params();
     run.n_ctx = s->sequences * ((s->depth + s->tokens * s->steps + 255) / 256 * 256);
     run.n_seq_max = s->sequences;
     run.n_batch = MAX_BATCH;
     run.n_ubatch = s->ubatch;
     run.n_threads = run.n_threads_batch = s->threads;
+    run.type_k = run.type_v = s->bf16_cache ? GGML_TYPE_BF16 : GGML_TYPE_F16;
     run.cb_eval = observe;
     run.cb_eval_user_data = o;
 #ifdef IK_LLAMA
-    load.mla = run.mla_attn = 3;
-    load.flash_attn = run.flash_attn = s->flash_attention;
-    load.repack_tensors = s->repack;
-    load.use_mmap = s->mmap && !s->repack;
+    run.mla_attn = s->mla;
+    run.attn_max_batch = s->attention_mib;
+    run.flash_attn = s->flash_attention;
 #else
     run.flash_attn_type = s->flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    load.use_extra_bufts = s->repack;
-    load.load_mode = s->mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
 #endif
-    struct llama_model *model = llama_model_load_from_file(path, load);
-    return model ? llama_init_from_model(model, run) : NULL;
+    return llama_init_from_model(model, run);
 }
 
 static void forget_from(struct llama_context *context, int position) {
@@ -128,27 +143,47 @@ static void fill_cache(struct llama_context *context, const settings *s, observe
         step(context, s->sequences, position, s->depth - position < most ? s->depth - position : most);
 }
 
-int main(int count, char **arguments) {
-    if (count != 11) {
-        fputs("llama_driver takes a model and nine numbers\n", stderr);
-        return EXIT_FAILURE;
-    }
-    settings s = {atoi(arguments[2]), atoi(arguments[3]), atoi(arguments[4]),
-                  atoi(arguments[5]), atoi(arguments[6]), atoi(arguments[7]),
-                  atoi(arguments[8]), atoi(arguments[9]), atoi(arguments[10])};
+static bool measure(struct llama_model *model, const settings *s) {
     observer o = {RUN, 0};
-    llama_backend_init();
-    struct llama_context *context = open_context(arguments[1], &s, &o);
+    struct llama_context *context = open_context(model, s, &o);
     if (!context)
-        return EXIT_FAILURE;
-    warm_up(context, &s, &o);
-    fill_cache(context, &s, &o);
+        return false;
+    warm_up(context, s, &o);
+    fill_cache(context, s, &o);
 
     o.mode = RUN;
     double start = now();
-    for (int i = 0; i < s.steps; i++)
-        step(context, s.sequences, s.depth + i * s.tokens, s.tokens);
-    printf("{\"tokens_per_second\": %.6g, \"step_experts\": %d}\n",
-           s.sequences * s.tokens * s.steps / (now() - start), o.experts);
-    return EXIT_SUCCESS;
+    for (int i = 0; i < s->steps; i++)
+        step(context, s->sequences, s->depth + i * s->tokens, s->tokens);
+    printf("\n{\"tokens_per_second\": %.6g, \"step_experts\": %d}\n",
+           s->sequences * s->tokens * s->steps / (now() - start), o.experts);
+    fflush(stdout);
+    llama_free(context);
+    return true;
+}
+
+static int number_after(const char *key, const char *line) {
+    const char *found = strstr(line, key);
+    if (!found) {
+        fprintf(stderr, "llama_driver needs%sNUMBER\n", key);
+        exit(EXIT_FAILURE);
+    }
+    return atoi(found + strlen(key));
+}
+
+#define READ(name) .name = number_after(" " #name "=", line)
+
+int main(int count, char **arguments) {
+    struct llama_model *model = NULL;
+    llama_backend_init();
+    for (char line[1024]; count == 2 && fgets(line, sizeof line, stdin);) {
+        settings s = {READ(sequences), READ(depth),           READ(tokens), READ(steps),
+                      READ(threads),   READ(flash_attention), READ(ubatch), READ(repack),
+                      READ(mmap),      READ(bf16_cache),      READ(mla),    READ(attention_mib),
+                      READ(merge)};
+        model = model ? model : load_model(arguments[1], &s);
+        if (!model || !measure(model, &s))
+            return EXIT_FAILURE;
+    }
+    return model ? EXIT_SUCCESS : EXIT_FAILURE;
 }

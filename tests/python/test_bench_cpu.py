@@ -20,6 +20,9 @@ V2_LITE = {
     "n_shared_experts": 2,
     "num_experts_per_tok": 6,
     "routed_scaling_factor": 1.0,
+    "norm_topk_prob": False,
+    "scoring_func": "softmax",
+    "topk_method": "greedy",
     "num_attention_heads": 16,
     "q_lora_rank": None,
     "kv_lora_rank": 512,
@@ -69,33 +72,49 @@ def test_work_agrees_with_the_published_size_of_the_model(load):
     assert limits[0]["tokens_per_second"] == pytest.approx(25e9 / (2 * read), rel=0.01)
 
 
+@pytest.mark.parametrize(("shape", "layers", "billions"), [("glm-flash", 47, 30), ("kimi-linear", 27, 49)])
+def test_other_shapes_have_their_published_size(load, shape, layers, billions):
+    tensors = load("random_gguf").tensors(load("cpu").cut_config(shape, layers))
+    assert round(sum(math.prod(tensor.shape) for tensor in tensors) / 1e9) == billions
+
+
 def test_a_peer_gets_its_fastest_settings_and_is_searched_once(load, tmp_path, monkeypatch):
     peers = load("cpu_peers")
     for name in ("llama.h", "ggml.h", "libllama.so"):
         (tmp_path / name).touch()
     monkeypatch.setattr(peers, "compile_program", lambda *_: None)
-    peer, workload = peers.Peer("llama.cpp", tmp_path, tmp_path, TINY, 2), peers.Workload(1, 0, 512, 1)
-    best = {"flash_attention": False, "format": "F16", "repack": True, "huge_pages": False, "ubatch": 256}
-    peer.run = lambda _, settings: {"tokens_per_second": len(settings.items() & best.items())}
-    assert peer.trials(workload, 16)[0]["settings"] == best
-    assert [trial["settings"] for trial in peer.trials(workload._replace(depth=16384), 16)] == [
-        best,
-        best | {"flash_attention": True},
-    ]
+    peer, workload = peers.Peer("ik_llama.cpp", tmp_path, tmp_path, TINY, 2), peers.Workload(1, 0, 512, 1)
+    best = {"format": "F16", "repack": True, "huge_pages": False, "merge": False, "bf16_cache": True}
+    best |= {"flash_attention": False, "ubatch": 256, "mla": 1, "attention_mib": 0}
+
+    def speed(_, settings):
+        if settings["merge"]:
+            raise peers.PeerFailed
+        return {"tokens_per_second": len(settings.items() & best.items())}
+
+    peer.run = speed
+    assert peer.trials(workload, 16)[0]["settings"] == best | {"mla": 3, "attention_mib": 256}
+    assert peer.trials(workload._replace(depth=16384), 16)[0]["settings"] == best
     peer.run = None
-    assert len(peer.trials(workload, 16)) == 5
+    assert [trial["settings"]["merge"] for trial in peer.trials(workload, 16) if "failed" in trial] == [True]
 
 
-def test_the_script_reports_a_share_of_the_limit(build_dir, tmp_path):
-    config = tmp_path / "tiny.json"
-    config.write_text(json.dumps(TINY))
-    arguments = [config, "--work-dir", tmp_path / "work", "--workloads", "decode-8", "--bits", 4]
-    text, results = measure("cpu.py", build_dir, tmp_path, *arguments, "--threads", 1, "--max-model-len", 64)
-    (row,) = results["rows"]
-    speed, limit = row["engines"]["Latens"]["tokens_per_second"], row["limit"]["tokens_per_second"]
-    assert f"{speed:.1f}{speed / limit:7.0%}" in text
+def test_the_script_reports_a_share_of_the_limit_and_keeps_earlier_rows(build_dir, tmp_path):
+    arguments = ["--work-dir", tmp_path / "work", "--shapes", "v2-lite", "--hf-overrides", json.dumps(TINY)]
+    arguments += ["--bits", 4, "--threads", 1]
+    for workload in "decode-8", "decode-8-http":
+        flags = ["--workloads", workload, "--max-model-len", 64]
+        text, results = measure("cpu.py", build_dir, tmp_path, *arguments, *flags)
+    assert [row["workload"] for row in results["rows"]] == ["decode-8", "decode-8-http"]
+    for row in results["rows"]:
+        speed, limit = row["engines"]["Latens"]["tokens_per_second"], row["limit"]["tokens_per_second"]
+        assert f"{speed:.1f}{speed / limit:7.0%}" in text
     assert 1e9 < results["machine"]["fp32_peak"] < 1e12  # the loop was not optimised away
 
-    for flags, reason in [(["--layers", 3], "another model"), (["--llama-cpp", tmp_path], "no libllama.so")]:
+    for flags, reason in [
+        (["--hf-overrides", "{}"], "another model"),
+        (["--llama-cpp", tmp_path], "no libllama.so"),
+        (["--output-json", tmp_path / "results.json"], "another way"),
+    ]:
         refused = run("cpu.py", build_dir / "latens", *arguments, *flags)
         assert refused.returncode == 1 and reason in refused.stderr

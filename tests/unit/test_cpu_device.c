@@ -208,7 +208,8 @@ static void describe_four_nodes(const char *root) {
 }
 
 /* Bit p of `allowed` is processor p. `expected` has each thread's node, and is empty if none is bound. */
-static void assert_threads_go_to(const char *root, uint64_t allowed, lt_cpu_options device, const char *expected) {
+static void assert_threads_go_to(const char *root, uint64_t allowed, lt_cpu_options device,
+                                 const char *expected) {
     static lt_host_nodes nodes;
     lt_processor_set set = {0};
     for (int processor = 0; processor < 64; processor++)
@@ -233,7 +234,7 @@ static void nodes_are_shared_out(void **state) {
         {0xffffffff, {8, 1, 2}, "33334444"},
         {0xffffffff, {4, 1, 4}, "1111"},
         {0xffffffff, {2, 5, 8}, "33"},
-        {0xffffffff, {4, 2, 3}, "0134"}, /* three ranks cannot divide four nodes */
+        {0xffffffff, {4, 2, 3}, "0134"},  /* three ranks cannot divide four nodes */
         {0x000f001f, {5, 0, 1}, "00001"}, /* cores count, and not their hardware threads */
         {0x000f001f, {5, 1, 2}, "00001"}, /* unequal nodes are not divided */
         {0x00f000f0, {4, 0, 1}, ""},      /* one node */
@@ -313,11 +314,15 @@ static void a_device_binds_threads_and_memory(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_task_runs_once),      cmocka_unit_test(a_stalled_thread_holds_only_its_task),
-        cmocka_unit_test(thread_counts_are_checked), cmocka_unit_test(memory_is_aligned_and_lazy),
-        SCRATCH_FOLDER_TEST(version_2_limits_bind),  SCRATCH_FOLDER_TEST(version_1_limits_bind),
-        SCRATCH_FOLDER_TEST(affinity_binds), SCRATCH_FOLDER_TEST(nodes_are_shared_out),
- SCRATCH_FOLDER_TEST(a_device_binds_threads_and_memory),
+        cmocka_unit_test(every_task_runs_once),
+        cmocka_unit_test(a_stalled_thread_holds_only_its_task),
+        cmocka_unit_test(thread_counts_are_checked),
+        cmocka_unit_test(memory_is_aligned_and_lazy),
+        SCRATCH_FOLDER_TEST(version_2_limits_bind),
+        SCRATCH_FOLDER_TEST(version_1_limits_bind),
+        SCRATCH_FOLDER_TEST(affinity_binds),
+        SCRATCH_FOLDER_TEST(nodes_are_shared_out),
+        SCRATCH_FOLDER_TEST(a_device_binds_threads_and_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
