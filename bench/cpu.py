@@ -50,7 +50,12 @@ class Latens:
         self.device, self.bandwidth = "", 0.0  # the most that any run read, in bytes a second
 
     def engine_flags(self, bits: int) -> list[str]:
-        return ["--load-format=dummy", "--device=cpu", *[f"--quantization=int{bits}"] * (bits < 16), *self.flags]
+        return [
+            "--load-format=dummy",
+            "--device=cpu",
+            *[f"--quantization=int{bits}"] * (bits < 16),
+            *self.flags,
+        ]
 
     def latency(self, bits: int, **settings: object) -> Json:
         flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -183,7 +188,9 @@ def format_row(row: Json) -> str:
 
 def print_results(machine: Json, rows: list[Json]) -> None:
     print(f"{machine['device']}, {machine['threads']} threads")
-    print(f"Limits: {machine['read_bandwidth'] / 1e9:.1f} GB/s, {machine['fp32_peak'] / 1e9:.0f} GFLOP/s in fp32")
+    print(
+        f"Limits: {machine['read_bandwidth'] / 1e9:.1f} GB/s, {machine['fp32_peak'] / 1e9:.0f} GFLOP/s in fp32"
+    )
     print("Tokens a second, their share of the limit, and the ratio of Latens to each peer")
     peers = [name for name in PEERS if any(name in row["engines"] for row in rows)]
     titles = "".join(f"{name:>14}{'Share':>7}{'Ratio':>7}" for name in peers)
@@ -195,7 +202,9 @@ def print_results(machine: Json, rows: list[Json]) -> None:
         for name, some in ("rows", shared), ("rows with a long context", deep):
             if ratios := [ratio(row, peer) for row in some]:
                 mean = statistics.geometric_mean(ratios)
-                print(f"Beside {peer}, {len(some)} {name}: geometric mean {mean:.2f}, least {min(ratios):.2f}")
+                print(
+                    f"Beside {peer}, {len(some)} {name}: geometric mean {mean:.2f}, least {min(ratios):.2f}"
+                )
 
 
 def parse() -> tuple[argparse.Namespace, list[str]]:
@@ -249,7 +258,10 @@ def measure_shape(options: argparse.Namespace, flags: list[str], shape: str, res
         for name in options.workloads:
             row = {"shape": shape, "workload": name, "bits": bits}
             others = [old for old in results["rows"] if any(old[key] != row[key] for key in row)]
-            results["rows"] = [*others, row | {"engines": measure(latens, peers, name, bits, options.num_iters)}]
+            results["rows"] = [
+                *others,
+                row | {"engines": measure(latens, peers, name, bits, options.num_iters)},
+            ]
     for peer in peers:
         peer.close()
     if not latens.device:  # only servers ran, and they do not measure the machine

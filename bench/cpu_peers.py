@@ -73,14 +73,18 @@ class Peer:
             environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={settings['huge_pages']:d}"}
             command, pipe = [self.driver, self.model(settings["format"])], subprocess.PIPE
             with self.log.open("w") as log:
-                self.process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, errors="replace")
+                self.process = subprocess.Popen(
+                    command, env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, errors="replace"
+                )
             self.loaded = loading
         return self.process
 
     def run(self, workload: Workload, settings: Json) -> Json:
         driver = self.driver_for(settings)
         assert driver.stdin and driver.stdout
-        numbers = settings | workload._asdict() | {"threads": self.threads, "mmap": not settings["huge_pages"]}
+        numbers = (
+            settings | workload._asdict() | {"threads": self.threads, "mmap": not settings["huge_pages"]}
+        )
         del numbers["format"]
         print("", *(f"{name}={number:d}" for name, number in numbers.items()), file=driver.stdin, flush=True)
         for line in driver.stdout:
@@ -104,7 +108,10 @@ class Peer:
             choices = self.settled(workload._replace(depth=0), bits) | attention
         else:  # and without one, the form of attention hardly counts
             choices |= {name: attention[name][:1] for name in ("mla", "attention_mib")}
-        return {name: values if self.is_ik or name not in ONLY_IK else values[:1] for name, values in choices.items()}
+        return {
+            name: values if self.is_ik or name not in ONLY_IK else values[:1]
+            for name, values in choices.items()
+        }
 
     def settled(self, workload: Workload, bits: int) -> dict[str, tuple[Any, ...]]:
         return {name: (value,) for name, value in self.trials(workload, bits)[0]["settings"].items()}

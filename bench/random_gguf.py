@@ -163,7 +163,9 @@ def write(path: Path, config: Json, format_name: str) -> None:
     for tensor in tensors(config):
         kind = gguf.GGMLQuantizationType.F32 if tensor.stays_fp32 else numbers.kind
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor_info(f"{tensor.name}.{tensor.suffix}", shape, np.dtype(np.uint8), math.prod(shape), kind)
+        writer.add_tensor_info(
+            f"{tensor.name}.{tensor.suffix}", shape, np.dtype(np.uint8), math.prod(shape), kind
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
