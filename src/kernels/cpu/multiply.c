@@ -7,6 +7,9 @@
 enum {
     /* The tile of dot products: 12 sums, 3 inputs and a weight fill 16 registers. AVX-512 has more. */
     DOT_TOKENS = LANES > 8 ? 4 : 3,
+    /* Pairs need no widening, so they always take the low strip, and its tile has room for twice the tokens.
+     */
+    PAIRED_DOT_TOKENS = DOT_TOKENS * STRIP_ROWS / LOW_STRIP_ROWS,
     /* Columns at a time for wide panels. A tile of weights stays in the first-level cache, and a token block
      * in the second. */
     DEPTH_BLOCK = 512,
@@ -68,11 +71,11 @@ typedef struct strip {
     lt_lookahead ahead;
 } strip;
 
-typedef vec dot_totals[STRIP_ROWS][DOT_TOKENS];
+typedef vec dot_totals[STRIP_ROWS][PAIRED_DOT_TOKENS];
 
 SPECIALIZED void dot_step(dot_totals totals, const strip *weights, int height, lt_dtype dtype, bool pairs,
                           const lt_panels *input, int tokens, int64_t column, const vec *scales) {
-    vec x[DOT_TOKENS];
+    vec x[PAIRED_DOT_TOKENS];
     UNROLLED
     for (int t = 0; t < tokens; t++)
         x[t] = vec_load(input->data + t * input->pitch + (pairs ? column / 2 : column));
@@ -127,29 +130,25 @@ SPECIALIZED void choose_rows(strip *weights, int height, lt_weight_part part, lt
 
 SPECIALIZED void dot_strips(lt_weight_part part, int height, lt_dtype dtype, bool pairs,
                             const lt_panels *input, const lt_panels *sums) {
-    int passes = (int)lt_ceil_div(input->tokens, DOT_TOKENS);
+    int most = pairs ? PAIRED_DOT_TOKENS : DOT_TOKENS, passes = (int)lt_ceil_div(input->tokens, most);
     strip weights = {.columns = part.whole->columns};
     lt_lookahead ahead = lt_look_ahead(height, lt_array_bytes(dtype, weights.columns), CACHE_LINE, passes);
     for (int index = 0; index < lt_strip_count(part, height); index++) {
         choose_rows(&weights, height, part, dtype, index);
         weights.ahead = ahead;
-        for (int t = 0; t < input->tokens; t += DOT_TOKENS) {
-            lt_panels x = lt_panels_part(input, t, DOT_TOKENS), to = lt_panels_part(sums, t, DOT_TOKENS);
-            if (x.tokens == 1)
-                dot_tile(&weights, height, dtype, pairs, x, 1, to);
-            else if (x.tokens == 2)
-                dot_tile(&weights, height, dtype, pairs, x, 2, to);
-            else if (DOT_TOKENS > 3 && x.tokens == 3)
-                dot_tile(&weights, height, dtype, pairs, x, 3, to);
-            else
-                dot_tile(&weights, height, dtype, pairs, x, DOT_TOKENS, to);
+        for (int t = 0; t < input->tokens; t += most) {
+            lt_panels x = lt_panels_part(input, t, most), to = lt_panels_part(sums, t, most);
+            UNROLLED
+            for (int tokens = 1; tokens <= most; tokens++) /* a copy of the tile for each count */
+                if (x.tokens == tokens)
+                    dot_tile(&weights, height, dtype, pairs, x, tokens, to);
         }
     }
 }
 
 SPECIALIZED void dot_whole_lines(lt_weight_part part, lt_dtype dtype, bool pairs, const lt_panels *input,
                                  const lt_panels *sums) {
-    if (lt_strip_height(dtype, input->tokens) == STRIP_ROWS)
+    if (!pairs && lt_strip_height(dtype, input->tokens) == STRIP_ROWS)
         dot_strips(part, STRIP_ROWS, dtype, pairs, input, sums);
     else
         dot_strips(part, LOW_STRIP_ROWS, dtype, pairs, input, sums);
