@@ -85,7 +85,9 @@ class Latens:
         decodes = workload.tokens == 1
         settings: Json = {"batch_size": workload.sequences, "depth": workload.depth}
         settings |= {"input_len": workload.tokens, "output_len": workload.steps + decodes}
-        settings["num_iters_warmup"] = int(not workload.depth)
+        settings["num_iters_warmup"] = int(decodes or not workload.depth)
+        if not decodes:  # in one step, as a peer may
+            settings["max_num_batched_tokens"] = workload.tokens
         with tempfile.TemporaryDirectory(dir=self.work) as pool:
             if workload.depth:  # a copy, or the next run would find the timed tokens there too
                 shutil.copytree(self.context(bits, workload.depth), pool, dirs_exist_ok=True)
