@@ -85,7 +85,7 @@ class Latens:
         decodes = workload.tokens == 1
         settings: Json = {"batch_size": workload.sequences, "depth": workload.depth}
         settings |= {"input_len": workload.tokens, "output_len": workload.steps + decodes}
-        settings["num_iters_warmup"] = int(decodes or not workload.depth)
+        settings["num_iters_warmup"] = 1
         if not decodes:  # in one step, as a peer may
             settings["max_num_batched_tokens"] = workload.tokens
         with tempfile.TemporaryDirectory(dir=self.work) as pool:

@@ -8,7 +8,7 @@ _Static_assert(FEW_GRAIN *FEW_GRAIN == LANES, "a tile of scores becomes one vect
 
 static inline const char **prefetch_one(const char **line, const char **end) {
     if (line < end)
-        __builtin_prefetch(*line++, 0, 2);
+        __builtin_prefetch(*line++);
     return line;
 }
 
@@ -25,9 +25,14 @@ void lt_score_few(lt_listed_rows keys, const lt_panels *queries, float *scores, 
                     (const void *)(queries->data + (lane + i % FEW_GRAIN) * queries->pitch);
                 totals[i] = vec_splat(0);
             }
+            /* Each pass over these keys brings one of the next into the first-level cache. */
+            const uint16_t *next =
+                keys.rows[LT_MIN(first + FEW_GRAIN + lane / FEW_GRAIN % FEW_GRAIN, keys.count - 1)];
             int64_t column = 0;
             do {
-                line = prefetch_one(line, lines_end);
+                __builtin_prefetch(next + column);
+                if (column & PAIR_GRAIN)
+                    line = prefetch_one(line, lines_end);
                 UNROLLED
                 for (int i = 0; i < LANES; i++)
                     totals[i] = vec_dot_pairs(totals[i], vec_load(key_rows[i / FEW_GRAIN] + column),
