@@ -335,21 +335,14 @@ def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
     )
 
 
-def test_batch_invariant(mix, serve, oracle, build_dir, tmp_path):
+def test_batch_invariant(mix, serve, oracle, build_dir, tmp_path, device):
     """Every reply has the bits that its text gets as a prompt, from a server with the same ranks and no other
     feature."""
     dtype, cache = random.Random(str(mix)).choice(
         [("float32", "auto"), *2 * [("bfloat16", "auto"), ("bfloat16", "fp8")]]
     )
-    formats = [
-        "--batch-invariant",
-        "--dtype",
-        dtype,
-        "--kv-cache-dtype",
-        cache,
-        "--quantization",
-        mix["weights"],
-    ]
+    formats = ["--dtype", dtype, "--kv-cache-dtype", cache, "--quantization", mix["weights"]]
+    formats += ["--batch-invariant", "--device", device]  # `plan` would take a GPU's pages of 64
     replies = play(mix, formats, serve, oracle, build_dir, tmp_path)
     ranks = [*mix["ranks"].split(), "--cp-kv-cache-interleave-size", mix["interleave"]]
     with serve(oracle / model_of(mix), "--no-enable-prefix-caching", *ranks, *formats) as plain:
