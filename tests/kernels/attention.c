@@ -261,6 +261,9 @@ static void check_paged_shapes(void) {
     check_paged(
         (paged_shape){"70,000 heads in all", gqa(64, 8, 16), 16, .listed = {{1100, 1100}, end}, .window = 3});
     check_paged((paged_shape){"widest rows", mla(20, 2048, 256), 16, .listed = {{2, 200}, end}});
+    const paged_shape widest_pairs = {
+        .shape = gqa(32, 2, 640), 16, .listed = {{8, 100}, end}, .rounded = true};
+    rig_check_attention(paged_case, &widest_pairs, RIG_SMALL, "attend_paged widest rows in bf16");
     check_paged((paged_shape){"largest batch", mla(16, 512, 64), 64, .listed = {{1, 9000}, end}, .crowd = 290,
                               .size = RIG_LARGE});
     for (int queries = 1; queries <= 4; queries++) /* each 64 heads' keys are split as finely as can be */

@@ -10,10 +10,8 @@ enum {
     /* Together these stay within a second-level cache of 512 KiB. */
     LANE_BYTES = 256 << 10, /* for a block's queries and outputs */
     ROW_BYTES = 128 << 10,  /* for the rows that are dequantised at a time */
-    /* Processors with bf16 products have twice the cache, and the queries take half the room. */
-    PAIRED_LANE_BYTES = 640 << 10,
-    MAX_ROWS = 96,      /* whole tiles, and whole PAIR_GRAIN */
-    PAIRED_DIMS = 1280, /* the most that key_dim + value_dim may be in bf16, which takes MAX_ROWS */
+    MAX_ROWS = 96,          /* whole tiles, and whole PAIR_GRAIN */
+    PAIRED_DIMS = 1280,     /* the most that key_dim + value_dim may be in bf16, which takes MAX_ROWS */
 };
 
 /* The keys that are taken at one time. */
@@ -43,9 +41,29 @@ typedef struct running {
     lt_prefetch_queue queue;
 } running;
 
+static int row_width(const lt_flash *flash) {
+    int width = 0;
+    for (int i = 0; i < flash->run_count; i++)
+        width += flash->runs[i].count;
+    return width;
+}
+
+/* Processors with bf16 products have twice the cache, and the queries take half the room. So their lanes get
+ * all of the workspace that take_buffers leaves. */
+static size_t paired_panels(const lt_flash *flash) {
+    size_t taken = lt_device_align(sizeof(running)) + lt_panels_bytes(MAX_ROWS, 1, row_width(flash) / 2) +
+                   lt_panels_bytes(MAX_ROWS / 2, 1, flash->value_dim) +
+                   lt_panels_bytes(1, 1, row_width(flash)) +
+                   lt_panels_bytes(PANEL_LANES, PANEL_LANES, MAX_ROWS);
+    size_t panel = lt_panels_bytes(PANEL_LANES, PANEL_LANES, flash->key_dim) +
+                   lt_panels_bytes(PANEL_LANES, PANEL_LANES, flash->value_dim);
+    return (LT_CPU_WORKSPACE_BYTES - taken) / panel;
+}
+
 int lt_flash_lanes(const lt_flash *flash) {
-    int bytes = flash->rounding == LT_AS_FP32 ? LANE_BYTES : PAIRED_LANE_BYTES;
-    int panels = bytes / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
+    int panels = flash->rounding != LT_AS_FP32
+                     ? (int)paired_panels(flash)
+                     : LANE_BYTES / (int)sizeof(float) / (flash->key_dim + flash->value_dim) / PANEL_LANES;
     return LT_MIN(LT_MAX(panels, 1) * PANEL_LANES, FLASH_MAX_LANES);
 }
 
@@ -70,9 +88,7 @@ lt_rounding lt_flash_rounding(const lt_flash *flash, const lt_device *device) {
 
 static void take_buffers(running *r, lt_exec *workspace) {
     const lt_flash *flash = r->flash;
-    int lanes = r->block->lanes, width = 0;
-    for (int i = 0; i < flash->run_count; i++)
-        width += flash->runs[i].count;
+    int lanes = r->block->lanes, width = row_width(flash);
     int rows = (int)(ROW_BYTES / sizeof(float) / lt_padded_columns(width)) / TILE_ROWS * TILE_ROWS;
     if (r->flash->rounding == LT_AS_FP32) {
         r->rows = lt_take_panels(workspace, LT_MAX(TILE_ROWS, LT_MIN(rows, MAX_ROWS)), 1, width);

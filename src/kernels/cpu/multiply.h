@@ -21,11 +21,12 @@ enum {
  * in long streams, so they get long tasks, and equally many for each thread. */
 static inline int lt_rows_per_task(const lt_device *device, int64_t rows, const lt_weight *weight,
                                    int tokens) {
-    int64_t threads = device->processors;
+    int64_t threads = device->processors,
+            row_bytes = LT_MAX(lt_array_bytes(weight->dtype, weight->columns), 1);
+    rows = LT_MAX(rows, 1);
     if (tokens > ROUNDED_NARROW_TOKENS)
         return (int)LT_MIN(lt_round_up(lt_ceil_div(rows, threads * TASKS_PER_THREAD), ROW_GRAIN), ROW_BLOCK);
-    int64_t most =
-        LT_MIN(lt_ceil_div(STREAMED_BYTES, lt_array_bytes(weight->dtype, weight->columns)), STREAMED_ROWS);
+    int64_t most = LT_MIN(lt_ceil_div(STREAMED_BYTES, row_bytes), STREAMED_ROWS);
     int64_t tasks = threads * LT_MAX(lt_ceil_div(rows, threads * most), 2);
     return (int)lt_round_up(lt_ceil_div(rows, tasks), LANES);
 }
