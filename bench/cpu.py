@@ -1,4 +1,4 @@
-"""Latens beside ik_llama.cpp or llama.cpp on the CPU, with random weights of 16, 8 and 4 bits in three shapes.
+"""Latens beside ik_llama.cpp or llama.cpp on the CPU, with random 16, 8 and 4-bit weights in three shapes.
 
 python bench/cpu.py build/latens --work-dir DIR --ik-llama-cpp DIR
 
@@ -190,9 +190,8 @@ def format_row(row: Json) -> str:
 
 def print_results(machine: Json, rows: list[Json]) -> None:
     print(f"{machine['device']}, {machine['threads']} threads")
-    print(
-        f"Limits: {machine['read_bandwidth'] / 1e9:.1f} GB/s, {machine['fp32_peak'] / 1e9:.0f} GFLOP/s in fp32"
-    )
+    bandwidth, peak = machine["read_bandwidth"] / 1e9, machine["fp32_peak"] / 1e9
+    print(f"Limits: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s in fp32")
     print("Tokens a second, their share of the limit, and the ratio of Latens to each peer")
     peers = [name for name in PEERS if any(name in row["engines"] for row in rows)]
     titles = "".join(f"{name:>14}{'Share':>7}{'Ratio':>7}" for name in peers)

@@ -69,7 +69,7 @@ class Peer:
         loading = [settings[name] for name in LOADING]
         if not self.process or loading != self.loaded:
             self.close()
-            # Latens keeps dummy weights in huge pages. A peer gets them from malloc, if it does not map its file.
+            # Latens keeps dummy weights in huge pages. A peer that maps no file gets them from malloc.
             environment = os.environ | {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={settings['huge_pages']:d}"}
             command, pipe = [self.driver, self.model(settings["format"])], subprocess.PIPE
             with self.log.open("w") as log:
