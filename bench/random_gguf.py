@@ -1,4 +1,4 @@
-"""Writes a GGUF file of random weights for llama.cpp to run, in the shape of DeepSeek-V2-Lite or GLM-4.7-Flash.
+"""Writes a GGUF file of random weights for llama.cpp, in the shape of DeepSeek-V2-Lite or GLM-4.7-Flash.
 
 The tensors are those that llama.cpp's converter makes, and are scaled like `--load-format dummy`'s, so both
 engines spread their tokens over the experts alike. Kimi-Linear's are listed too, but only to be counted.
