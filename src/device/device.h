@@ -27,6 +27,9 @@ typedef struct lt_device_ops {
     void (*destroy)(lt_device *device);
     /* A thread calls this once before it uses the device. The creating thread need not. */
     void (*attach_thread)(lt_device *device);
+    /* attach_thread, for a thread that will only launch work. It may be bound to the device's cores for good.
+     */
+    void (*dedicate_thread)(lt_device *device);
     void (*memory)(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
 
     /* Aligned to LT_DEVICE_ALIGNMENT, with unspecified content; NULL when there is no room. CPU memory

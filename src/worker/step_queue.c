@@ -1,7 +1,5 @@
 #include "worker/step_queue.h"
 
-#include "device/cpu/cpu_device.h"
-
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -32,8 +30,7 @@ static void wait_for_masks(void *argument) {
 static void *launch_steps(void *argument) {
     lt_step_queue *p = argument;
     latens_error failure = {0};
-    p->device->ops->attach_thread(p->device);
-    lt_cpu_dedicate_thread(p->device);
+    p->device->ops->dedicate_thread(p->device);
     pthread_mutex_lock(&p->lock);
     while (!p->stopping && !failure.status) {
         if (p->launched == p->submitted) {

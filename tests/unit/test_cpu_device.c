@@ -265,7 +265,7 @@ static int observe_device(lt_cpu_options options, affinities *seen) {
     assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
     lt_device *device;
     assert_int_equal(lt_cpu_device_create_shared(options, &device, NULL), LATENS_OK);
-    lt_cpu_dedicate_thread(device);
+    device->ops->dedicate_thread(device);
     seen->started = 0;
     lt_cpu_run(device, 2, note_affinity, &seen);
     assert_int_equal(sched_setaffinity(0, sizeof allowed, &allowed), 0);

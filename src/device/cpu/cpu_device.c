@@ -40,9 +40,8 @@ static bool bind_to_node(const cpu_device *cpu, pthread_t handle, int thread) {
 }
 
 /* A refusal here or in `allocate` has been reported by `place`. */
-void lt_cpu_dedicate_thread(lt_device *device) {
-    if (device->kind == LT_DEVICE_CPU)
-        bind_to_node((cpu_device *)device, pthread_self(), 0);
+static void dedicate_thread(lt_device *device) {
+    bind_to_node((cpu_device *)device, pthread_self(), 0);
 }
 
 static void memory(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes) {
@@ -135,6 +134,7 @@ static double seconds_between(lt_device *device, lt_event *start, lt_event *end)
 static const lt_device_ops CPU_OPS = {
     .destroy = destroy,
     .attach_thread = do_nothing,
+    .dedicate_thread = dedicate_thread,
     .memory = memory,
     .allocate = allocate,
     .release = release,

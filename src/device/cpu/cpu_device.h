@@ -14,9 +14,6 @@ typedef struct lt_cpu_options {
 /* lt_cpu_device_create, for one of several ranks on a machine. */
 latens_status lt_cpu_device_create_shared(lt_cpu_options options, lt_device **device, latens_error *error);
 
-/* Binds a thread that will only launch work to the device's NUMA node, for good. Does nothing for a GPU. */
-void lt_cpu_dedicate_thread(lt_device *device);
-
 /* lt_thread_pool_run on the device's `processors` threads. */
 void lt_cpu_run(lt_device *device, int count, lt_task *run, const void *job);
 

@@ -323,6 +323,7 @@ static latens_status leave(lt_device *device, latens_error *error) {
 static const lt_device_ops OPS = {
     .destroy = destroy,
     .attach_thread = attach_thread,
+    .dedicate_thread = attach_thread,
     .memory = memory,
     .allocate = allocate,
     .release = release,
