@@ -102,6 +102,18 @@ static bool may_enter(const lt_scheduler *scheduler, const lt_sequence *sequence
            (!only_short || sequence->tokens_missing <= scheduler->limits.tokens);
 }
 
+/* A resent prompt computes its last token again, for the logits. Where the cache has that token's rows too,
+ * they are kept, since another batch would round them differently: the reply then repeats the earlier one. */
+static lt_match extend_to_last_token(const lt_scheduler *scheduler, const lt_sequence *sequence,
+                                     lt_match match) {
+    int32_t length = (int32_t)sequence->tokens.count;
+    if (match.resume != length - 1 || scheduler->cache.geometry.owner_count > 1 ||
+        scheduler->limits.proposals)
+        return match;
+    lt_match whole = lt_cache_match(&scheduler->cache, sequence->salt, sequence->tokens.items, length);
+    return whole.resume == length ? whole : match;
+}
+
 /* FOLLOWING: the request waits for another that computes its prefix, or for the pool. BLOCKED: it lacks room.
  * */
 typedef enum admission { ADMITTED, FOLLOWING, BLOCKED } admission;
@@ -130,18 +142,19 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_sequence *sequence
         *outcome = FOLLOWING;
         return LATENS_OK;
     }
-    sequence->pages_wanted = lt_lease_cost(cache, &match, length);
+    lt_match held = extend_to_last_token(scheduler, sequence, match);
+    sequence->pages_wanted = lt_lease_cost(cache, &held, length);
     sequence->tokens_missing = length - reach;
     if (!may_enter(scheduler, sequence, only_short))
         return LATENS_OK;
-    LT_TRY(lt_lease_open(cache, &sequence->lease, &match, length, sequence->final_length, &opened, error));
+    LT_TRY(lt_lease_open(cache, &sequence->lease, &held, length, sequence->final_length, &opened, error));
     if (opened && reach > match.resume)
         LT_TRY(lt_lease_skip_to(cache, &sequence->lease, reach, &opened, error));
     if (!opened)
         return LATENS_OK;
     *outcome = ADMITTED;
 
-    lt_sequence_start(scheduler, sequence, reach);
+    lt_sequence_start(scheduler, sequence, LT_MAX(reach, held.resume));
     if (!sequence->was_admitted)
         count_lookup(scheduler, sequence, &match);
     sequence->chunk = lt_sequence_tokens_ready(sequence);

@@ -183,7 +183,9 @@ void lt_sequence_start(lt_scheduler *scheduler, lt_sequence *sequence, int32_t p
         sequence->batch_slot++;
     scheduler->slot_sequences[sequence->batch_slot] = sequence;
     sequence->announced = false;
-    sequence->repeats = LT_MIN(position, scheduler->drafter.repeated_tokens);
+    sequence->repeats = position == (int32_t)sequence->tokens.count
+                            ? 1
+                            : LT_MIN(position, scheduler->drafter.repeated_tokens);
     sequence->scheduled = position - sequence->repeats;
     sequence->unverified = sequence->proposed = 0;
     sequence->offered = sequence->awaited = sequence->pages_wanted = sequence->tokens_missing = 0;

@@ -87,3 +87,15 @@ def test_salts_keep_tenants_apart(served):
 def test_requests_that_arrive_together_compute_their_prompt_once(served):
     server, cases, _ = served
     assert sorted(check_together(server, 4 * [cases["len300"]], salted=False)) == [0, 299, 299, 299]
+
+
+@pytest.mark.parametrize("length", [32, 45])
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "glm_moe_dsa"])
+def test_a_resent_prompt_goes_on_from_the_same_rows(serve, oracle, name, length):
+    """Its last token now runs alone, and rounds differently. Only the first logits may show that."""
+    fields = {"max_tokens": 6, "logprobs": 0, "ignore_eos": True}
+    with serve(oracle / name, "--block-size", 16) as server:
+        first, again = (server.complete([*range(9, 9 + length)], **fields) for _ in range(2))
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == length - 1
+    scores = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in (first, again)]
+    assert scores[0][1:] == scores[1][1:] and scores[0][0] == pytest.approx(scores[1][0], abs=1e-3)
