@@ -114,6 +114,7 @@ typedef struct latens_engine_info {
     const latens_tokenizer *tokenizer; /* NULL if the checkpoint has none: outputs then carry no text */
     const latens_plan *plan;           /* of one data-parallel engine */
     int32_t data_parallel_size;
+    bool caches_prefixes;
 } latens_engine_info;
 
 const latens_engine_info *latens_engine_describe(const latens_engine *engine);
@@ -156,7 +157,8 @@ typedef struct latens_request {
     uint64_t seed;
 
     /* How many alternatives come with each token's log-probability; -1 asks for no log-probabilities. A
-     * request for those of its prompt computes all of it, whatever is cached. */
+     * request for those of its prompt computes all of it, whatever is cached. The limit is the option
+     * max-logprobs. */
     int32_t logprobs, prompt_logprobs;
 
     /* Or NULL. The end token then comes only when the reply is whole, so `ignore_eos` and `min_tokens` are
@@ -181,6 +183,13 @@ typedef struct latens_request {
     size_t bad_word_count;
 
     int32_t data_parallel_rank; /* the engine that is to serve it; -1 chooses by its prefix and the loads */
+
+    /* The n replies are the best beams, best first, and come when the search has ended. A beam's score is the
+     * sum of the model's own log-probabilities, over its length to the power `length_penalty`. The fields
+     * from `temperature` to `repetition_penalty` have no effect, and other limits on the tokens are refused.
+     */
+    bool use_beam_search;
+    float length_penalty;
 } latens_request;
 
 /* Sets the defaults, which follow the checkpoint's generation_config.json. `size` is sizeof *request. With
@@ -241,6 +250,10 @@ typedef struct latens_output {
     int32_t parted_at, tokens_beyond;
     int32_t data_parallel_rank; /* the engine that serves it */
     const int32_t *text_tokens; /* [text_length]: for each byte of `text`, the token that completed it */
+    /* When the request asks for more than LATENS_MAX_LOGPROBS alternatives, the entries of `logprobs` or
+     * `prompt_logprobs` have none, and these have that many for each entry, likeliest first. Otherwise NULL.
+     */
+    const latens_alternative *alternatives, *prompt_alternatives;
 } latens_output;
 
 /* The next output of any request, or NULL after `timeout_ms`; -1 waits for ever. The caller owns it until

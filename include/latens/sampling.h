@@ -11,6 +11,11 @@ typedef struct latens_logit_bias {
     float bias;
 } latens_logit_bias;
 
+typedef struct latens_alternative {
+    int32_t token;
+    float logprob;
+} latens_alternative;
+
 /* The model's own log-probabilities at one position, before temperature, penalties and biases. */
 typedef struct latens_logprobs {
     int32_t token;

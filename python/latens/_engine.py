@@ -72,7 +72,7 @@ class Engine:
             self._handle = create(library.latens_engine_create, c_string("model", model), handle)
         info = library.latens_engine_describe(self._handle).contents
         self._tokenizer = Tokenizer(os.fsdecode(info.folder), chat_template) if info.tokenizer else None
-        self._context_length = info.plan.contents.max_model_len
+        self._context_length, self._vocab_size = info.plan.contents.max_model_len, info.vocab_size
         self._token_text = functools.cache(self._tokenizer.decode) if self._tokenizer else lambda _: None
 
     def close(self) -> None:
@@ -163,6 +163,12 @@ class Engine:
     def _submit(self, item: Item) -> int:
         if item.params.n < 1:
             raise refuse("n", f"must be at least 1, not {item.params.n}")
+        whole = {
+            name: self._vocab_size
+            for name in ("logprobs", "prompt_logprobs")
+            if getattr(item.params, name) == -1
+        }
+        item.params = replace(item.params, **whole)
         request, request_id = make_request(self._handle, item), ctypes.c_uint64()
         if (room := self._context_length - request.prompt_count) > 0:  # vLLM's LLM stops there too
             request.max_tokens = min(request.max_tokens, room)
@@ -210,15 +216,23 @@ class Engine:
         finally:
             library.latens_output_destroy(pointer)
 
-    def _read_logprobs(self, entry: _structs.Logprobs, likeliest: bool = True) -> dict[int, Logprob]:
-        values = {entry.token: Logprob(entry.logprob)}
-        values[entry.token].rank = entry.rank or None
-        for i in range(entry.top_count):
-            value = values.setdefault(entry.top_tokens[i], Logprob(entry.top_logprobs[i]))
-            value.rank = i + 1 if likeliest else value.rank
-        for token, value in values.items():
-            value.decoded_token = self._token_text(token)
-        return values
+    def _read_logprobs(
+        self, entries: Sequence[_structs.Logprobs], many: Any, count: int, likeliest: bool = True
+    ) -> Iterator[dict[int, Logprob]]:
+        """`many` is null, or has `count` alternatives for each entry."""
+        for at, entry in enumerate(entries):
+            values = {entry.token: Logprob(entry.logprob)}
+            values[entry.token].rank = entry.rank or None
+            pairs = list(zip(entry.top_tokens[: entry.top_count], entry.top_logprobs, strict=False))
+            pairs += (
+                (one.token, one.logprob) for one in (many[at * count : (at + 1) * count] if many else ())
+            )
+            for rank, (token, logprob) in enumerate(pairs, 1):
+                value = values.setdefault(token, Logprob(logprob))
+                value.rank = rank if likeliest else value.rank
+            for token, value in values.items():
+                value.decoded_token = self._token_text(token)
+            yield values
 
     def _add_output(self, output: _structs.Output, item: Item, completion: CompletionOutput) -> None:
         if output.error:
@@ -231,13 +245,18 @@ class Engine:
         if completion.logprobs is not None and completion.cumulative_logprob is not None:
             entries = output.logprobs[: output.token_count]
             likeliest = not item.params.logprob_token_ids
-            completion.logprobs += (self._read_logprobs(entry, likeliest) for entry in entries)
+            completion.logprobs += self._read_logprobs(
+                entries, output.alternatives, item.params.logprobs or 0, likeliest
+            )
             completion.cumulative_logprob = sum(
                 (entry.logprob for entry in entries), completion.cumulative_logprob
             )
         if output.prompt_logprobs:
             entries = output.prompt_logprobs[: output.prompt_count - 1]
-            item.result.prompt_logprobs = [None, *map(self._read_logprobs, entries)]
+            item.result.prompt_logprobs = [
+                None,
+                *self._read_logprobs(entries, output.prompt_alternatives, item.params.prompt_logprobs or 0),
+            ]
         if completion.index == 0:
             item.result.num_cached_tokens = output.cached_count
         if output.finish:

@@ -100,7 +100,7 @@ class EngineInfo(ctypes.Structure):
     _fields_ += _fields(
         attention_backend=c_char_p, vocab_size=c_int32, tokenizer=c_void_p, plan=POINTER(Plan)
     )
-    _fields_ += _fields(data_parallel_size=c_int32)
+    _fields_ += _fields(data_parallel_size=c_int32, caches_prefixes=c_bool)
 
 
 class LogitBias(ctypes.Structure):
@@ -124,6 +124,11 @@ class Request(ctypes.Structure):
     _fields_ += _fields(logprob_token_ids=POINTER(c_int32), logprob_token_count=c_size_t)
     _fields_ += _fields(allowed_token_ids=POINTER(c_int32), allowed_token_count=c_size_t)
     _fields_ += _fields(bad_words=POINTER(c_char_p), bad_word_count=c_size_t, data_parallel_rank=c_int32)
+    _fields_ += _fields(use_beam_search=c_bool, length_penalty=c_float)
+
+
+class Alternative(ctypes.Structure):
+    _fields_ = _fields(token=c_int32, logprob=c_float)
 
 
 class Logprobs(ctypes.Structure):
@@ -140,6 +145,7 @@ class Output(ctypes.Structure):
     _fields_ += _fields(queue_seconds=c_double, first_token_seconds=c_double, seconds=c_double, index=c_int32)
     _fields_ += _fields(parted_at=c_int32, tokens_beyond=c_int32, data_parallel_rank=c_int32)
     _fields_ += _fields(text_tokens=POINTER(c_int32))
+    _fields_ += _fields(alternatives=POINTER(Alternative), prompt_alternatives=POINTER(Alternative))
 
 
 class PrefixCacheConfig(ctypes.Structure):

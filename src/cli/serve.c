@@ -21,8 +21,9 @@ typedef struct settings {
     int64_t port, max_body_bytes, max_memory_bytes, max_sequences, max_tokenize_tokens, idle_seconds,
         shutdown_seconds;
     latens_reply_format reply_format;
-    bool trust_special_tokens, auto_tool_choice, hides_forbidden_tools, tokens_as_ids, always_includes_usage,
-        takes_forwarded_prompts, names_every_reply, reports_times, quiet;
+    bool trust_special_tokens, trusts_request_templates, auto_tool_choice, hides_forbidden_tools,
+        tokens_as_ids, always_includes_usage, takes_forwarded_prompts, names_every_reply, reports_times,
+        quiet;
 } settings;
 
 /* Parses the flags that `serve` and `run-batch` share, and the command's `own`. */
@@ -45,6 +46,8 @@ static latens_status parse(cli_call *call, const cli_flag *own, size_t own_count
          .text = &s->template_variables},
         {"trust-special-tokens", NULL, "Read special tokens inside messages as tokens, as transformers does.",
          .on = &s->trust_special_tokens},
+        {"trust-request-chat-template", NULL, "Let a request bring its own `chat_template`.",
+         .on = &s->trusts_request_templates},
         {"enable-auto-tool-choice", NULL,
          "Let the model call tools. --no-enable-auto-tool-choice refuses them.", .on = &s->auto_tool_choice},
         {"exclude-tools-when-tool-choice-none", NULL,
@@ -211,11 +214,25 @@ static latens_status load_and_serve(const cli_call *call, const settings *s, ser
     return status;
 }
 
+static latens_status read_prompt_limit(size_t *limit, latens_error *error) {
+    const char *text = getenv("VLLM_MAX_COMPLETION_PROMPTS");
+    if (!text || !*text)
+        return LATENS_OK;
+    char *end;
+    long number = strtol(text, &end, 10);
+    *limit = (size_t)number;
+    return !*end && number > 0
+               ? LATENS_OK
+               : LT_FAIL(error, LATENS_INVALID,
+                         "VLLM_MAX_COMPLETION_PROMPTS must be a positive integer, not '%s'", text);
+}
+
 static latens_status configure(const cli_call *call, settings *s, server_config *config,
                                latens_error *error) {
     LT_TRY(latens_chat_reply_format(NULL, &s->reply_format, error)); /* a wrong name must not cost a load */
     *config = (server_config){
         .trust_special_tokens = s->trust_special_tokens,
+        .trusts_request_templates = s->trusts_request_templates,
         .reply_format = s->reply_format,
         .auto_tool_choice = s->auto_tool_choice,
         .hides_forbidden_tools = s->hides_forbidden_tools,
@@ -239,6 +256,7 @@ static latens_status configure(const cli_call *call, settings *s, server_config 
         .observer = call->observer,
         .log_requests = !s->quiet,
     };
+    LT_TRY(read_prompt_limit(&config->max_prompts, error));
     return check_template_variables(s->template_variables, error);
 }
 

@@ -129,7 +129,8 @@ static void look_at_variables(leftovers *left) {
         size_t length = strcspn(*entry, "=");
         char name[128];
         snprintf(name, sizeof name, "%.*s", (int)length, *entry);
-        if (strncmp(name, "VLLM_", 5) == 0 && !lt_is_one_of(name, "VLLM_API_KEY|VLLM_BATCH_INVARIANT") &&
+        if (strncmp(name, "VLLM_", 5) == 0 &&
+            !lt_is_one_of(name, "VLLM_API_KEY|VLLM_BATCH_INVARIANT|VLLM_MAX_COMPLETION_PROMPTS") &&
             (*entry)[length])
             leave_over(left, "", name, lt_vllm_variable_refusal(name, *entry + length + 1));
     }

@@ -103,6 +103,9 @@ latens_status lt_engine_config_read(const char *model, const latens_options *opt
                  : LATENS_OK;
 }
 
+/* The rows of logits that a step may return: about 20 MB for the largest vocabularies. */
+enum { LOGIT_ROWS = 32 };
+
 latens_status lt_engine_config_describe(lt_engine_config *config, const latens_options *options,
                                         latens_error *error) {
     const lt_draft_options *draft = &options->draft;
@@ -122,6 +125,7 @@ latens_status lt_engine_config_describe(lt_engine_config *config, const latens_o
     config->drafter = NULL;
     config->model = NULL;
     config->verification = draft->drafting;
+    config->logit_rows = options->max_logprobs > LATENS_MAX_LOGPROBS ? LOGIT_ROWS : 0;
     LT_TRY(lt_refuse_drafter(config->files.config, error));
     LT_TRY(lt_model_describe(lt_decoder(), config->files.config, config->files.weights, settings,
                              &options->observer, &config->model, error));

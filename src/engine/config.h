@@ -25,6 +25,7 @@ typedef struct lt_engine_config {
     lt_model *model;                        /* described, not loaded */
     lt_drafter *drafter;                    /* described, not loaded; NULL if no drafter runs on the device */
     lt_verification verification;
+    int logit_rows; /* as in lt_step_limits */
     lt_geometry geometry;
     lt_step_limits limits;
 } lt_engine_config;

@@ -34,10 +34,12 @@ static latens_status load_tokenizer(latens_engine *engine, const char *model, co
 static latens_status load_rules(latens_engine *engine, const latens_options *options, latens_error *error) {
     const lt_engine_config *engine_config = &engine->rank.engine_config;
     lt_request_rules *rules = &engine->rules;
-    *rules = (lt_request_rules){.vocab = engine_config->model->vocab,
-                                .max_length = engine_config->limits.max_length,
-                                .max_logprobs = LT_MIN(options->max_logprobs, LATENS_MAX_LOGPROBS),
-                                .tokenizer = engine->tokenizer};
+    *rules =
+        (lt_request_rules){.vocab = engine_config->model->vocab,
+                           .max_length = engine_config->limits.max_length,
+                           .max_logprobs = LT_MIN(options->max_logprobs,
+                                                  LT_MAX(engine_config->model->vocab, LATENS_MAX_LOGPROBS)),
+                           .tokenizer = engine->tokenizer};
     lt_generation_config *generation = &rules->generation;
     LT_TRY(lt_generation_config_load(engine_config->files.folder, engine_config->files.config, generation,
                                      error));
@@ -85,7 +87,7 @@ static latens_status check_draft_tokenizer(const latens_engine *engine, latens_e
     return LATENS_OK;
 }
 
-static void announce(latens_engine *engine) {
+static void announce(latens_engine *engine, const latens_options *options) {
     const lt_engine_config *engine_config = &engine->rank.engine_config;
     const lt_device *device = engine_config->device;
     const latens_plan *plan = &engine_config->plan;
@@ -99,7 +101,8 @@ static void announce(latens_engine *engine) {
                                         .vocab_size = engine_config->model->vocab,
                                         .tokenizer = engine->tokenizer,
                                         .plan = plan,
-                                        .data_parallel_size = engine->core_count};
+                                        .data_parallel_size = engine->core_count,
+                                        .caches_prefixes = options->enable_prefix_caching};
     lt_log(&engine->observer, LATENS_LOG_INFO,
            "%s in %s on %s, attention back end %s; weights %.2f GiB, cache %.2f GiB (%llu tokens)",
            engine->info.model_type, engine->info.dtype, device->name, engine->info.attention_backend,
@@ -198,7 +201,7 @@ static latens_status start(latens_engine *engine, const char *model, const laten
     engine->is_producer = options->pool.role == LT_PRODUCER;
     if (engine->rank.pool.io_workers)
         lt_io_workers_set_waker(engine->rank.pool.io_workers, on_report, engine);
-    announce(engine);
+    announce(engine, options);
 
     engine->output_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (engine->output_fd < 0)

@@ -51,7 +51,8 @@ static latens_status receive_steps(follower *f, lt_message *message, latens_erro
 static latens_status complete_steps(follower *f, latens_error *error) {
     lt_rank *rank = &f->rank;
     for (wait_on(&f->arrivals); lt_step_queue_in_flight(rank->step_queue); wait_on(&f->arrivals)) {
-        size_t bytes = lt_step_result_bytes(lt_step_result_count(lt_step_queue_oldest(rank->step_queue)));
+        size_t bytes =
+            lt_step_result_bytes(&rank->engine_config.limits, lt_step_queue_oldest(rank->step_queue));
         const lt_step_result *result;
         LT_TRY(lt_rank_end_step(rank, &result, error));
         lt_layout layout = rank->engine_config.layout;

@@ -2,6 +2,8 @@
  * tokens. Data-parallel engines go in step: whenever one has work, all get a step. */
 #include "engine/engine.h"
 
+#include "engine/beam_search.h"
+
 #include <sys/eventfd.h>
 
 static void append_outputs(lt_output_list *list, lt_output *first, lt_output *last) {
@@ -25,6 +27,8 @@ static double next_deadline(const latens_engine *engine) {
 static void retire(latens_engine *engine, lt_request *request) {
     if (request->sequence && !engine->failure.status)
         lt_scheduler_finish(core_of(engine, request)->scheduler, request->sequence);
+    if (request->beam_sequence && !engine->failure.status)
+        lt_scheduler_finish(core_of(engine, request)->scheduler, request->beam_sequence);
     *(request->previous ? &request->previous->next : &engine->oldest) = request->next;
     *(request->next ? &request->next->previous : &engine->newest) = request->previous;
     if (engine->last_cancelled == request)
@@ -205,19 +209,37 @@ static void end_request(latens_engine *engine, lt_request *request, lt_output *l
     append_outputs(is_held ? &core->held : &engine->unpublished, last, last);
 }
 
+/* Returns whether the output has ended its request, which is then gone. */
+static bool hand_out(latens_engine *engine, lt_request *request, lt_output *output) {
+    if (output->output.finish)
+        end_request(engine, request, output);
+    else
+        append_outputs(&engine->unpublished, output, output);
+    return output->output.finish;
+}
+
+static void deliver_to_beams(latens_engine *engine, lt_request *request, const lt_sequence_update *update) {
+    lt_request_input *input = request->input;
+    if (!lt_beam_search_take(input->beams, request, update, core_of(engine, request)->scheduler))
+        return;
+    input->holders++;
+    for (int32_t i = 0; i < LT_MAX(input->settings.n, 1); i++)
+        for (lt_request *reply; (reply = *lt_beam_search_reply(input->beams, i));)
+            hand_out(engine, reply, lt_beam_search_next_output(input->beams, reply));
+    lt_request_input_release(input);
+}
+
 /* Makes an output for each token of the update, so that a reply ends at the same token with and without
  * drafting. */
 static latens_status deliver(latens_engine *engine, lt_sequence_update *update, latens_error *error) {
     lt_request *request = update->user;
-    for (lt_output *output; (output = lt_request_advance(request, update));) {
-        if (output->output.finish)
-            end_request(engine, request, output);
-        else
-            append_outputs(&engine->unpublished, output, output);
-        if (output->output.finish || !update->more)
-            break;
-        LT_TRY(lt_scheduler_accept(core_of(engine, request)->scheduler, request->sequence, update, error));
+    if (request->input->beams) {
+        deliver_to_beams(engine, request, update);
+        return LATENS_OK;
     }
+    for (lt_output *output; (output = lt_request_advance(request, update)) &&
+                            !hand_out(engine, request, output) && update->more;)
+        LT_TRY(lt_scheduler_accept(core_of(engine, request)->scheduler, request->sequence, update, error));
     return LATENS_OK;
 }
 

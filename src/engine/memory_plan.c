@@ -66,6 +66,8 @@ static lt_step_limits limits_for(const lt_engine_config *engine_config, int max_
                             .pages = (int)pages,
                             .slots = lt_slot_count(geometry, (int)pages),
                             .stages = engine_config->layout.stages,
+                            .logit_rows = engine_config->logit_rows,
+                            .vocab = engine_config->model->vocab,
                             .drafts = engine_config->model->settings.draft_tokens,
                             .proposals = engine_config->drafter
                                              ? engine_config->drafter->models[0]->settings.proposed_tokens

@@ -1,5 +1,6 @@
 #include "engine/request.h"
 
+#include "engine/beam_search.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
@@ -17,6 +18,8 @@ latens_status lt_request_create(lt_request_input *input, int32_t index, uint64_t
                          .seed = (params->has_seed ? params->seed : seed) + (uint64_t)index,
                          .last_resort = malloc(sizeof(lt_output) + sizeof(latens_error)),
                          .submitted = lt_now()};
+    if (input->beams)
+        *lt_beam_search_reply(input->beams, index) = made;
     bool has_memory = made->last_resort &&
                       (params->prompt_logprobs < 0 || LT_VEC_RESERVE(&made->scores, params->prompt_count));
     latens_status status = has_memory ? LATENS_OK : LT_FAIL_MEMORY(error);
@@ -37,40 +40,53 @@ void lt_request_destroy(lt_request *request) {
     if (request->detokenizer)
         lt_detokenizer_destroy(request->detokenizer);
     lt_matcher_destroy(request->matcher);
+    if (request->input->beams)
+        *lt_beam_search_reply(request->input->beams, request->index) = NULL;
     lt_request_input_release(request->input);
     lt_buffer_free(&request->text);
     lt_buffer_free(&request->text_tokens);
     free(request->scores.items);
+    free(request->score_alternatives.items);
+    free(request->alternatives.items);
     free(request->reply.items);
     free(request->last_resort);
     free(request);
 }
 
-latens_status lt_request_start(lt_request *request, lt_balancer *balancer, latens_error *error) {
+int32_t lt_request_max_tokens(const lt_request_input *input) {
+    const latens_request *params = &input->settings;
+    int32_t room = input->rules->max_length - (int32_t)params->prompt_count;
+    return LT_MIN(params->max_tokens < 0 ? room : params->max_tokens,
+                  input->rules->generation.max_new_tokens);
+}
+
+lt_sequence_spec lt_request_spec(lt_request *request) {
     lt_request_input *input = request->input;
     const latens_request *params = &input->settings;
-    int32_t count = (int32_t)params->prompt_count;
     input->sampling.seed = request->seed;
-    lt_sequence_spec spec = {
+    return (lt_sequence_spec){
         .user = request,
         .prompt = params->prompt,
         .lends_prompt = true,
-        .prompt_count = count,
+        .prompt_count = (int32_t)params->prompt_count,
         .stable_count = (int32_t)params->stable_count,
         .salt = params->cache_salt,
         .salt_length = params->cache_salt_length,
-        .max_tokens = LT_MIN(params->max_tokens < 0 ? input->rules->max_length - count : params->max_tokens,
-                             input->rules->generation.max_new_tokens),
+        .max_tokens = input->beams ? 1 : lt_request_max_tokens(input),
         .sampling = &input->sampling,
         .filter = input->filter,
-        .logprobs = params->logprobs,
+        .logprobs = input->beams ? LT_MAX(params->logprobs, 2 * LT_MAX(params->n, 1)) : params->logprobs,
         .prompt_logprobs = params->prompt_logprobs,
         .matcher = request->matcher,
         .priority = input->rules->by_priority ? params->priority : 0,
     };
-    input->settings.data_parallel_rank = lt_balancer_route(balancer, &spec, params->data_parallel_rank);
-    return lt_scheduler_add(balancer->schedulers[params->data_parallel_rank], &spec, &request->sequence,
-                            error);
+}
+
+latens_status lt_request_start(lt_request *request, lt_balancer *balancer, latens_error *error) {
+    int32_t *engine = &request->input->settings.data_parallel_rank;
+    lt_sequence_spec spec = lt_request_spec(request);
+    *engine = lt_balancer_route(balancer, &spec, *engine);
+    return lt_scheduler_add(balancer->schedulers[*engine], &spec, &request->sequence, error);
 }
 
 /* An output that holds the request's totals and nothing new. */
@@ -110,6 +126,16 @@ static bool lists(const int32_t *tokens, size_t count, int32_t token) {
     return false;
 }
 
+static bool is_end_token(const lt_request_input *input, int32_t token) {
+    const lt_generation_config *generation = &input->rules->generation;
+    return !input->settings.ignore_eos && lists(generation->eos_tokens, (size_t)generation->eos_count, token);
+}
+
+bool lt_request_stops_at(const lt_request_input *input, int32_t token) {
+    return is_end_token(input, token) ||
+           lists(input->settings.stop_token_ids, input->settings.stop_token_count, token);
+}
+
 /* Ends the reply at the earliest stop string that lies behind the reasoning, and reaches into the text from
  * `fresh` on. */
 static void find_stop_string(lt_request *request, size_t fresh, latens_output *output) {
@@ -146,13 +172,10 @@ static size_t settled_length(const lt_request *request) {
 
 static void take_token(lt_request *request, int32_t token, bool at_length, latens_output *output) {
     const latens_request *settings = &request->input->settings;
-    const lt_generation_config *generation = &request->input->rules->generation;
-    bool is_eos =
-        !settings->ignore_eos && lists(generation->eos_tokens, (size_t)generation->eos_count, token);
-    if (!is_eos && lists(settings->stop_token_ids, settings->stop_token_count, token))
-        output->stop_token = token;
-    if (is_eos || output->stop_token >= 0)
+    if (lt_request_stops_at(request->input, token)) {
         output->finish = LATENS_FINISH_STOP;
+        output->stop_token = is_end_token(request->input, token) ? -1 : token;
+    }
     if (!request->detokenizer)
         return;
 
@@ -184,17 +207,30 @@ static void *pack(char **cursor, const void *from, size_t bytes) {
     return bytes ? memcpy(*cursor - bytes, from, bytes) : *cursor;
 }
 
+/* Moves the list, if it has any items, to *cursor. */
+static const latens_alternative *pack_alternatives(char **cursor, lt_alternatives *list) {
+    const latens_alternative *copy =
+        list->count ? pack(cursor, list->items, list->count * sizeof *copy) : NULL;
+    free(list->items);
+    *list = (lt_alternatives){0};
+    return copy;
+}
+
 /* Copies the output into one allocation, with the token, the prompt's scores and the settled text. */
 static lt_output *pack_output(lt_request *request, latens_output output, const latens_logprobs *token) {
     size_t score_bytes = request->scores.count * sizeof *request->scores.items;
+    size_t alternative_bytes =
+        (request->score_alternatives.count + request->alternatives.count) * sizeof(latens_alternative);
     size_t stop_bytes = output.stop_string ? strlen(output.stop_string) + 1 : 0;
     output.text_length = output.finish ? request->text.length : settled_length(request);
     size_t source_bytes = output.text_length * sizeof *output.text_tokens;
-    lt_output *packed = malloc(sizeof *packed + score_bytes + sizeof *token + source_bytes + stop_bytes +
-                               output.text_length + 1);
+    lt_output *packed = malloc(sizeof *packed + alternative_bytes + score_bytes + sizeof *token +
+                               source_bytes + stop_bytes + output.text_length + 1);
     if (!packed)
         return NULL;
     char *cursor = (char *)(packed + 1);
+    output.prompt_alternatives = pack_alternatives(&cursor, &request->score_alternatives);
+    output.alternatives = pack_alternatives(&cursor, &request->alternatives);
     if (request->scores.items)
         output.prompt_logprobs = pack(&cursor, request->scores.items, score_bytes);
     if (token) {
@@ -229,17 +265,37 @@ static latens_status check_filter(lt_request *request, int32_t token, latens_err
     return !filter || LT_VEC_PUSH(&request->reply, token) ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
+void lt_fail_not_finite(latens_error *error) {
+    lt_error_set(error, LATENS_NUMERIC, "",
+                 "the model produced NaN or infinity for this request; check the checkpoint");
+}
+
+static latens_status take_alternatives(lt_request *request, const lt_sequence_update *update,
+                                       latens_error *error) {
+    const latens_request *settings = &request->input->settings;
+    int32_t vocab = request->input->rules->vocab;
+    bool has_memory =
+        !update->token_logits || lt_append_alternatives(&request->alternatives, update->token_logits, vocab,
+                                                        update->token, settings->logprobs);
+    for (int32_t i = 0; update->score_logits && i < update->score_count && has_memory; i++)
+        has_memory =
+            lt_append_alternatives(&request->score_alternatives, update->score_logits + (int64_t)i * vocab,
+                                   vocab, &update->scores[i], settings->prompt_logprobs);
+    return has_memory ? LATENS_OK : LT_FAIL_MEMORY(error);
+}
+
 lt_output *lt_request_advance(lt_request *request, const lt_sequence_update *update) {
     latens_error error;
     if (update->not_finite) {
-        lt_error_set(&error, LATENS_NUMERIC, "",
-                     "the model produced NaN or infinity for this request; check the checkpoint");
+        lt_fail_not_finite(&error);
         return lt_request_abandon(request, &error);
     }
     if (update->token && check_filter(request, update->token->token, &error) != LATENS_OK)
         return lt_request_abandon(request, &error);
     if (update->token && request->matcher &&
         lt_matcher_take(request->matcher, update->token->token, &error) != LATENS_OK)
+        return lt_request_abandon(request, &error);
+    if (take_alternatives(request, update, &error) != LATENS_OK)
         return lt_request_abandon(request, &error);
     for (int i = 0; i < update->score_count; i++)
         request->scores.items[request->scores.count++] = update->scores[i];

@@ -4,6 +4,7 @@
 #define LT_ENGINE_REQUEST_H
 
 #include "checkpoint/config.h"
+#include "engine/alternatives.h"
 #include "scheduler/balancer.h"
 #include "text/tool_calls/reasoning.h"
 
@@ -28,6 +29,8 @@ typedef struct lt_output {
     uint64_t saves; /* a held output is released when pool_saves_ended reaches this */
 } lt_output;
 
+typedef struct lt_beam_search lt_beam_search;
+
 /* The one copy of a latens_request that its n replies share. */
 typedef struct lt_request_input {
     _Atomic int holders;
@@ -36,6 +39,7 @@ typedef struct lt_request_input {
     lt_arena arena;
     const lt_token_filter *filter; /* or NULL */
     lt_sampling sampling;          /* its seed is that of the reply that started last */
+    lt_beam_search *beams;         /* or NULL */
 } lt_request_input;
 
 /* Copies `params`, which must have passed lt_request_check. The caller is the copy's first holder. */
@@ -43,12 +47,17 @@ latens_status lt_request_input_create(const lt_request_rules *rules, const laten
                                       lt_request_input **input, latens_error *error);
 void lt_request_input_release(lt_request_input *input);
 
+/* The most tokens that a reply gets, and whether a token ends it. */
+int32_t lt_request_max_tokens(const lt_request_input *input);
+bool lt_request_stops_at(const lt_request_input *input, int32_t token);
+
 typedef struct lt_request {
     /* The engine sets these. */
     uint64_t id;
     struct lt_request *previous, *next;
     bool cancelled;
-    lt_sequence *sequence; /* NULL until the scheduler has it */
+    lt_sequence *sequence;      /* NULL until the scheduler has it */
+    lt_sequence *beam_sequence; /* its part in a beam search's round after the first, or NULL */
 
     lt_request_input *input;
     int32_t index;
@@ -59,8 +68,9 @@ typedef struct lt_request {
     lt_buffer text_tokens;          /* an int32_t for each byte of it */
     lt_reasoning_tracker reasoning; /* of that text, if there are stop strings */
     LT_VEC(latens_logprobs) scores;
-    LT_VEC(int32_t) reply;  /* its tokens so far, if there is a filter */
-    lt_output *last_resort; /* lets the request end when memory has run out */
+    lt_alternatives score_alternatives, alternatives; /* not sent yet; see latens_output */
+    LT_VEC(int32_t) reply;                            /* its tokens so far, if there is a filter */
+    lt_output *last_resort;                           /* lets the request end when memory has run out */
     int32_t generated;
     double submitted, first_token;
 } lt_request;
@@ -69,6 +79,9 @@ typedef struct lt_request {
 latens_status lt_request_create(lt_request_input *input, int32_t index, uint64_t seed, lt_request **request,
                                 latens_error *error);
 void lt_request_destroy(lt_request *request);
+
+/* The request's sequence; in a beam search, that of the first round. */
+lt_sequence_spec lt_request_spec(lt_request *request);
 
 /* Adds the request to a scheduler. All replies of an input go to one engine: the caller's choice, or else the
  * balancer's for the first reply. */
@@ -82,6 +95,9 @@ static inline int lt_request_engine(const lt_request *request) {
 /* Takes what a step did for the request. Returns its next output, or NULL if there is none yet. The request
  * is over when that has a finish reason. */
 lt_output *lt_request_advance(lt_request *request, const lt_sequence_update *update);
+
+/* Fills in the error of a request whose update is `not_finite`. */
+void lt_fail_not_finite(latens_error *error);
 
 /* The output that ends the request early: with this error, or as cancelled if that is NULL. */
 lt_output *lt_request_abandon(lt_request *request, const latens_error *error);

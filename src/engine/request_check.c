@@ -29,6 +29,7 @@ void lt_request_defaults(const lt_request_rules *rules, latens_request *params) 
                                .repetition_penalty = generation->repetition_penalty,
                                .presence_penalty = generation->presence_penalty,
                                .frequency_penalty = generation->frequency_penalty,
+                               .length_penalty = 1,
                                .logprobs = -1,
                                .prompt_logprobs = -1};
 }
@@ -175,11 +176,37 @@ static latens_status check_sampling(const lt_request_rules *rules, const latens_
     LT_TRY(check_range("repetition_penalty", params->repetition_penalty, 1e-6f, 1e6f, "from 1e-6 to 1e6",
                        error));
     if (params->logprobs < -1 || params->logprobs > rules->max_logprobs)
-        return REFUSE("logprobs", "must be at most %d, not %d", rules->max_logprobs, params->logprobs);
+        return REFUSE("logprobs", "must be at most %d (--max-logprobs), not %d", rules->max_logprobs,
+                      params->logprobs);
     if (params->prompt_logprobs < -1 || params->prompt_logprobs > rules->max_logprobs)
-        return REFUSE("prompt_logprobs", "must be at most %d, not %d", rules->max_logprobs,
+        return REFUSE("prompt_logprobs", "must be at most %d (--max-logprobs), not %d", rules->max_logprobs,
                       params->prompt_logprobs);
     return check_biases(rules, params, error);
+}
+
+static latens_status check_beams(const lt_request_rules *rules, const latens_request *params,
+                                 latens_error *error) {
+    const struct {
+        const char *field;
+        bool is_set;
+    } conflicts[] = {{"max_tokens", !params->max_tokens || rules->generation.max_new_tokens < 1},
+                     {"min_tokens", params->min_tokens > 0},
+                     {"stop", params->stop_count > 0},
+                     {"logit_bias", params->logit_bias_count > 0},
+                     {"logprobs", params->logprobs > LATENS_MAX_LOGPROBS},
+                     {"prompt_logprobs", params->prompt_logprobs >= 0},
+                     {"logprob_token_ids", params->logprob_token_count > 0},
+                     {"allowed_token_ids", params->allowed_token_count > 0},
+                     {"bad_words", params->bad_word_count > 0},
+                     {"response_format", params->constraint != NULL}};
+    for (size_t i = 0; i < LT_COUNT(conflicts); i++)
+        if (conflicts[i].is_set)
+            return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, conflicts[i].field,
+                                 "beam search cannot honour this '%s'; leave it out", conflicts[i].field);
+    int32_t widest = LT_MIN(rules->max_logprobs, rules->vocab) / 2;
+    if (LT_MAX(params->n, 1) > widest)
+        return REFUSE("n", "must be at most %d for beam search, which is half of --max-logprobs", widest);
+    return check_range("length_penalty", params->length_penalty, -FLT_MAX, FLT_MAX, "finite", error);
 }
 
 latens_status lt_request_check(const lt_request_rules *rules, const latens_request *params,
@@ -194,5 +221,7 @@ latens_status lt_request_check(const lt_request_rules *rules, const latens_reque
     LT_TRY(check_token_lists(rules, params, error));
     if (params->constraint)
         LT_TRY(check_constraint(rules, params, error));
+    if (params->use_beam_search)
+        LT_TRY(check_beams(rules, params, error));
     return check_sampling(rules, params, error);
 }

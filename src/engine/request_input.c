@@ -1,5 +1,5 @@
 /* The engine's copy of a request. */
-#include "engine/request.h"
+#include "engine/beam_search.h"
 
 #include <openssl/sha.h>
 #include <stdlib.h>
@@ -76,10 +76,14 @@ latens_status lt_request_input_create(const lt_request_rules *rules, const laten
     made->rules = rules;
     made->settings = *params;
     describe_sampling(&rules->generation, params, &made->sampling);
-    latens_status status = copy_arrays(&made->arena, &made->settings)
-                               ? lt_token_filter_create(params, rules->tokenizer, rules->vocab, &made->arena,
-                                                        &made->filter, error)
-                               : LT_FAIL_MEMORY(error);
+    if (params->logprob_token_count) /* those tokens stand in place of the likeliest */
+        made->settings.logprobs = 0;
+    made->beams = params->use_beam_search ? lt_beam_search_create(made) : NULL;
+    latens_status status =
+        (made->beams || !params->use_beam_search) && copy_arrays(&made->arena, &made->settings)
+            ? lt_token_filter_create(params, rules->tokenizer, rules->vocab, &made->arena, &made->filter,
+                                     error)
+            : LT_FAIL_MEMORY(error);
     if (status == LATENS_OK)
         *input = made;
     else
@@ -90,6 +94,7 @@ latens_status lt_request_input_create(const lt_request_rules *rules, const laten
 void lt_request_input_release(lt_request_input *input) {
     if (--input->holders)
         return;
+    lt_beam_search_destroy(input->beams);
     lt_arena_free(&input->arena);
     free(input);
 }

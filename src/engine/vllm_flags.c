@@ -53,11 +53,11 @@ static const rule FLAGS[] = {
     {"kv-offloading-backend=", "native", "use --kv-pool for a store"},
     {"ec-events-config=", "", "there is no encoder cache"},
     {"default-chat-template-kwargs= enable-per-request-metrics enable-prompt-token-ids max-tokenize-tokens= "
-     "return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none",
+     "return-tokens-as-token-ids enable-force-include-usage exclude-tools-when-tool-choice-none "
+     "trust-request-chat-template",
      "", "it is a flag of `latens serve`"},
     {"chat-template-content-format=", "auto|string", "templates get content as one string"},
     {"response-role=", "assistant", "replies are the assistant's"},
-    {"trust-request-chat-template", "", "requests cannot bring a template; use --chat-template"},
     {"reasoning-effort-map= anthropic-disabled-thinking-effort=", "auto",
      "an effort maps to the nearest that the model has"},
     {"tool-server= tool-strict-level=", "auto",
@@ -158,7 +158,7 @@ static const rule VARIABLES[] = {
      "use --load-format dummy for benchmarks"},
     {"VLLM_SKIP_MODEL_NAME_VALIDATION", "0|False", "list the names with --served-model-name"},
     {"VLLM_ENFORCE_STRICT_TOOL_CALLING", "1|true|True", "strict tools are always enforced"},
-    {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE VLLM_MAX_N_SEQUENCES VLLM_MAX_COMPLETION_PROMPTS", "",
+    {"VLLM_HTTP_MAX_REQUEST_BODY_SIZE VLLM_MAX_N_SEQUENCES", "",
      "use --max-body-bytes and --max-num-queued-reqs"},
     {"VLLM_MAX_TOKENIZE_TOKENS", "0", "use --max-tokenize-tokens"},
 };

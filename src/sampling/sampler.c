@@ -60,12 +60,16 @@ static void sample_and_verify(const lt_sampler *sampler, const lt_kernels *kerne
 
 void lt_sample_step(const lt_sampler *sampler, const lt_model *model, const lt_runtime *runtime, lt_exec exec,
                     lt_final_states states, const lt_sample_batch *batch) {
-    for (int first = 0, end; first < batch->count; first = end) {
+    for (int first = 0, end, copied = 0; first < batch->count; first = end) {
         end = LT_MIN(first + lt_logits_at_once(model), batch->count);
         if (batch->host_requests && end < batch->count) /* a run of draft tokens stays in one piece */
             end -= batch->host_requests[end].drafted;
         lt_exec rest = exec;
         lt_rows logits = lt_model_logits(model, runtime, &rest, states, first, end - first);
+        for (; copied < batch->copied_count && batch->copied_rows[copied] < end; copied++)
+            exec.device->ops->copy(exec.device, batch->copies + (int64_t)copied * sampler->vocab,
+                                   lt_row(logits, batch->copied_rows[copied] - first),
+                                   (size_t)sampler->vocab * sizeof *batch->copies);
         lt_sample_args sample = sample_args(sampler, batch, first, end - first, logits);
         if (batch->host_requests)
             sample_and_verify(sampler, runtime->kernels, rest, sample);

@@ -41,6 +41,9 @@ typedef struct lt_sample_batch {
     const lt_sample_request *requests;
     const lt_sample_request *host_requests; /* NULL if none checks a draft token */
     latens_logprobs *results;
+    const int32_t *copied_rows; /* on the host, in order: the requests whose logits go to `copies` */
+    int copied_count;
+    float *copies; /* [copied_count][vocab] */
 } lt_sample_batch;
 
 /* Samples the target's tokens, and verifies the draft tokens among them. */

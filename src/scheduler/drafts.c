@@ -24,7 +24,7 @@ int32_t lt_sequence_take_draft_tokens(lt_scheduler *scheduler, lt_sequence *sequ
                                       int32_t most) {
     int32_t known = sequence->scheduled + 1, proposed = LT_MIN(sequence->proposed, chosen);
     bool continues = lt_sequence_is_sampling(sequence);
-    if (known <= sequence->prompt_count)
+    if (known <= sequence->prompt_count || lt_needs_logits(sequence->logprobs))
         return 0;
     bool found = (chosen || scheduler->draft_lengths.rule.adaptive) && look_up(scheduler, sequence);
     int32_t count = !found ? proposed : scheduler->limits.proposals ? scheduler->limits.drafts : chosen;

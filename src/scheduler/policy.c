@@ -71,10 +71,24 @@ static int by_size(const void *left, const void *right) {
     return compare(a->chunk + a->draft_tokens, b->chunk + b->draft_tokens, a, b);
 }
 
+/* Shortens the positions from `start` to `end` to what the step's rows of logits allow, and takes those rows.
+ * Returns the new end. */
+static int32_t take_logit_rows(lt_scheduler *scheduler, const lt_sequence *sequence, int32_t start,
+                               int32_t end) {
+    int32_t first = lt_needs_logits(sequence->logprobs) ? (int32_t)sequence->tokens.count - 1 : end;
+    if (lt_needs_logits(sequence->prompt_logprobs) && start < sequence->prompt_count - 1)
+        first = LT_MIN(first, sequence->scored);
+    first = LT_MAX(first, start);
+    end = LT_MIN(end, first + scheduler->logit_rows_left);
+    scheduler->logit_rows_left -= LT_MAX(end - first, 0);
+    return end;
+}
+
 /* Adds up to `tokens` to the request's chunk, and says how many. */
 static int32_t grant(lt_scheduler *scheduler, lt_sequence *sequence, int32_t tokens) {
     int32_t start = sequence->scheduled + sequence->chunk;
     int32_t end = start + LT_MIN(tokens, lt_sequence_tokens_ready(sequence) - sequence->chunk);
+    end = take_logit_rows(scheduler, sequence, start, end);
     int32_t granted = lt_lease_reserve_up_to(&scheduler->cache, &sequence->lease, start, end,
                                              lt_pages_kept_back(scheduler)) -
                       start;
@@ -108,12 +122,14 @@ static latens_status fill_step(lt_scheduler *scheduler, lt_step *step, latens_er
     int64_t share = lt_ceil_div((int64_t)running->count, LT_MAX(scheduler->limits.stages, 1));
     int32_t budget = scheduler->limits.tokens;
     prefills->count = drafting->count = 0;
+    scheduler->logit_rows_left = scheduler->limits.logit_rows;
     for (size_t i = 0; i < running->count; i++) {
         lt_sequence *sequence = running->items[i];
+        int32_t at = sequence->scheduled;
         if (sequence->chunk > 1) {
             sequence->chunk = 0;
             prefills->items[prefills->count++] = sequence;
-        } else if (sequence->chunk && share-- > 0) {
+        } else if (sequence->chunk && take_logit_rows(scheduler, sequence, at, at + 1) > at && share-- > 0) {
             budget--;
             if (scheduler->limits.drafts)
                 drafting->items[drafting->count++] = sequence;

@@ -64,6 +64,20 @@ static latens_status complete_part(lt_scheduler *scheduler, const lt_scheduled_s
                : LATENS_OK;
 }
 
+static void find_logits(const lt_scheduler *scheduler, const lt_in_flight_step *step,
+                        const lt_scheduled_sequence *scheduled, const latens_logprobs *results,
+                        lt_sequence_update *update) {
+    int64_t vocab = scheduler->limits.vocab;
+    const float *row = (const float *)(results + step->samples + (int64_t)step->plans * step->drafts) +
+                       scheduled->first_logit_row * vocab;
+    if (update->scores && lt_needs_logits(scheduled->sequence->prompt_logprobs)) {
+        update->score_logits = row;
+        row += update->score_count * vocab;
+    }
+    if (update->token && lt_needs_logits(scheduled->sequence->logprobs))
+        update->token_logits = row;
+}
+
 latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logprobs *results,
                                     lt_sequence_update **updates, size_t *update_count, latens_error *error) {
     *updates = scheduler->updates;
@@ -84,6 +98,7 @@ latens_status lt_scheduler_complete(lt_scheduler *scheduler, const latens_logpro
         if (scheduler->limits.drafts && scheduled->generates)
             lt_sequence_read_draft_tokens(scheduler, pending_step, scheduled, results);
         LT_TRY(complete_part(scheduler, scheduled, results + scheduled->first_sample, update, error));
+        find_logits(scheduler, pending_step, scheduled, results, update);
         bool ended = update->at_length || update->not_finite;
         if (ended)
             lt_sequence_stop(scheduler, sequence, LT_ENDED);

@@ -97,7 +97,10 @@ typedef struct lt_sequence_update {
     const latens_logprobs *scores;
     int32_t score_count;
     const latens_logprobs *token; /* newly generated, or NULL */
-    bool more;                    /* `token` matched its draft, so another follows: see lt_scheduler_accept */
+    /* For a request that wants more than LATENS_MAX_LOGPROBS alternatives, its results have none, and these
+     * are their logits: [score_count][vocab] and [vocab]. Otherwise NULL. */
+    const float *score_logits, *token_logits;
+    bool more; /* `token` matched its draft, so another follows: see lt_scheduler_accept */
     /* After either of these the request is scheduled no more, and only awaits lt_scheduler_finish. */
     bool at_length;  /* it has its max_tokens */
     bool not_finite; /* the step gave it NaN, and so neither scores nor a token */
@@ -107,8 +110,8 @@ typedef struct lt_sequence_update {
  * lt_scheduler_complete. */
 void lt_scheduler_time_step(lt_scheduler *scheduler, double seconds);
 
-/* Takes the results of the oldest step in flight, lt_step_result_count of them. The updates, at most one for
- * a request, last until the next call of this function.
+/* Takes the results of the oldest step in flight, lt_step_result_count of them and its rows of logits. The
+ * updates, at most one for a request, last until the next call of this function.
  *
  * Every sequence's last token has a sample, if only a `given` one with top_count -1, whose result must be
  * LT_TOKEN_NOT_FINITE when the logits are not finite. Rows and states enter the prefix cache only after that

@@ -85,7 +85,7 @@ struct lt_sequence {
 typedef struct lt_scheduled_sequence {
     lt_sequence *sequence; /* NULL once the request has stopped running */
     int32_t end;           /* the position after its last token */
-    int32_t first_sample, sample_count;
+    int32_t first_sample, sample_count, first_logit_row;
     int32_t score_count;  /* the first samples are the prompt's scores */
     bool generates;       /* the last sample is a new token */
     int32_t draft_tokens; /* tokens after `end`, and samples after `sample_count` */
@@ -120,6 +120,7 @@ struct lt_scheduler {
     lt_queue prefills, drafting;  /* scratch, with room for every batch slot */
     lt_sequence **slot_sequences; /* [batch slots] */
     uint64_t arrivals;
+    int32_t logit_rows_left; /* in the step being made */
 
     lt_in_flight_step pending_steps[LT_MAX_STEPS_IN_FLIGHT]; /* by step buffer */
     uint64_t steps_completed;                                /* stats.steps counts those scheduled */
@@ -136,6 +137,11 @@ static inline size_t lt_step_buffer_of(const lt_scheduler *scheduler, uint64_t s
 static inline int32_t lt_sequence_hit_limit(const lt_sequence *sequence) {
     return sequence->scored < sequence->prompt_count - 1 ? sequence->scored
                                                          : (int32_t)sequence->tokens.count - 1;
+}
+
+/* Whether `count` alternatives are more than a sample's result holds, so that the host needs its logits. */
+static inline bool lt_needs_logits(int32_t count) {
+    return count > LATENS_MAX_LOGPROBS;
 }
 
 /* Whether request `a` goes before `b`: by priority, and then by arrival. */

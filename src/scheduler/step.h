@@ -41,6 +41,7 @@ typedef struct lt_step {
     LT_VEC(lt_draft_plan) plans;    /* the drafter's results follow those, as [drafts][plans] */
     int32_t drafts;                 /* that the drafter makes for each plan */
     LT_VEC(int32_t) lookup_tokens;
+    LT_VEC(int32_t) logit_rows; /* samples, in order, whose logits follow all results, as fp32 [vocab] */
 
     /* As in lt_sample_args; only samples that choose a token have one. They are written after the step has
      * been submitted, and reach other ranks in a message of their own. */
@@ -54,16 +55,18 @@ typedef struct lt_step {
     X(cache.copies)             \
     X(cache.saves)              \
     X(pool.copies)              \
-    X(pool.transfers) X(pool.host_blocks) X(sequences) X(tokens) X(samples) X(plans) X(lookup_tokens)
+    X(pool.transfers)           \
+    X(pool.host_blocks) X(sequences) X(tokens) X(samples) X(plans) X(lookup_tokens) X(logit_rows)
 
 /* The sizes of the runner's tables and of the largest step, on which it and the scheduler agree. */
 typedef struct lt_step_limits {
     int batch_slots, tokens;
     int max_length, pages_per_batch_slot; /* one request's */
     int pages, slots;
-    int stages;    /* of the pipeline; 0 means 1 */
-    int drafts;    /* the most draft tokens of a sequence in a step */
-    int proposals; /* the most of those that a drafter makes on the device */
+    int stages;            /* of the pipeline; 0 means 1 */
+    int drafts;            /* the most draft tokens of a sequence in a step */
+    int proposals;         /* the most of those that a drafter makes on the device */
+    int logit_rows, vocab; /* the most of a step's `logit_rows`, and their length */
 } lt_step_limits;
 
 static inline int64_t lt_page_table_at(const lt_step_limits *limits, int table, int batch_slot) {

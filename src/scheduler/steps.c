@@ -29,15 +29,25 @@ static latens_status emit_admission(lt_sequence *sequence, lt_step *step, latens
     return LATENS_OK;
 }
 
+static latens_status emit_sample(lt_step_sample sample, lt_step *step, latens_error *error) {
+    if (lt_needs_logits(sample.sample.top_count)) {
+        LT_PUSH(&step->logit_rows, (int32_t)step->samples.count);
+        sample.sample.top_count = 0;
+    }
+    LT_PUSH(&step->samples, sample);
+    return LATENS_OK;
+}
+
 /* The token at position p is the step's number `offset + p`. */
 static latens_status emit_samples(const lt_sequence *sequence, int32_t offset,
                                   lt_scheduled_sequence *scheduled, lt_step *step, latens_error *error) {
     const int32_t *tokens = sequence->tokens.items;
     int32_t scores_end = LT_MIN(scheduled->end, sequence->prompt_count - 1);
     scheduled->first_sample = (int32_t)step->samples.count;
+    scheduled->first_logit_row = (int32_t)step->logit_rows.count;
     for (int32_t at = LT_MAX(sequence->scheduled, sequence->scored); at < scores_end; at++) {
         lt_sample_request score = {sequence->batch_slot, at + 1, tokens[at + 1], sequence->prompt_logprobs};
-        LT_PUSH(&step->samples, (lt_step_sample){offset + at, score});
+        LT_TRY(emit_sample((lt_step_sample){offset + at, score}, step, error));
         scheduled->score_count++;
     }
     if (!scheduled->score_count || scores_end < scheduled->end) {
@@ -45,7 +55,7 @@ static latens_status emit_samples(const lt_sequence *sequence, int32_t offset,
         lt_sample_request last = {sequence->batch_slot, scheduled->end,
                                   .given = scheduled->generates ? -1 : 0,
                                   .top_count = scheduled->generates ? sequence->logprobs : -1};
-        LT_PUSH(&step->samples, (lt_step_sample){offset + scheduled->end - 1, last});
+        LT_TRY(emit_sample((lt_step_sample){offset + scheduled->end - 1, last}, step, error));
     }
     scheduled->sample_count = (int32_t)step->samples.count - scheduled->first_sample;
     return LATENS_OK;

@@ -38,7 +38,10 @@ typedef struct api_choice {
     LT_VEC(latens_logprobs) logprobs;
     LT_VEC(size_t) text_offsets;            /* where each token starts in the reply, in code points */
     const latens_logprobs *prompt_logprobs; /* [prompt->count - 1] */
-    bool begun;                             /* a chunk has been written */
+    /* As in latens_output. The first goes with `logprobs`. */
+    LT_VEC(latens_alternative) alternatives;
+    const latens_alternative *prompt_alternatives;
+    bool begun; /* a chunk has been written */
 
     latens_parser *parser; /* holds all of a chat reply */
     api_cursor written;
@@ -68,6 +71,7 @@ typedef struct api_request {
     char serial[17], id[API_MAX_CLIENT_ID +
                         16]; /* unique hex digits, and the route's prefix before those or the client's id */
     int64_t created;         /* Unix time */
+    const char *client_id;   /* from the body, or NULL */
     const struct api_route *chosen_route; /* the route that answers, if the body decides that; or NULL */
 
     api_prompt *prompts; /* [prompt_count]; none if reading the body gave the whole reply */
@@ -75,14 +79,16 @@ typedef struct api_request {
     int n;                   /* choices for each prompt */
     latens_request sampling; /* the engine's request, without the prompt */
     bool stream, include_usage, continuous_usage;
-    bool echo, return_token_ids, tokens_as_ids;
+    bool echo, return_token_ids, returns_prompt_ids, tokens_as_ids;
     bool wants_text_offsets;
     int prompt_logprobs; /* the request's field, or -1. `echo` may raise the engine's above it. */
     int truncation;      /* truncate_prompt_tokens; 0 for none */
     bool truncates_right;
     bool returns_prompt_text;
+    bool returns_text;          /* for /inference/v1/generate */
     const char *echoed_message; /* chat: the text that the reply continues, or NULL */
 
+    latens_chat *own_chat;   /* from the field `chat_template`, or NULL */
     latens_prompt *rendered; /* the rendered conversation; NULL for a completion */
     latens_reply_format reply_format;
     bool is_constrained;           /* `demands` may constrain the reply, so api_request_compile must run */
@@ -125,7 +131,7 @@ typedef struct api_route {
     bool takes_client_id;        /* its reply is named after the header X-Request-Id */
 } api_route;
 
-extern const api_route api_completions, api_chat, api_chat_batch, api_invocations, api_messages,
+extern const api_route api_completions, api_chat, api_chat_batch, api_invocations, api_generate, api_messages,
     api_count_tokens, api_responses, api_tokenize, api_detokenize, api_render_completions, api_render_chat,
     api_render_messages, api_render_responses;
 
@@ -151,7 +157,7 @@ int api_http_status(const latens_error *error);
 /* LATENS_NOT_FOUND unless `model` is empty or a name of the model. */
 latens_status api_check_model(const server_config *config, const char *model, latens_error *error);
 
-/* Refuses more choices than the server queues. */
+/* Refuses more prompts than the server takes, or more choices than it queues. */
 latens_status api_check_choice_count(const api_request *request, latens_error *error);
 
 /* Submits all prompts or none, and sets their ids. An output's `user` is the first choice of its prompt. */
@@ -163,6 +169,19 @@ bool api_choice_take(api_choice *choice, const latens_output *output);
 
 /* Drops the choice's pending output once `chunk`, which may be empty, has been written. */
 void api_choice_written(api_choice *choice, const lt_buffer *chunk);
+
+/* The log-probabilities at one position, with `count` alternatives. */
+typedef struct api_position {
+    const latens_logprobs *entry;
+    const latens_alternative *many; /* NULL if `entry` has the alternatives */
+    int32_t count;
+} api_position;
+
+/* Of the choice's pending token number `index`, and of the prompt's token after that number. */
+api_position api_reply_position(const api_choice *choice, size_t index);
+api_position api_prompt_position(const api_choice *choice, size_t index);
+
+latens_alternative api_alternative(api_position position, int32_t index);
 
 /* Token counts of a request. A prompt counts once, however many choices it has. */
 typedef struct api_usage {
@@ -193,8 +212,16 @@ latens_status api_count_memory(api_request *request, latens_error *error);
 
 latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error);
 
+/* Reads a number of alternatives, where -1 is the whole vocabulary. */
+latens_status api_read_alternative_count(const api_request *request, const json_object *body,
+                                         const char *field, int *count, latens_error *error);
+
 /* For completions and chat, once `echo` and `logprobs` are known: `prompt_logprobs`, `logprob_token_ids`. */
 latens_status api_read_scores(api_request *request, const json_object *body, latens_error *error);
+
+/* Refuses `stream_options` without `stream`, as OpenAI's completions and chat do. */
+latens_status api_check_stream_options(const api_request *request, const json_object *body,
+                                       latens_error *error);
 
 /* A field that would change the answer and is not implemented. */
 typedef struct api_refusal {

@@ -134,14 +134,43 @@ static latens_status add_default_variables(const char *text, json_object *variab
     return status;
 }
 
+/* vLLM would take these for options of the tokenizer, and refuses them. */
+static latens_status refuse_tokenizer_options(const json_object *variables, latens_error *error) {
+    static const char *const names[] = {"tokenize",         "padding",     "max_length",
+                                        "tokenizer_kwargs", "return_dict", "return_tensors"};
+    for (size_t i = 0; i < LT_COUNT(names); i++)
+        if (lt_json_get(variables, names[i]))
+            return LT_FAIL_PARAM(error, LATENS_INVALID, "chat_template_kwargs",
+                                 "'chat_template_kwargs' may not set the tokenizer's option '%s'", names[i]);
+    return LATENS_OK;
+}
+
+static latens_status load_own_template(api_request *request, const json_object *body, latens_error *error) {
+    const char *source = NULL;
+    LT_TRY(lt_json_get_string(body, "chat_template", &source, NULL, error));
+    if (!source || request->own_chat)
+        return LATENS_OK;
+    if (!request->config->trusts_request_templates)
+        return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "chat_template",
+                             "'chat_template' needs a server that runs with --trust-request-chat-template");
+    latens_error cause;
+    latens_status status = latens_chat_load(NULL, request->tokenizer, source, &request->own_chat, &cause);
+    return status == LATENS_OK
+               ? status
+               : LT_FAIL_PARAM(error, status, "chat_template", "in 'chat_template': %s", cause.message);
+}
+
+static const latens_chat *chat_of(const api_request *request) {
+    return request->own_chat ? request->own_chat : request->config->chat;
+}
+
 static latens_status read_template_fields(const server_config *config, json_object *body,
                                           const api_turns *turns, latens_conversation *conversation,
                                           latens_error *error) {
-    static const api_refusal refusals[] = {{"chat_template", "[]"}};
     json_object *variables;
-    LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));
     LT_TRY(api_read_effort(body, body, "reasoning_effort", error));
     LT_TRY(find_variables(body, &variables, error));
+    LT_TRY(refuse_tokenizer_options(variables, error));
     LT_TRY(add_default_variables(config->default_template_variables, variables, error));
     LT_TRY(api_adopt_field(variables, body, "documents", "documents", error));
     LT_TRY(add_demands(body, turns, variables, error));
@@ -169,13 +198,14 @@ latens_status api_render(api_request *request, json_object *body, const api_turn
     LT_TRY(lt_json_get_string(body, "cache_salt", &conversation.cache_salt, &conversation.cache_salt_length,
                               error));
     LT_TRY(api_require_tokenizer(request, "messages", error));
-    if (!config->chat)
+    LT_TRY(load_own_template(request, body, error));
+    if (!chat_of(request))
         return LT_FAIL_PARAM(
             error, LATENS_UNSUPPORTED, "messages",
             "'messages' needs a chat template; use /v1/completions, or restart the server with "
             "--chat-template (%s)",
             config->no_chat_reason);
-    LT_TRY(latens_chat_render(config->chat, &conversation, &request->rendered, error));
+    LT_TRY(latens_chat_render(chat_of(request), &conversation, &request->rendered, error));
     const latens_prompt *rendered = request->rendered;
     *prompt = (api_prompt){
         .tokens = rendered->tokens, .count = rendered->token_count, .stable_count = rendered->stable_count};
@@ -246,6 +276,8 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
     latens_reply_format *format = &request->reply_format;
     *format = config->reply_format;
     format->held_call_bytes = HELD_CALL_BYTES;
+    if (!config->chat) /* the request's own template then chooses the parsers */
+        LT_TRY(latens_chat_reply_format(request->own_chat, format, error));
     if (!turns->tools || turns->forbids_calls)
         format->tool_call_parser = "none";
     else if (!config->auto_tool_choice && !turns->demands.requires_call && !turns->demands.function)
@@ -255,7 +287,7 @@ static latens_status choose_parsers(api_request *request, const api_turns *turns
         return LT_FAIL_PARAM(error, LATENS_UNSUPPORTED, "tools",
                              "'tools' cannot be called: the server has no parser for this model's calls; "
                              "restart it with --tool-call-parser, or with a --chat-template that has tools");
-    LT_TRY(latens_chat_reply_format(config->chat, format, error));
+    LT_TRY(latens_chat_reply_format(chat_of(request), format, error));
     if (format->has_special_tokens)
         request->sampling.skip_special_tokens = false;
     return LATENS_OK;

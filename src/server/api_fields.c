@@ -5,6 +5,7 @@
 
 #include <float.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,10 +106,26 @@ static latens_status read_truncation(api_request *request, const json_object *bo
                : LT_FAIL_JSON(error, side, "truncation_side", "left or right");
 }
 
+latens_status api_read_alternative_count(const api_request *request, const json_object *body,
+                                         const char *field, int *count, latens_error *error) {
+    int vocab = latens_engine_describe(request->config->engine)->vocab_size;
+    LT_TRY(lt_json_get_int(body, field, -1, LT_MAX(vocab, LATENS_MAX_LOGPROBS), count, error));
+    *count = *count < 0 && lt_json_get(body, field) ? vocab : *count;
+    return LATENS_OK;
+}
+
+latens_status api_check_stream_options(const api_request *request, const json_object *body,
+                                       latens_error *error) {
+    const json_object *options = lt_json_get(body, "stream_options");
+    if (request->stream || !options || !json_object_object_length(options))
+        return LATENS_OK;
+    return LT_FAIL_PARAM(error, LATENS_INVALID, "stream_options",
+                         "'stream_options' can only be defined when 'stream' is true");
+}
+
 latens_status api_read_scores(api_request *request, const json_object *body, latens_error *error) {
     latens_request *sampling = &request->sampling;
-    LT_TRY(
-        lt_json_get_int(body, "prompt_logprobs", 0, LATENS_MAX_LOGPROBS, &request->prompt_logprobs, error));
+    LT_TRY(api_read_alternative_count(request, body, "prompt_logprobs", &request->prompt_logprobs, error));
     if (request->stream && request->prompt_logprobs > 0)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "prompt_logprobs",
                              "'prompt_logprobs' are not available when 'stream' is true");
@@ -166,6 +183,19 @@ static latens_status read_logit_bias(api_request *request, const json_object *bo
     return LATENS_OK;
 }
 
+/* For a seed out of range, vLLM's clients look for the name of the bound that it breaks. */
+static latens_status read_seed(latens_request *sampling, const json_object *body, latens_error *error) {
+    json_object *given = lt_json_get(body, "seed");
+    int64_t seed = -1; /* -1 means no seed, as in vLLM */
+    latens_status status = lt_json_get_int64(body, "seed", INT64_MIN, INT64_MAX, &seed, error);
+    if (status != LATENS_OK && fabs(json_object_get_double(given)) >= 0x1p63)
+        lt_error_prefix(error, "%s",
+                        json_object_get_double(given) < 0 ? "greater_than_equal" : "less_than_equal");
+    sampling->has_seed = seed != -1;
+    sampling->seed = (uint64_t)seed;
+    return status;
+}
+
 static latens_status read_distribution(latens_request *sampling, const json_object *body,
                                        latens_error *error) {
     const struct {
@@ -176,15 +206,13 @@ static latens_status read_distribution(latens_request *sampling, const json_obje
                    {"min_p", &sampling->min_p},
                    {"presence_penalty", &sampling->presence_penalty},
                    {"frequency_penalty", &sampling->frequency_penalty},
-                   {"repetition_penalty", &sampling->repetition_penalty}};
+                   {"repetition_penalty", &sampling->repetition_penalty},
+                   {"length_penalty", &sampling->length_penalty}};
     for (size_t i = 0; i < LT_COUNT(numbers); i++)
         LT_TRY(lt_json_get_float(body, numbers[i].field, -FLT_MAX, FLT_MAX, numbers[i].value, error));
     LT_TRY(lt_json_get_int(body, "top_k", -1, INT_MAX, &sampling->top_k, error));
-    int64_t seed = -1; /* -1 means no seed, as in vLLM */
-    LT_TRY(lt_json_get_int64(body, "seed", INT64_MIN, INT64_MAX, &seed, error));
-    sampling->has_seed = seed != -1;
-    sampling->seed = (uint64_t)seed;
-    return LATENS_OK;
+    LT_TRY(lt_json_get_bool(body, "use_beam_search", &sampling->use_beam_search, error));
+    return read_seed(sampling, body, error);
 }
 
 static latens_status read_cache_salt(api_request *request, const json_object *body, latens_error *error) {
@@ -219,6 +247,7 @@ static latens_status read_reply_form(api_request *request, const json_object *bo
         request->include_usage = request->continuous_usage = true;
     LT_TRY(lt_json_get_bool(body, "skip_special_tokens", &request->sampling.skip_special_tokens, error));
     LT_TRY(lt_json_get_bool(body, "return_token_ids", &request->return_token_ids, error));
+    request->returns_prompt_ids = request->return_token_ids;
     return lt_json_get_bool(body, "return_tokens_as_token_ids", &request->tokens_as_ids, error);
 }
 
@@ -234,17 +263,12 @@ static latens_status read_choice_count(api_request *request, const json_object *
 }
 
 latens_status api_read_sampling(api_request *request, const json_object *body, latens_error *error) {
-    static const api_refusal refusals[] = {{"structural_tag", "[]"},
-                                           {"guided_json", "[]"},
-                                           {"guided_regex", "[]"},
-                                           {"guided_choice", "[]"},
-                                           {"guided_grammar", "[]"},
-                                           {"use_beam_search", "[false]"},
-                                           {"logits_processors", "[[]]"},
-                                           {"repetition_detection", "[]"},
-                                           {"watermarking", "[false]"},
-                                           {"vllm_xargs", "[{}]"},
-                                           {"previous_input_messages", "[[]]"}};
+    static const api_refusal refusals[] = {
+        {"structural_tag", "[]"},       {"guided_json", "[]"},
+        {"guided_regex", "[]"},         {"guided_choice", "[]"},
+        {"guided_grammar", "[]"},       {"logits_processors", "[[]]"},
+        {"repetition_detection", "[]"}, {"watermarking", "[false]"},
+        {"vllm_xargs", "[{}]"},         {"previous_input_messages", "[[]]"}};
     latens_request_init(request->config->engine, &request->sampling, sizeof request->sampling);
     request->prompt_logprobs = -1;
     LT_TRY(api_refuse_fields(body, refusals, LT_COUNT(refusals), error));

@@ -94,7 +94,12 @@ static latens_status start_offsets(api_choice *choice, latens_error *error) {
 }
 
 latens_status api_check_choice_count(const api_request *request, latens_error *error) {
-    size_t limit = request->config->max_sequences;
+    size_t limit = request->config->max_sequences, most = request->config->max_prompts;
+    if (most && request->prompt_count > most)
+        return LT_FAIL_PARAM(
+            error, LATENS_INVALID, request->rendered ? "body.messages" : "prompt",
+            "the list of prompts should have at most %zu items, not %zu (VLLM_MAX_COMPLETION_PROMPTS)", most,
+            request->prompt_count);
     if (request->prompt_count * (size_t)request->n <= limit)
         return LATENS_OK;
     return LT_FAIL_PARAM(error, LATENS_INVALID, request->n > 1 ? "n" : "prompt",
@@ -162,6 +167,7 @@ static bool is_plain_id(const char *id) {
 latens_status api_request_name(api_request *request, const api_route *route, const char *client_id,
                                latens_error *error) {
     uint64_t serial;
+    client_id = client_id ? client_id : request->client_id;
     if (getentropy(&serial, sizeof serial) != 0)
         return LT_FAIL(error, LATENS_IO, "the system gives no random bytes");
     snprintf(request->serial, sizeof request->serial, "%016" PRIx64, serial);
@@ -177,12 +183,14 @@ void api_request_free(api_request *request) {
         lt_buffer_free(&choice->text);
         free(choice->tokens.items);
         free(choice->logprobs.items);
+        free(choice->alternatives.items);
         free(choice->text_offsets.items);
         latens_detokenizer_destroy(choice->detokenizer);
         latens_parser_destroy(choice->parser);
     }
     latens_constraint_destroy(request->constraint);
     latens_prompt_destroy(request->rendered);
+    latens_chat_destroy(request->own_chat);
     lt_arena_free(&request->arena);
     *request = (api_request){0};
 }
@@ -197,6 +205,10 @@ static bool take_offset(api_choice *choice, int32_t token) {
 }
 
 static bool take_tokens(api_choice *choice, const latens_output *output) {
+    for (size_t i = 0;
+         output->alternatives && i < output->token_count * (size_t)choice->request->sampling.logprobs; i++)
+        if (!LT_VEC_PUSH(&choice->alternatives, output->alternatives[i]))
+            return false;
     for (size_t i = 0; i < output->token_count; i++)
         if (!LT_VEC_PUSH(&choice->tokens, output->tokens[i]) ||
             (output->logprobs && !LT_VEC_PUSH(&choice->logprobs, output->logprobs[i])) ||
@@ -260,6 +272,13 @@ bool api_choice_take(api_choice *choice, const latens_output *output) {
         if (!choice->prompt_logprobs)
             return false;
     }
+    if (output->prompt_alternatives) {
+        size_t count = (choice->prompt->count - 1) * (size_t)choice->request->sampling.prompt_logprobs;
+        choice->prompt_alternatives =
+            api_keep(choice->request, output->prompt_alternatives, count * sizeof(latens_alternative));
+        if (!choice->prompt_alternatives)
+            return false;
+    }
     bool taken = take_text(choice, output) && take_tokens(choice, output);
     take_times(choice, output);
     return taken;
@@ -269,8 +288,32 @@ void api_choice_written(api_choice *choice, const lt_buffer *chunk) {
     if (chunk->length)
         choice->generated_at_last_event = choice->generated_count;
     lt_buffer_truncate(&choice->text, 0);
-    choice->tokens.count = choice->logprobs.count = choice->text_offsets.count = 0;
+    choice->tokens.count = choice->logprobs.count = choice->alternatives.count = choice->text_offsets.count =
+        0;
     choice->begun = true;
+}
+
+static api_position position_at(const latens_logprobs *entries, const latens_alternative *many, int32_t count,
+                                size_t index) {
+    return (api_position){.entry = &entries[index],
+                          .many = many ? many + index * (size_t)count : NULL,
+                          .count = many ? count : entries[index].top_count};
+}
+
+api_position api_reply_position(const api_choice *choice, size_t index) {
+    return position_at(choice->logprobs.items, choice->alternatives.items, choice->request->sampling.logprobs,
+                       index);
+}
+
+api_position api_prompt_position(const api_choice *choice, size_t index) {
+    return position_at(choice->prompt_logprobs, choice->prompt_alternatives,
+                       choice->request->sampling.prompt_logprobs, index);
+}
+
+latens_alternative api_alternative(api_position position, int32_t index) {
+    return position.many ? position.many[index]
+                         : (latens_alternative){.token = position.entry->top_tokens[index],
+                                                .logprob = position.entry->top_logprobs[index]};
 }
 
 api_usage api_request_usage(const api_request *request) {

@@ -48,14 +48,16 @@ static void write_score(const api_request *request, int32_t token, float logprob
 static void write_prompt_logprobs(const api_choice *choice, lt_buffer *out) {
     const api_request *request = choice->request;
     lt_buffer_puts(out, "[null");
-    for (size_t position = 1; position < choice->prompt->count; position++) {
-        const latens_logprobs *entry = &choice->prompt_logprobs[position - 1];
+    for (size_t index = 0; index + 1 < choice->prompt->count; index++) {
+        api_position position = api_prompt_position(choice, index);
+        const latens_logprobs *entry = position.entry;
         lt_buffer_puts(out, ",{");
         write_score(request, entry->token, entry->logprob, entry->rank, out);
-        for (int32_t i = 0; i < entry->top_count && i < request->prompt_logprobs; i++) {
-            if (entry->top_tokens[i] != entry->token) {
+        for (int32_t i = 0; i < position.count && i < request->prompt_logprobs; i++) {
+            latens_alternative other = api_alternative(position, i);
+            if (other.token != entry->token) {
                 lt_buffer_puts(out, ",");
-                write_score(request, entry->top_tokens[i], entry->top_logprobs[i], i + 1, out);
+                write_score(request, other.token, other.logprob, i + 1, out);
             }
         }
         lt_buffer_puts(out, "}");
@@ -73,10 +75,16 @@ static bool begin_optional(const api_choice *choice, const char *key, bool wante
 
 void openai_write_prompt(const api_choice *choice, lt_buffer *out) {
     const api_request *request = choice->request;
-    if (begin_optional(choice, "prompt_token_ids", request->return_token_ids, out))
+    if (begin_optional(choice, "prompt_token_ids", request->returns_prompt_ids, out))
         openai_write_token_ids(choice->prompt->tokens, choice->prompt->count, out);
     if (begin_optional(choice, "prompt_logprobs", request->prompt_logprobs >= 0, out))
         write_prompt_logprobs(choice, out);
+}
+
+void openai_write_only_prompt(const api_request *request, lt_buffer *out) {
+    api_choice first = request->choices[0];
+    first.begun = false;
+    openai_write_prompt(&first, out);
 }
 
 void openai_write_token(const api_request *request, int32_t token, lt_buffer *out) {
@@ -100,20 +108,70 @@ void openai_write_logprob(float logprob, lt_buffer *out) {
     lt_buffer_printf(out, "%#.9g", logprob > -9999.0f ? (double)logprob : -9999.0);
 }
 
-static void write_head(const api_request *request, const char *object, lt_buffer *out) {
-    lt_buffer_printf(out, "{\"id\":\"%s\",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":", request->id,
-                     object, request->created);
+/* Writes a token with its log-probability and bytes, and leaves the object open. */
+static void write_chat_token(const api_request *request, int32_t token, float logprob, lt_buffer *out) {
+    lt_buffer_puts(out, "{\"token\":");
+    openai_write_token(request, token, out);
+    lt_buffer_puts(out, ",\"logprob\":");
+    openai_write_logprob(logprob, out);
+    lt_buffer_puts(out, ",\"bytes\":[");
+    size_t length;
+    const char *piece = latens_tokenizer_piece(request->tokenizer, token, &length);
+    for (size_t i = 0; i < length; i++)
+        lt_buffer_printf(out, i ? ",%d" : "%d", (unsigned char)piece[i]);
+    lt_buffer_puts(out, "]");
+}
+
+/* Writes one position. With `logprob_token_ids`, the sampled token leads its alternatives. */
+static void write_chat_position(const api_request *request, api_position position, lt_buffer *out) {
+    const latens_logprobs *entry = position.entry;
+    write_chat_token(request, entry->token, entry->logprob, out);
+    lt_buffer_puts(out, ",\"top_logprobs\":[");
+    bool leads = request->sampling.logprob_token_count > 0;
+    size_t written = leads;
+    if (leads) {
+        write_chat_token(request, entry->token, entry->logprob, out);
+        lt_buffer_puts(out, "}");
+    }
+    for (int32_t i = 0; i < position.count; i++) {
+        latens_alternative other = api_alternative(position, i);
+        if (leads && other.token == entry->token)
+            continue;
+        api_separate(written++, out);
+        write_chat_token(request, other.token, other.logprob, out);
+        lt_buffer_puts(out, "}");
+    }
+    lt_buffer_puts(out, "]}");
+}
+
+void openai_write_chat_logprobs(const api_choice *choice, lt_buffer *out) {
+    lt_buffer_puts(out, choice->logprobs.count ? ",\"logprobs\":{\"content\":[" : ",\"logprobs\":null");
+    for (size_t i = 0; i < choice->logprobs.count; i++) {
+        api_separate(i, out);
+        write_chat_position(choice->request, api_reply_position(choice, i), out);
+    }
+    lt_buffer_puts(out, choice->logprobs.count ? "]}" : "");
+}
+
+static void write_head(const openai_format *format, const api_request *request, lt_buffer *out) {
+    lt_buffer_printf(out, "{\"%s\":\"%s\",\"%s\":\"%s\",\"created\":%" PRId64 ",\"model\":",
+                     format->id_key ? format->id_key : "id", request->id,
+                     format->object_key ? format->object_key : "object",
+                     request->stream ? format->chunk_object : format->reply_object, request->created);
     api_write_string(request->config->names.items[0], out);
 }
 
 static void write_usage(const api_request *request, api_usage usage, lt_buffer *out) {
     lt_buffer_printf(out,
                      ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
-                     "\"prompt_tokens_details\":{\"cached_tokens\":%zu}",
+                     "\"prompt_tokens_details\":{\"cached_tokens\":%zu",
                      usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached);
+    bool caches = latens_engine_describe(request->config->engine)->caches_prefixes;
     if (request->rendered)
-        lt_buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}", usage.reasoning);
-    lt_buffer_puts(out, "}");
+        lt_buffer_printf(
+            out, ",\"created_cache_tokens\":%zu},\"completion_tokens_details\":{\"reasoning_tokens\":%zu",
+            caches ? usage.prompt - usage.cached : 0, usage.reasoning);
+    lt_buffer_puts(out, "}}");
 }
 
 /* vLLM's times of a request with one choice. Those that it lacks are null, and left out of a stream. */
@@ -161,7 +219,7 @@ static void write_choice(const openai_format *format, const api_choice *choice, 
 }
 
 void openai_write_reply(const openai_format *format, const api_request *request, lt_buffer *out) {
-    write_head(request, format->reply_object, out);
+    write_head(format, request, out);
     lt_buffer_puts(out, ",\"choices\":[");
     for (size_t i = 0; i < request->choice_count; i++) {
         api_separate(i, out);
@@ -183,7 +241,7 @@ void openai_write_reply(const openai_format *format, const api_request *request,
 void openai_write_chunk(const openai_format *format, const api_choice *choice, lt_buffer *out) {
     const api_request *request = choice->request;
     lt_buffer_puts(out, "data: ");
-    write_head(request, format->chunk_object, out);
+    write_head(format, request, out);
     lt_buffer_puts(out, ",\"choices\":[");
     write_choice(format, choice, out);
     lt_buffer_puts(out, "]");
@@ -209,7 +267,7 @@ void openai_write_end(const openai_format *format, const api_request *request, i
         lt_buffer_puts(out, "\n\n");
     } else if (request->include_usage) {
         lt_buffer_puts(out, "data: ");
-        write_head(request, format->chunk_object, out);
+        write_head(format, request, out);
         lt_buffer_puts(out, ",\"choices\":[]");
         write_usage(request, api_request_usage(request), out);
         write_metrics(request, out);

@@ -6,6 +6,7 @@
 
 /* What differs between a completion's reply and a chat's. */
 typedef struct openai_format {
+    const char *id_key, *object_key; /* NULL for OpenAI's "id" and "object" */
     const char *reply_object, *chunk_object;
     /* write_content writes a choice's content. write_extras, which may be NULL, writes further fields of the
      * whole reply or of a choice's first chunk. Each field begins with a comma. */
@@ -33,6 +34,12 @@ void openai_write_prompt(const api_choice *choice, lt_buffer *out);
 /* A JSON string that tells the token from any other: its text, "bytes:\xe2\x80" for part of a character, or
  * "token_id:123" on request and for a token without text. */
 void openai_write_token(const api_request *request, int32_t token, lt_buffer *out);
+
+/* Writes the field `logprobs` of a choice, as chat completions have it. */
+void openai_write_chat_logprobs(const api_choice *choice, lt_buffer *out);
+
+/* Writes the fields that a chat has of its one prompt. */
+void openai_write_only_prompt(const api_request *request, lt_buffer *out);
 
 void openai_write_logprob(float logprob, lt_buffer *out);
 

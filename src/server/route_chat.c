@@ -4,15 +4,15 @@
 
 #include "base/util.h"
 
-static latens_status read_logprobs(latens_request *sampling, const json_object *body, latens_error *error) {
+static latens_status read_logprobs(api_request *request, const json_object *body, latens_error *error) {
     bool wanted = false;
     int alternatives = 0;
     LT_TRY(lt_json_get_bool(body, "logprobs", &wanted, error));
-    LT_TRY(lt_json_get_int(body, "top_logprobs", 0, LATENS_MAX_LOGPROBS, &alternatives, error));
+    LT_TRY(api_read_alternative_count(request, body, "top_logprobs", &alternatives, error));
     if (alternatives && !wanted)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "top_logprobs", "'top_logprobs' needs 'logprobs': true");
-    sampling->logprobs = wanted ? alternatives : -1;
-    return LATENS_OK;
+    request->sampling.logprobs = wanted ? alternatives : -1;
+    return api_read_scores(request, body, error);
 }
 
 static latens_status keep_echo(api_request *request, const json_object *messages, latens_error *error) {
@@ -68,8 +68,8 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     LT_TRY(lt_json_get_bool(body, "return_prompt_text", &request->returns_prompt_text, error));
     LT_TRY(read_echo(request, body, &turns, error));
     LT_TRY(read_forwarded_prompt(request, body, error));
-    LT_TRY(read_logprobs(&request->sampling, body, error));
-    return api_read_scores(request, body, error);
+    LT_TRY(api_check_stream_options(request, body, error));
+    return read_logprobs(request, body, error);
 }
 
 static latens_status read_batch(api_request *request, json_object *body, lt_buffer *reply,
@@ -77,8 +77,7 @@ static latens_status read_batch(api_request *request, json_object *body, lt_buff
     (void)reply;
     LT_TRY(api_refuse_fields(body, REFUSALS, LT_COUNT(REFUSALS), error));
     LT_TRY(api_read_conversations(request, body, error));
-    LT_TRY(read_logprobs(&request->sampling, body, error));
-    return api_read_scores(request, body, error);
+    return read_logprobs(request, body, error);
 }
 
 /* SageMaker sends every request to one path, so the body decides between a chat and a completion. */
@@ -86,49 +85,6 @@ static latens_status read_invocation(api_request *request, json_object *body, lt
                                      latens_error *error) {
     request->chosen_route = lt_json_get(body, "messages") ? &api_chat : &api_completions;
     return request->chosen_route->read(request, body, reply, error);
-}
-
-/* Writes a token with its log-probability and bytes, and leaves the object open. */
-static void write_token(const api_request *request, int32_t token, float logprob, lt_buffer *out) {
-    lt_buffer_puts(out, "{\"token\":");
-    openai_write_token(request, token, out);
-    lt_buffer_puts(out, ",\"logprob\":");
-    openai_write_logprob(logprob, out);
-    lt_buffer_puts(out, ",\"bytes\":[");
-    size_t length;
-    const char *piece = latens_tokenizer_piece(request->tokenizer, token, &length);
-    for (size_t i = 0; i < length; i++)
-        lt_buffer_printf(out, i ? ",%d" : "%d", (unsigned char)piece[i]);
-    lt_buffer_puts(out, "]");
-}
-
-/* Writes one position. With `logprob_token_ids`, the sampled token leads its alternatives. */
-static void write_position(const api_request *request, const latens_logprobs *entry, lt_buffer *out) {
-    write_token(request, entry->token, entry->logprob, out);
-    lt_buffer_puts(out, ",\"top_logprobs\":[");
-    bool leads = request->sampling.logprob_token_count > 0;
-    size_t written = leads;
-    if (leads) {
-        write_token(request, entry->token, entry->logprob, out);
-        lt_buffer_puts(out, "}");
-    }
-    for (int32_t i = 0; i < entry->top_count; i++) {
-        if (leads && entry->top_tokens[i] == entry->token)
-            continue;
-        api_separate(written++, out);
-        write_token(request, entry->top_tokens[i], entry->top_logprobs[i], out);
-        lt_buffer_puts(out, "}");
-    }
-    lt_buffer_puts(out, "]}");
-}
-
-static void write_logprobs(const api_choice *choice, lt_buffer *out) {
-    lt_buffer_puts(out, "{\"content\":[");
-    for (size_t i = 0; i < choice->logprobs.count; i++) {
-        api_separate(i, out);
-        write_position(choice->request, &choice->logprobs.items[i], out);
-    }
-    lt_buffer_puts(out, "]}");
 }
 
 /* Only the first delta of a call names it. */
@@ -189,25 +145,22 @@ static void write_content(const api_choice *choice, lt_buffer *out) {
     if (!choice->begun)
         lt_buffer_puts(out, "\"role\":\"assistant\",");
     write_message(choice, out);
-    lt_buffer_puts(out, "},\"logprobs\":");
-    if (choice->logprobs.count)
-        write_logprobs(choice, out);
-    else
-        lt_buffer_puts(out, "null");
+    lt_buffer_puts(out, "}");
+    openai_write_chat_logprobs(choice, out);
 }
 
 static void write_extras(const api_request *request, lt_buffer *out) {
-    openai_write_prompt(&(api_choice){.request = request->choices->request,
-                                      .prompt = request->prompts,
-                                      .prompt_logprobs = request->choices->prompt_logprobs},
-                        out);
+    openai_write_only_prompt(request, out);
     if (request->returns_prompt_text) {
         lt_buffer_puts(out, ",\"prompt_text\":");
         lt_json_append_string(out, request->rendered->text, request->rendered->text_length);
     }
 }
 
-static const openai_format FORMAT = {"chat.completion", "chat.completion.chunk", write_content, write_extras};
+static const openai_format FORMAT = {.reply_object = "chat.completion",
+                                     .chunk_object = "chat.completion.chunk",
+                                     .write_content = write_content,
+                                     .write_extras = write_extras};
 
 static void write_reply(const api_request *request, lt_buffer *out) {
     openai_write_reply(&FORMAT, request, out);
@@ -233,7 +186,8 @@ static void write_end(api_request *request, int status, const latens_error *fail
     openai_write_end(&FORMAT, request, status, failure, out);
 }
 
-static const api_alias ALIASES[] = {{"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}, {0}};
+static const api_alias ALIASES[] = {
+    {"prompt", "messages"}, {"max_tokens", "max_completion_tokens"}, {"logprobs", "top_logprobs"}, {0}};
 
 const api_route api_chat = {read_body,          "chatcmpl-",
                             write_reply,        write_chunk,

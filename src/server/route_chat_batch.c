@@ -44,13 +44,10 @@ static latens_status name_conversation(latens_status status, size_t index, laten
 }
 
 latens_status api_read_conversations(api_request *request, json_object *body, latens_error *error) {
-    static const api_refusal refusals[] = {{"stream", "[false]"},
-                                           {"n", "[1]"},
-                                           {"tools", "[[]]"},
-                                           {"tool_choice", "[\"none\"]"},
-                                           {"echo", "[false]"},
-                                           {"prompt_logprobs", "[]"},
-                                           {"return_prompt_text", "[false]"},
+    static const api_refusal refusals[] = {{"stream", "[false]"},          {"n", "[1]"},
+                                           {"use_beam_search", "[false]"}, {"tools", "[[]]"},
+                                           {"tool_choice", "[\"none\"]"},  {"echo", "[false]"},
+                                           {"prompt_logprobs", "[]"},      {"return_prompt_text", "[false]"},
                                            {"kv_transfer_params", "[{}]"}};
     json_object *conversations;
     api_turns turns;

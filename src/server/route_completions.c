@@ -50,6 +50,14 @@ static latens_status read_prompts(api_request *request, const json_object *body,
     return LATENS_OK;
 }
 
+/* As in vLLM, `return_token_ids` gives a text back as its ids, in place of an echo. A request that only
+ * scores its prompt, or sends ids itself, would get nothing that way. */
+static bool echoes_as_ids(const api_request *request, const json_object *prompt) {
+    const json_object *first = is_list_of_prompts(prompt) ? json_object_array_get_idx(prompt, 0) : prompt;
+    return request->return_token_ids && request->sampling.max_tokens &&
+           json_object_is_type(first, json_type_string);
+}
+
 static latens_status read_body(api_request *request, json_object *body, lt_buffer *reply,
                                latens_error *error) {
     (void)reply;
@@ -60,7 +68,9 @@ static latens_status read_body(api_request *request, json_object *body, lt_buffe
     LT_TRY(lt_json_get_bool(body, "echo", &request->echo, error));
     sampling->max_tokens = DEFAULT_MAX_TOKENS;
     LT_TRY(lt_json_get_int(body, "max_tokens", request->echo ? 0 : 1, INT_MAX, &sampling->max_tokens, error));
-    LT_TRY(lt_json_get_int(body, "logprobs", 0, LATENS_MAX_LOGPROBS, &sampling->logprobs, error));
+    LT_TRY(api_read_alternative_count(request, body, "logprobs", &sampling->logprobs, error));
+    LT_TRY(api_check_stream_options(request, body, error));
+    request->echo &= !echoes_as_ids(request, lt_json_get(body, "prompt"));
     LT_TRY(api_read_scores(request, body, error));
     request->wants_text_offsets = sampling->logprobs >= 0;
     LT_TRY(api_read_demands(request, body, (latens_demands){0}, error));
@@ -73,23 +83,23 @@ static size_t echoed_count(const api_choice *choice) {
                                                    : 0;
 }
 
-/* Log-probabilities by index, over the echoed and then the generated tokens. NULL for a prompt's first
- * token. */
-static const latens_logprobs *logprobs_at(const api_choice *choice, size_t index) {
+/* Log-probabilities by index, over the echoed and then the generated tokens. A prompt's first
+ * token has no entry. */
+static api_position position_at(const api_choice *choice, size_t index) {
     size_t echoed = echoed_count(choice);
     if (index >= echoed)
-        return &choice->logprobs.items[index - echoed];
+        return api_reply_position(choice, index - echoed);
     index += choice->prompt->unechoed_count;
-    return index ? &choice->prompt_logprobs[index - 1] : NULL;
+    return index ? api_prompt_position(choice, index - 1) : (api_position){0};
 }
 
 static void write_token(const api_choice *choice, size_t index, lt_buffer *out) {
-    const latens_logprobs *entry = logprobs_at(choice, index);
+    const latens_logprobs *entry = position_at(choice, index).entry;
     openai_write_token(choice->request, entry ? entry->token : choice->prompt->tokens[0], out);
 }
 
 static void write_token_logprob(const api_choice *choice, size_t index, lt_buffer *out) {
-    const latens_logprobs *entry = logprobs_at(choice, index);
+    const latens_logprobs *entry = position_at(choice, index).entry;
     if (entry)
         openai_write_logprob(entry->logprob, out);
     else
@@ -104,18 +114,20 @@ static void write_pair(const api_request *request, int32_t token, float logprob,
 
 /* The chosen token, and then the other alternatives. */
 static void write_alternatives(const api_choice *choice, size_t index, lt_buffer *out) {
-    const latens_logprobs *entry = logprobs_at(choice, index);
+    api_position position = position_at(choice, index);
+    const latens_logprobs *entry = position.entry;
     lt_buffer_puts(out, entry ? "{" : "null");
     if (!entry)
         return;
-    int32_t count = entry->top_count;
+    int32_t count = position.count;
     if (index < echoed_count(choice))
         count = LT_MIN(count, choice->request->sampling.logprobs);
     write_pair(choice->request, entry->token, entry->logprob, out);
     for (int32_t i = 0; i < count; i++) {
-        if (entry->top_tokens[i] != entry->token) {
+        latens_alternative other = api_alternative(position, i);
+        if (other.token != entry->token) {
             lt_buffer_puts(out, ",");
-            write_pair(choice->request, entry->top_tokens[i], entry->top_logprobs[i], out);
+            write_pair(choice->request, other.token, other.logprob, out);
         }
     }
     lt_buffer_puts(out, "}");
@@ -193,7 +205,8 @@ static void write_content(const api_choice *choice, lt_buffer *out) {
         openai_write_prompt(choice, out);
 }
 
-static const openai_format FORMAT = {"text_completion", "text_completion", write_content, NULL};
+static const openai_format FORMAT = {
+    .reply_object = "text_completion", .chunk_object = "text_completion", .write_content = write_content};
 
 static void write_reply(const api_request *request, lt_buffer *out) {
     openai_write_reply(&FORMAT, request, out);

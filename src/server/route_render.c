@@ -1,7 +1,42 @@
 /* POST .../render: the prompts that a request would have, for routers that choose a server by its tokens. */
 #include "server/openai.h"
 
-static void write_prompt(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
+#include "base/util.h"
+
+/* Repeats the body's further sampling fields, so that /inference/v1/generate can take the result. */
+static void write_given_sampling(const api_request *request, const json_object *body, lt_buffer *out) {
+    static const char *const fields[] = {"seed",
+                                         "stop",
+                                         "stop_token_ids",
+                                         "include_stop_str_in_output",
+                                         "min_tokens",
+                                         "ignore_eos",
+                                         "presence_penalty",
+                                         "frequency_penalty",
+                                         "repetition_penalty",
+                                         "logit_bias",
+                                         "allowed_token_ids",
+                                         "bad_words",
+                                         "prompt_logprobs",
+                                         "logprob_token_ids",
+                                         "response_format",
+                                         "structured_outputs",
+                                         "use_beam_search",
+                                         "length_penalty"};
+    for (size_t i = 0; i < LT_COUNT(fields); i++) {
+        if (lt_json_get(body, fields[i])) {
+            lt_buffer_printf(out, ",\"%s\":", fields[i]);
+            lt_json_append_value(out, lt_json_get(body, fields[i]));
+        }
+    }
+    if (request->sampling.logprobs >= 0)
+        lt_buffer_printf(out, ",\"logprobs\":%d", request->sampling.logprobs);
+    lt_buffer_printf(out, ",\"skip_special_tokens\":%s",
+                     request->sampling.skip_special_tokens ? "true" : "false");
+}
+
+static void write_prompt(const api_request *request, const json_object *body, const api_prompt *prompt,
+                         lt_buffer *out) {
     const latens_request *sampling = &request->sampling;
     lt_buffer_printf(out, "{\"request_id\":\"%s\",\"model\":", request->id);
     api_write_string(request->config->names.items[0], out);
@@ -10,10 +45,13 @@ static void write_prompt(const api_request *request, const api_prompt *prompt, l
     int64_t room = (int64_t)api_context_length(request) - (int64_t)prompt->count;
     lt_buffer_printf(out,
                      ",\"sampling_params\":{\"n\":%d,\"max_tokens\":%lld,\"temperature\":%.7g,\"top_p\":%.7g,"
-                     "\"top_k\":%d,\"min_p\":%.7g},\"stream\":%s,\"priority\":%lld,\"cache_salt\":",
+                     "\"top_k\":%d,\"min_p\":%.7g",
                      request->n, (long long)(sampling->max_tokens < 0 ? room : sampling->max_tokens),
                      (double)sampling->temperature, (double)sampling->top_p, sampling->top_k,
-                     (double)sampling->min_p, request->stream ? "true" : "false",
+                     (double)sampling->min_p);
+    write_given_sampling(request, body, out);
+    lt_buffer_printf(out,
+                     "},\"stream\":%s,\"priority\":%lld,\"cache_salt\":", request->stream ? "true" : "false",
                      (long long)sampling->priority);
     if (sampling->cache_salt)
         lt_json_append_string(out, sampling->cache_salt, sampling->cache_salt_length);
@@ -34,7 +72,7 @@ static latens_status render(const api_route *route, api_request *request, json_o
         params.prompt_count = request->prompts[i].count;
         LT_TRY(latens_request_check(request->config->engine, &params, error));
         api_separate(i, reply);
-        write_prompt(request, &request->prompts[i], reply);
+        write_prompt(request, body, &request->prompts[i], reply);
     }
     lt_buffer_puts(reply, request->rendered ? "" : "]");
     request->prompt_count = 0;

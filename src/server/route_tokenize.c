@@ -2,6 +2,8 @@
 #include "server/api_chat.h"
 #include "server/openai.h"
 
+#include "text/tokenizer.h"
+
 static latens_status read_prompt(api_request *request, json_object *body, api_prompt *prompt,
                                  latens_error *error) {
     size_t limit = request->config->max_tokenize_tokens;
@@ -19,11 +21,16 @@ static latens_status read_prompt(api_request *request, json_object *body, api_pr
 }
 
 static void write_token_strings(const api_request *request, const api_prompt *prompt, lt_buffer *out) {
+    lt_buffer spelling = {0};
     lt_buffer_puts(out, ",\"token_strs\":[");
     for (size_t i = 0; i < prompt->count; i++) {
         api_separate(i, out);
-        openai_write_token(request, prompt->tokens[i], out);
+        lt_buffer_truncate(&spelling, 0);
+        lt_tokenizer_spell(request->tokenizer, prompt->tokens[i], &spelling);
+        lt_json_append_string(out, spelling.data, spelling.length);
     }
+    out->failed |= spelling.failed;
+    lt_buffer_free(&spelling);
     lt_buffer_puts(out, "]");
 }
 

@@ -146,6 +146,7 @@ static const route ROUTES[] = {
     {"POST", "/v1/chat/completions", .api = &api_chat},
     {"POST", "/v1/chat/completions/batch", .api = &api_chat_batch},
     {"POST", "/invocations", .api = &api_invocations},
+    {"POST", "/inference/v1/generate", .api = &api_generate},
     {"POST", "/tokenize", .api = &api_tokenize},
     {"POST", "/detokenize", .api = &api_detokenize},
     {"POST", "/reset_prefix_cache", .answer = reset_prefix_cache},

@@ -34,7 +34,7 @@ typedef struct server_config {
     latens_engine *engine;
     const latens_chat *chat; /* NULL if there is none, and then `no_chat_reason` says why */
     const char *no_chat_reason;
-    bool trust_special_tokens;
+    bool trust_special_tokens, trusts_request_templates;
     latens_reply_format reply_format; /* names both parsers if `chat` is set */
     bool auto_tool_choice;
     bool hides_forbidden_tools;                /* under `tool_choice` none, the prompt has no tools */
@@ -55,6 +55,7 @@ typedef struct server_config {
     size_t max_body_bytes;
     size_t max_memory_bytes;    /* see budget.h */
     size_t max_tokenize_tokens; /* 0 for no limit */
+    size_t max_prompts;         /* of one request; 0 for no limit */
     size_t max_sequences;       /* sequences running and waiting together */
     int idle_seconds, shutdown_seconds;
 

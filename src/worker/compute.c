@@ -155,7 +155,10 @@ void lt_queue_step(const lt_step_work *work, int parts) {
     lt_sample_batch samples = {.count = wanted.sample_count,
                                .requests = inputs.step.samples,
                                .host_requests = has_draft_tokens(work->step) ? work->host.samples : NULL,
-                               .results = inputs.step.results};
+                               .results = inputs.step.results,
+                               .copied_rows = work->step->logit_rows.items,
+                               .copied_count = (int)work->step->logit_rows.count,
+                               .copies = (float *)(inputs.step.results + lt_step_result_count(work->step))};
     lt_sample_step(&memory->sampler, model, work->runtime, exec,
                    lt_model_final_states(model, &batch, &activations, &wanted), &samples);
     batch.prefixes = (lt_shared_prefixes){0}; /* a drafter's layers may see other positions */
@@ -175,7 +178,7 @@ bool lt_step_graph_key(const lt_step_work *work, int parts, lt_graph_key *key) {
                           .key_splits = key_splits(work),
                           .drafts = step->drafts,
                           .selects_all = selects_all(work)};
-    if (!is_decode(step) || has_short_prefill(step))
+    if (!is_decode(step) || has_short_prefill(step) || step->logit_rows.count)
         return false;
     /* Tiles of logits are cut between sequences. If those have different numbers of draft tokens, the cuts
      * are not fixed by the key, so all logits must fit in one tile. */

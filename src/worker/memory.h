@@ -23,13 +23,19 @@ typedef struct lt_step_result {
     latens_logprobs samples[];
 } lt_step_result;
 
-static inline size_t lt_step_result_bytes(size_t count) {
-    return sizeof(lt_step_result) + count * sizeof(latens_logprobs);
+static inline size_t lt_result_bytes(const lt_step_limits *limits, size_t samples, size_t logit_rows) {
+    return sizeof(lt_step_result) + samples * sizeof(latens_logprobs) +
+           logit_rows * (size_t)limits->vocab * sizeof(float);
+}
+
+static inline size_t lt_step_result_bytes(const lt_step_limits *limits, const lt_step *step) {
+    return lt_result_bytes(limits, lt_step_result_count(step), step->logit_rows.count);
 }
 
 static inline size_t lt_largest_result_bytes(const lt_step_limits *limits) {
-    return lt_step_result_bytes((size_t)limits->tokens +
-                                (size_t)limits->batch_slots * (size_t)limits->drafts);
+    return lt_result_bytes(limits,
+                           (size_t)limits->tokens + (size_t)limits->batch_slots * (size_t)limits->drafts,
+                           (size_t)limits->logit_rows);
 }
 
 enum { LT_TABLE_CHANGES_AT_ONCE = 1 << 16 };

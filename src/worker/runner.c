@@ -295,7 +295,7 @@ latens_status lt_runner_launch(lt_runner *runner, int step_buffer_index, const l
     lt_device *device = runner->device;
     lt_worker_memory *memory = &runner->memory;
     step_buffer *buffer = &runner->step_buffers[step_buffer_index];
-    size_t result_bytes = lt_step_result_bytes(lt_step_result_count(step));
+    size_t result_bytes = lt_step_result_bytes(&runner->config.limits, step);
     buffer->staging.bytes = 0;
     void *result = lt_workspace_take(&buffer->staging, result_bytes);
     char *inputs = lt_workspace_take(&buffer->staging, lt_inputs_bytes(lt_input_counts_of(step)));

@@ -182,7 +182,7 @@ static void finish_choices(api_request *request, const api_route *route, lt_buff
 static void fuzz_request(const fuzz_world *world, const char *data, size_t size) {
     static const api_route *const routes[] = {&api_completions,  &api_chat,      &api_messages,
                                               &api_count_tokens, &api_responses, &api_tokenize,
-                                              &api_detokenize};
+                                              &api_detokenize,   &api_generate};
     if (!size)
         return;
     const api_route *route = routes[(uint8_t)(*data - '0') % LT_COUNT(routes)];

@@ -274,7 +274,7 @@ def test_tokenize_and_detokenize(server, tokenizer):
     assert reply["tokens"] == tokenizer.encode(text).ids and reply["count"] == len(reply["tokens"])
     assert server.post("/detokenize", tokens=reply["tokens"]) == {"prompt": "<|begin|>" + text}
     bare = server.post("/tokenize", prompt="a\n", add_special_tokens=False, return_token_strs=True)
-    assert (bare["tokens"], bare["token_strs"]) == (ids_of(tokenizer, "a\n"), ["a", "\n"])
+    assert (bare["tokens"], bare["token_strs"]) == (ids_of(tokenizer, "a\n"), ["a", "Ċ"])
     assert server.post("/detokenize", tokens=[]) == {"prompt": ""}
 
 
@@ -361,7 +361,7 @@ BAD_SAMPLING = [
     ("cache_salt", ""),
     ("response_format", {"type": "yaml"}),
     ("guided_regex", "a+"),
-    ("use_beam_search", True),
+    ("use_beam_search", 1),
 ]
 BAD_COMPLETIONS = [
     ("prompt", None),

@@ -8,6 +8,7 @@ import pytest
 import toy_model
 
 COMPLETIONS, CHAT, BATCH = "/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch"
+GENERATE = "/inference/v1/generate"
 CONVERSATIONS = [[{"role": "user", "content": text}] for text in ("The quick fox", "a dog " * 9, "你好")]
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
@@ -21,8 +22,9 @@ def server(serve_toy):
         "--api-key",
         "key",
         "--enable-per-request-metrics",
+        "--trust-request-chat-template",
     ]
-    with serve_toy("--max-model-len", 300, *flags) as running:
+    with serve_toy("--max-model-len", 300, *flags, env={"VLLM_MAX_COMPLETION_PROMPTS": "3"}) as running:
         running.http.headers["Authorization"] = "Bearer key"
         yield running
 
@@ -121,6 +123,11 @@ def test_errors_have_the_words_that_clients_look_for(server):
     assert error["type"] == "NotFoundError" and "The model `other` does not exist." in error["message"]
     assert refusal(server, CHAT, 404, model="你" * 999)["param"] == "model"
     assert "must be provided and non-empty" in refusal(server, COMPLETIONS)["message"]
+    assert "less_than_equal" in refusal(server, COMPLETIONS, prompt="a", seed=2**63)["message"]
+    for path, body in ((COMPLETIONS, {"prompt": "a"}), (CHAT, {"messages": CONVERSATIONS[0]})):
+        assert (
+            refusal(server, path, **body, stream_options={"include_usage": True})["param"] == "stream_options"
+        )
     biases = {"one": 1, "5": 1, "-2": 1} | {"x" * 50 + str(i): 1 for i in range(99)}
     assert "not 'one', '-2', 'xx" in refusal(server, COMPLETIONS, prompt="a", logit_bias=biases)["message"]
 
@@ -150,3 +157,61 @@ def test_a_reply_reports_its_times(server):
         and "mean_itl_ms" not in times
     )
     assert "time_to_first_content_token_ms" not in streamed(allowed_token_ids=[toy_model.EOS])
+
+
+def test_generate_answers_a_rendered_chat_as_chat_does(server):
+    fields = {"seed": 3, "max_tokens": 9, "frequency_penalty": 2, "logprobs": True, "top_logprobs": 2, "n": 2}
+    chat = server.post(CHAT, messages=CONVERSATIONS[0], return_token_ids=True, **fields)
+    rendered = server.post(f"{CHAT}/render", messages=CONVERSATIONS[0], **fields)
+    ids, text = (server.post(GENERATE, **rendered, output_mode=mode) for mode in ("tokens", "text"))
+    assert (
+        ids["request_id"] == f"generate-tokens-{rendered['request_id']}" and ids["prompt_token_ids"] is None
+    )
+    for expected, as_ids, as_text in zip(chat["choices"], ids["choices"], text["choices"], strict=True):
+        assert as_ids["token_ids"] == as_text["token_ids"] == expected["token_ids"]
+        assert as_text["text"] == expected["message"]["content"] and "text" not in as_ids
+        for own, chats in zip(as_ids["logprobs"]["content"], expected["logprobs"]["content"], strict=True):
+            assert own["top_logprobs"][1]["rank"] == 2
+            assert own["logprob"] == pytest.approx(chats["logprob"], abs=1e-4)
+    events = server.http.post(GENERATE, json=rendered | {"stream": True}).text
+    chunks = [json.loads(data)["choices"][0] for data in re.findall(r"^data: (\{.*)", events, re.MULTILINE)]
+    assert [t for chunk in chunks if chunk["index"] for t in chunk["token_ids"]] == ids["choices"][1][
+        "token_ids"
+    ]
+    for field, value in [("token_ids", []), ("sampling_params", None), ("output_mode", "derender")]:
+        assert refusal(server, GENERATE, **rendered | {field: value})["param"] == field
+
+
+def test_a_request_brings_its_template_only_if_trusted(server):
+    template = "{% for d in documents %}[{{ d.text }}]{% endfor %}{{ messages[0].content }}!"
+    body = {"messages": CONVERSATIONS[0], "documents": [{"text": "a"}], "chat_template": template}
+    assert server.post(CHAT, **body, **GREEDY, return_prompt_text=True)["prompt_text"] == "[a]The quick fox!"
+    assert refusal(server, CHAT, **body | {"chat_template": "{% if"})["param"] == "chat_template"
+    options = {"chat_template_kwargs": {"padding": False}}
+    assert refusal(server, "/tokenize", **body | options)["param"] == "chat_template_kwargs"
+
+
+def test_the_limit_on_prompts(server):
+    assert "at most 3 items" in refusal(server, BATCH, messages=2 * CONVERSATIONS)["message"]
+    assert refusal(server, COMPLETIONS, prompt=[*"abcd"])["param"] == "prompt"
+
+
+def test_usage_counts_what_entered_the_cache(server):
+    first, again = (
+        server.post(CHAT, messages=CONVERSATIONS[1], cache_salt="new", **GREEDY) for _ in range(2)
+    )
+    count = first["usage"]["prompt_tokens"]
+    assert first["usage"]["prompt_tokens_details"] == {"cached_tokens": 0, "created_cache_tokens": count}
+    assert again["usage"]["prompt_tokens_details"] == {"cached_tokens": count - 1, "created_cache_tokens": 1}
+
+
+def test_a_text_is_echoed_as_ids_on_request(server):
+    fields = {"return_token_ids": True, "logprobs": 0, "seed": 1, "max_tokens": 4}
+    plain, echoed = (server.complete("a dog", echo=echo, **fields)["choices"][0] for echo in (False, True))
+    assert (echoed["text"], echoed["logprobs"]["tokens"]) == (plain["text"], plain["logprobs"]["tokens"])
+
+
+def test_token_strings_are_spelled_as_in_the_vocabulary(server):
+    for text in ("".join(map(chr, range(first, first + 20))) for first in range(0, 260, 20)):
+        reply = server.post("/tokenize", prompt=text + "你<|end|>", return_token_strs=True)
+        assert reply["token_strs"] == toy_model.make_tokenizer().encode(text + "你<|end|>").tokens

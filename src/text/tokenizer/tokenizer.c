@@ -153,6 +153,15 @@ const char *lt_tokenizer_piece(const latens_tokenizer *tokenizer, int32_t token,
     return tokenizer->vocabulary.bytes.data + piece.offset;
 }
 
+void lt_tokenizer_spell(const latens_tokenizer *tokenizer, int32_t token, lt_buffer *out) {
+    size_t length;
+    const char *bytes = lt_tokenizer_piece(tokenizer, token, &length);
+    if (piece_of(tokenizer, token).kind == LT_PIECE_BYTES)
+        lt_spell(bytes, length, out);
+    else
+        lt_buffer_append(out, bytes, length);
+}
+
 bool lt_tokenizer_is_special(const latens_tokenizer *tokenizer, int32_t token) {
     return piece_of(tokenizer, token).special;
 }

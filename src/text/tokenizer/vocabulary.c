@@ -99,6 +99,16 @@ static int byte_of(int code) {
     return number <= ' ' ? number : number < 67 ? number - 33 + 0x7f : number == 67 ? 0xad : -1;
 }
 
+void lt_spell(const char *bytes, size_t length, lt_buffer *out) {
+    for (size_t i = 0; i < length; i++) {
+        int byte = (uint8_t)bytes[i], code = byte;
+        if (byte_of(byte) < 0)
+            code = 0x100 + (byte <= ' ' ? byte : byte == 0xad ? 67 : byte - 0x7f + 33);
+        const char pair[] = {(char)(0xc0 | code >> 6), (char)(0x80 | (code & 0x3f))};
+        lt_buffer_append(out, code < 0x80 ? bytes + i : pair, code < 0x80 ? 1 : 2);
+    }
+}
+
 /* The byte that the character at *at spells, or -1. Moves past it. */
 static int next_byte(const char *text, size_t *at) {
     uint8_t lead = (uint8_t)text[(*at)++];

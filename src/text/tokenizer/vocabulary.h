@@ -63,6 +63,9 @@ void lt_vocabulary_free(lt_vocabulary *vocabulary);
  * UTF-8 spelling into its bytes in place, unless it has other characters and so is literal. */
 lt_piece_kind lt_unspell(char *text, size_t *length);
 
+/* Appends the spelling of these bytes. */
+void lt_spell(const char *bytes, size_t length, lt_buffer *out);
+
 /* The token that tokenizer.json spells so, or -1. */
 latens_status lt_vocabulary_find_spelled(const lt_vocabulary *vocabulary, const char *text, size_t length,
                                          int32_t *id, latens_error *error);
