@@ -5,20 +5,26 @@
 fixed: every step drafts the most. It gives the speed, the device's idle share and the longest wait for a
 graph's capture, and then the speed of the same batch beside one more request, whose tokens are masked.
 adaptive: the engine's own choice, beside the best fixed number of draft tokens and no drafter at all. A fixed
-number's steps take as long whatever is accepted, so they are timed once.
+number's steps take as long whatever is accepted, so they are timed once. Both are timed while the whole batch
+decodes: chance lets some replies end early, and the last ones would be a smaller batch.
 """
 
 import json
+import socket
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import ANY_VOCABULARY, Json, Server, count, make_parser, save
+from harness import ANY_VOCABULARY, Json, Server, completion_request, count, make_parser, save
 from model_shapes import SHAPES, config_of
 
 INPUT_LEN = 4
 TIMED_STEPS = 20  # of a fixed number of draft tokens, at the least
+SPARE_STEPS = 200  # that a reply could go on for, since the script learns of a step only later
+RUNNING, STEPS, TOKENS = "vllm:num_requests_running", "latens:steps_total", "vllm:generation_tokens_total"
 
 
 class Rates(NamedTuple):
@@ -48,7 +54,7 @@ def measure(server: Server, batch: int, output_len: int) -> Rates:
     before = server.metrics()
     seconds = server.time_streams(batch, INPUT_LEN, output_len)
     after = server.metrics()
-    steps, busy = (after[name] - before[name] for name in ("latens:steps_total", "latens:step_seconds_total"))
+    steps, busy = (after[name] - before[name] for name in (STEPS, "latens:step_seconds_total"))
     return Rates(batch * output_len / seconds, busy / steps, 1 - busy / seconds)
 
 
@@ -80,14 +86,37 @@ def run_fixed(bench: Bench, batches: list[int], steps: int) -> Json:
     return results | {"longest_capture_seconds": longest}
 
 
+def wait_for(server: Server, done: Callable[[dict[str, float]], bool]) -> dict[str, float]:
+    """The first metrics that satisfy `done`, and under "seconds" when they came."""
+    deadline = time.perf_counter() + 600
+    while not done(metrics := server.metrics()):
+        if time.perf_counter() > deadline:
+            raise SystemExit("the requests did not keep running; is there room for the whole batch?")
+        time.sleep(0.0005)
+    return metrics | {"seconds": time.perf_counter()}
+
+
+def time_decodes(server: Server, batch: int, most: int, warm_up: int, steps: int) -> tuple[float, float]:
+    """Tokens a second and seconds a step, over `steps` steps that follow the warm-up."""
+    request_len = (most + 1) * (warm_up + steps + SPARE_STEPS)
+    with ExitStack() as connections:
+        for _ in range(batch):
+            connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            connection.sendall(completion_request(INPUT_LEN, request_len))
+        start = wait_for(server, lambda now: now[RUNNING] == batch)
+        first = wait_for(server, lambda now: now[STEPS] >= start[STEPS] + warm_up)
+        last = wait_for(server, lambda now: now[STEPS] >= first[STEPS] + steps)
+    wait_for(server, lambda now: now[RUNNING] == 0)
+    tokens, seconds, taken = (last[name] - first[name] for name in (TOKENS, "seconds", STEPS))
+    return tokens / seconds, seconds / taken
+
+
 def time_fixed_steps(bench: Bench, batches: list[int], drafts: int) -> dict[int, float]:
-    """Seconds of a step at each batch size. Taking the difference of two replies leaves the prompts out."""
+    """Seconds of a step at each batch size."""
     seconds = {}
     with bench.serve(1, drafts) as server:
         for batch in batches:
-            steps = max(TIMED_STEPS, 64 // batch)
-            _, short, long = (server.time_streams(batch, INPUT_LEN, 4 + more) for more in (0, 0, steps))
-            seconds[batch] = (long - short) / steps
+            _, seconds[batch] = time_decodes(server, batch, drafts, 4, max(TIMED_STEPS, 64 // batch))
             print(f"{drafts} draft tokens, batch {batch}: {1e3 * seconds[batch]:.3f} ms a step", flush=True)
     return seconds
 
@@ -98,11 +127,7 @@ def run_adaptive(bench: Bench, batches: list[int], lengths: list[float], steps: 
     for length in lengths:
         with bench.serve(length, None) as server:
             for batch in batches:
-                tokens = round(steps * length)
-                _, short, long = (
-                    server.time_streams(batch, INPUT_LEN, 4 + more) for more in (tokens // 2, 0, tokens)
-                )
-                rate = batch * tokens / (long - short)
+                rate, _ = time_decodes(server, batch, bench.most, steps // 2, steps)
                 rates = [batch * min(length, k + 1) / seconds[batch] for k, seconds in enumerate(fixed)]
                 print(f"acceptance {length}, batch {batch}: {rate:.1f} tokens/s,", end=" ")
                 print(f"{rate / max(rates):.1%} of a fixed {rates.index(max(rates))}", flush=True)

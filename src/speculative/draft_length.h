@@ -26,15 +26,20 @@ typedef struct lt_draft_length_rule {
 /* What is known of steps with about the same number of requests. */
 typedef struct lt_batch_class {
     double seconds[1 + LT_MAX_DRAFTS]; /* by draft tokens; 0 until measured */
+    double doubts[1 + LT_MAX_DRAFTS];  /* the share by which each may be faster */
     int last_measured, run_length;     /* the length timed last, and how many times in a row */
     int choice, steps_left;
-    int probes, choices_since_probe;
 } lt_batch_class;
+
+typedef struct lt_draft_position {
+    double verified, accepted; /* counts, which fade */
+    double doubt;              /* by how much the chance may have risen since the last count */
+} lt_draft_position;
 
 typedef struct lt_draft_lengths {
     lt_draft_length_rule rule;
     int most;
-    double verified[LT_MAX_DRAFTS], accepted[LT_MAX_DRAFTS]; /* counts by draft position, which decay */
+    lt_draft_position positions[LT_MAX_DRAFTS];
     lt_batch_class classes[LT_BATCH_CLASSES];
 } lt_draft_lengths;
 

@@ -32,11 +32,11 @@ static int accepted_of(workload w, int drafted, uint64_t *seed) {
 
 /* Tokens a second. As in the engine, a step is chosen before the last one's results have come. Steps grow
  * slower, and the clock is noisy. */
-static double serve(lt_draft_lengths *lengths, workload w) {
+static double serve(lt_draft_lengths *lengths, workload w, int steps) {
     uint64_t seed = 1;
     double tokens = 0, seconds = 0;
     int verified = 0, proposed = lt_draft_lengths_choose(lengths, w.batch);
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < steps; step++) {
         int next = lt_draft_lengths_choose(lengths, w.batch);
         double taken = step_seconds(w.batch, verified, proposed) * (1 + 0.5 * step / STEPS);
         double noise = 1 + 0.04 * uniform(&seed) + (uniform(&seed) < 0.01 ? 5 : 0);
@@ -54,12 +54,12 @@ static double serve(lt_draft_lengths *lengths, workload w) {
     return tokens / seconds;
 }
 
-static double best_fixed(workload w) {
+static double best_fixed(workload w, int steps) {
     double best = 0;
     for (int tokens = 0; tokens <= MOST; tokens++) {
         lt_draft_lengths lengths;
         lt_draft_lengths_init(&lengths, &(lt_draft_length_rule){0}, tokens);
-        best = fmax(best, serve(&lengths, w));
+        best = fmax(best, serve(&lengths, w, steps));
     }
     return best;
 }
@@ -76,9 +76,27 @@ static void the_adaptive_choice_is_near_the_best_fixed_one(void **state) {
         for (size_t k = 0; k < LT_COUNT(kinds); k++) {
             workload w = kinds[k];
             w.batch = batches[b];
-            double share = serve(&lengths, w) / best_fixed(w);
+            double share = serve(&lengths, w, STEPS) / best_fixed(w, STEPS);
             if (share < 0.92)
                 fail_msg("workload %zu at batch %d reaches %.3f of the best", k, w.batch, share);
+        }
+    }
+}
+
+/* Even a drafter that makes no tokens takes a few percent of a step, which leaves this much for trials. */
+static void trials_cost_little_soon_after_the_start(void **state) {
+    (void)state;
+    static const double acceptance_lengths[] = {1, 2, 3.5};
+    static const int batches[] = {1, 32, 256};
+    for (size_t i = 0; i < LT_COUNT(acceptance_lengths); i++) {
+        lt_draft_lengths lengths;
+        lt_draft_lengths_init(&lengths, &(lt_draft_length_rule){.adaptive = true}, MOST);
+        for (size_t b = 0; b < LT_COUNT(batches); b++) {
+            workload w = {.batch = batches[b], .length = acceptance_lengths[i]};
+            serve(&lengths, w, 36);
+            double share = serve(&lengths, w, 72) / best_fixed(w, 72);
+            if (share < 0.96)
+                fail_msg("length %g at batch %d reaches %.3f of the best", w.length, w.batch, share);
         }
     }
 }
@@ -95,6 +113,7 @@ static void ranges_hold_until_the_next_and_are_capped(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_adaptive_choice_is_near_the_best_fixed_one),
+                                       cmocka_unit_test(trials_cost_little_soon_after_the_start),
                                        cmocka_unit_test(ranges_hold_until_the_next_and_are_capped)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
