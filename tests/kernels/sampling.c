@@ -6,6 +6,7 @@
 typedef struct sample_shape {
     int vocab, count;
     rig_size size;
+    bool uncut; /* no row has top-k, top-p or min-p */
 } sample_shape;
 
 /* Settings for row i. The periods are coprime, so that many mixes occur. */
@@ -98,6 +99,8 @@ static void sample_case(rig *r, const void *parameters) {
         samples[i].mask = i % 13 % 2 ? 0 : i % 13 / 2 % (MASKS + 1);
         lt_sampling *settings = rig_host(r, &args.settings[batch_slot]);
         *settings = settings_for(i, vocab);
+        if (shape->uncut)
+            settings->top_p = 1, settings->min_p = 0, settings->top_k = 0;
         uint16_t *counts = rig_host(r, args.counts + (int64_t)batch_slot * vocab);
         for (int j = 0; lt_has_penalties(settings) && j < vocab; j++)
             counts[j] = (uint16_t)((j % 2 ? LT_COUNT_IN_PROMPT : 0) | (j % 5 == 0 ? j % 4 : 0));
@@ -112,9 +115,10 @@ static void sample_case(rig *r, const void *parameters) {
 }
 
 void check_sampling(void) {
-    static const sample_shape shapes[] = {{7, 30, RIG_SMALL},     {509, 300, RIG_SMALL},
-                                          {512, 0, RIG_SMALL},    {20011, 26, RIG_SMALL},
-                                          {102400, 1, RIG_LARGE}, {163840, 5, RIG_LARGE}};
+    static const sample_shape shapes[] = {{7, 30, RIG_SMALL},          {509, 300, RIG_SMALL},
+                                          {512, 0, RIG_SMALL},         {20011, 26, RIG_SMALL},
+                                          {102400, 1, RIG_LARGE},      {163840, 5, RIG_LARGE},
+                                          {4100, 25, RIG_SMALL, true}, {20011, 400, RIG_LARGE, true}};
     for (const sample_shape *s = shapes; s < shapes + LT_COUNT(shapes); s++)
         rig_check(sample_case, s, s->size, "sample %d x %d", s->count, s->vocab);
 }

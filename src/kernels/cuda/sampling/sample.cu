@@ -2,7 +2,9 @@
  *
  *     scan    a block for each chunk of a row: maxima, softmax sums, likeliest tokens, adjusted logits
  *     cut     a block for each row: merges the chunks, and finds the lowest logit that the cuts keep
- *     sample    a block for each chunk: the largest noisy logit. Greedy rows are finished before this.
+ *     sample  a block for each chunk: the largest noisy logit
+ *
+ * Greedy rows are finished before the last. So are rows without cuts, whose noise the scan adds.
  *
  * Chunks have one size and probabilities are summed as integers, so a row's token does not depend on its
  * batch. */
@@ -14,7 +16,8 @@ enum { THREADS = 256, PER_THREAD = 8, CHUNK = THREADS * PER_THREAD, CUT_THREADS 
 
 struct chunk_summary {
     float largest, sum; /* of the logits as given, and of exp(logit - largest). NaN counts as +infinity. */
-    lt_ranked best;     /* adjusted logit after the scan, and noisy logit after the sample */
+    lt_ranked best;     /* adjusted logit */
+    lt_ranked noisy;    /* from noisiest_in_chunk: the scan's is relative to `best` */
     lt_ranked likeliest[LATENS_MAX_LOGPROBS];
 };
 
@@ -58,6 +61,12 @@ struct sample_row {
         return settings->barred_count && sample.position < settings->barred_until;
     }
 
+    /* Whether the row is sampled at a temperature, and that needs nothing but its logits. */
+    __device__ bool is_uncut(const lt_sample_args &args) const {
+        return sample.given < 0 && lt_temperature(&args, &sample) != 0 && !args.probs.data &&
+               !(settings->min_p > 0 || settings->top_k > 0 || settings->top_p < 1);
+    }
+
     __device__ int top_count() const {
         return min(sample.top_count, vocab);
     }
@@ -81,6 +90,39 @@ LT_DEVICE lt_ranked best_in_chunk(const float (&values)[PER_THREAD], lt_ranked b
     for (int i = 0; i < PER_THREAD; i++) {
         lt_ranked ranked = lt_rank(lt_key_of(isnan(values[i]) ? INFINITY : values[i]), own_token(i));
         best = ranked < bound ? max(best, ranked) : best;
+    }
+    return lt_block_best(best);
+}
+
+/* The largest (value - top) / temperature + noise, or 0 if all values are -infinity. Few tokens can win, and
+ * only those get the noise's two exact logarithms: with u its uniform, the noise is at most -log(u), and
+ * within 0.33 of that if u < 1 / 2, or else within 3.6. */
+LT_DEVICE lt_ranked noisiest_in_chunk(const sample_row &row, int draft, const float (&values)[PER_THREAD],
+                                      float top) {
+    uint64_t stream = lt_noise_stream(row.settings->seed, row.sample.position, draft);
+    float temperature = row.settings->temperature, inverse = fminf(1 / temperature, 0x1p127f);
+    float bounds[PER_THREAD], reached = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++) {
+        float log2_uniform = __log2f((float)(uint32_t)(lt_mix64(stream + own_token(i)) >> 32) + 0.5f) - 32;
+        bounds[i] = (values[i] - top) * inverse - 0.6931472f * log2_uniform;
+        reached = fmaxf(reached, bounds[i] - (log2_uniform < -1 ? 0.4f : 4));
+    }
+    reached = lt_value_of(__reduce_max_sync(LT_ALL_LANES, lt_key_of(reached)));
+    unsigned candidates = 0;
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++)
+        candidates |= (bounds[i] > reached) << i;
+    lt_ranked best = 0;
+#pragma unroll 1
+    for (; candidates; candidates &= candidates - 1) {
+        int own = __ffs(candidates) - 1;
+        float value = values[0];
+#pragma unroll
+        for (int i = 1; i < PER_THREAD; i++)
+            value = i == own ? values[i] : value;
+        value = (value - top) / temperature + lt_gumbel_noise(stream, own_token(own));
+        best = max(best, lt_rank(lt_key_of(value), own_token(own)));
     }
     return lt_block_best(best);
 }
@@ -135,8 +177,10 @@ static __global__ void __launch_bounds__(THREADS) scan(sampler all) {
         adjust(row, all.args.samples + blockIdx.y, lt_mask_of(&all.args, &row.sample), values);
         best = best_in_chunk(values);
     }
+    bool uncut = row.is_uncut(all.args) && isfinite(lt_ranked_value(best));
+    lt_ranked noisy = uncut ? noisiest_in_chunk(row, all.args.draft, values, lt_ranked_value(best)) : 0;
     if (threadIdx.x == 0)
-        summary.largest = largest, summary.sum = sum, summary.best = best;
+        summary.largest = largest, summary.sum = sum, summary.best = best, summary.noisy = noisy;
 }
 
 /* Run by one thread. */
@@ -293,6 +337,15 @@ static __global__ void __launch_bounds__(CUT_THREADS, 1) cut(sampler all) {
         if (row.sample.top_count >= 0)
             summary.log_sum = report_likeliest(all, row, largest);
     }
+    if (!summary.finished && row.is_uncut(all.args)) {
+        summary.finished = true;
+        token = lt_ranked_index(best_of_chunks(all, [&](int index) {
+            const chunk_summary &chunk = row.chunks[index];
+            float below = (lt_ranked_value(chunk.best) - summary.top) / row.settings->temperature;
+            uint32_t key = lt_key_of(lt_ranked_value(chunk.noisy) + below);
+            return chunk.noisy ? lt_rank(key, lt_ranked_index(chunk.noisy)) : 0;
+        }));
+    }
     if (!summary.finished)
         summary.floor = find_floor(row, summary.top);
     if (threadIdx.x == 0) {
@@ -312,7 +365,6 @@ static __global__ void __launch_bounds__(THREADS) sample(sampler all) {
         return;
     }
     sample_row row(all);
-    uint64_t stream = lt_noise_stream(row.settings->seed, row.sample.position, all.args.draft);
     float values[PER_THREAD], temperature = row.settings->temperature;
     read_chunk(row.adjusted, row.vocab, values);
 #pragma unroll
@@ -322,15 +374,13 @@ static __global__ void __launch_bounds__(THREADS) sample(sampler all) {
                 values[i] >= summary.floor ? expf((values[i] - summary.top) / temperature) : 0;
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-        values[i] = values[i] >= summary.floor
-                        ? (values[i] - summary.top) / temperature + lt_gumbel_noise(stream, own_token(i))
-                        : -INFINITY;
-    lt_ranked best = best_in_chunk(values);
+        values[i] = values[i] >= summary.floor ? values[i] : -INFINITY;
+    lt_ranked best = noisiest_in_chunk(row, all.args.draft, values, summary.top);
     if (threadIdx.x == 0)
-        row.chunks[blockIdx.x].best = best;
+        row.chunks[blockIdx.x].noisy = best;
     if (!lt_last_block_to_arrive(all.counters + blockIdx.y, gridDim.x))
         return;
-    best = best_of_chunks(all, [&](int chunk) { return __ldcg(&row.chunks[chunk].best); });
+    best = best_of_chunks(all, [&](int chunk) { return __ldcg(&row.chunks[chunk].noisy); });
     if (threadIdx.x == 0)
         finish(all, row, lt_ranked_index(best), summary.log_sum);
 }
