@@ -30,6 +30,7 @@ typedef struct lt_draft_step {
     const lt_prepare_batch_args *inputs; /* that made the batch; their `step` has the plans */
     lt_rows target_states;               /* fp32 [tokens][state_width] */
     lt_paged_states hidden_slots;        /* as in lt_prepare_batch_args, each of `kept_width` elements */
+    bool selects_all;                    /* as in lt_activations, for all of the drafter's passes */
 } lt_draft_step;
 
 typedef struct lt_draft_method {

@@ -94,6 +94,7 @@ static lt_rows shift_hidden(const lt_drafter *drafter, lt_exec *exec, const lt_d
 static void observe_with(const lt_drafter *drafter, lt_exec exec, const lt_draft_step *step, int j) {
     const lt_model *model = drafter->models[j];
     lt_activations activations = lt_activations_take(model, &exec, step->batch->tokens);
+    activations.selects_all = step->selects_all;
     lt_wanted_outputs wanted = {.caches_only = j == drafter->model_count - 1};
     if (is_shifted(drafter))
         activations.previous = shift_hidden(drafter, &exec, step, j);
@@ -168,6 +169,7 @@ void lt_propose_in_style(const lt_drafter *drafter, lt_exec exec, const lt_draft
     proposal p = {.drafter = drafter, .step = step, .style = style};
     p.pass = lt_draft_pass_take(step, &exec, 0, sequences, (lt_draft_block){0});
     p.activations = lt_activations_take(drafter->models[0], &exec, sequences);
+    p.activations.selects_all = step->selects_all;
     p.hidden =
         lt_take_rows(&exec, sequences,
                      is_shifted(drafter) ? drafter->model_count * pitch_of(drafter->models[0]) : 0, LT_F32);

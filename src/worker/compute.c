@@ -35,18 +35,25 @@ static bool has_short_prefill(const lt_step *step) {
     return false;
 }
 
-static bool selects_all(const lt_step_work *work) {
+/* An upper bound, where a sequence continues a step in flight. */
+static int longest_context(const lt_step_work *work) {
+    int longest = 0;
     for (size_t s = 0; s < work->step->sequences.count; s++)
-        if (work->host.lengths[s] > work->dense_length)
-            return false;
-    return true;
+        longest = LT_MAX(longest, work->host.lengths[s]);
+    return longest;
+}
+
+static bool selects_all(const lt_step_work *work) {
+    return longest_context(work) <= work->dense_length;
+}
+
+static bool drafter_selects_all(const lt_step_work *work) {
+    return longest_context(work) + work->step->drafts <= work->drafter_dense_length;
 }
 
 static int key_splits(const lt_step_work *work) {
     const lt_attention_limits *limits = &work->config->model->attention_limits;
-    int longest = 0;
-    for (size_t s = 0; s < work->step->sequences.count; s++)
-        longest = LT_MAX(longest, work->host.lengths[s]);
+    int longest = longest_context(work);
     return limits->target.batch_invariant ? lt_key_split_count(lt_shard_length(limits->shard, longest)) : 0;
 }
 
@@ -108,7 +115,8 @@ static void queue_drafter(const lt_step_work *work, lt_exec exec, const lt_prepa
                           .batch = batch,
                           .inputs = inputs,
                           .target_states = target_states,
-                          .hidden_slots = memory->hidden_slots};
+                          .hidden_slots = memory->hidden_slots,
+                          .selects_all = drafter_selects_all(work)};
     drafter->method->observe(drafter, exec, &step);
     if (inputs->step.plan_count)
         drafter->method->propose(drafter, exec, &step);
@@ -177,7 +185,8 @@ bool lt_step_graph_key(const lt_step_work *work, int parts, lt_graph_key *key) {
                           .shares_prefixes = work->prefixes.tokens > 0,
                           .key_splits = key_splits(work),
                           .drafts = step->drafts,
-                          .selects_all = selects_all(work)};
+                          .selects_all = selects_all(work),
+                          .drafter_selects_all = drafter_selects_all(work)};
     if (!is_decode(step) || has_short_prefill(step) || step->logit_rows.count)
         return false;
     /* Tiles of logits are cut between sequences. If those have different numbers of draft tokens, the cuts

@@ -14,8 +14,8 @@ typedef struct lt_step_work {
     const lt_worker_memory *memory;
     const lt_runtime *runtime;
     const lt_step *step;
-    lt_inputs host;   /* the step's inputs, which have been uploaded */
-    int dense_length; /* from lt_model_dense_length */
+    lt_inputs host;                         /* the step's inputs, which have been uploaded */
+    int dense_length, drafter_dense_length; /* from lt_model_dense_length */
     lt_shared_prefixes prefixes;
 } lt_step_work;
 

@@ -36,7 +36,7 @@ struct lt_runner {
     size_t staging_bytes;
     char backend_name[64];
     const char *stand_in;
-    int dense_length;
+    int dense_length, drafter_dense_length;
 };
 
 static latens_status allocate_on_host(lt_runner *runner, int graphs, latens_error *error) {
@@ -80,6 +80,9 @@ static latens_status choose_attention(lt_runner *runner, const lt_runner_options
         LT_TRY(lt_model_choose_attention(drafter->models[i], runner->device, options->draft_attention_backend,
                                          caches, error));
     runner->dense_length = lt_model_dense_length(model, runner->device, caches);
+    if (drafter && drafter->model_count) /* its models are alike */
+        runner->drafter_dense_length =
+            lt_model_dense_length(lt_drafter_last_model(drafter), runner->device, caches);
     char *names = runner->backend_name;
     for (int i = 0; i < model->attention_count; i++) {
         const char *name = caches->backends[model->attention[i].entry]->name;
@@ -269,6 +272,7 @@ static latens_status compute(lt_runner *runner, step_buffer *buffer, const lt_st
                          .runtime = &runner->runtime,
                          .step = step,
                          .dense_length = runner->dense_length,
+                         .drafter_dense_length = runner->drafter_dense_length,
                          .host = lt_inputs_take(&block, lt_input_counts_of(step))};
     lt_inputs_write(&work.host, step);
     if (runner->config.model->offload.running)

@@ -2,7 +2,7 @@
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/ranking.cuh"
 
-enum { THREADS = 256, JUDGES = 1024, SEQUENCE_THREADS = 512 };
+enum { THREADS = 256, JUDGES = 1024, SEQUENCE_THREADS = 512, MOVED_ELEMENTS = 2 };
 
 /* The target's and the drafter's distributions at one draft token. Its functions are for a whole block. */
 struct contest {
@@ -98,24 +98,41 @@ void lt_cuda_verify(lt_exec exec, const lt_verify_args *args) {
     lt_launch(exec.device, verify, {(unsigned)args->sampled.count, threads}, *args);
 }
 
+/* Calls write(i, read(i)) for the thread's elements of token blockIdx.x, with all reads in flight at once. */
+template <typename Read, typename Write> LT_DEVICE void move_elements(int width, Read read, Write write) {
+    int first = blockIdx.y * MOVED_ELEMENTS * THREADS + threadIdx.x;
+    float values[MOVED_ELEMENTS];
+#pragma unroll
+    for (int i = 0; i < MOVED_ELEMENTS; i++)
+        values[i] = read(min(first + i * THREADS, width - 1));
+#pragma unroll
+    for (int i = 0; i < MOVED_ELEMENTS; i++)
+        if (first + i * THREADS < width)
+            write(first + i * THREADS, values[i]);
+}
+
 static __global__ void __launch_bounds__(THREADS) shift_hidden(const lt_shift_hidden_args args) {
     lt_let_next_start();
     lt_wait_for_inputs();
-    for (int i = threadIdx.x; i < args.width; i += THREADS)
-        lt_write(args.shifted, blockIdx.x, i, lt_shifted_element(&args, blockIdx.x, i));
+    move_elements(
+        args.width, [&](int i) { return lt_shifted_element(&args, blockIdx.x, i); },
+        [&](int i, float value) { lt_write(args.shifted, blockIdx.x, i, value); });
 }
 
 static __global__ void __launch_bounds__(THREADS) keep_hidden(const lt_shift_hidden_args args) {
     lt_let_next_start();
     lt_wait_for_inputs();
     int slot = args.to[blockIdx.x];
-    for (int i = threadIdx.x; i < args.width && slot >= 0; i += THREADS)
-        *lt_state_at(&args.states, slot, i * sizeof(float)) = lt_read(args.hidden, blockIdx.x, i);
+    if (slot >= 0)
+        move_elements(
+            args.width, [&](int i) { return lt_read(args.hidden, blockIdx.x, i); },
+            [&](int i, float value) { *lt_state_at(&args.states, slot, i * sizeof(float)) = value; });
 }
 
 void lt_cuda_shift_hidden(lt_exec exec, const lt_shift_hidden_args *args) {
-    lt_launch(exec.device, shift_hidden, {(unsigned)args->tokens, THREADS}, *args);
-    lt_launch(exec.device, keep_hidden, {(unsigned)args->tokens, THREADS}, *args);
+    dim3 blocks((unsigned)args->tokens, lt_blocks_for(args->width, MOVED_ELEMENTS * THREADS));
+    lt_launch(exec.device, shift_hidden, {blocks, THREADS}, *args);
+    lt_launch(exec.device, keep_hidden, {blocks, THREADS}, *args);
 }
 
 static __global__ void __launch_bounds__(THREADS) expand_logits(const lt_expand_logits_args args) {
