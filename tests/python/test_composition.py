@@ -1,5 +1,6 @@
 """Any mix of features gives the answers of a plain run on one rank, and keeps its cache hits."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -47,6 +48,7 @@ MODELS = {
 PREDICTING = {"glm4_moe_lite": "dense-mtp", "glm_moe_dsa": "sparse-mtp", "kimi_linear": "hybrid-mtp"}
 PREDICTING |= {"glm5_next": "pooled-mtp", "glm4_moe": "gqa-mtp", "deepseek_v4": "compressed-mtp"}
 WITH_STATES = ["hybrid", "k3", "compressed"]
+INVARIANT_FORMATS = ["float32/auto", "bfloat16/auto", "bfloat16/fp8"]  # --dtype and --kv-cache-dtype
 MAX_LENGTH, CONVERSATIONS = 352, 3
 LETTERS = {
     "type": "json_schema",
@@ -96,6 +98,39 @@ def every_pair():
     return chosen
 
 
+def every_invariant_pair():
+    """A GPU raises smaller pages to 64 under --batch-invariant, so the formats take their place. There is one
+    mix for each family in each layout, which is the least. Their other choices change until no pair is missing."""
+    rng = random.Random(0)
+    variants = [
+        mix | {"page": 64, "formats": formats} for mix in every_pair() for formats in INVARIANT_FORMATS
+    ]
+    wanted = sorted(set().union(*map(pairs_of, variants)), key=str)
+    mixes = list({(mix["family"], mix["ranks"]): mix for mix in variants}.values())
+    counts = collections.Counter(pair for mix in mixes for pair in pairs_of(mix))
+
+    def loss(change):
+        old, new = pairs_of(mixes[change[0]]), pairs_of(change[1])
+        return sum(counts[pair] == 1 for pair in old - new) - sum(not counts[pair] for pair in new - old)
+
+    for _ in range(5000):
+        if not (missing := [pair for pair in wanted if not counts[pair]]):
+            return mixes
+        choices = {"model": rng.choice(OPTIONS["model"])} | dict(rng.choice(missing))
+        changes = [
+            (i, new)
+            for i, mix in enumerate(mixes)
+            if is_possible(new := mix | choices)
+            and (new["family"], new["ranks"]) == (mix["family"], mix["ranks"])
+        ]
+        if changes:
+            i, new = min(rng.sample(changes, len(changes)), key=loss)
+            counts.subtract(pairs_of(mixes[i]))
+            counts.update(pairs_of(new))
+            mixes[i] = new
+    raise AssertionError(f"no mix has {missing}")
+
+
 # On a GPU the narrow formats have their own kernels, and run every mix.
 NARROW_ON_THE_CPU = [
     dict(zip(OPTIONS, choices, strict=True))
@@ -119,14 +154,20 @@ def mixes_for(test, config):
     if on_cpu:  # one for each family; test_batch_invariant.py has several ranks
         last = {mix["family"]: mix | {"ranks": "-tp 1"} for mix in every_pair()}
         return [mix | {"memory": "tight" if family == "hybrid" else "ample"} for family, mix in last.items()]
-    # A GPU raises smaller pages to 64 in this mode, and tight_memory must know.
-    return [mix | {"page": 64} if mix["memory"] == "tight" else mix for mix in every_pair()]
+    return every_invariant_pair()
 
 
 def pytest_generate_tests(metafunc):
     if "mix" in metafunc.fixturenames:
         mixes = mixes_for(metafunc.function, metafunc.config)
         metafunc.parametrize("mix", mixes, ids=lambda mix: ",".join(map(str, mix.values())).replace(" ", ""))
+
+
+def max_length_of(mix):
+    """With blocks of 64, a page of DeepSeek-V4's covers 256 tokens. A request of MAX_LENGTH would grow by no
+    more than admission keeps back for it, and so never preempt."""
+    is_coarse = (mix["family"], mix["model"], mix["page"], mix["memory"]) == ("compressed", 0, 64, "tight")
+    return 4 * MAX_LENGTH if is_coarse else MAX_LENGTH
 
 
 def flags_of(mix, oracle, stack, tmp_path):
@@ -137,7 +178,7 @@ def flags_of(mix, oracle, stack, tmp_path):
         "--block-size",
         mix["page"],
     ]
-    flags += ["--max-num-batched-tokens", mix["chunk"], "--max-model-len", MAX_LENGTH, "--threads", 1]
+    flags += ["--max-num-batched-tokens", mix["chunk"], "--max-model-len", max_length_of(mix), "--threads", 1]
     drafters = {"draft_model": "qwen2-odd", "dspark": f"{model_of(mix)}-dspark"}
     if mix["drafter"] in drafters:
         flags += drafting(mix["drafter"], model=str(oracle / drafters[mix["drafter"]]))
@@ -270,7 +311,10 @@ def draft_and_hit(player):
 
 def preempt(player):
     """Requests that fit together when they start, and not when they end. The cheaper crowds come first."""
-    for first, (count, start, length) in enumerate([(12, 2, 48), (8, 100, 36), (6, 2, 340)]):
+    longest = max_length_of(player.mix) - 12
+    for first, (count, start, length) in enumerate(
+        [(12, 2, 48), (8, 100, 36), (6 if longest < MAX_LENGTH else 3, 2, longest)]
+    ):
         player.ask(
             [[200 + first, *range(i, i + start - 1)] for i in range(300, 300 + count)],
             max_tokens=length,
@@ -338,16 +382,17 @@ def test_in_bfloat16_and_fp8(mix, serve, oracle, build_dir, tmp_path, device):
 def test_batch_invariant(mix, serve, oracle, build_dir, tmp_path, device):
     """Every reply has the bits that its text gets as a prompt, from a server with the same ranks and no other
     feature."""
-    dtype, cache = random.Random(str(mix)).choice(
-        [("float32", "auto"), *2 * [("bfloat16", "auto"), ("bfloat16", "fp8")]]
-    )
+    drawn = random.Random(str(mix)).choice(INVARIANT_FORMATS + INVARIANT_FORMATS[1:])
+    dtype, cache = mix.get("formats", drawn).split("/")
     formats = ["--dtype", dtype, "--kv-cache-dtype", cache, "--quantization", mix["weights"]]
     formats += ["--batch-invariant", "--device", device]  # `plan` would take a GPU's pages of 64
-    replies = play(mix, formats, serve, oracle, build_dir, tmp_path)
     ranks = [*mix["ranks"].split(), "--cp-kv-cache-interleave-size", mix["interleave"]]
-    with serve(oracle / model_of(mix), "--no-enable-prefix-caching", *ranks, *formats) as plain:
-        prompts = [reply.prompt + reply.tokens for reply in replies]
-        choices = plain.complete(prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS)["choices"]
+    with ThreadPoolExecutor(1) as thread:  # starting a server takes longer than the requests do
+        playing = thread.submit(play, mix, formats, serve, oracle, build_dir, tmp_path)
+        with serve(oracle / model_of(mix), "--no-enable-prefix-caching", *ranks, *formats) as plain:
+            replies = playing.result()
+            prompts = [reply.prompt + reply.tokens for reply in replies]
+            choices = plain.complete(prompts, max_tokens=0, echo=True, logprobs=1, **AS_IDS)["choices"]
     for reply, choice in zip(replies, choices, strict=True):
         assert reply.top_logprobs == choice["logprobs"]["top_logprobs"][len(reply.prompt) :], (dtype, cache)
         assert not reply.is_greedy or all(len(top) == 1 for top in reply.top_logprobs)
