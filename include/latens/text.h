@@ -141,8 +141,8 @@ void latens_parser_destroy(latens_parser *parser);
 latens_status latens_parser_push(latens_parser *parser, const char *text, size_t length, bool last,
                                  latens_error *error);
 
-/* The same for a latens_output's `text` and `text_tokens`. In formats such as DeepSeek-V4's and Kimi-K3's, a
- * marker then counts only if the model wrote it with its real tokens, so that it can quote one. */
+/* The same for a latens_output's `text` and `text_tokens`. A marker that has tokens of its own in the
+ * vocabulary then counts only if the model wrote it with those, so that it can quote one. */
 latens_status latens_parser_push_generated(latens_parser *parser, const char *text,
                                            const int32_t *text_tokens, size_t length, bool last,
                                            latens_error *error);
@@ -151,11 +151,11 @@ latens_status latens_parser_push_generated(latens_parser *parser, const char *te
  * so a call that lacks only its last value's closing tag can be recovered. */
 latens_status latens_parser_finish(latens_parser *parser, latens_error *error);
 
-enum { LATENS_MAX_TAG_BYTES = 64, LATENS_MAX_MARKER_TOKENS = 3 };
+enum { LATENS_MAX_TAG_BYTES = 64, LATENS_MAX_MARKER_TOKENS = 12 };
 
 typedef struct latens_marker_token {
     int32_t id;
-    char text[16];
+    char text[LATENS_MAX_TAG_BYTES];
 } latens_marker_token;
 
 /* Tokens whose text is no part of a marker when other tokens spell it. Unused items are zeroed, and last. */

@@ -70,11 +70,11 @@ class Demands(ctypes.Structure):
 
 
 class MarkerToken(ctypes.Structure):
-    _fields_ = _fields(id=c_int32, text=c_char * 16)
+    _fields_ = _fields(id=c_int32, text=c_char * 64)
 
 
 class MarkerTokens(ctypes.Structure):
-    _fields_ = _fields(items=MarkerToken * 3)
+    _fields_ = _fields(items=MarkerToken * 12)
 
 
 class Reasoning(ctypes.Structure):

@@ -43,6 +43,9 @@ size_t lt_tokenizer_estimate_excess(const latens_tokenizer *tokenizer, const cha
 /* The token that stands for exactly these bytes, an added one by preference; -1 if there is none. */
 int32_t lt_tokenizer_find(const latens_tokenizer *tokenizer, const char *text, size_t length);
 
+/* The same among the added tokens alone. */
+int32_t lt_tokenizer_find_added(const latens_tokenizer *tokenizer, const char *text, size_t length);
+
 /* Appends the token as its vocabulary spells it, which is what transformers' convert_ids_to_tokens gives. */
 void lt_tokenizer_spell(const latens_tokenizer *tokenizer, int32_t token, lt_buffer *out);
 

@@ -55,6 +55,7 @@ MARKERS = [*CLOSING, "<tool_call>", "<｜tool▁calls▁begin｜>", "<|tool_call
 MARKERS += ["<|open|>tools<|sep|>", "<tool_calls>"]
 # In these formats only a tag with the token ｜DSML｜ ends a value, and those in CLOSING are quotations.
 CLOSING_IN_PIECES = {
+    "deepseek_v32": ["</", "｜DSML｜", "parameter>"],
     "deepseek_v4": ["</", "｜DSML｜", "parameter>"],
     "deepseek_v41": ["</", "｜DSML｜", " parameter>"],
 }

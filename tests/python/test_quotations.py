@@ -1,5 +1,5 @@
-"""Formats whose markers count only as real tokens: the same text from other tokens is a quotation. For
-DeepSeek's, deepseek-recipe 0.2.0 reads quotations in reasoning, content and arguments as expected here."""
+"""Markers count only as real tokens: the same text from other tokens is a quotation. For
+DeepSeek-V4's, deepseek-recipe 0.2.0 reads quotations in reasoning, content and arguments as expected here."""
 
 import json
 import re
@@ -16,8 +16,23 @@ from tokenizers import AddedToken
 from latens import LLM, SamplingParams, StructuredOutputsParams
 
 CHAT = "/v1/chat/completions"
-DSML, XTML = ["｜DSML｜", "<think>", "</think>"], ["<|open|>", "<|close|>", "<|sep|>"]
-TOKENS = {"deepseek_v4": DSML, "deepseek_v41": DSML, "kimi_k3": XTML}
+
+
+def tags(*names):
+    return [f"<{slash}{name}>" for name in ("think", *names) for slash in ("", "/")]
+
+
+DEEPSEEK = [f"<｜tool▁{word}｜>" for word in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")]
+KIMI = ["calls_section_begin", "calls_section_end", "call_begin", "call_end", "call_argument_begin"]
+TOKENS = dict.fromkeys(["deepseek_v32", "deepseek_v4", "deepseek_v41"], ["｜DSML｜", *tags()])
+TOKENS |= dict.fromkeys(["deepseek_v3", "deepseek_v31"], [*DEEPSEEK, *tags()])
+TOKENS |= dict.fromkeys(["hermes", "qwen3_coder"], tags("tool_call"))
+TOKENS |= {
+    "kimi_k2": [*(f"<|tool_{word}|>" for word in KIMI), *tags()],
+    "kimi_k3": ["<|open|>", "<|close|>", "<|sep|>"],
+    "glm47": tags("tool_call", "arg_key", "arg_value"),
+    "hy_v4": tags("tool_calls", "tool_call", "arg_key", "arg_value"),
+}
 CONTENT, REASONING, CALL = range(3)
 
 
@@ -44,8 +59,8 @@ def parse(build_dir, tmp_path):
             tokenizer = write_model(tmp_path, name, TOKENS[name] if tokens is None else tokens)
             sources = []
             for index, run in enumerate(re.split("[«»]", reply)):
-                for piece in re.split(f"({'|'.join(map(re.escape, DSML + XTML))})", run):
-                    is_real = index % 2 == 0 and piece in DSML + XTML and tokenizer.token_to_id(piece)
+                for piece in re.split(f"({'|'.join(map(re.escape, TOKENS[name]))})", run):
+                    is_real = index % 2 == 0 and piece in TOKENS[name] and tokenizer.token_to_id(piece)
                     sources += [tokenizer.token_to_id(piece if is_real else "a")] * len(piece.encode())
             fields |= {} if as_plain_text else {"text_tokens": sources}
             texts = {"messages": json.dumps(QUESTION), "tools": json.dumps(TOOLS)}
@@ -59,9 +74,8 @@ def parse(build_dir, tmp_path):
 
 def whole_reply(name):
     """It has every marker of the format."""
-    return "<think>" * (name != "kimi_k3") + generated_text(
-        OWN[name], turn("R", "C", ("weather", {"zip": "1"}))
-    )
+    text = generated_text(OWN[name], turn("R", "C", ("weather", {"zip": "1"})))
+    return text if name == "kimi_k3" or text.startswith("<think>") else "<think>" + text
 
 
 def quoting(name, text, arguments):
@@ -72,7 +86,10 @@ def quoting(name, text, arguments):
 @pytest.mark.parametrize("held", [0, 90])
 @pytest.mark.parametrize("name", TOKENS)
 def test_a_whole_reply_can_be_quoted_anywhere(parse, name, held):
+    """Less what JSON would escape, and Qwen3-Coder's end of a value, which has no token."""
     text = whole_reply(name)
+    if name in ("deepseek_v3", "deepseek_v31", "kimi_k2", "hermes", "qwen3_coder"):
+        text = re.sub('["\n]|</parameter>', "", text)
     parts = parse(name, quoting(name, text, {"text": "@", "zip": "@"}), held_call_bytes=held)
     assert parts == [(REASONING, text), (CONTENT, text), (CALL, {"text": text, "zip": text})]
 
@@ -80,9 +97,10 @@ def test_a_whole_reply_can_be_quoted_anywhere(parse, name, held):
 @pytest.mark.parametrize("name", TOKENS)
 def test_keys_and_json_values_can_quote(parse, name):
     text = "".join(TOKENS[name])
-    assert parse(name, quoting(name, text, {"@": "1", "hours": ["@"]}))[2] == (
+    key = "k" if name == "qwen3_coder" else text  # whose keys end at the first >
+    assert parse(name, quoting(name, text, {key.replace(text, "@"): "a", "hours": ["@"]}))[2] == (
         CALL,
-        {text: "1", "hours": [text]},
+        {key: "a", "hours": [text]},
     )
 
 
@@ -103,6 +121,11 @@ def test_kimis_json_element_can_quote(parse, held, comma):
     assert parse("kimi_k3", reply, held_call_bytes=held) == [(CALL, {"text": text})]
 
 
+def test_hermes_arguments_can_quote_before_the_name(parse):
+    reply = '<tool_call>{"arguments": {"text": "«</tool_call>»"}, "name": "weather"}</tool_call>'
+    assert parse("hermes", reply) == [(CALL, {"text": "</tool_call>"})]
+
+
 def test_a_mended_call_keeps_its_quotations(parse):
     close = "</｜DSML｜ parameter>"
     reply = quoting("deepseek_v41", close, {"text": "@."}).replace(f".{close}", ".")
@@ -121,6 +144,7 @@ def test_a_marker_needs_all_of_its_tokens(parse):
 def test_either_parser_alone_knows_the_tokens(parse):
     expected = [(REASONING, "a</think>b"), (CONTENT, "c")]
     assert parse("deepseek_v41", "a«</think>»b</think>c", tool_call_parser="none") == expected
+    assert parse("glm47", "a«</think>»b</think>c", tool_call_parser="none") == expected
     call = generated_text(OWN["deepseek_v41"], turn("", "", ("weather", {})))
     assert parse("deepseek_v41", f"«{call}»", reasoning_parser="none") == [(CONTENT, call)]
 
@@ -128,11 +152,10 @@ def test_either_parser_alone_knows_the_tokens(parse):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("deepseek_v32", {"tokens": DSML}),
         ("deepseek_v41", {"tokens": []}),
         ("deepseek_v41", {"as_plain_text": True}),
     ],
-    ids=["another format", "a vocabulary without the tokens", "plain text"],
+    ids=["a vocabulary without the tokens", "plain text"],
 )
 def test_elsewhere_spelled_markers_count(parse, name, fields):
     parts = parse(name, f"«{whole_reply(name)}»", **fields)

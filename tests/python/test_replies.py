@@ -19,8 +19,10 @@ def tool(name, parameters):
 
 READ = tool("read", record(["path"], path=TEXT | {"minLength": 1}, offset=INTEGER, limit=INTEGER))
 # Each piece is a token that predicts the next, so no two may be the same.
+THINKS = ["Next", " Task:", " add", " them", " up.", "</think>", "\nThe sum", " is 9.", " Task: none"]
+# No piece here is one tag, which would make all other spellings of that tag quotations.
 SCRIPTS = {
-    "thinks": ["Next", " Task:", " add", " them", " up.", "</think>", "\nThe sum", " is 9.", " Task: none"],
+    "plain": ["Just.</think>", "Text."],
     "in_thought": ["Look.", "<tool_call>read<arg_key>path</arg_key><arg_value>a.txt</arg_value></tool_call>"],
     "unclosed": ["Hm.</think>", "<tool_call>read<arg_key>path</arg_key><arg_value>b.txt</tool_call>", " "],
     "reordered": [
@@ -47,6 +49,14 @@ def scripted(build_dir, folder, source, scripts):
 @pytest.fixture(scope="module")
 def server(build_dir, tmp_path_factory):
     with scripted(build_dir, tmp_path_factory.mktemp("replies"), OWN["glm47"].source, SCRIPTS) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def thinker(build_dir, tmp_path_factory):
+    with scripted(
+        build_dir, tmp_path_factory.mktemp("thinker"), OWN["glm47"].source, {"thinks": THINKS}
+    ) as running:
         yield running
 
 
@@ -85,8 +95,8 @@ THOUGHT = "Next Task: add them up."
         ("up.<", None),
     ],
 )
-def test_stop_strings_do_not_fire_in_reasoning(server, stop, content):
-    assert ask(server, "thinks", stop=[stop]) == (
+def test_stop_strings_do_not_fire_in_reasoning(thinker, stop, content):
+    assert ask(thinker, "thinks", stop=[stop]) == (
         THOUGHT,
         content or "\nThe sum is 9. Task: none",
         None,
@@ -95,21 +105,21 @@ def test_stop_strings_do_not_fire_in_reasoning(server, stop, content):
 
 
 @pytest.mark.parametrize("budget", [0, 3, 5, 50, -1])
-def test_thinking_token_budget(server, budget):
-    thought = "".join(SCRIPTS["thinks"][:5][: budget if budget >= 0 else None])
-    assert ask(server, "thinks", thinking_token_budget=budget)[:2] == (thought, "\nThe sum is 9. Task: none")
+def test_thinking_token_budget(thinker, budget):
+    thought = "".join(THINKS[:5][: budget if budget >= 0 else None])
+    assert ask(thinker, "thinks", thinking_token_budget=budget)[:2] == (thought, "\nThe sum is 9. Task: none")
 
 
-def test_a_budget_holds_beside_a_schema_and_on_messages(server):
+def test_a_budget_holds_beside_a_schema_and_on_messages(thinker):
     form = {"structured_outputs": {"choice": ["yes", "no"]}, "thinking_token_budget": 2}
-    assert ask(server, "thinks", **form)[:2] in [("Next Task:", "yes"), ("Next Task:", "no")]
+    assert ask(thinker, "thinks", **form)[:2] in [("Next Task:", "yes"), ("Next Task:", "no")]
     thinking = {"type": "enabled", "budget_tokens": 2}
-    reply = server.post("/v1/messages", messages=QUESTION, max_tokens=60, temperature=0, thinking=thinking)
+    reply = thinker.post("/v1/messages", messages=QUESTION, max_tokens=60, temperature=0, thinking=thinking)
     assert reply["content"][0]["thinking"] == "Next Task:"
 
 
-def test_usage_counts_reasoning_tokens_with_their_closing_tag(server):
-    usage = server.post(CHAT, messages=QUESTION, temperature=0, n=2)["usage"]
+def test_usage_counts_reasoning_tokens_with_their_closing_tag(thinker):
+    usage = thinker.post(CHAT, messages=QUESTION, temperature=0, n=2)["usage"]
     assert usage["completion_tokens_details"]["reasoning_tokens"] == 2 * 6
 
 
@@ -128,7 +138,7 @@ def test_allowed_tools_in_auto_mode_leave_all_else_free(server):
         choice = {"type": "allowed_tools", "allowed_tools": listed}
         return ask(server, script, tools=[READ, tool("write", record())], tool_choice=choice)
 
-    assert reply("thinks", "write") == ask(server, "thinks")
+    assert reply("plain", "write") == ask(server, "plain")
     assert reply("reordered", "read")[2]["limit"] == 5
     assert reply("reordered", "write")[2] is None
 
@@ -169,8 +179,7 @@ def test_hy4s_tags_carry_the_checkpoints_suffix(build_dir, tmp_path):
         "<tool_calls>",
         "<tool_call>",
         "read",
-        "<arg_key>",
-        "path</arg_key>",
+        "<arg_key>path</arg_key>",
     ]
     pieces += [
         "<arg_value>7</arg_value>",

@@ -166,11 +166,14 @@ bool lt_tokenizer_is_special(const latens_tokenizer *tokenizer, int32_t token) {
     return piece_of(tokenizer, token).special;
 }
 
-int32_t lt_tokenizer_find(const latens_tokenizer *tokenizer, const char *text, size_t length) {
+int32_t lt_tokenizer_find_added(const latens_tokenizer *tokenizer, const char *text, size_t length) {
     const lt_added_token *added = lt_added_tokens_find(&tokenizer->added, text, length);
-    if (added)
-        return added->id;
-    int32_t id = lt_vocabulary_find(&tokenizer->vocabulary, LT_PIECE_BYTES, text, length);
+    return added ? added->id : -1;
+}
+
+int32_t lt_tokenizer_find(const latens_tokenizer *tokenizer, const char *text, size_t length) {
+    int32_t id = lt_tokenizer_find_added(tokenizer, text, length);
+    id = id >= 0 ? id : lt_vocabulary_find(&tokenizer->vocabulary, LT_PIECE_BYTES, text, length);
     return id >= 0 ? id : lt_vocabulary_find(&tokenizer->vocabulary, LT_PIECE_LITERAL, text, length);
 }
 

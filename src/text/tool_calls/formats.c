@@ -177,20 +177,23 @@ static bool read_kimi_k3_key(const lt_argument_tags *tags, lt_slice *body, lt_bu
 
 #define DEEPSEEK_MARKERS \
     .section_open = "<｜tool▁calls▁begin｜>", .section_close = "<｜tool▁calls▁end｜>", \
-    .call_open = "<｜tool▁call▁begin｜>", .call_close = "<｜tool▁call▁end｜>", JSON_QUOTES
+    .call_open = "<｜tool▁call▁begin｜>", .call_close = "<｜tool▁call▁end｜>", JSON_QUOTES, \
+    .marker_tokens = {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", \
+                      "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"}
 
 /* `space` follows the second bar. */
 #define DSML(space, section) \
     .section_open = "<｜DSML｜" space section ">", .section_close = "</｜DSML｜" space section ">", \
     .call_open = "<｜DSML｜" space "invoke name=\"", .call_close = "</｜DSML｜" space "invoke>", \
     .quote_open = "<｜DSML｜" space "parameter", .quote_close = "</｜DSML｜" space "parameter>", \
-    .read_head = read_dsml, .spelling = {"", "\">~", ""}, \
+    .read_head = read_dsml, .spelling = {"", "\">~", ""}, .marker_tokens = {"｜DSML｜"}, \
     .tags = &(const lt_argument_tags){ \
         .key_open = "<｜DSML｜" space "parameter name=\"", .value_close = "</｜DSML｜" space "parameter>", \
         .read_key = read_dsml_key, \
         .openings = {{LT_TYPE_STRING, "\" string=\"true\">"}, {NO_STRING, "\" string=\"false\">"}}}
 
-#define DSML_TOKENS .marker_tokens = {"｜DSML｜", "<think>", "</think>"}
+#define TOOL_CALL_TOKENS "<tool_call>", "</tool_call>"
+#define GLM_TOKENS TOOL_CALL_TOKENS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 #define GLM(is_untyped_string) \
     TOOL_CALL_TAGS, .quote_open = "<arg_value>", .quote_close = "</arg_value>", \
@@ -215,12 +218,14 @@ static const lt_call_format FORMATS[] = {
     {.name = "deepseek_v31", .reasoning_parser = "deepseek_v3", DEEPSEEK_MARKERS, .read_head = read_deepseek_v31,
      .spelling = {"", "<｜tool▁sep｜>", ""}},
     {.name = "deepseek_v32", .reasoning_parser = "deepseek_v3", DSML("", "function_calls")},
-    {.name = "deepseek_v4", .reasoning_parser = "deepseek_v4", DSML("", "tool_calls"), DSML_TOKENS},
-    {.name = "deepseek_v41", .reasoning_parser = "deepseek_v41", DSML(" ", "calls"), DSML_TOKENS},
+    {.name = "deepseek_v4", .reasoning_parser = "deepseek_v4", DSML("", "tool_calls")},
+    {.name = "deepseek_v41", .reasoning_parser = "deepseek_v41", DSML(" ", "calls")},
     {.name = "kimi_k2", .reasoning_parser = "kimi_k2",
      .section_open = "<|tool_calls_section_begin|>", .section_close = "<|tool_calls_section_end|>",
      .call_open = "<|tool_call_begin|>", .call_close = "<|tool_call_end|>", JSON_QUOTES,
-     .read_head = read_kimi_k2, .spelling = {"functions.", ":#<|tool_call_argument_begin|>", ""}},
+     .read_head = read_kimi_k2, .spelling = {"functions.", ":#<|tool_call_argument_begin|>", ""},
+     .marker_tokens = {"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>",
+                       "<|tool_call_end|>", "<|tool_call_argument_begin|>"}},
     {.name = "kimi_k3", .reasoning_parser = "kimi_k3", .reply_tags = &lt_xtml_tags,
      .section_open = XTML_OPEN("tools"), .section_close = XTML_CLOSE("tools"),
      .call_open = "<|open|>call tool=\"", .call_close = XTML_CLOSE("call"),
@@ -228,13 +233,16 @@ static const lt_call_format FORMATS[] = {
      .read_head = read_kimi_k3, .spelling = {"", "\" index=\"#\"<|sep|>", ""}, .tags = &XTML_TAGS,
      .marker_tokens = {"<|open|>", "<|close|>", "<|sep|>"}},
     {.name = "hy_v4", .reasoning_parser = "hy_v4", .takes_suffix = true, .reply_tags = &lt_think_tags,
-     .section_open = "<tool_calls>", .section_close = "</tool_calls>", GLM(true)},
-    {.name = "glm47", .alias = "glm45", .reasoning_parser = "glm45", GLM(false)},
+     .section_open = "<tool_calls>", .section_close = "</tool_calls>", GLM(true),
+     .marker_tokens = {GLM_TOKENS, "<tool_calls>", "</tool_calls>"}},
+    {.name = "glm47", .alias = "glm45", .reasoning_parser = "glm45", GLM(false), .marker_tokens = {GLM_TOKENS}},
     {.name = "hermes", .reasoning_parser = "qwen3", TOOL_CALL_TAGS, JSON_QUOTES, .close_is_optional = true,
-     .read_head = read_hermes, .spelling = {"~{\"name\": \"", "\", \"arguments\": ", "}~"}},
+     .read_head = read_hermes, .spelling = {"~{\"name\": \"", "\", \"arguments\": ", "}~"},
+     .marker_tokens = {TOOL_CALL_TOKENS}},
     {.name = "qwen3_coder", .alias = "qwen3_xml", .reasoning_parser = "qwen3", TOOL_CALL_TAGS,
      .quote_open = "<parameter=", .quote_close = "</parameter>",
-     .read_head = read_qwen_xml, .spelling = {"~<function=", ">~", "</function>~"}, .tags = &QWEN_TAGS},
+     .read_head = read_qwen_xml, .spelling = {"~<function=", ">~", "</function>~"}, .tags = &QWEN_TAGS,
+     .marker_tokens = {TOOL_CALL_TOKENS}},
 };
 // clang-format on
 
@@ -275,6 +283,14 @@ lt_tag_suffix lt_find_tag_suffix(const latens_tokenizer *tokenizer) {
     return suffix;
 }
 
+/* Points *text at a copy, made at `end`, with the suffix on each tag. Returns the copy's end. */
+static char *add_suffix(const char **text, lt_tag_suffix suffix, char *end) {
+    const char *from = *text;
+    for (*text = end; *from; *end++ = *from++)
+        end = *from == '>' ? stpcpy(end, suffix.text) : end;
+    return end + 1;
+}
+
 const lt_call_format *lt_with_suffix(const lt_call_format *format, lt_tag_suffix suffix,
                                      lt_suffixed_format *storage) {
     if (!format || !format->takes_suffix)
@@ -299,13 +315,13 @@ const lt_call_format *lt_with_suffix(const lt_call_format *format, lt_tag_suffix
                             &tags->openings[1].text,
                             &storage->reply_tags.think_open,
                             &storage->reply_tags.think_close};
-    _Static_assert(LT_COUNT(texts) * (LT_MAX_SUFFIX_BYTES + 12) * 2 <= sizeof storage->texts,
-                   "two tags in each");
+    _Static_assert((2 * LT_COUNT(texts) + LT_MAX_FORMAT_TOKENS) * (LT_MAX_SUFFIX_BYTES + 14) <=
+                       sizeof storage->texts,
+                   "two tags in each text, and one in each token");
     char *end = storage->texts;
-    for (size_t i = 0; i < LT_COUNT(texts); i++, end++) {
-        const char *text = *texts[i];
-        for (*texts[i] = end; *text; *end++ = *text++)
-            end = *text == '>' ? stpcpy(end, suffix.text) : end;
-    }
+    for (size_t i = 0; i < LT_COUNT(texts); i++)
+        end = add_suffix(texts[i], suffix, end);
+    for (size_t i = 0; i < LT_MAX_FORMAT_TOKENS && made->marker_tokens[i]; i++)
+        end = add_suffix(&made->marker_tokens[i], suffix, end);
     return made;
 }

@@ -51,6 +51,8 @@ struct lt_argument_tags {
     bool untyped_is_string;       /* where the schema allows every type, 10 is "10" */
 };
 
+enum { LT_MAX_FORMAT_TOKENS = 8 };
+
 typedef struct lt_call_format {
     const char *name, *alias;                 /* vLLM's; the alias may be NULL */
     const char *reasoning_parser;             /* the reasoning parser of the same models */
@@ -65,8 +67,8 @@ typedef struct lt_call_format {
     lt_call_spelling spelling;
     const lt_argument_tags *tags;    /* NULL where the arguments are JSON */
     const lt_reply_tags *reply_tags; /* NULL for lt_think_tags */
-    /* The tokens that the model must not merely spell in a marker or a reply tag; see marker_tokens.h. */
-    const char *marker_tokens[LATENS_MAX_MARKER_TOKENS];
+    /* The tokens in its markers and tags, apart from <think> and </think>; see marker_tokens.h. */
+    const char *marker_tokens[LT_MAX_FORMAT_TOKENS];
 } lt_call_format;
 
 /* The format at `index` in the table, or NULL past its end. */
@@ -89,7 +91,7 @@ typedef struct lt_suffixed_format {
     lt_call_format format;
     lt_argument_tags tags;
     lt_reply_tags reply_tags;
-    char texts[1536];
+    char texts[2304];
 } lt_suffixed_format;
 
 /* Returns `format`, which may be NULL, or a copy with the suffix on its tags if it takes one. */

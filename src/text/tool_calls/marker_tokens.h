@@ -1,4 +1,4 @@
-/* In some formats a marker counts only if it is written with the format's own tokens (formats.h). The same
+/* A marker counts only if it is written with the format's own tokens, where the vocabulary has them. The same
  * text from other tokens is a *quotation*, and plain text.
  *
  * Whatever compares bytes tells the two apart by LT_MARK, put before the last byte of the token's text in one

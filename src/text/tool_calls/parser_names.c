@@ -64,15 +64,30 @@ static latens_status find_reasoning(const char *name, lt_reasoning_rule *rule, c
     return refuse_name("reasoning-parser", name, &known, error);
 }
 
-/* A text for which the vocabulary has no token can only be spelled, and so counts however it comes. */
-static void find_marker_tokens(const lt_call_format *format, const latens_tokenizer *tokenizer,
-                               latens_marker_tokens *tokens) {
-    for (size_t i = 0, count = 0; i < LATENS_MAX_MARKER_TOKENS && format->marker_tokens[i]; i++) {
-        const char *text = format->marker_tokens[i];
-        latens_marker_token token = {.id = lt_tokenizer_find(tokenizer, text, strlen(text))};
-        snprintf(token.text, sizeof token.text, "%s", text);
-        if (token.id >= 0)
-            tokens->items[count++] = token;
+/* A text for which the vocabulary has no added token can only be spelled, and so counts however it comes. */
+static void add_marker_token(const char *text, const latens_tokenizer *tokenizer,
+                             latens_marker_tokens *tokens) {
+    int32_t id = lt_tokenizer_find_added(tokenizer, text, strlen(text));
+    size_t place = 0;
+    while (place < LATENS_MAX_MARKER_TOKENS && *tokens->items[place].text && tokens->items[place].id != id)
+        place++;
+    if (id < 0 || place == LATENS_MAX_MARKER_TOKENS)
+        return;
+    tokens->items[place].id = id;
+    snprintf(tokens->items[place].text, sizeof tokens->items[place].text, "%s", text);
+}
+
+/* `tagged` is the format whose reply tags the rules have, or NULL. */
+static void find_marker_tokens(const lt_call_format *tagged, const latens_tokenizer *tokenizer,
+                               lt_parser_rules *rules) {
+    bool has_element_tags = rules->tags->content_open != NULL; /* which are made of the format's tokens */
+    const lt_call_format *const formats[] = {rules->calls, has_element_tags ? tagged : NULL};
+    for (size_t f = 0; f < LT_COUNT(formats); f++)
+        for (size_t i = 0; formats[f] && i < LT_MAX_FORMAT_TOKENS && formats[f]->marker_tokens[i]; i++)
+            add_marker_token(formats[f]->marker_tokens[i], tokenizer, &rules->tokens);
+    if (rules->reasoning && !has_element_tags) {
+        add_marker_token(rules->tags->think_open, tokenizer, &rules->tokens);
+        add_marker_token(rules->tags->think_close, tokenizer, &rules->tokens);
     }
 }
 
@@ -87,8 +102,8 @@ latens_status lt_parser_rules_of(const latens_reply_format *format, const latens
         LT_TRY(find_reasoning(known.reasoning_parser, &rules->reasoning, &tagged, error));
     rules->calls = lt_with_suffix(rules->calls, suffix, &rules->suffixed);
     rules->tags = lt_reply_tags_of(lt_with_suffix(tagged, suffix, &rules->suffixed));
-    if (tagged && tokenizer)
-        find_marker_tokens(tagged, tokenizer, &rules->tokens);
+    if (tokenizer)
+        find_marker_tokens(tagged, tokenizer, rules);
     return LATENS_OK;
 }
 

@@ -37,6 +37,7 @@ static bool read_head(lt_call *call, lt_slice *body, bool whole) {
     if (!call->format->read_head(body, head))
         return false;
     unmark(call, &head->name, 0);
+    unmark(call, &head->id, 0);
     lt_call_find_function(call);
     call->stage = head->arguments.length ? LT_AT_TAIL : head->is_tagged ? LT_AT_KEY : LT_IN_JSON;
     return true;
