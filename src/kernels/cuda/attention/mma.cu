@@ -4,6 +4,7 @@
  * outputs in registers. Latent rows are too wide for one warp, so each warp of a warp set takes a share of
  * the key columns and of the value columns, and the warp set adds up its partial scores through shared
  * memory. */
+#include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 
 enum { WARP_SET_ROWS = 16, VECTOR = 8 /* bf16 in 16 bytes */ };
@@ -67,7 +68,7 @@ template <typename T> struct warp_rows {
     uint32_t queries[T::WARP_KEY / 16][4];
     float output[T::WARP_VALUE / 8][4];
     float scores[T::TILE / 8][4];
-    float top[2], sum[2]; /* `top` is in bits, and `sum` covers only this lane's keys */
+    lt_softmax running;
     lt_visible visible[2];
 
     static __device__ int lane() {
@@ -97,7 +98,6 @@ template <typename T> struct warp_rows {
 #pragma unroll
         for (int i = 0; i < T::WARP_KEY / 8; i++)
             queries[i / 2][i % 2 * 2 + half] = load_pair_if(8 * i < width - own, query + 8 * i);
-        top[half] = -INFINITY;
         visible[half] = lt_row_visible(problem, work, row);
     }
 
@@ -170,41 +170,12 @@ template <typename T> struct warp_rows {
             scores[i / 4][i % 4] = present >> (i / 4 * 8 + i % 2) & 1 ? scores[i / 4][i % 4] : -INFINITY;
     }
 
-    /* Turns one row's scores into weights, and returns the factor by which its earlier weights fade. */
-    __device__ float weigh(int half, int start, float scale) {
-        constexpr int KEYS = T::TILE / 4;
-        auto score = [&](int i) -> float & { return scores[i / 2][2 * half + i % 2]; };
-        if (start < visible[half].first || start + T::TILE > visible[half].end) {
-#pragma unroll
-            for (int i = 0; i < KEYS; i++) {
-                int position = start + key_of(i);
-                score(i) =
-                    position >= visible[half].first && position < visible[half].end ? score(i) : -INFINITY;
-            }
-        }
-        float best = score(0);
-#pragma unroll
-        for (int i = 1; i < KEYS; i++)
-            best = fmaxf(best, score(i));
-        best = fmaxf(top[half], lt_warp_max(best, 4) * scale);
-        float shift = lt_softmax_shift(best), fade = lt_fast_exp2(top[half] - shift);
-        top[half] = best;
-        sum[half] *= fade;
-#pragma unroll
-        for (int i = 0; i < KEYS; i++) {
-            score(i) = lt_fast_exp2(score(i) * scale - shift);
-            sum[half] += score(i);
-        }
-        return fade;
-    }
-
     __device__ void softmax(int start, float scale) {
-        float fades[2] = {weigh(0, start, scale), weigh(1, start, scale)};
-        if (__all_sync(LT_ALL_LANES, fades[0] == 1 && fades[1] == 1))
-            return;
-#pragma unroll
-        for (int i = 0; i < T::WARP_VALUE / 2; i++)
-            output[i / 4][i % 4] *= fades[i % 4 / 2];
+        auto &all = (float(&)[T::TILE / 2]) scores;
+        float factors[2];
+        lt_mask(all, visible, start);
+        if (running.weigh(all, scale, factors))
+            lt_scale_rows((float(&)[T::WARP_VALUE / 2]) output, factors);
     }
 
     __device__ void add_values(uint32_t stage) {
@@ -232,14 +203,14 @@ template <typename T> struct warp_rows {
 
     __device__ void finish(const lt_attention_problem &problem, const lt_attention_plan &plan,
                            const lt_block_work &work, int half) {
-        float total = lt_warp_sum(sum[half], 4),
-              normalizer = lt_softmax_normalizer(total) * layer_scale(problem.cache, problem.value_offset);
+        auto [inverse, lse] = running.finish(half);
+        float normalizer = inverse * layer_scale(problem.cache, problem.value_offset);
         if (row_of(half) >= work.rows.count)
             return;
         lt_row_result result = lt_block_result(problem, plan, work, row_of(half));
         int own = member() * T::WARP_VALUE + lane() % 4 * 2;
         if (own == 0 && result.lse)
-            *result.lse = top[half] * (float)M_LN2 + logf(total);
+            *result.lse = lse;
 #pragma unroll
         for (int i = 0; i < T::WARP_VALUE / 4; i++)
             output[i / 2][2 * half + i % 2] *= normalizer;
@@ -288,7 +259,7 @@ static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
                 rows.adjust_scores(problem, kept.rows, start);
             if constexpr (T::VALUE_AT == 0)
                 rows.skip_absent(__ballot_sync(LT_ALL_LANES, entry >= 0));
-            rows.softmax(start, product_scale(problem) * (float)M_LOG2E);
+            rows.softmax(start, product_scale(problem) * LT_LOG2_E);
             rows.add_values(stages + stage * T::STAGE_BYTES);
         }
         free_stage = stage;

@@ -66,7 +66,6 @@ template <lt_row_format FORMAT> struct key_copier {
         }
         to.scales[threadIdx.x / KEY_THREADS] = scale;
         lt_commit_copies();
-        lt_wait_for_copies<0>();
     }
 };
 
@@ -92,6 +91,9 @@ struct warp_queries {
 
     /* `keys` is the lane's address for lt_load_matrices. */
     __device__ void multiply(float (&dots)[COLUMNS / 2], uint32_t keys) const {
+#pragma unroll
+        for (float &dot : dots)
+            dot = 0;
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             uint32_t a[4];
@@ -121,22 +123,42 @@ static __global__ void __launch_bounds__(THREADS, 1)
         __syncthreads();
         copier.start(tiles[0]);
         queries.load(work, (split.token + token) * HEADS, tokens * HEADS);
+        copier.finish(tiles[0]);
         for (int start = split.first, turn = 0; start < split.end; start += LT_INDEX_TILE, turn ^= 1) {
             const key_tile &tile = tiles[turn];
-            copier.finish(tiles[turn]);
-            __syncthreads();
-            if (start + LT_INDEX_TILE < split.end)
-                copier.start(tiles[turn ^ 1]);
-#pragma unroll 1
-            for (int key = part < parts ? 16 * part : LT_INDEX_TILE; key < LT_INDEX_TILE; key += 16 * parts) {
-                float dots[COLUMNS / 2] = {};
-                queries.multiply(dots, lt_shared_address(tile.keys[key + lane % 16]) + lane / 16 * 16);
+            float dots[2][COLUMNS / 2];
+            auto multiply = [&](int i, int key) {
+                queries.multiply(dots[i % 2], lt_shared_address(tile.keys[key + lane % 16]) + lane / 16 * 16);
+            };
+            auto write = [&](int i, int key) {
                 int position = start + key + own_key;
                 lt_write_scores<HEADS, COLUMNS>(scores + position, work.scores.stride,
                                                 position < split.end ? tokens : 0, tile.scales[key + own_key],
-                                                dots, queries.weights);
+                                                dots[i % 2], queries.weights);
+            };
+            lt_wait_for_copies<0>();
+            __syncthreads();
+            copier.start(tiles[turn ^ 1]);
+            if (parts == 1 && part == 0) { /* sums over heads go beside the next keys' products */
+                multiply(0, 0);
+#pragma unroll
+                for (int i = 0; i < LT_INDEX_TILE / 16; i++) {
+                    if (i + 1 < LT_INDEX_TILE / 16)
+                        multiply(i + 1, 16 * (i + 1));
+                    write(i, 16 * i);
+                    if (i == 3)
+                        copier.finish(tiles[turn ^ 1]);
+                }
+                continue;
             }
+#pragma unroll 1
+            for (int key = part < parts ? 16 * part : LT_INDEX_TILE; key < LT_INDEX_TILE; key += 16 * parts) {
+                multiply(0, key);
+                write(0, key);
+            }
+            copier.finish(tiles[turn ^ 1]);
         }
+        lt_wait_for_copies<0>();
     });
 }
 

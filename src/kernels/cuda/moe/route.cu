@@ -6,7 +6,7 @@
 #include "kernels/cuda/vec8.cuh"
 
 /* Each of up to FUSED_TOKENS tokens reads the router's weights for itself. */
-enum { WARPS = 8, THREADS = WARPS * LT_WARP, EXPERTS_PER_BLOCK = 4, FUSED_TOKENS = 4 };
+enum { WARPS = 32, THREADS = WARPS * LT_WARP, EXPERTS_PER_BLOCK = 4, FUSED_TOKENS = 4 };
 
 /* A block has a token. */
 static __global__ void __launch_bounds__(LT_MAX_EXPERTS)
