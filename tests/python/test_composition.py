@@ -100,7 +100,7 @@ def every_pair():
 
 def every_invariant_pair():
     """A GPU raises smaller pages to 64 under --batch-invariant, so the formats take their place. There is one
-    mix for each family in each layout, which is the least. Their other choices change until no pair is missing."""
+    mix for each family in each layout. Their other choices change until no pair is missing."""
     rng = random.Random(0)
     variants = [
         mix | {"page": 64, "formats": formats} for mix in every_pair() for formats in INVARIANT_FORMATS

@@ -94,11 +94,18 @@ void lt_chat_probe(const latens_chat *chat, lt_chat_template *template);
 /* Where a byte of the prompt came from, from the most trusted to the least. */
 enum { LT_FROM_TEMPLATE, LT_FROM_ASSISTANT, LT_FROM_OTHERS };
 
+/* What locate.c needs of one of the template's messages. The strings are borrowed, and may be NULL. */
+typedef struct lt_message_outline {
+    int32_t source; /* its index in the request */
+    bool has_calls, is_instruction;
+    json_object *content, *first_function;
+} lt_message_outline;
+
 /* A conversation that has been checked and prepared for its template. */
 typedef struct lt_chat_input {
     const lt_chat_template *template;
     json_object *variables;    /* the template's variables, without add_generation_prompt */
-    LT_VEC(int32_t) sources;   /* for each of the template's messages, its index in the request */
+    LT_VEC(lt_message_outline) outlines;
     json_object *tools;        /* all tools, deferred ones included */
     json_object *hidden_tools; /* deferred tools that no message has declared yet, by name */
     json_object *given_messages;
@@ -121,10 +128,30 @@ latens_status lt_chat_read_content(const lt_chat_input *input, json_object *mess
 latens_status lt_chat_join_content(const lt_chat_template *template, json_object *message,
                                    latens_error *error);
 
-/* Appends to the array `mended` the messages that the template is to see. It changes `messages`. Unless
- * `tools` is NULL, they are described after the leading instructions. */
-latens_status lt_chat_mend_history(const lt_chat_template *template, json_object *messages,
-                                   const json_object *tools, json_object *mended, latens_error *error);
+/* A history that is mended message by message, so that each is finished while the processor still has it
+ * cached. Set the first three fields, and zero the rest. */
+typedef struct lt_history {
+    const lt_chat_template *template;
+    json_object *folded;      /* the array of the messages that the template is to see; borrowed */
+    const json_object *tools; /* to be described after the leading instructions, or NULL */
+
+    bool has_turns;    /* the leading instructions have ended */
+    json_object *last; /* the last message in `folded`, or NULL */
+    bool last_is_open; /* `last` holds only instructions, so the next user's or tool's text may join it */
+
+    size_t call_count;    /* calls numbered so far */
+    json_object *new_ids; /* old id -> new id of the latest call that had it */
+    json_object *pairs;   /* [old id, new id, ...] of the latest calls */
+    size_t result_count;  /* results since the latest calls */
+} lt_history;
+
+/* Takes in the next message, which it may change. So may it the last one in `folded`, but no earlier one. */
+latens_status lt_history_add(lt_history *history, json_object *message, latens_error *error);
+
+/* Gives the call ids that the template needs to each message of `folded` in turn. */
+latens_status lt_history_rewrite_ids(lt_history *history, json_object *message, latens_error *error);
+
+void lt_history_free(lt_history *history);
 
 /* Sets `reasoning_effort` to the template's nearest. `effort` may be NULL. */
 latens_status lt_chat_set_effort(const lt_chat_template *template, const char *effort, json_object *variables,

@@ -75,46 +75,39 @@ static latens_status set_role(json_object *message, const char *role, latens_err
     return json_object_set_string(lt_json_get(message, "role"), role) ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
-typedef struct folder {
-    const lt_chat_template *template;
-    json_object *folded; /* the new array of messages */
-    json_object *last;   /* the last message in `folded`, or NULL */
-    bool last_is_open;   /* `last` holds only instructions, so the next user's or tool's text may join it */
-} folder;
-
-static latens_status keep(folder *f, json_object *message, bool is_open, latens_error *error) {
-    f->last = message;
-    f->last_is_open = is_open;
-    return lt_field_append(f->folded, json_object_get(message), error);
+static latens_status keep(lt_history *h, json_object *message, bool is_open, latens_error *error) {
+    h->last = message;
+    h->last_is_open = is_open;
+    return lt_field_append(h->folded, json_object_get(message), error);
 }
 
 /* Folds an instruction that the template would misplace into the previous turn, unless that is the
  * assistant's, so later messages cannot move it. After a tool's result it joins that result, since a new user
  * turn would make most templates drop the reasoning so far. */
-static latens_status fold_instructions(folder *f, json_object *message, latens_error *error) {
-    const lt_role_places *system = &f->template->system, *developer = &f->template->developer;
-    if (lt_has_role(message, "developer") && (f->last ? developer->later : developer->first))
-        return keep(f, message, false, error);
+static latens_status fold_instructions(lt_history *h, json_object *message, latens_error *error) {
+    const lt_role_places *system = &h->template->system, *developer = &h->template->developer;
+    if (lt_has_role(message, "developer") && (h->last ? developer->later : developer->first))
+        return keep(h, message, false, error);
     LT_TRY(set_role(message, "system", error));
-    if (f->last ? system->later : system->first)
-        return keep(f, message, false, error);
-    if (f->last && !lt_has_role(f->last, "assistant"))
-        return append_texts(f->template, f->last, message, true, error);
+    if (h->last ? system->later : system->first)
+        return keep(h, message, false, error);
+    if (h->last && !lt_has_role(h->last, "assistant"))
+        return append_texts(h->template, h->last, message, true, error);
     LT_TRY(set_role(message, "user", error));
-    return keep(f, message, true, error);
+    return keep(h, message, true, error);
 }
 
 /* Adds a message of its own, which takes over the array `texts`. */
-static latens_status add_message(folder *f, const char *role, json_object *texts, const json_object *source,
+static latens_status add_message(lt_history *h, const char *role, json_object *texts, const json_object *source,
                                  latens_error *error) {
     json_object *message = json_object_new_object();
-    latens_status status = lt_field_append(f->folded, message, error);
+    latens_status status = lt_field_append(h->folded, message, error);
     if (status != LATENS_OK) {
         json_object_put(texts);
         return status;
     }
-    f->last = message;
-    f->last_is_open = false;
+    h->last = message;
+    h->last_is_open = false;
     LT_TRY(lt_field_put(message, "content", texts, error));
     LT_TRY(lt_field_put(message, "role", json_object_new_string(role), error));
     lt_jinja_set_origin(lt_json_get(message, "role"), LT_FROM_TEMPLATE);
@@ -122,28 +115,28 @@ static latens_status add_message(folder *f, const char *role, json_object *texts
 }
 
 /* Beside text, DeepSeek-V3's first template drops the calls. So the text goes before them as its own turn. */
-static latens_status split_text_from_calls(folder *f, json_object *message, latens_error *error) {
+static latens_status split_text_from_calls(lt_history *h, json_object *message, latens_error *error) {
     json_object *texts = lt_json_get(message, "content");
     if (json_object_array_length(texts) <= 1 && !lt_string_length(json_object_array_get_idx(texts, 0)))
         return LATENS_OK;
-    LT_TRY(add_message(f, "assistant", json_object_get(texts), message, error));
-    lt_jinja_set_origin(f->last, LT_FROM_ASSISTANT);
+    LT_TRY(add_message(h, "assistant", json_object_get(texts), message, error));
+    lt_jinja_set_origin(h->last, LT_FROM_ASSISTANT);
     return lt_field_put(message, "content", json_object_new_array(), error);
 }
 
 /* Adds `text` as an instruction, and frees it. */
-static latens_status add_instruction(folder *f, lt_buffer *text, const json_object *source,
+static latens_status add_instruction(lt_history *h, lt_buffer *text, const json_object *source,
                                      latens_error *error) {
-    latens_status status = add_message(f, "system", json_object_new_array(), source, error);
+    latens_status status = add_message(h, "system", json_object_new_array(), source, error);
     if (status == LATENS_OK)
-        status = lt_field_append(lt_json_get(f->last, "content"), lt_string_from_buffer(text), error);
+        status = lt_field_append(lt_json_get(h->last, "content"), lt_string_from_buffer(text), error);
     lt_buffer_free(text);
     return status;
 }
 
 /* The example of a call is a message of its own, so that its markers, and only they, become special tokens.
  */
-static latens_status declare_tools(folder *f, const json_object *tools, const json_object *source,
+static latens_status declare_tools(lt_history *h, const json_object *tools, const json_object *source,
                                    latens_error *error) {
     lt_buffer text = {0};
     lt_buffer_puts(&text, "## Tools\nYou can call these tools.");
@@ -159,29 +152,29 @@ static latens_status declare_tools(folder *f, const json_object *tools, const js
                          lt_string_length(description) ? json_object_get_string(description) : "",
                          parameters ? parameters : "");
     }
-    LT_TRY(add_instruction(f, &text, source, error));
+    LT_TRY(add_instruction(h, &text, source, error));
     lt_buffer_printf(&text, "To call one, write exactly this form, with its name and its arguments:\n%s",
-                     f->template->call_example);
-    LT_TRY(add_instruction(f, &text, source, error));
-    lt_jinja_set_origin(f->last, LT_FROM_TEMPLATE);
+                     h->template->call_example);
+    LT_TRY(add_instruction(h, &text, source, error));
+    lt_jinja_set_origin(h->last, LT_FROM_TEMPLATE);
     return LATENS_OK;
 }
 
-static latens_status fold_message(folder *f, json_object *message, latens_error *error) {
+static latens_status fold_message(lt_history *h, json_object *message, latens_error *error) {
     bool continues = json_object_get_boolean(lt_json_get(message, "continues_turn"));
     json_object_object_del(message, "continues_turn");
     if (lt_has_role(message, "system|developer"))
-        return fold_instructions(f, message, error);
-    if (f->template->shape.null_content && lt_json_get(message, "tool_calls"))
-        LT_TRY(split_text_from_calls(f, message, error));
-    if (continues && lt_has_role(message, "user") && lt_has_role(f->last, "user"))
-        return append_texts(f->template, f->last, message, false, error);
-    if (f->last_is_open && !lt_has_role(message, "assistant")) {
-        LT_TRY(append_texts(f->template, f->last, message, true, error));
-        LT_TRY(lt_field_put(message, "content", json_object_get(lt_json_get(f->last, "content")), error));
-        json_object_array_del_idx(f->folded, json_object_array_length(f->folded) - 1, 1);
+        return fold_instructions(h, message, error);
+    if (h->template->shape.null_content && lt_json_get(message, "tool_calls"))
+        LT_TRY(split_text_from_calls(h, message, error));
+    if (continues && lt_has_role(message, "user") && lt_has_role(h->last, "user"))
+        return append_texts(h->template, h->last, message, false, error);
+    if (h->last_is_open && !lt_has_role(message, "assistant")) {
+        LT_TRY(append_texts(h->template, h->last, message, true, error));
+        LT_TRY(lt_field_put(message, "content", json_object_get(lt_json_get(h->last, "content")), error));
+        json_object_array_del_idx(h->folded, json_object_array_length(h->folded) - 1, 1);
     }
-    return keep(f, message, false, error);
+    return keep(h, message, false, error);
 }
 
 /* Call ids. */
@@ -196,86 +189,67 @@ static bool is_kimi_id(const char *id, const char *name, size_t *length) {
     return digits && (!id[*length] || id[*length] == '_');
 }
 
-typedef struct id_rewriter {
-    bool by_message;      /* the template numbers each message's calls itself, and ignores their ids */
-    size_t call_count;    /* calls seen so far */
-    json_object *new_ids; /* old id -> new id of the latest call that had it */
-    json_object *pairs;   /* [old id or null, new id, ...] of the latest calls */
-    size_t result_count;  /* results since the latest calls */
-} id_rewriter;
-
-static latens_status rewrite_call_id(id_rewriter *w, json_object *call, size_t place, latens_error *error) {
+static latens_status rewrite_call_id(lt_history *h, json_object *call, size_t place, latens_error *error) {
     json_object *old = lt_json_get(call, "id");
     const char *id = old ? json_object_get_string(old) : "";
     const char *name = json_object_get_string(lt_json_get(lt_json_get(call, "function"), "name"));
+    bool by_message = h->template->call_ids == LT_IDS_NUMBERED_BY_TEMPLATE; /* which ignores their ids */
     lt_buffer text = {0};
     size_t length;
-    if (!w->by_message && is_kimi_id(id, name, &length))
+    if (!by_message && is_kimi_id(id, name, &length))
         lt_buffer_append(&text, id, length);
     else
-        lt_buffer_printf(&text, "functions.%s:%zu", name, w->by_message ? place : w->call_count);
-    w->call_count++;
-    LT_TRY(lt_field_append(w->pairs, json_object_new_string(id), error));
+        lt_buffer_printf(&text, "functions.%s:%zu", name, by_message ? place : h->call_count);
+    h->call_count++;
+    LT_TRY(lt_field_append(h->pairs, json_object_new_string(id), error));
     json_object *made = lt_string_from_buffer(&text);
-    LT_TRY(lt_field_append(w->pairs, made, error));
-    LT_TRY(lt_field_put(w->new_ids, id, json_object_get(made), error));
+    LT_TRY(lt_field_append(h->pairs, made, error));
+    LT_TRY(lt_field_put(h->new_ids, id, json_object_get(made), error));
     return lt_field_put(call, "id", json_object_get(made), error);
 }
 
 /* Rewrites a result's id. Results are matched to calls by position first, since some clients reuse one id. */
-static latens_status rewrite_result_id(id_rewriter *w, json_object *message, latens_error *error) {
+static latens_status rewrite_result_id(lt_history *h, json_object *message, latens_error *error) {
     json_object *old = lt_json_get(message, "tool_call_id");
     const char *id = old ? json_object_get_string(old) : "";
-    size_t pair = 2 * w->result_count++;
-    json_object *made = lt_json_is(json_object_array_get_idx(w->pairs, pair), id)
-                            ? json_object_array_get_idx(w->pairs, pair + 1)
-                            : lt_json_get(w->new_ids, id);
+    size_t pair = 2 * h->result_count++;
+    json_object *made = lt_json_is(json_object_array_get_idx(h->pairs, pair), id)
+                            ? json_object_array_get_idx(h->pairs, pair + 1)
+                            : lt_json_get(h->new_ids, id);
     return made ? lt_field_put(message, "tool_call_id", json_object_get(made), error) : LATENS_OK;
-}
-
-static latens_status rewrite_ids(id_rewriter *w, json_object *messages, latens_error *error) {
-    for (size_t i = 0; i < json_object_array_length(messages); i++) {
-        json_object *message = json_object_array_get_idx(messages, i);
-        json_object *calls = lt_json_get(message, "tool_calls");
-        if (calls) {
-            json_object_array_del_idx(w->pairs, 0, json_object_array_length(w->pairs));
-            w->result_count = 0;
-        }
-        for (size_t place = 0; place < lt_array_length(calls); place++)
-            LT_TRY(rewrite_call_id(w, json_object_array_get_idx(calls, place), place, error));
-        if (lt_has_role(message, "tool"))
-            LT_TRY(rewrite_result_id(w, message, error));
-    }
-    return LATENS_OK;
 }
 
 /* Gives all calls Kimi's ids. An id names its function, and the model copies the form of those that it
  * sees. */
-static latens_status give_kimi_ids(const lt_chat_template *template, json_object *messages,
-                                   latens_error *error) {
-    id_rewriter w = {.by_message = template->call_ids == LT_IDS_NUMBERED_BY_TEMPLATE,
-                     .new_ids = json_object_new_object(),
-                     .pairs = json_object_new_array()};
-    latens_status status = w.new_ids && w.pairs ? rewrite_ids(&w, messages, error) : LT_FAIL_MEMORY(error);
-    json_object_put(w.new_ids);
-    json_object_put(w.pairs);
-    return status;
+latens_status lt_history_rewrite_ids(lt_history *h, json_object *message, latens_error *error) {
+    if (h->template->call_ids == LT_IDS_ANY)
+        return LATENS_OK;
+    h->new_ids = h->new_ids ? h->new_ids : json_object_new_object();
+    h->pairs = h->pairs ? h->pairs : json_object_new_array();
+    if (!h->new_ids || !h->pairs)
+        return LT_FAIL_MEMORY(error);
+    json_object *calls = lt_json_get(message, "tool_calls");
+    if (calls) {
+        json_object_array_del_idx(h->pairs, 0, json_object_array_length(h->pairs));
+        h->result_count = 0;
+    }
+    for (size_t place = 0; place < lt_array_length(calls); place++)
+        LT_TRY(rewrite_call_id(h, json_object_array_get_idx(calls, place), place, error));
+    return lt_has_role(message, "tool") ? rewrite_result_id(h, message, error) : LATENS_OK;
 }
 
-latens_status lt_chat_mend_history(const lt_chat_template *template, json_object *messages,
-                                   const json_object *tools, json_object *mended, latens_error *error) {
-    folder f = {.template = template, .folded = mended};
-    bool is_leading = true;
-    for (size_t i = 0; i < json_object_array_length(messages); i++) {
-        json_object *message = json_object_array_get_idx(messages, i);
-        if (is_leading && !lt_has_role(message, "system|developer")) {
-            is_leading = false;
-            if (tools)
-                LT_TRY(declare_tools(&f, tools, message, error));
-        }
-        if (is_leading)
-            LT_TRY(drop_billing_header(message, error));
-        LT_TRY(fold_message(&f, message, error));
+latens_status lt_history_add(lt_history *h, json_object *message, latens_error *error) {
+    if (!h->has_turns && !lt_has_role(message, "system|developer")) {
+        h->has_turns = true;
+        if (h->tools)
+            LT_TRY(declare_tools(h, h->tools, message, error));
     }
-    return template->call_ids == LT_IDS_ANY ? LATENS_OK : give_kimi_ids(template, mended, error);
+    if (!h->has_turns)
+        LT_TRY(drop_billing_header(message, error));
+    return fold_message(h, message, error);
+}
+
+void lt_history_free(lt_history *h) {
+    json_object_put(h->new_ids);
+    json_object_put(h->pairs);
 }

@@ -30,38 +30,30 @@ static bool find_text(search *s, json_object *string, lt_span *span) {
     return true;
 }
 
-static bool find_message(search *s, const json_object *message, lt_span *span) {
-    const json_object *calls = lt_json_get(message, "tool_calls");
-    const json_object *function = calls ? lt_json_get(json_object_array_get_idx(calls, 0), "function") : NULL;
-    return find_text(s, lt_json_get(message, "content"), span) ||
-           find_text(s, lt_json_get(function, "name"), span);
-}
-
 /* Bytes between two texts belong to the later message, unless they are the earlier one's calls. Bytes before
  * the first turn belong to the tools. */
 latens_status lt_chat_find_places(const lt_chat_input *input, lt_prompt *prompt, latens_error *error) {
-    const json_object *messages = lt_json_get(input->variables, "messages");
     search s = {.text = prompt->prompt.text,
                 .length = prompt->prompt.text_length,
                 .bytes_left = MOST_PASSES * prompt->prompt.text_length};
-    if (!LT_VEC_RESERVE(&prompt->places, 2 * input->sources.count))
+    if (!LT_VEC_RESERVE(&prompt->places, 2 * input->outlines.count))
         return LT_FAIL_MEMORY(error);
     bool has_gap = prompt->tools != NULL;
     int32_t gap_source = LATENS_FROM_TOOLS;
-    for (size_t i = 0; i < input->sources.count; i++) {
-        const json_object *message = json_object_array_get_idx(messages, i);
-        int32_t source = input->sources.items[i];
+    for (size_t i = 0; i < input->outlines.count; i++) {
+        const lt_message_outline *message = &input->outlines.items[i];
+        int32_t source = message->source;
         lt_span span;
-        if (!find_message(&s, message, &span))
+        if (!find_text(&s, message->content, &span) && !find_text(&s, message->first_function, &span))
             continue;
         if (has_gap)
             prompt->places.items[prompt->places.count++] =
                 (lt_text_place){.end = span.start, .source = gap_source};
         prompt->places.items[prompt->places.count++] = (lt_text_place){.end = span.end + 1, .source = source};
-        if (lt_json_get(message, "tool_calls")) {
+        if (message->has_calls) {
             has_gap = true;
             gap_source = source;
-        } else if (gap_source != LATENS_FROM_TOOLS || !lt_has_role(message, "system|developer")) {
+        } else if (gap_source != LATENS_FROM_TOOLS || !message->is_instruction) {
             has_gap = false;
         }
     }

@@ -195,15 +195,20 @@ static latens_status prepare_message(const lt_chat_input *input, json_object *me
 
 /* The content is always a string, since templates fail on none or print "None", unless a template needs none
  * beside calls. */
-static latens_status finish_message(lt_chat_input *input, json_object *message, latens_error *error) {
-    if (!LT_VEC_PUSH(&input->sources, json_object_get_int(lt_json_get(message, "source_index"))))
-        return LT_FAIL_MEMORY(error);
-    json_object_object_del(message, "source_index");
+static latens_status finish_message(lt_chat_input *input, lt_history *history, json_object *message, latens_error *error) {
+    json_object *calls = lt_json_get(message, "tool_calls");
+    LT_TRY(lt_history_rewrite_ids(history, message, error));
     LT_TRY(lt_chat_join_content(input->template, message, error));
-    if (input->template->shape.null_content && lt_json_get(message, "tool_calls") &&
-        !lt_string_length(lt_json_get(message, "content")))
-        return put_none(message, "content", error);
-    return LATENS_OK;
+    if (input->template->shape.null_content && calls && !lt_string_length(lt_json_get(message, "content")))
+        LT_TRY(put_none(message, "content", error));
+    const json_object *function = calls ? lt_json_get(json_object_array_get_idx(calls, 0), "function") : NULL;
+    lt_message_outline outline = {.source = json_object_get_int(lt_json_get(message, "source_index")),
+                                  .has_calls = calls != NULL,
+                                  .is_instruction = lt_has_role(message, "system|developer"),
+                                  .content = lt_json_get(message, "content"),
+                                  .first_function = lt_json_get(function, "name")};
+    json_object_object_del(message, "source_index");
+    return LT_VEC_PUSH(&input->outlines, outline) ? LATENS_OK : LT_FAIL_MEMORY(error);
 }
 
 /* The conversation */
@@ -221,23 +226,33 @@ static size_t find_newest(const json_object *messages, bool continues_final) {
     return SIZE_MAX;
 }
 
+static latens_status read_messages(lt_chat_input *input, lt_history *history, bool continues_final, latens_error *error) {
+    const json_object *given = input->given_messages;
+    size_t count = json_object_array_length(given), newest = find_newest(given, continues_final);
+    for (size_t i = 0; i < count; i++) {
+        json_object *message = json_object_array_get_idx(given, i);
+        LT_TRY(prepare_message(input, message, i, i == newest, error));
+        LT_TRY(lt_history_add(history, message, error));
+        size_t settled = json_object_array_length(history->folded) - (i + 1 < count);
+        while (input->outlines.count < settled)
+            LT_TRY(finish_message(input, history, json_object_array_get_idx(history->folded, input->outlines.count), error));
+    }
+    return LATENS_OK;
+}
+
 static latens_status add_messages(const latens_conversation *conversation, lt_chat_input *input,
                                   latens_error *error) {
     const char *text = conversation->messages ? conversation->messages : "[]";
     LT_TRY(parse(text, strlen(text), json_type_array, "messages", &input->given_messages, error));
-    json_object *given = input->given_messages, *messages;
-    if (!json_object_array_length(given))
+    if (!json_object_array_length(input->given_messages))
         return LT_FAIL_PARAM(error, LATENS_INVALID, "messages", "'messages' must hold at least one message");
-    size_t newest = find_newest(given, conversation->continue_final_message);
-    for (size_t i = 0; i < json_object_array_length(given); i++)
-        LT_TRY(prepare_message(input, json_object_array_get_idx(given, i), i, i == newest, error));
-    LT_TRY(lt_field_put(input->variables, "messages", messages = json_object_new_array(), error));
     bool declares = conversation->declare_tools && *input->template->call_example;
-    LT_TRY(lt_chat_mend_history(input->template, given,
-                                declares ? lt_json_get(input->variables, "tools") : NULL, messages, error));
-    for (size_t i = 0; i < json_object_array_length(messages); i++)
-        LT_TRY(finish_message(input, json_object_array_get_idx(messages, i), error));
-    return LATENS_OK;
+    lt_history history = {.template = input->template, .folded = json_object_new_array(),
+                          .tools = declares ? lt_json_get(input->variables, "tools") : NULL};
+    LT_TRY(lt_field_put(input->variables, "messages", history.folded, error));
+    latens_status status = read_messages(input, &history, conversation->continue_final_message, error);
+    lt_history_free(&history);
+    return status;
 }
 
 /* Removes `defer_loading` from a tool or a function, and says whether it was set. */
@@ -305,5 +320,5 @@ void lt_chat_input_free(lt_chat_input *input) {
     json_object_put(input->given_messages);
     json_object_put(input->tools);
     json_object_put(input->hidden_tools);
-    free(input->sources.items);
+    free(input->outlines.items);
 }

@@ -88,7 +88,8 @@ static latens_status mark_final_message(rendering *r, latens_error *error) {
                          (size_t)json_object_get_string_len(content));
     lt_buffer_puts(&marked, end_mark);
     json_object_object_del(last, "content_texts");
-    return lt_field_put(last, "content", lt_string_from_buffer(&marked), error);
+    content = r->input.outlines.items[r->input.outlines.count - 1].content = lt_string_from_buffer(&marked);
+    return lt_field_put(last, "content", content, error);
 }
 
 static latens_status render_open_ended(rendering *r, latens_error *error) {
