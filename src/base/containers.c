@@ -124,10 +124,13 @@ void lt_arena_free(lt_arena *arena) {
 
 bool lt_is_one_of(const char *value, const char *words) {
     while (words && *words) {
-        size_t length = strcspn(words, "|");
-        if (strlen(value) == length && strncmp(value, words, length) == 0)
+        const char *rest = value;
+        while (*rest && *rest == *words && *words != '|')
+            rest++, words++;
+        if (!*rest && (!*words || *words == '|'))
             return true;
-        words += length + (words[length] == '|');
+        words = strchr(words, '|');
+        words = words ? words + 1 : NULL;
     }
     return false;
 }

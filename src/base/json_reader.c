@@ -299,11 +299,20 @@ static bool next_tree_key(lt_json_reader *reader, lt_buffer *key) {
     return found;
 }
 
+static void skip_string(lt_json_reader *reader) {
+    char character[4];
+    for (reader->at++; !reader->fault; read_character(reader, character)) {
+        reader->at += lt_json_plain_ascii(reader->at, (size_t)(reader->end - reader->at));
+        if (take(reader, "\""))
+            return;
+    }
+}
+
 /* Finds the faults that read_tree would. */
 static void skip_tree(lt_json_reader *reader, lt_buffer *scratch) {
     char first = lt_json_peek(reader);
     if (first == '"') {
-        lt_json_read_string(reader, scratch);
+        skip_string(reader);
     } else if (first == '{' || first == '[') {
         lt_json_enter(reader, first);
         while (first == '{' ? next_tree_key(reader, scratch) : lt_json_next_item(reader))

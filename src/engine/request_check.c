@@ -64,9 +64,10 @@ static latens_status check_lengths(const lt_request_rules *rules, const latens_r
         return REFUSE("min_tokens", "must be from 0 to max_tokens");
     if (params->stable_count > params->prompt_count)
         return REFUSE("stable_count", "must not exceed the prompt's length");
+    uint32_t largest = 0; /* a negative id is the largest of all */
     for (size_t i = 0; i < params->prompt_count; i++)
-        LT_TRY(check_token(rules, "prompt", params->prompt[i], error));
-    return LATENS_OK;
+        largest = LT_MAX(largest, (uint32_t)params->prompt[i]);
+    return check_token(rules, "prompt", (int32_t)largest, error);
 }
 
 static latens_status check_stops(const lt_request_rules *rules, const latens_request *params,

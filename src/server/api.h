@@ -127,7 +127,7 @@ typedef struct api_route {
 
     void (*write_error)(int http_status, const latens_error *error, lt_buffer *out); /* NULL for OpenAI's */
     const api_alias *aliases;    /* ends with a zeroed one; may be NULL */
-    lt_json_bulk_keys bulk_keys; /* fields that only api_read_tokens and api_read_turns read */
+    lt_json_bulk_keys bulk_keys; /* for api_read_tokens, api_read_turns and the message builder */
     bool takes_client_id;        /* its reply is named after the header X-Request-Id */
 } api_route;
 

@@ -1,5 +1,7 @@
 #include "server/message_builder.h"
 
+#include "base/json_reader.h"
+
 #include <stdio.h>
 
 enum { MAX_NAMESPACE_BYTES = 256 };
@@ -49,7 +51,9 @@ static void end_message(message_builder *t) {
 void message_builder_begin(message_builder *t, const char *role) {
     end_message(t);
     next_item(&t->messages);
-    lt_buffer_printf(&t->messages, "{\"role\":\"%s\",\"source_index\":%d", role, t->source_index);
+    char head[64];
+    snprintf(head, sizeof head, "{\"role\":\"%s\",\"source_index\":%d", role, t->source_index);
+    lt_buffer_puts(&t->messages, head);
     t->role = role;
     t->has_turns = t->has_turns || !lt_is_one_of(role, "system|developer");
 }
@@ -229,29 +233,49 @@ static void locate(latens_error *error, const char *key, size_t index) {
     message_builder_rename_field(error, place);
 }
 
+static latens_status read_one(message_builder *t, const json_object *item, const char *key, size_t index,
+                              message_builder_reader *read, latens_error *error) {
+    latens_status status = json_object_is_type(item, json_type_object)
+                               ? read(t, item, error)
+                               : LT_FAIL(error, LATENS_INVALID, "must be an object");
+    if (status != LATENS_OK)
+        locate(error, key, index);
+    return status;
+}
+
+/* Only one item is a tree at a time, so a long history stays within the processor's cache. */
+static latens_status read_unparsed(message_builder *t, const char *array, const char *key,
+                                   message_builder_reader *read, latens_error *error) {
+    lt_json_reader reader = lt_json_reader_of(array, strlen(array));
+    lt_json_enter(&reader, '[');
+    for (size_t i = 0; lt_json_next_item(&reader); i++) {
+        json_object *item = lt_json_read_value(&reader);
+        latens_status status = reader.fault ? LATENS_OK : read_one(t, item, key, i, read, error);
+        json_object_put(item);
+        LT_TRY(status);
+    }
+    return lt_json_finish(&reader, error);
+}
+
 latens_status message_builder_read_each(message_builder *t, const json_object *object, const char *key,
                                         message_builder_reader *read, latens_error *error) {
+    const char *unparsed = lt_json_unparsed(lt_json_get(object, key));
+    if (unparsed)
+        return read_unparsed(t, unparsed, key, read, error);
     json_object *items = NULL;
     LT_TRY(lt_json_get_array(object, key, &items, error));
-    for (size_t i = 0; items && i < json_object_array_length(items); i++) {
-        const json_object *item = json_object_array_get_idx(items, i);
-        latens_status status = json_object_is_type(item, json_type_object)
-                                   ? read(t, item, error)
-                                   : LT_FAIL(error, LATENS_INVALID, "must be an object");
-        if (status != LATENS_OK) {
-            locate(error, key, i);
-            return status;
-        }
-    }
+    for (size_t i = 0; items && i < json_object_array_length(items); i++)
+        LT_TRY(read_one(t, json_object_array_get_idx(items, i), key, i, read, error));
     return LATENS_OK;
 }
 
 latens_status message_builder_read_content(message_builder *t, const json_object *object, const char *key,
                                            message_builder_reader *read, latens_error *error) {
     const json_object *content = lt_json_get(object, key);
-    if (json_object_is_type(content, json_type_string))
+    bool is_array = json_object_is_type(content, json_type_array) || lt_json_unparsed(content);
+    if (!is_array && json_object_is_type(content, json_type_string))
         return message_builder_add_text(t, object, key, error);
-    if (content && !json_object_is_type(content, json_type_array))
+    if (content && !is_array)
         return LT_FAIL_JSON(error, content, key, "a string or an array");
     return message_builder_read_each(t, object, key, read, error);
 }

@@ -5,6 +5,7 @@
 #include "server/api_chat.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 const char *openai_finish_name(latens_finish finish) {
@@ -15,21 +16,32 @@ const char *openai_finish_name(latens_finish finish) {
     return names[finish];
 }
 
-/* printf would take 10 ms over a long prompt. Each batch of ids is written from its end. */
+/* Writes the digits of a number below 10^8, and may overwrite eight bytes. The halves, the quarters and the
+ * digits are each split off at once in one word, so no branch depends on the number's length. */
+static char *write_digits(char *to, uint32_t number) {
+    uint64_t fours = number / 10000 | (uint64_t)(number % 10000) << 32;
+    uint64_t hundreds = fours * 10486 >> 20 & 0x7f0000007f;
+    uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
+    uint64_t tens = twos * 103 >> 10 & 0x000f000f000f000f;
+    uint64_t digits = tens | (twos - 10 * tens) << 8;
+    int zeros = __builtin_ctzll(digits | 1ull << 56) / 8;
+    digits = (digits | 0x3030303030303030) >> 8 * zeros;
+    memcpy(to, &digits, sizeof digits); /* little-endian, like the checkpoints */
+    return to + sizeof digits - zeros;
+}
+
+/* printf would take 10 ms over a long prompt. */
 void openai_write_token_ids(const int32_t *tokens, size_t count, lt_buffer *out) {
     enum { BATCH = 256 };
     lt_buffer_puts(out, "[");
     for (size_t first = 0; first < count; first += BATCH) {
-        char text[BATCH * sizeof ",4294967295"], *end = text + sizeof text, *at = end;
-        for (size_t i = LT_MIN(first + BATCH, count); i-- > first;) {
-            uint32_t rest = (uint32_t)tokens[i];
-            do
-                *--at = (char)('0' + rest % 10);
-            while (rest /= 10);
-            *--at = ',';
+        char text[BATCH * sizeof ",2147483647"], *at = text;
+        for (size_t i = first; i < LT_MIN(first + BATCH, count); i++) {
+            *at++ = ',';
+            at = tokens[i] < 100000000 ? write_digits(at, (uint32_t)tokens[i])
+                                       : at + snprintf(at, sizeof "2147483647", "%d", tokens[i]);
         }
-        at += first == 0;
-        lt_buffer_append(out, at, (size_t)(end - at));
+        lt_buffer_append(out, text + !first, (size_t)(at - text) - !first);
     }
     lt_buffer_puts(out, "]");
 }

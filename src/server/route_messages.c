@@ -136,7 +136,7 @@ static latens_status read_turns(message_builder *t, const json_object *body, api
         LT_TRY(message_builder_read_content(t, body, "system", message_builder_add_part, error));
     LT_TRY(lt_json_require(body, "messages", error));
     LT_TRY(message_builder_read_each(t, body, "messages", read_message, error));
-    if (!json_object_array_length(lt_json_get(body, "messages")))
+    if (t->source_index == API_FROM_SYSTEM)
         return LT_FAIL_PARAM(error, LATENS_INVALID, "messages", "'messages' must hold at least one message");
     turns->continues = t->role && strcmp(t->role, "assistant") == 0 && !t->calls.length;
     LT_TRY(read_tools(t, body, error));
@@ -375,5 +375,5 @@ static const api_alias ALIASES[] = {{"prompt", "messages"},
                                     {0}};
 
 const api_route api_messages = {
-    read_body, "msg_", write_reply, write_chunk, write_end, .write_error = write_error, .aliases = ALIASES};
-const api_route api_count_tokens = {.read = translate, .write_error = write_error};
+    read_body, "msg_", write_reply, write_chunk, write_end, .write_error = write_error, .aliases = ALIASES, .bulk_keys.unparsed = "messages"};
+const api_route api_count_tokens = {.read = translate, .write_error = write_error, .bulk_keys.unparsed = "messages"};

@@ -102,5 +102,5 @@ static latens_status render_responses(api_request *request, json_object *body, l
 
 const api_route api_render_completions = {.read = render_completions},
                 api_render_chat = {.read = render_chat, .bulk_keys.unparsed = "messages"},
-                api_render_messages = {.read = render_messages},
-                api_render_responses = {.read = render_responses};
+                api_render_messages = {.read = render_messages, .bulk_keys.unparsed = "messages"},
+                api_render_responses = {.read = render_responses, .bulk_keys.unparsed = "input"};

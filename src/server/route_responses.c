@@ -286,4 +286,4 @@ static const api_alias ALIASES[] = {{"prompt", "input"},
 
 const api_route api_responses = {responses_read_body, "resp_",   write_reply,
                                  write_chunk,         write_end, .write_error = write_error,
-                                 .aliases = ALIASES};
+                                 .aliases = ALIASES, .bulk_keys.unparsed = "input"};

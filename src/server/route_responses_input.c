@@ -4,6 +4,7 @@
 #include "server/responses.h"
 
 #include "base/util.h"
+#include "text/slice.h"
 
 #include <stdlib.h>
 
@@ -217,8 +218,10 @@ static latens_status read_next_item(message_builder *t, const json_object *item,
 static void append_items(const char *array, size_t length, lt_buffer *items) {
     if (length <= strlen("[]"))
         return;
-    api_separate(items->length, items);
-    lt_buffer_append(items, array + 1, length - 2);
+    lt_slice inner = lt_trim((lt_slice){array + 1, array + length - 1});
+    if (lt_slice_length(inner))
+        api_separate(items->length, items);
+    lt_append_slice(items, inner);
 }
 
 static latens_status read_stored(message_builder *t, const char *id, api_stored_text which, lt_buffer *items,
@@ -249,20 +252,21 @@ static latens_status read_input(message_builder *t, json_object *body, bool stor
     for (int which = STORED_INPUT; previous && which <= STORED_OUTPUT; which++)
         LT_TRY(read_stored(t, previous, which, items, error));
     json_object *input = lt_json_get(body, "input");
-    bool is_text = json_object_is_type(input, json_type_string);
+    const char *array = lt_json_unparsed(input);
+    bool is_text = !array && json_object_is_type(input, json_type_string);
     if (!previous)
         LT_TRY(lt_json_require(body, "input", error));
     t->source_index = is_text ? 0 : -1;
     if (is_text)
         message_builder_begin(t, "user");
     LT_TRY(message_builder_read_content(t, body, "input", read_next_item, error));
-    if (!stores || !input)
-        return LATENS_OK;
-    for (size_t i = 0; i < (is_text ? 1 : json_object_array_length(input)); i++) {
+    if (stores && array)
+        append_items(array, strlen(array), items);
+    if (stores && is_text) {
         api_separate(items->length, items);
-        lt_buffer_puts(items, is_text ? "{\"role\":\"user\",\"content\":" : "");
-        lt_json_append_value(items, is_text ? input : json_object_array_get_idx(input, i));
-        lt_buffer_puts(items, is_text ? "}" : "");
+        lt_buffer_puts(items, "{\"role\":\"user\",\"content\":");
+        lt_json_append_value(items, input);
+        lt_buffer_puts(items, "}");
     }
     return LATENS_OK;
 }
