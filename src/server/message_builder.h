@@ -59,7 +59,8 @@ latens_status message_builder_check_namespace(const char *name, const char *fiel
 typedef latens_status message_builder_reader(message_builder *t, const json_object *item,
                                              latens_error *error);
 
-/* Reads each object in the array object[key], which may be absent or unparsed. An error gets the item's place. */
+/* Reads each object in the array object[key], which may be absent or unparsed. An error gets the item's
+ * place. */
 latens_status message_builder_read_each(message_builder *t, const json_object *object, const char *key,
                                         message_builder_reader *read, latens_error *error);
 

@@ -374,6 +374,9 @@ static const api_alias ALIASES[] = {{"prompt", "messages"},
                                     {"response_format", "output_format"},
                                     {0}};
 
-const api_route api_messages = {
-    read_body, "msg_", write_reply, write_chunk, write_end, .write_error = write_error, .aliases = ALIASES, .bulk_keys.unparsed = "messages"};
-const api_route api_count_tokens = {.read = translate, .write_error = write_error, .bulk_keys.unparsed = "messages"};
+const api_route api_messages = {read_body,          "msg_",
+                                write_reply,        write_chunk,
+                                write_end,          .write_error = write_error,
+                                .aliases = ALIASES, .bulk_keys.unparsed = "messages"};
+const api_route api_count_tokens = {
+    .read = translate, .write_error = write_error, .bulk_keys.unparsed = "messages"};

@@ -284,6 +284,7 @@ static const api_alias ALIASES[] = {{"prompt", "input"},
                                     {"response_format", "text"},
                                     {0}};
 
-const api_route api_responses = {responses_read_body, "resp_",   write_reply,
-                                 write_chunk,         write_end, .write_error = write_error,
-                                 .aliases = ALIASES, .bulk_keys.unparsed = "input"};
+const api_route api_responses = {responses_read_body, "resp_",
+                                 write_reply,         write_chunk,
+                                 write_end,           .write_error = write_error,
+                                 .aliases = ALIASES,  .bulk_keys.unparsed = "input"};

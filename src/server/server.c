@@ -356,7 +356,8 @@ static void stop(server *s) {
 latens_status server_run(const server_config *config, const server_socket *listener, latens_error *error) {
     /* Fast bins put off the work of freeing a JSON tree until it is done all at once, under a lock that the
      * loop may need. A large block that is mapped grows without being copied, and is given back when freed.
-     * A thread's heap keeps what a long history's tree takes, or each turn would fault those pages in again. */
+     * A thread's heap keeps what a long history's tree takes, or each turn would fault those pages in again.
+     */
     mallopt(M_MXFAST, 0);
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 32 << 20);

@@ -104,7 +104,7 @@ typedef struct lt_message_outline {
 /* A conversation that has been checked and prepared for its template. */
 typedef struct lt_chat_input {
     const lt_chat_template *template;
-    json_object *variables;    /* the template's variables, without add_generation_prompt */
+    json_object *variables; /* the template's variables, without add_generation_prompt */
     LT_VEC(lt_message_outline) outlines;
     json_object *tools;        /* all tools, deferred ones included */
     json_object *hidden_tools; /* deferred tools that no message has declared yet, by name */

@@ -98,8 +98,8 @@ static latens_status fold_instructions(lt_history *h, json_object *message, late
 }
 
 /* Adds a message of its own, which takes over the array `texts`. */
-static latens_status add_message(lt_history *h, const char *role, json_object *texts, const json_object *source,
-                                 latens_error *error) {
+static latens_status add_message(lt_history *h, const char *role, json_object *texts,
+                                 const json_object *source, latens_error *error) {
     json_object *message = json_object_new_object();
     latens_status status = lt_field_append(h->folded, message, error);
     if (status != LATENS_OK) {

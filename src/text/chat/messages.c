@@ -195,7 +195,8 @@ static latens_status prepare_message(const lt_chat_input *input, json_object *me
 
 /* The content is always a string, since templates fail on none or print "None", unless a template needs none
  * beside calls. */
-static latens_status finish_message(lt_chat_input *input, lt_history *history, json_object *message, latens_error *error) {
+static latens_status finish_message(lt_chat_input *input, lt_history *history, json_object *message,
+                                    latens_error *error) {
     json_object *calls = lt_json_get(message, "tool_calls");
     LT_TRY(lt_history_rewrite_ids(history, message, error));
     LT_TRY(lt_chat_join_content(input->template, message, error));
@@ -226,7 +227,8 @@ static size_t find_newest(const json_object *messages, bool continues_final) {
     return SIZE_MAX;
 }
 
-static latens_status read_messages(lt_chat_input *input, lt_history *history, bool continues_final, latens_error *error) {
+static latens_status read_messages(lt_chat_input *input, lt_history *history, bool continues_final,
+                                   latens_error *error) {
     const json_object *given = input->given_messages;
     size_t count = json_object_array_length(given), newest = find_newest(given, continues_final);
     for (size_t i = 0; i < count; i++) {
@@ -235,7 +237,8 @@ static latens_status read_messages(lt_chat_input *input, lt_history *history, bo
         LT_TRY(lt_history_add(history, message, error));
         size_t settled = json_object_array_length(history->folded) - (i + 1 < count);
         while (input->outlines.count < settled)
-            LT_TRY(finish_message(input, history, json_object_array_get_idx(history->folded, input->outlines.count), error));
+            LT_TRY(finish_message(input, history,
+                                  json_object_array_get_idx(history->folded, input->outlines.count), error));
     }
     return LATENS_OK;
 }
@@ -247,7 +250,8 @@ static latens_status add_messages(const latens_conversation *conversation, lt_ch
     if (!json_object_array_length(input->given_messages))
         return LT_FAIL_PARAM(error, LATENS_INVALID, "messages", "'messages' must hold at least one message");
     bool declares = conversation->declare_tools && *input->template->call_example;
-    lt_history history = {.template = input->template, .folded = json_object_new_array(),
+    lt_history history = {.template = input->template,
+                          .folded = json_object_new_array(),
                           .tools = declares ? lt_json_get(input->variables, "tools") : NULL};
     LT_TRY(lt_field_put(input->variables, "messages", history.folded, error));
     latens_status status = read_messages(input, &history, conversation->continue_final_message, error);

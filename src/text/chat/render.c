@@ -116,12 +116,11 @@ static latens_status render_open_ended(rendering *r, latens_error *error) {
 static void release_reasoning_tags(const lt_reply_tags *reply_tags, lt_jinja_output *output) {
     const char *const tags[] = {reply_tags->think_open, reply_tags->think_close};
     const char *text = output->text.data, *end = text + output->text.length;
-    for (size_t i = 0; i < LT_COUNT(tags); i++) {
-        size_t length = strlen(tags[i]);
-        for (const char *at = text; (at = memmem(at, (size_t)(end - at), tags[i], length)); at += length) {
-            char *origins = output->origins.data + (at - text);
-            if (!memchr(origins, LT_FROM_OTHERS, length))
-                memset(origins, LT_FROM_TEMPLATE, length);
+    for (const char *at = text; (at = memchr(at, '<', (size_t)(end - at))); at++) {
+        char *origins = output->origins.data + (at - text);
+        for (size_t i = 0; *origins != LT_FROM_OTHERS && i < LT_COUNT(tags); i++) {
+            if (lt_take(&(lt_slice){at, end}, tags[i]) && !memchr(origins, LT_FROM_OTHERS, strlen(tags[i])))
+                memset(origins, LT_FROM_TEMPLATE, strlen(tags[i]));
         }
     }
 }

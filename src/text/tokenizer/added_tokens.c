@@ -24,6 +24,7 @@ static uint32_t step(const lt_trie *trie, uint32_t parent, char byte) {
 static node *insert(lt_trie *trie, const char *text, size_t length) {
     if (!length || !LT_VEC_RESERVE(&trie->nodes, trie->nodes.count + length))
         return NULL;
+    trie->has_other_starts |= (uint8_t)*text < 0x80 && *text != '<' && *text != '[';
     uint32_t at = 0;
     for (size_t i = 0; i < length; i++) {
         uint32_t next = step(trie, at, text[i]);
@@ -155,6 +156,12 @@ static void strip(const lt_added_search *search, const lt_added_token *token, lt
 /* The first place from `at` on whose byte starts a token, or the end. */
 static size_t skip_to_start(const lt_trie *trie, const uint8_t *text, size_t at, size_t length) {
     const uint32_t *roots = trie->roots;
+    const uint64_t ones = 0x0101010101010101u;
+    for (uint64_t word; !trie->has_other_starts && at + sizeof word <= length; at += sizeof word) {
+        memcpy(&word, text + at, sizeof word);
+        if ((word | ((word ^ ones * '<') - ones) | ((word ^ ones * '[') - ones)) & ones << 7)
+            break;
+    }
     while (at + 4 <= length &&
            !(roots[text[at]] | roots[text[at + 1]] | roots[text[at + 2]] | roots[text[at + 3]]))
         at += 4;

@@ -18,6 +18,7 @@ typedef struct lt_added_token {
 /* Nodes and tokens are numbered from 1, and 0 is none. */
 typedef struct lt_trie {
     uint32_t roots[256];
+    bool has_other_starts; /* some text starts with an ASCII character other than < and [ */
     LT_VEC(struct lt_added_token_node) nodes;
 } lt_trie;
 
