@@ -1,3 +1,4 @@
+#include "attention/joint.h"
 #include "attention/latent.h"
 
 lt_cache_update_args lt_cache_update_of(const lt_attention_step *step, lt_head_transform transform,
@@ -86,11 +87,12 @@ void lt_attend_in_pages(lt_exec exec, const lt_attention_step *step, const lt_at
                                  .lse = all.lse,
                                  .options = lt_step_options(step, layer, step->limits.shard),
                                  .may_round = step->limits.may_round};
+    bool is_short = step->selection.k; /* a sparse model attends densely only to what it would select */
     if (step->key_splits > 1 && !args.options.window && !args.options.slopes)
         lt_attend_in_key_splits(exec, step, &args);
     else if (!step->key_splits && shares_prefixes(step, &args))
         attend_with_prefixes(exec, step, &args);
-    else
+    else if (!is_short || !lt_attend_without_window(exec, step, layer->scale, cache, &all, false))
         step->backend->attend_paged(exec, &args);
     lt_return_heads(exec, step, &all, &own);
 }

@@ -24,15 +24,21 @@ static lt_attend_joint_args joint_args(const lt_attention_step *step, const lt_a
                                             .lse = heads->lse,
                                             .options = lt_step_options(step, layer, step->limits.shard),
                                             .may_round = step->limits.may_round},
-                                 .compressed = context->compressed};
-    if (context->compressed.data && context->selected) {
-        args.most_rows = args.k = step->selection.k;
+                                 .compressed = context->compressed,
+                                 .tokens_per_row = context->tokens_per_row};
+    if (!lt_is_decode(step, step->batch.max_queries)) {
+        args.host_query_starts = step->host_query_starts;
+        args.host_lengths = step->host_lengths;
+    }
+    if (!context->compressed.data)
+        return args;
+    args.visible = context->compressed_step->batch.visible;
+    args.page_tables = context->compressed_step->batch.page_tables;
+    args.most_rows = context->selected ? step->selection.k : longest_length(step, context);
+    if (context->selected) {
+        args.k = step->selection.k;
         args.slots = step->selection.slots;
         args.counts = step->selection.counts;
-    } else if (context->compressed.data) {
-        args.most_rows = longest_length(step, context);
-        args.visible = context->compressed_step->batch.visible;
-        args.page_tables = context->compressed_step->batch.page_tables;
     }
     return args;
 }
@@ -116,6 +122,16 @@ void lt_attend_joint(lt_exec exec, const lt_attention_step *step, const lt_atten
     transform.rotations = context->inverse_rotations;
     step->kernels->transform(exec,
                              &(lt_transform_args){.tokens = tokens, .rows = output, .transform = transform});
+}
+
+bool lt_attend_without_window(lt_exec exec, const lt_attention_step *step, float scale, lt_paged_rows cache,
+                              const lt_head_batch *heads, bool selected) {
+    if (heads->shape.key_dim != heads->shape.value_dim || heads->tokens != step->batch.tokens)
+        return false;
+    lt_joint_context context = {
+        .compressed = cache, .compressed_step = step, .tokens_per_row = 1, .selected = selected};
+    lt_attend_joint_args args = joint_args(step, &(lt_attention_layer){.scale = scale}, &context, heads);
+    return attend_at_once(exec, step, &args);
 }
 
 size_t lt_attend_joint_scratch(const lt_attention_limits *limits, const lt_attention_layer *layer) {

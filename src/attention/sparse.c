@@ -1,5 +1,6 @@
 /* Latent attention over each query's selection. No two queries share their rows, so it always takes the
  * absorbed form, a tile of queries at a time. */
+#include "attention/joint.h"
 #include "attention/latent.h"
 
 static size_t tile_bytes(const lt_attention_limits *limits, lt_attention_shape shape, int tokens) {
@@ -17,11 +18,12 @@ static void attend_tile(lt_exec exec, const lt_attention_step *step, float scale
                         const lt_head_batch *own, int first) {
     const lt_selection *selection = &step->selection;
     lt_head_batch all = lt_gather_queries(&exec, step, own);
-    step->backend->attend_sparse(exec,
-                                 &(lt_attend_sparse_args){all.shape, scale, all.tokens, selection->k,
-                                                          selection->slots + (int64_t)first * selection->k,
-                                                          selection->counts + first, cache, all.queries,
-                                                          all.output, all.lse, step->limits.may_round});
+    if (!lt_attend_without_window(exec, step, scale, cache, &all, true))
+        step->backend->attend_sparse(
+            exec, &(lt_attend_sparse_args){all.shape, scale, all.tokens, selection->k,
+                                           selection->slots + (int64_t)first * selection->k,
+                                           selection->counts + first, cache, all.queries, all.output, all.lse,
+                                           step->limits.may_round});
     lt_return_heads(exec, step, &all, own);
 }
 

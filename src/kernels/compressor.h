@@ -31,7 +31,9 @@ typedef struct lt_compress_part {
     lt_compressor compressor;
     lt_rows values, gates; /* without gates, a row is the value of its last token, and there is no state */
     lt_paged_states states;
-    lt_paged_rows cache;  /* of at most LT_MAX_COMPRESSED_WIDTH, and in any format but the layer-scaled two */
+    /* Its width is a multiple of 4 up to LT_MAX_COMPRESSED_WIDTH, and its format any but the layer-scaled
+     * two. On a GPU the rows of all arrays here start at multiples of four elements. */
+    lt_paged_rows cache;
     int table;            /* the cache's page table */
     const int32_t *slots; /* [tokens]: the batch's, in that table */
     /* Unless it is absent, a token that stores a row leaves it here after the norm, and goes on from that. */

@@ -63,7 +63,7 @@ LT_INLINE int64_t lt_engram_row_start(const lt_engram_rows_args *args, int s, in
 }
 
 /* With z the sum of rms(stream) * query_gains * key_gains * rms(key) over sqrt(width), a stream gains the
- * value times lt_engram_share(z). All rows are fp32. */
+ * value times lt_engram_share(z). The streams are fp32 or the activation type, and `projected` is fp32. */
 typedef struct lt_engram_gate_args {
     int tokens, count, width;
     lt_rows streams;                      /* [tokens][count][width] */

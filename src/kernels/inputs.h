@@ -260,31 +260,46 @@ LT_INLINE void lt_prepare_draft_token(const lt_prepare_batch_args *args, const l
     to->hidden_rows[s] = pass ? s : step->sample_tokens[sequence->last_sample];
 }
 
-/* All that prepare_batch writes for token i of sequence s. It reads nothing that another token writes. */
+/* The position at which the rows that a sequence writes end. */
+LT_INLINE int lt_written_end(const lt_step_sequence *sequence) {
+    return LT_MIN(sequence->start + sequence->count, sequence->limit);
+}
+
+LT_INLINE int lt_seen_end(const lt_prepare_batch_args *args, const lt_step_sequence *sequence, int i) {
+    int end = lt_written_end(sequence);
+    return args->block.sees_ahead ? end : LT_MIN(sequence->start + i + 1, end);
+}
+
+/* What prepare_batch writes for token i of sequence s in one group of rows. */
+LT_INLINE void lt_prepare_token_rows(const lt_prepare_batch_args *args, const lt_step_sequence *sequence,
+                                     int s, int i, int group) {
+    const lt_batch_arrays *to = &args->to;
+    lt_shard shard = args->tables.shard;
+    int position = sequence->start + i, end = lt_written_end(sequence);
+    int64_t index = (int64_t)group * args->tokens + sequence->first_token + i;
+    lt_pool_layout pools = {1 << args->tables.groups[group].row_shift, args->first_visible};
+    lt_visible rows = lt_visible_rows(shard, pools, lt_seen_end(args, sequence, i));
+    if (args->late && args->tables.groups[group].is_window)
+        rows.first = LT_MAX(rows.first, lt_shard_length(shard, sequence->late_start));
+    to->slots[index] = i >= sequence->repeats && position < end
+                           ? lt_token_slot(&args->tables, group, sequence->batch_slot, position)
+                           : -1;
+    to->own_visible[index] = rows;
+    if (!i)
+        to->own_lengths[group * args->sequences + s] = lt_visible_rows(shard, pools, end).end;
+}
+
+/* All else that it writes for that token. Neither reads what another token, or the other, writes. */
 LT_INLINE void lt_prepare_token(const lt_prepare_batch_args *args, const lt_step_sequence *sequence, int s,
                                 int i) {
     const lt_batch_arrays *to = &args->to;
-    lt_shard shard = args->tables.shard;
     int t = sequence->first_token + i, position = sequence->start + i;
-    int end = LT_MIN(sequence->start + sequence->count, sequence->limit);
-    bool writes = i >= sequence->repeats && position < end;
     lt_visible seen;
-    seen.end = args->block.sees_ahead ? end : LT_MIN(position + 1, end);
+    seen.end = lt_seen_end(args, sequence, i);
     seen.first = LT_MIN(args->first_visible, seen.end);
     to->positions[t] = position;
     to->visible[t] = seen;
     to->window_ends[t] = args->block.sees_ahead ? sequence->start - 1 : position;
-    for (int group = 0; group < args->tables.group_count; group++) {
-        lt_pool_layout pools = {1 << args->tables.groups[group].row_shift, args->first_visible};
-        to->slots[(int64_t)group * args->tokens + t] =
-            writes ? lt_token_slot(&args->tables, group, sequence->batch_slot, position) : -1;
-        lt_visible rows = lt_visible_rows(shard, pools, seen.end);
-        if (args->late && args->tables.groups[group].is_window)
-            rows.first = LT_MAX(rows.first, lt_shard_length(shard, sequence->late_start));
-        to->own_visible[(int64_t)group * args->tokens + t] = rows;
-        if (!i)
-            to->own_lengths[group * args->sequences + s] = lt_visible_rows(shard, pools, end).end;
-    }
     if (args->drafts)
         lt_prepare_draft_token(args, sequence, s, i);
     else if (!args->late)

@@ -71,6 +71,9 @@ typedef struct lt_linear_args {
     /* Lets the CPU multiply in bf16, unless the weights are fp32, or round the activations that meet integer
      * or 4-bit weights to 16-bit integers, with a scale for each token. */
     bool may_round;
+    /* Only for `fused_linear`, in place of cache updates: a call of `compress` for the same tokens; or NULL.
+     */
+    const lt_compress_args *compress;
 } lt_linear_args;
 
 /* Rotary positions. output[t] is cos then sin of positions[t] * frequencies[i], each times `scale`. The
@@ -173,7 +176,7 @@ LT_INLINE float lt_sqrt_softplus(float logit) {
  * and in range whatever its scores, NaN too, and come best first. */
 typedef struct lt_route_args {
     int tokens;
-    lt_rows input; /* fp32 */
+    lt_rows input; /* fp32, or the activation type */
     lt_norm norm;
     lt_router router;
     lt_rows hidden;
@@ -297,8 +300,9 @@ LT_INLINE void lt_sinkhorn_step(float *c, int count, float floor, int step, int 
 }
 
 /* Between two blocks of a model with several residual streams: adds the last block's output to each stream by
- * its write gain and zeroes it, then mixes the next block's input and sets that block's write gains. All rows
- * are fp32. */
+ * its write gain and zeroes it, then mixes the next block's input and sets that block's write gains. The
+ * output is fp32. The streams, which are rounded before any use, and the input may have the activation type.
+ */
 typedef struct lt_hyper_connection_args {
     int tokens, count, width;
     bool first;      /* `block_output` is the embedding, and every stream starts as a copy of it */
@@ -311,6 +315,10 @@ typedef struct lt_hyper_connection_args {
      * gains, or is the mean without them, and the mixer's own become the later ones. */
     const float *earlier_read_gains;
     float *later_read_gains;
+    /* A call that `may_defer` may leave its write gains and later read gains to the next call, which then has
+     * the same tokens and names it as `deferred`, on the host. Otherwise that is NULL. */
+    bool may_defer;
+    const struct lt_hyper_connection_args *deferred;
 } lt_hyper_connection_args;
 
 /* The gain with which token t's input reads a stream, where `own` is the mixer's, if it has a weight. */

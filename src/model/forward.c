@@ -18,9 +18,10 @@ static lt_activations lay_out_activations(const lt_model *model, lt_workspace *w
         activations.normed = take_rows(workspace, rows, spec->hidden, model->settings.target.dtype);
     }
     if (kind) {
-        activations.input = take_rows(workspace, tokens, spec->hidden, LT_F32);
+        lt_dtype dtype = spec->streams.count ? model->settings.target.dtype : LT_F32;
+        activations.input = take_rows(workspace, tokens, spec->hidden, dtype);
         activations.residual_state =
-            lt_workspace_take(workspace, kind->state_bytes(spec, tokens, spec->layers));
+            lt_workspace_take(workspace, kind->state_bytes(spec, dtype, tokens, spec->layers));
     }
     activations.mixer_input =
         take_rows(workspace, tokens, spec->mixer_input_width, model->settings.target.dtype);
@@ -117,8 +118,8 @@ static void pass_between_stages(const lt_model *model, const lt_pass *pass, cons
     size_t column = (size_t)pass->tokens * sizeof(float);
     pass_bytes(pass, activations->residual.data, column * (size_t)activations->residual.stride, peer);
     if (kind)
-        pass_bytes(pass, activations->residual_state, kind->state_bytes(&model->spec, pass->tokens, layer),
-                   peer);
+        pass_bytes(pass, activations->residual_state,
+                   kind->state_bytes(&model->spec, activations->input.dtype, pass->tokens, layer), peer);
     const lt_compressed_spec *compressed = &model->spec.compressed;
     bool is_sparse = model->spec.mixers[layer] == LT_MIXER_MLA || compressed->sparse[layer];
     if (selection->k && is_sparse && !model->spec.indexed[layer]) {
@@ -306,7 +307,7 @@ void lt_model_forward(const lt_model *model, const lt_runtime *runtime, lt_exec 
                       const lt_cache_view *caches, const lt_activations *activations,
                       const lt_wanted_outputs *wanted) {
     lt_pass pass = begin_pass(model, runtime, exec, batch, caches, activations);
-    pass.residual_status = &(lt_residual_status){0};
+    pass.residual_status = &(lt_residual_status){.keeps_tokens = !wanted->late_batch};
     if (pass.groups.tensor)
         lt_clear_rows(&pass, exec, activations->part);
     int stage = lt_layout_stage(model->settings.layout);

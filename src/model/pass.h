@@ -22,7 +22,8 @@ typedef struct lt_runtime {
 typedef struct lt_activations {
     int tokens; /* that there is room for */
     /* fp32. With a plain residual stream both are that stream. Otherwise they hold one block's input and
-     * output, and the lt_residual_kind keeps the rest in `residual_state`. */
+     * output, and the lt_residual_kind keeps the rest in `residual_state`. Hyper-connections have their
+     * input, like their streams, in the activation type. */
     lt_rows input, residual;
     void *residual_state;
     /* For model/residual.h, and absent on one rank: a part of a block's output, which is fp32 and zero

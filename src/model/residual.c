@@ -22,7 +22,9 @@ static bool sum_parts(const lt_pass *pass, lt_exec exec, lt_norm norm, bool own_
                              .norm = norm,
                              .normed = activations->normed};
     lt_add_norm_over_ranks(pass->groups.tensor, pass->kernels, exec, &args, own_tokens);
-    *status = (lt_residual_status){.is_sharded = own_tokens};
+    status->part = (lt_rows){0};
+    status->replaces = false;
+    status->is_sharded = own_tokens;
     return true;
 }
 

@@ -14,6 +14,8 @@ struct lt_residual_status {
     lt_rows part;  /* that has yet to be summed; absent if there is none */
     bool replaces; /* the parts' sum is to replace the residual */
     bool is_sharded;
+    bool keeps_tokens;                 /* all blocks of the pass have the same */
+    lt_hyper_connection_args last_mix; /* for its `may_defer` */
 };
 
 /* A block's input is norm(rows). */

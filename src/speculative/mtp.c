@@ -54,14 +54,18 @@ static void run_streams_front(const lt_block *block, const lt_pass *pass, lt_exe
         lt_rms_norm_args norm = {.tokens = pass->tokens,
                                  .width = b->spec->hidden,
                                  .input = activations->input,
-                                 .output = lt_rows_at(streams, 0, first)};
+                                 .output = activations->residual};
         pass->kernels->rms_norm(exec, &norm); /* without a norm, a copy */
         norm.input = lt_rows_at(activations->previous, 0, first);
         norm.select = activations->previous_rows;
         norm.norm = b->hidden_norm;
         norm.output = x[JOINED];
         pass->kernels->rms_norm(exec, &norm);
-        lt_accumulate(pass, exec, x[JOINED], b->of_hidden, lt_rows_at(streams, 0, first));
+        lt_accumulate(pass, exec, x[JOINED], b->of_hidden, activations->residual);
+        pass->kernels->rms_norm(exec, &(lt_rms_norm_args){.tokens = pass->tokens,
+                                                          .width = b->spec->hidden,
+                                                          .input = activations->residual,
+                                                          .output = lt_rows_at(streams, 0, first)});
     }
 }
 

@@ -189,8 +189,8 @@ static void engram_case(rig *r, const void *parameters) {
     rows.output = rig_output(r, STEP_TOKENS, TABLES * width, r->dtype, 0);
 
     lt_engram_gate_args gate = {.tokens = 5, .count = COUNT, .width = 3 * width + 1, .epsilon = 0.1f};
-    gate.streams = rig_input(r, gate.tokens, COUNT * gate.width, LT_F32, 2);
-    rig_allow(r, gate.streams.data, LT_F32, 2e-5f);
+    gate.streams = rig_input(r, gate.tokens, COUNT * gate.width, r->dtype, 2);
+    rig_allow(r, gate.streams.data, r->dtype, 2e-5f);
     gate.projected = rig_input(r, gate.tokens, (COUNT + 1) * gate.width, LT_F32, 1);
     gate.query_gains = rig_vector(r, (size_t)COUNT * (size_t)gate.width, 1, 0.3f);
     gate.key_gains = rig_vector(r, (size_t)COUNT * (size_t)gate.width, 1, 0.3f);

@@ -31,13 +31,28 @@ typedef struct mix_shape {
     bool first, head;
     int sinkhorn_iterations;
     bool written, delayed;
+    bool defers; /* to a second call, which only takes the mean; or with `delayed` mixes again */
     rig_size size;
 } mix_shape;
 
-static lt_rows changed_rows(rig *r, int tokens, int width) {
-    lt_rows rows = rig_input(r, tokens, width, LT_F32, 2);
-    rig_allow(r, rows.data, LT_F32, 2e-5f);
+static lt_rows changed_rows(rig *r, int tokens, int width, lt_dtype dtype) {
+    lt_rows rows = rig_input(r, tokens, width, dtype, 2);
+    rig_allow(r, rows.data, dtype, 2e-5f);
     return rows;
+}
+
+/* The gains that an update uses are only close to the definition's, so its streams may round otherwise. */
+static lt_hyper_connection_args second_call(rig *r, const lt_hyper_connection_args *first, bool updates) {
+    lt_hyper_connection_args args = *first;
+    args.deferred = first;
+    args.first = args.may_defer = false;
+    args.written = !updates;
+    args.mixer.weight = (lt_weight){0};
+    args.earlier_read_gains = first->later_read_gains;
+    args.later_read_gains = NULL;
+    args.block_output = changed_rows(r, args.tokens, args.width, LT_F32);
+    args.block_input = rig_output(r, args.tokens, args.width, r->dtype, rig_tolerance(r));
+    return args;
 }
 
 static void mix_case(rig *r, const void *parameters) {
@@ -47,10 +62,11 @@ static void mix_case(rig *r, const void *parameters) {
     int mixes = !p->head ? p->count + writes : p->sinkhorn_iterations ? 0 : p->count;
     lt_hyper_connection_args args = {
         .tokens = tokens, .count = p->count, .width = p->width, .first = p->first, .written = p->written};
-    args.streams = p->first ? rig_output(r, tokens, all, LT_F32, 2e-5f) : changed_rows(r, tokens, all);
-    args.block_output = changed_rows(r, tokens, p->width);
+    args.streams =
+        p->first ? rig_output(r, tokens, all, r->dtype, 2e-5f) : changed_rows(r, tokens, all, r->dtype);
+    args.block_output = changed_rows(r, tokens, p->width, LT_F32);
     rig_set(r, args.block_output, 1, 0, NAN);
-    args.block_input = rig_output(r, tokens, p->width, LT_F32, 2e-5f);
+    args.block_input = rig_output(r, tokens, p->width, p->written || p->head ? LT_F32 : r->dtype, 2e-5f);
     args.write_gains = rig_table(r, tokens, writes, LT_F32, 2e-5f);
     float *gains = rig_host(r, args.write_gains);
     for (int i = 0; i < tokens * writes && !p->first; i++)
@@ -70,10 +86,16 @@ static void mix_case(rig *r, const void *parameters) {
     }
     if (p->delayed && mixes)
         args.later_read_gains = rig_table(r, tokens, p->count, LT_F32, 2e-5f);
-    rig_work(r, (2.0 * all + 3.0 * p->width) * tokens * sizeof(float), 2.0 * tokens * all * mixes);
+    rig_work(r, ((2.0 * all + p->width) * (double)lt_dtype_bytes(r->dtype) + 8.0 * p->width) * tokens,
+             2.0 * tokens * all * mixes);
     rig_scratch(r, lt_base_scratch(r->target));
-    while (rig_repeat(r))
+    args.may_defer = p->defers;
+    lt_hyper_connection_args second = p->defers ? second_call(r, &args, p->delayed) : args;
+    while (rig_repeat(r)) {
         r->kernels->hyper_connection(r->exec, &args);
+        if (p->defers)
+            r->kernels->hyper_connection(r->exec, &second);
+    }
 }
 
 typedef struct residual_blocks_shape {
@@ -86,8 +108,8 @@ static void residual_blocks_case(rig *r, const void *parameters) {
     const residual_blocks_shape *p = parameters;
     lt_attention_residual_args args = {
         .tokens = p->tokens, .width = p->width, .closed = p->closed, .closes = p->closes};
-    args.sums = changed_rows(r, (p->closed + 1) * p->tokens, p->width);
-    args.open_sum = changed_rows(r, p->tokens, p->width);
+    args.sums = changed_rows(r, (p->closed + 1) * p->tokens, p->width, LT_F32);
+    args.open_sum = changed_rows(r, p->tokens, p->width, LT_F32);
     rig_set(r, args.open_sum, 1, 0, NAN);
     args.block_input = rig_output(r, p->tokens, p->width, LT_F32, 2e-5f);
     args.query = rig_vector(r, (size_t)p->width, 0, 2 / sqrtf((float)p->width));
@@ -144,9 +166,16 @@ void check_streams(void) {
         {50, 4, 128, LT_F32, .first = true, .sinkhorn_iterations = 20},
         {33, 4, 256, LT_F32, .sinkhorn_iterations = 2, .written = true},
         {40, 4, 128, LT_F32, .head = true, .sinkhorn_iterations = 20},
+        {1, 4, 512, LT_F32, .sinkhorn_iterations = 20, .defers = true},
+        {11, 4, 384, LT_BF16, .sinkhorn_iterations = 20, .delayed = true, .defers = true},
+        {3, 4, 256, LT_BF16, .delayed = true, .defers = true},
+        {32, 4, 5120, LT_F32, .sinkhorn_iterations = 20, .delayed = true, .defers = true, .size = RIG_LARGE},
+        {500, 4, 5120, LT_F32, .sinkhorn_iterations = 20, .delayed = true, .defers = true, .size = RIG_LARGE},
         {32, 4, 4096, LT_F32, .sinkhorn_iterations = 20, .size = RIG_LARGE},
         {1, 4, 4096, LT_F32, .sinkhorn_iterations = 20, .size = RIG_LARGE},
         {1000, 4, 4096, LT_F32, .sinkhorn_iterations = 20, .size = RIG_LARGE},
+        {8192, 4, 4096, LT_BF16, .sinkhorn_iterations = 20, .size = RIG_LARGE},
+        {30001, 4, 256, LT_BF16, .sinkhorn_iterations = 20, .size = RIG_LARGE},
         {1000, 4, 5120, LT_F32, .sinkhorn_iterations = 20, .delayed = true, .size = RIG_LARGE},
     };
     for (const mix_shape *p = mixes; p < mixes + LT_COUNT(mixes); p++)

@@ -60,6 +60,14 @@ static double make_rows(rig *r, const joint_shape *p, const sequence *sequences,
     return seen;
 }
 
+static void list_for_host(const sequence *sequences, int count, int32_t *starts, int32_t *lengths) {
+    starts[0] = 0;
+    for (int s = 0; s < count; s++) {
+        lengths[s] = sequences[s].length;
+        starts[s + 1] = starts[s] + sequences[s].queries;
+    }
+}
+
 static void joint_case(rig *r, const void *parameters) {
     const joint_shape *p = parameters;
     lt_attention_layer layer = {.shape = mla(p->heads, p->dim, 0),
@@ -77,11 +85,13 @@ static void joint_case(rig *r, const void *parameters) {
     if (!rig_accepts(r, &needs))
         return;
     sequence sequences[MAX_SEQUENCES];
-    int32_t lengths[MAX_SEQUENCES];
+    int32_t lengths[MAX_SEQUENCES], starts[MAX_SEQUENCES + 1];
     int count = list_sequences(p->listed, p->crowd, sequences);
-    for (int s = 0; s < count; s++)
-        lengths[s] = sequences[s].length;
-    lt_attention_step step = {.kernels = r->kernels, .backend = r->attention, .host_lengths = lengths},
+    list_for_host(sequences, count, starts, lengths);
+    lt_attention_step step = {.kernels = r->kernels,
+                              .backend = r->attention,
+                              .host_query_starts = starts,
+                              .host_lengths = lengths},
                       compressed = step;
     make_cache(r, sequences, count, false, &context.window, &step.batch);
     make_batch(r, sequences, count, 0, &step.batch);
@@ -121,6 +131,43 @@ static void joint_case(rig *r, const void *parameters) {
         lt_attend_joint(r->exec, &step, &layer, &context, queries, output);
 }
 
+/* Latent attention without rotated columns, and with an LSE. */
+static void windowless_case(rig *r, const void *parameters) {
+    const joint_shape *p = parameters;
+    lt_head_batch heads = {.shape = mla(p->heads, p->dim, 0)};
+    lt_paged_rows cache = describe_cache(r, heads.shape, LT_ROWS_PLAIN, r->dtype, 32);
+    lt_attention_needs needs = needs_of(r, heads.shape, &cache);
+    needs.sparse = true;
+    if (!rig_accepts(r, &needs))
+        return;
+    sequence sequences[MAX_SEQUENCES];
+    int32_t lengths[MAX_SEQUENCES], starts[MAX_SEQUENCES + 1];
+    int count = list_sequences(p->listed, p->crowd, sequences);
+    list_for_host(sequences, count, starts, lengths);
+    lt_attention_step step = {.backend = r->attention, .host_query_starts = starts, .host_lengths = lengths};
+    step.batch.sequences = count;
+    step.limits.shard = shard_of((variant){0});
+    step.positions = rig_table(r, starts[count], 1, LT_F32, 0);
+    int32_t *positions = rig_host(r, step.positions);
+    for (int s = 0; s < count; s++)
+        for (int t = starts[s]; t < starts[s + 1]; t++)
+            positions[t] = lengths[s] - (starts[s + 1] - t);
+    make_rows(r, p, sequences, &step, &step.batch, &cache);
+    int width = p->heads * p->dim;
+    float scale = 2 / sqrtf((float)p->dim);
+    heads.tokens = step.batch.tokens;
+    heads.queries = rig_input(r, heads.tokens, width, r->dtype, 1);
+    heads.output = rig_output(r, heads.tokens, width, r->dtype, rig_tolerance(r));
+    heads.lse = rig_table(r, heads.tokens, p->heads, LT_F32, 1e-3f);
+    rig_scratch(r, lt_attention_scratch(r->target));
+    while (rig_repeat(r))
+        if (!lt_attend_without_window(r->exec, &step, scale, cache, &heads, true))
+            r->attention->attend_sparse(
+                r->exec, &(lt_attend_sparse_args){heads.shape, scale, heads.tokens, p->k,
+                                                  step.selection.slots, step.selection.counts, cache,
+                                                  heads.queries, heads.output, heads.lse});
+}
+
 static void check_formats(joint_shape p) {
     static const lt_row_format formats[][2] = {{LT_ROWS_MXFP8_ROPE, LT_ROWS_MXFP8_ROPE},
                                                {LT_ROWS_MXFP8, LT_ROWS_NVFP4},
@@ -145,7 +192,20 @@ void check_joint_attention(void) {
         {64, 512, 128, 128, 0, {{1, 5000}, {2, 128}, end}, .size = RIG_LARGE},
         {20, 512, 20, 1, 30, {{70, 100}, end}, .crowd = 70, .size = RIG_LARGE},
         {5, 512, 20, 2, 0, {{130, 130}, end}, .crowd = 290, .size = RIG_LARGE},
+        {1, 512, 128, 4, 40, {{1, 50}, {230, 230}, {245, 400}, end}, .size = RIG_LARGE},
+        {3, 512, 30, 0, 0, {{1100, 1300}, end}, .size = RIG_LARGE},
+        {1, 512, 40, 1, 200, {{3, 700}, {500, 600}, end}, .size = RIG_LARGE},
+        {8, 512, 8, 256, 0, {{2100, 2100}, end}, .size = RIG_LARGE},
+        {8, 512, 128, 4, 512, {{1, 2500}, end}, .crowd = 31, .size = RIG_LARGE},
     };
     for (const joint_shape *p = shapes; p < shapes + LT_COUNT(shapes); p++)
         check_formats(*p);
+    const joint_shape windowless[] = {
+        {3, 512, 0, 1, 70, {{1, 1}, {2, 200}, end}},
+        {8, 512, 0, 1, 2051, {{1, 5000}, end}, .size = RIG_LARGE},
+        {2, 512, 0, 1, 300, {{2, 30}, {450, 600}, end}, .size = RIG_LARGE},
+    };
+    for (const joint_shape *p = windowless; p < windowless + LT_COUNT(windowless); p++)
+        rig_check_attention(windowless_case, p, p->size, "attend_joint without a window, %d heads, k %d",
+                            p->heads, p->k);
 }

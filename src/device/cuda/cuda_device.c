@@ -3,6 +3,7 @@
 #include "device/caller_device.h"
 #include "device/cuda/blas.h"
 #include "device/cuda/clusters.h"
+#include "device/cuda/mailboxes.h"
 
 #include <cudaTypedefs.h>
 #include <pthread.h>
@@ -381,7 +382,7 @@ static latens_status find_driver_functions(gpu *self, latens_error *error) {
 
 static latens_status start(gpu *self, latens_error *error) {
     lt_device *device = &self->cuda.base;
-    size_t counter_bytes = LT_CUDA_COUNTERS * sizeof *self->cuda.counters;
+    size_t counter_bytes = LT_CUDA_COUNTERS * sizeof *self->cuda.counters + sizeof(lt_cuda_mailboxes);
     attach_thread(device);
     lt_cuda_note(device, cudaStreamCreateWithFlags(&self->cuda.stream, cudaStreamNonBlocking), "starting");
     lt_cuda_note(device, cudaMalloc((void **)&self->cuda.counters, counter_bytes), "starting");

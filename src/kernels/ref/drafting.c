@@ -110,8 +110,11 @@ void lt_ref_prepare_batch(lt_exec exec, const lt_prepare_batch_args *args) {
     (void)exec;
     for (int s = 0; s < args->sequences; s++) {
         lt_step_sequence sequence = lt_resolve_sequence(args, s);
-        for (int i = 0; i < sequence.count; i++)
+        for (int i = 0; i < sequence.count; i++) {
             lt_prepare_token(args, &sequence, s, i);
+            for (int group = 0; group < args->tables.group_count; group++)
+                lt_prepare_token_rows(args, &sequence, s, i, group);
+        }
     }
 }
 

@@ -24,18 +24,19 @@ void lt_ref_engram_rows(lt_exec exec, const lt_engram_rows_args *args) {
 void lt_ref_engram_gate_token(const void *shared, int t) {
     const lt_engram_gate_args *args = shared;
     int64_t width = args->width;
-    float *streams = lt_row(args->streams, t);
     const float *keys = lt_row(args->projected, t), *value = keys + args->count * width;
     for (int64_t first = 0; first < args->count * width; first += width) {
         double dot = 0, stream_squares = 0, key_squares = 0;
         for (int64_t i = first; i < first + width; i++) {
-            dot += (double)streams[i] * args->query_gains[i] * args->key_gains[i] * keys[i];
-            stream_squares += (double)streams[i] * streams[i];
+            double stream = lt_ref_get(args->streams, t, i);
+            dot += stream * args->query_gains[i] * args->key_gains[i] * keys[i];
+            stream_squares += stream * stream;
             key_squares += (double)keys[i] * keys[i];
         }
         float share = lt_engram_share(args, (float)dot, (float)stream_squares, (float)key_squares);
         for (int64_t i = 0; i < width; i++)
-            streams[first + i] += share * value[i];
+            lt_ref_set(args->streams, t, first + i,
+                       lt_ref_get(args->streams, t, first + i) + share * value[i]);
     }
 }
 

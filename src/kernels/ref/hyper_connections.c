@@ -1,5 +1,6 @@
 /* Hyper-connections, and HY V4's gate on attention. */
 #include "kernels/ref/ref.h"
+#include "kernels/streams.h"
 
 void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args) {
     (void)exec;
@@ -16,18 +17,14 @@ void lt_ref_gate_heads(lt_exec exec, const lt_gate_heads_args *args) {
 
 static void write_streams(const lt_hyper_connection_args *args, int t, const float *gains) {
     int count = args->count, width = args->width;
-    float *streams = lt_row(args->streams, t), *output = lt_row(args->block_output, t);
+    float *output = lt_row(args->block_output, t);
     for (int i = 0; i < width; i++) {
-        double next[LT_MAX_STREAMS];
-        for (int to = 0; to < count; to++) {
-            next[to] = args->first ? output[i] : (double)gains[to] * output[i];
-            for (int from = 0; from < count && !args->first; from++)
-                next[to] +=
-                    (double)streams[from * width + i] *
-                    (args->mixer.sinkhorn_iterations ? gains[(1 + from) * count + to] : (float)(from == to));
-        }
+        float before[LT_MAX_STREAMS] = {0};
+        for (int s = 0; s < count && !args->first; s++)
+            before[s] = (float)lt_ref_get(args->streams, t, s * width + i);
         for (int s = 0; s < count; s++)
-            streams[s * width + i] = (float)next[s];
+            lt_ref_set(args->streams, t, s * width + i,
+                       lt_updated_element(args, gains, output[i], before, s));
         output[i] = 0;
     }
 }

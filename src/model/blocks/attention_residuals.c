@@ -24,7 +24,8 @@ static int closed_before(const lt_model_spec *spec, int layer) {
 }
 
 /* Each closed residual block's sums follow the last one's, laid out as the residual's rows are. */
-static size_t state_bytes(const lt_model_spec *spec, int tokens, int layer) {
+static size_t state_bytes(const lt_model_spec *spec, lt_dtype dtype, int tokens, int layer) {
+    (void)dtype;
     return lt_rows_bytes(closed_before(spec, layer) * tokens, spec->hidden, LT_F32);
 }
 

@@ -78,7 +78,7 @@ typedef struct lt_residual_kind {
     /* Appends the block that makes the next block's `input`. */
     void (*add)(const lt_builder *builder, lt_residual_site site);
     /* The leading bytes of `residual_state` that are in use before a layer, or before the head. */
-    size_t (*state_bytes)(const lt_model_spec *spec, int tokens, int layer);
+    size_t (*state_bytes)(const lt_model_spec *spec, lt_dtype dtype, int tokens, int layer);
 } lt_residual_kind;
 
 extern const lt_residual_kind lt_hyper_connections, lt_attention_residuals;

@@ -6,6 +6,8 @@ typedef struct hyper_connection_block {
     lt_block base;
     lt_hyper_connection_args args; /* but for the step's rows */
     const lt_model_spec *spec;
+    const lt_model *model;
+    int index; /* among the model's blocks */
     lt_residual_site site;
 } hyper_connection_block;
 
@@ -20,21 +22,23 @@ static int array_width(const lt_model_spec *spec, int array) {
                                   : streams->delayed * streams->count;
 }
 
-static size_t bytes_before(const lt_model_spec *spec, int tokens, int array) {
+static size_t bytes_before(const lt_model_spec *spec, lt_dtype dtype, int tokens, int array) {
     size_t bytes = 0;
     while (array--)
-        bytes += lt_rows_bytes(tokens, array_width(spec, array), LT_F32);
+        bytes += lt_rows_bytes(tokens, array_width(spec, array), array == STREAMS ? dtype : LT_F32);
     return bytes;
 }
 
-static size_t state_bytes(const lt_model_spec *spec, int tokens, int layer) {
+static size_t state_bytes(const lt_model_spec *spec, lt_dtype dtype, int tokens, int layer) {
     (void)layer;
-    return bytes_before(spec, tokens, ARRAYS);
+    return bytes_before(spec, dtype, tokens, ARRAYS);
 }
 
 lt_rows lt_stream_array(const lt_model_spec *spec, const lt_activations *activations, int array) {
-    return (lt_rows){(char *)activations->residual_state + bytes_before(spec, activations->tokens, array),
-                     LT_F32, array < ARRAYS ? array_width(spec, array) : 0};
+    lt_dtype dtype = activations->input.dtype;
+    return (lt_rows){(char *)activations->residual_state +
+                         bytes_before(spec, dtype, activations->tokens, array),
+                     array == STREAMS ? dtype : LT_F32, array < ARRAYS ? array_width(spec, array) : 0};
 }
 
 static lt_hyper_connection_args with_rows(lt_hyper_connection_args args, const lt_model_spec *spec,
@@ -49,6 +53,23 @@ static lt_hyper_connection_args with_rows(lt_hyper_connection_args args, const l
     return args;
 }
 
+static void mix(const lt_pass *pass, lt_exec exec, lt_hyper_connection_args args) {
+    lt_hyper_connection_args *last = &pass->residual_status->last_mix;
+    args.deferred = last->may_defer ? last : NULL;
+    pass->kernels->hyper_connection(exec, &args);
+    *last = args;
+}
+
+static lt_block_run run;
+
+/* Whether this stage has another of these blocks. */
+static bool has_successor(const hyper_connection_block *b) {
+    for (int i = b->index + 1; i < b->model->block_count; i++)
+        if (b->model->blocks[i]->run == run)
+            return true;
+    return false;
+}
+
 static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     (void)x;
     const hyper_connection_block *b = (const hyper_connection_block *)block;
@@ -60,13 +81,14 @@ static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const 
         if (args.mixer.weight.rows)
             args.later_read_gains = lt_stream_array(b->spec, pass->activations, READ_GAINS + second).data;
     }
-    pass->kernels->hyper_connection(exec, &args);
+    args.may_defer = has_successor(b) && pass->residual_status->keeps_tokens;
+    mix(pass, exec, args);
 }
 
 void lt_mean_of_streams(const lt_model_spec *spec, const lt_pass *pass, lt_exec exec, lt_rows mean) {
     lt_hyper_connection_args args = with_rows((lt_hyper_connection_args){.written = true}, spec, pass);
     args.block_input = mean;
-    pass->kernels->hyper_connection(exec, &args);
+    mix(pass, exec, args);
 }
 
 static void add(const lt_builder *builder, lt_residual_site site) {
@@ -87,6 +109,8 @@ static void add(const lt_builder *builder, lt_residual_site site) {
     int count = spec->streams.count, parts = site == LT_BEFORE_HEAD ? 1 : iterations ? 3 : 2;
     int rows = count + (site == LT_BEFORE_HEAD ? 0 : lt_write_gain_count(count, iterations));
     b->spec = spec;
+    b->model = builder->model;
+    b->index = builder->model->block_count - 1;
     b->site = site;
     b->args.first = first;
     /* Engram, and the front of an MTP layer, write the streams themselves. */

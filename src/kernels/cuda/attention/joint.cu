@@ -5,26 +5,17 @@
  * once, and uses them first as keys and then, transposed, as values. Only partial scores go through shared
  * memory. With few queries, several blocks split a query's rows and a second kernel merges their results. */
 #include "kernels/cuda/attention/attention.h"
-#include "kernels/cuda/narrow.cuh"
-#include "kernels/cuda/vec8.cuh"
-#include "kernels/inputs.h"
-#include "kernels/joint_attention.h"
+#include "kernels/cuda/attention/joint_rows.cuh"
 
 enum {
-    WIDTH = LT_DS_LATENT,
     WARPS = 4,
     THREADS = WARPS * LT_WARP,
-    TILE = 16,     /* rows */
-    SET_HEADS = 8, /* of one product */
-    RUN = 16,      /* neighbouring columns, of which a lane has RUNS in each of two rows */
-    RUNS = WIDTH / WARPS / (4 * RUN),
-    PAIRS =
-        RUNS * RUN / 2, /* registers for a lane's part of a row. They pair columns i and i + 4 of eight. */
+    TILE = 16,                        /* rows */
+    SET_HEADS = 8,                    /* of one product */
+    RUNS = WIDTH / WARPS / (4 * RUN), /* that a lane has in each of two rows */
+    PAIRS = RUNS * RUN / 2,           /* registers for a lane's part of a row. */
     MAX_SPLITS = LT_WARP
 };
-
-/* A head's largest score may lag by this power of two, which spares most tiles their rescaling. */
-constexpr float SLACK = 8, LOG2_E = 1.44269504f;
 
 LT_DEVICE int run_column(int run, int quad_lane = threadIdx.x % 4) {
     return (threadIdx.x / LT_WARP * RUNS + run) * 4 * RUN + quad_lane * RUN;
@@ -51,9 +42,8 @@ LT_DEVICE int tiles_in(lt_visible rows) {
 /* Finds a token's rows, and waits for the kernel's inputs as late as it can. */
 LT_DEVICE query_rows find_rows(const lt_attend_joint_args &args, int token) {
     const lt_attention_batch &batch = args.window.batch;
-    int sequence = lt_sequence_of_token(batch.query_starts, batch.sequences, token);
-    int64_t table = (int64_t)batch.batch_slots[sequence] * batch.table_stride;
-    query_rows rows = {lt_rows_seen(&args.window.options, batch.visible, token)};
+    int64_t table = lt_table_start(batch, lt_sequence_of_token(batch.query_starts, batch.sequences, token));
+    query_rows rows = {lt_window_rows(args, token)};
     rows.window_pages = batch.page_tables + table;
     rows.compressed_pages = args.page_tables + table;
     if (args.visible)
@@ -61,7 +51,7 @@ LT_DEVICE query_rows find_rows(const lt_attend_joint_args &args, int token) {
     lt_wait_for_inputs();
     if (args.slots) {
         rows.list = args.slots + (int64_t)token * args.k;
-        rows.compressed.end = args.counts[token];
+        rows.compressed = {0, args.counts[token]};
     }
     rows.window_tiles = tiles_in(rows.window);
     rows.tiles = rows.window_tiles + tiles_in(rows.compressed);
@@ -82,7 +72,7 @@ LT_DEVICE tile_slots find_slots(const lt_attend_joint_args &args, const query_ro
     bool in_window = tile < rows.window_tiles;
     lt_visible range = in_window ? rows.window : rows.compressed;
     const int32_t *table = in_window ? rows.window_pages : rows.list ? rows.list : rows.compressed_pages;
-    int shift = in_window || !rows.list ? __ffs(cache_of(args, rows, tile).page_size) - 1 : 0;
+    int shift = in_window || !rows.list ? lt_page_shift(cache_of(args, rows, tile)) : 0;
     tile_slots found;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -95,11 +85,6 @@ LT_DEVICE tile_slots find_slots(const lt_attend_joint_args &args, const query_ro
     return found;
 }
 
-struct stored_run {
-    uint4 vectors[2];
-    uint32_t scale;
-};
-
 LT_DEVICE bool is_in_bf16(lt_row_format format, int run) {
     static_assert(4 * RUN == LT_DS_ROPE);
     return format == LT_ROWS_PLAIN ||
@@ -107,91 +92,21 @@ LT_DEVICE bool is_in_bf16(lt_row_format format, int run) {
 }
 
 template <lt_row_format FORMAT>
-LT_DEVICE void fetch(lt_paged_rows cache, const tile_slots &tile, stored_run (&runs)[2][RUNS]) {
-    cache.format = FORMAT;
-    cache.width = WIDTH;
-    cache.dtype = FORMAT == LT_ROWS_PLAIN ? LT_BF16 : LT_E4M3;
+LT_DEVICE void fetch(const lt_paged_rows &cache, const tile_slots &tile, lt_stored_run (&runs)[2][RUNS]) {
 #pragma unroll
-    for (int i = 0; i < 2 * RUNS; i++) {
-        int slot = tile.slots[i / RUNS], page = slot >> (__ffs(cache.page_size) - 1);
-        int row = slot & (cache.page_size - 1), column = run_column(i % RUNS);
-        int coded = FORMAT == LT_ROWS_PLAIN ? 0 : lt_narrow_codes(&cache);
-        const char *bytes = (const char *)lt_paged_row(&cache, page, row);
-        stored_run &to = runs[i / RUNS][i % RUNS];
-        if (is_in_bf16(FORMAT, i % RUNS)) {
-            to.vectors[0] = ((const uint4 *)(bytes + 2 * column - coded))[0];
-            to.vectors[1] = ((const uint4 *)(bytes + 2 * column - coded))[1];
-            continue;
-        }
-        to.scale = lt_narrow_scales(&cache, page, row)[(unsigned)column / lt_narrow_group(FORMAT)];
-        if (FORMAT == LT_ROWS_NVFP4) {
-            uint2 words = *(const uint2 *)(bytes + column / 2);
-            to.vectors[0].x = words.x, to.vectors[0].y = words.y;
-        } else {
-            to.vectors[0] = *(const uint4 *)(bytes + column);
-        }
-    }
-}
-
-LT_DEVICE uint32_t word_of(const uint4 &vector, int i) {
-    return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
-}
-
-/* bf16 holds every format's values exactly. */
-LT_DEVICE void dequantize(lt_row_format format, int run, const stored_run &from, uint32_t *pairs) {
-    if (is_in_bf16(format, run)) {
-#pragma unroll
-        for (int i = 0; i < RUN / 2; i++)
-            pairs[i] = __byte_perm(word_of(from.vectors[i / 4], i % 4 / 2),
-                                   word_of(from.vectors[i / 4], 2 + i % 4 / 2), i % 2 ? 0x7632 : 0x5410);
-    } else if (format == LT_ROWS_NVFP4) {
-        uint32_t scale = lt_dequantize_e4m3_pair(from.scale * 0x0101, 0);
-#pragma unroll
-        for (int i = 0; i < RUN / 2; i++)
-            pairs[i] = lt_scale_e2m1_pair(word_of(from.vectors[0], i / 4), i % 4, scale);
-    } else {
-#pragma unroll
-        for (int i = 0; i < RUN / 2; i++) {
-            uint32_t halves; /* as in lt_dequantize_e4m3_pair, but from two words */
-            asm("prmt.b32 %0, %1, %2, %3;"
-                : "=r"(halves)
-                : "r"(word_of(from.vectors[0], i / 4 * 2)), "r"(word_of(from.vectors[0], i / 4 * 2 + 1)),
-                  "r"(0xc480 + 0x1111 * (i % 4)));
-            uint32_t codes = lt_multiply_pairs(halves << 4 & 0x87f087f0u, lt_powers_of_two(120, 120));
-            pairs[i] = lt_multiply_pairs(codes, lt_e8m0_twice(from.scale));
-        }
-    }
+    for (int i = 0; i < 2 * RUNS; i++)
+        runs[i / RUNS][i % RUNS].fetch<FORMAT>(cache, tile.slots[i / RUNS], run_column(i % RUNS),
+                                               is_in_bf16(FORMAT, i % RUNS));
 }
 
 template <lt_row_format FORMAT>
-LT_DEVICE void dequantize(const stored_run (&runs)[2][RUNS], uint32_t (&pairs)[2][PAIRS]) {
+LT_DEVICE void dequantize(const lt_stored_run (&runs)[2][RUNS], uint32_t (&pairs)[2][PAIRS]) {
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; i++)
-        dequantize(FORMAT, i / 2, runs[i % 2][i / 2], &pairs[i % 2][i / 2 * RUN / 2]);
+        runs[i % 2][i / 2].dequantize(FORMAT, is_in_bf16(FORMAT, i / 2), &pairs[i % 2][i / 2 * RUN / 2]);
 }
 
 /* Queries and results. */
-
-/* How four columns of a token's heads turn. */
-struct rotation {
-    float2 cosines = {1, 1}, sines = {};
-
-    __device__ rotation(const lt_attend_joint_args &args, int token, int column) {
-        int pair = (column - (WIDTH - args.rope_dim)) >> 1;
-        if (pair < 0)
-            return;
-        const float *own = args.rotations + (int64_t)token * args.rope_dim + pair;
-        cosines = *(const float2 *)own;
-        sines = *(const float2 *)(own + args.rope_dim / 2);
-    }
-
-    /* A `direction` of -1 turns them back. */
-    __device__ float4 turn(float4 v, float direction) const {
-        float first = direction * sines.x, second = direction * sines.y;
-        return {v.x * cosines.x - v.y * first, v.y * cosines.x + v.x * first, v.z * cosines.y - v.w * second,
-                v.w * cosines.y + v.z * second};
-    }
-};
 
 /* Only the last run can turn. Returns the sum of the squares of the warp's columns. */
 LT_DEVICE float load_query(const lt_attend_joint_args &args, int token, int head, uint32_t (&pairs)[PAIRS]) {
@@ -201,41 +116,27 @@ LT_DEVICE float load_query(const lt_attend_joint_args &args, int token, int head
     uint4 vec8s[PAIRS / 4];
 #pragma unroll
     for (int i = 0; i < PAIRS / 4; i++)
-        vec8s[i] = query[run_column(i / 2) / LT_VEC8 + i % 2];
-    int last = run_column(RUNS - 1);
-    const rotation rotations[] = {
-        {args, token, last}, {args, token, last + 4}, {args, token, last + 8}, {args, token, last + 12}};
+        vec8s[i] = query[run_column(i / 2) / 8 + i % 2];
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < PAIRS / 4; i++) {
-        float v[LT_VEC8];
-        lt_unpack_vec8({vec8s[i]}, LT_BF16, v);
-#pragma unroll
-        for (float value : v)
-            squares += value * value;
-        float4 low = {v[0], v[1], v[2], v[3]}, high = {v[4], v[5], v[6], v[7]};
-        if (i / 2 == RUNS - 1)
-            low = rotations[i % 2 * 2].turn(low, 1), high = rotations[i % 2 * 2 + 1].turn(high, 1);
-        pairs[4 * i] = lt_pack_bf16(low.x, high.x), pairs[4 * i + 1] = lt_pack_bf16(low.y, high.y);
-        pairs[4 * i + 2] = lt_pack_bf16(low.z, high.z), pairs[4 * i + 3] = lt_pack_bf16(low.w, high.w);
+        uint4 words = lt_prepare_query(args, token, run_column(i / 2) + i % 2 * 8, i / 2 == RUNS - 1,
+                                       vec8s[i], squares);
+        pairs[4 * i] = words.x, pairs[4 * i + 1] = words.y, pairs[4 * i + 2] = words.z,
+                  pairs[4 * i + 3] = words.w;
     }
     return lt_warp_sum(squares, 4);
 }
 
-/* In units of log 2. Without sinks, one that weighs nothing. */
-LT_DEVICE float sink_of(const lt_attend_joint_args &args, int head) {
-    return args.sinks && head < args.window.shape.heads ? args.sinks[head] * LOG2_E : -INFINITY;
-}
-
 /* The whole block calls this for one head, with four columns each. Of `weights`, y is the sum of the weights
  * of the rows in `sums`, and a score of x, in units of log 2, has weight 1. */
-LT_DEVICE void finish(const lt_attend_joint_args &args, int token, int head, const rotation &rotation,
+LT_DEVICE void finish(const lt_attend_joint_args &args, int token, int head, const lt_rotation &rotation,
                       float sink, float4 sums, float2 weights) {
     const lt_attend_paged_args &whole = args.window;
     if (whole.lse && threadIdx.x == 0)
         whole.lse[(int64_t)token * whole.shape.heads + head] =
             (weights.x + __log2f(weights.y)) * (1 / LOG2_E);
-    float share = weights.y == 0 ? 0 : __fdividef(1, weights.y + lt_fast_exp2(sink - weights.x));
+    float share = lt_final_share(weights.x, weights.y, sink);
     sums = rotation.turn(sums, -1);
     uint2 *to = (uint2 *)((lt_bf16 *)whole.output.data + token * whole.output.stride + head * WIDTH);
     to[threadIdx.x] = {lt_pack_bf16(sums.x * share, sums.y * share),
@@ -251,9 +152,9 @@ struct partial_results {
 static __global__ void __launch_bounds__(THREADS)
     merge_splits(const __grid_constant__ lt_attend_joint_args args, partial_results partial, int splits) {
     lt_let_next_start();
-    float sink = sink_of(args, blockIdx.y);
+    float sink = lt_sink_of(args, blockIdx.y);
     lt_wait_for_inputs();
-    rotation rotation(args, blockIdx.x, 4 * threadIdx.x);
+    lt_rotation rotation(args, blockIdx.x, 4 * threadIdx.x);
     int lane = threadIdx.x % LT_WARP, first = (blockIdx.x * gridDim.y + blockIdx.y) * splits;
     float2 own = lane < splits ? partial.weights[first + lane] : float2{-INFINITY, 0};
     float4 parts[MAX_SPLITS], sums = {};
@@ -352,7 +253,7 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
     lt_let_next_start();
     int token = blockIdx.x, first_head = blockIdx.y * HEADS, lane = threadIdx.x % LT_WARP,
         warp = threadIdx.x / LT_WARP;
-    float sinks = sink_of(args, first_head + lane);
+    float sinks = lt_sink_of(args, first_head + lane);
     query_rows rows = find_rows(args, token);
     int tile = rows.tiles * blockIdx.z / gridDim.z, end = rows.tiles * (blockIdx.z + 1) / gridDim.z;
     tile_slots slots = {}, next_slots = {};
@@ -360,7 +261,7 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
         slots = find_slots(args, rows, tile);
         next_slots = find_slots(args, rows, min(tile + 1, end - 1));
     }
-    stored_run stored[2][RUNS] = {};
+    lt_stored_run stored[2][RUNS] = {};
     auto fetch_tile = [&](int number) {
         if (WINDOW == COMPRESSED || number < rows.window_tiles)
             fetch<WINDOW>(cache_of(args, rows, number), slots, stored);
@@ -382,8 +283,7 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
 #pragma unroll
     for (int i = 0; i < 2 * SETS; i++) {
         const float *sums = squares[i / 2 * SET_HEADS + lane % 4 * 2 + i % 2];
-        float norm = rsqrtf((sums[0] + sums[1] + sums[2] + sums[3]) / WIDTH + args.query_epsilon);
-        sets[i / 2].scales[i % 2] = args.window.scale * LOG2_E * (args.query_epsilon ? norm : 1);
+        sets[i / 2].scales[i % 2] = lt_score_scale(args, sums[0] + sums[1] + sums[2] + sums[3]);
     }
 
     for (; tile < end; tile++) {
@@ -416,7 +316,7 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
         }
     }
 
-    rotation rotation(args, token, 4 * threadIdx.x);
+    lt_rotation rotation(args, token, 4 * threadIdx.x);
 #pragma unroll
     for (int s = 0; s < SETS; s++)
         sets[s].store(outputs + s * SET_HEADS, weights + s * SET_HEADS);
@@ -439,34 +339,15 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
 
 typedef void joint_kernel(lt_attend_joint_args, partial_results);
 
-template <lt_row_format WINDOW, lt_row_format COMPRESSED>
-static joint_kernel *kernel_if_suited(const lt_attend_joint_args &args, int sets) {
-    auto has = [](const lt_paged_rows &cache, lt_row_format format) {
-        return cache.format == format && (format != LT_ROWS_PLAIN || cache.dtype == LT_BF16);
-    };
-    if (!has(args.window.cache, WINDOW) || (args.compressed.data && !has(args.compressed, COMPRESSED)))
-        return NULL;
-    return sets == 1 ? attend<WINDOW, COMPRESSED, 1> : attend<WINDOW, COMPRESSED, 2>;
-}
-
-/* There is one for V4's formats, one for V4.1's, and one for bf16. NULL for any other call. */
-static joint_kernel *choose_kernel(const lt_attend_joint_args &args, int sets) {
-    const lt_attend_paged_args &whole = args.window;
-    if (whole.shape.key_dim != WIDTH || whole.queries.dtype != LT_BF16 || !lt_rows_aligned(whole.queries) ||
-        !lt_rows_aligned(whole.output) || args.rope_dim > LT_DS_ROPE || args.rope_dim % 4)
-        return NULL;
-    return whole.cache.format == LT_ROWS_PLAIN ? kernel_if_suited<LT_ROWS_PLAIN, LT_ROWS_PLAIN>(args, sets)
-           : whole.cache.format == LT_ROWS_MXFP8
-               ? kernel_if_suited<LT_ROWS_MXFP8, LT_ROWS_NVFP4>(args, sets)
-               : kernel_if_suited<LT_ROWS_MXFP8_ROPE, LT_ROWS_MXFP8_ROPE>(args, sets);
-}
-
 bool lt_cuda_attend_joint(lt_exec exec, const lt_attend_joint_args *args) {
     const lt_attend_paged_args &whole = args->window;
     int tokens = whole.batch.tokens, heads = whole.shape.heads, processors = exec.device->processors;
     int sets = heads > SET_HEADS && tokens * heads > processors ? 2 : 1;
-    joint_kernel *kernel = choose_kernel(*args, sets);
-    if (!kernel)
+    joint_kernel *kernel = NULL;
+    if (!lt_with_joint_formats(*args, [&](auto window, auto compressed) {
+            kernel = sets == 1 ? attend<window.value, compressed.value, 1>
+                               : attend<window.value, compressed.value, 2>;
+        }))
         return false;
     unsigned head_runs = lt_blocks_for(heads, sets * SET_HEADS);
     int64_t to_fill = (4 - sets) * processors / LT_MAX(tokens * head_runs, 1u);

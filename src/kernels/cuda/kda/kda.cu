@@ -151,16 +151,42 @@ LT_DEVICE void step(const lt_kda_args &args, const lt_kda_sequence &sequence, in
     }
 }
 
-/* A block takes one head of one sequence, unless that is longer than `longest`. */
+LT_DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+/* Asks for all that the thread's first step reads, but for the token's own rows. */
+template <int DIM>
+LT_DEVICE void prefetch_step(const lt_kda_args &args, const lt_kda_sequence &sequence, int head) {
+    int role = threadIdx.x / DIM, element = threadIdx.x % DIM, slot = args.save_slots[sequence.first];
+    if (role == GATES) {
+        prefetch(args.norm.weight + element);
+        prefetch(args.decay_bias + head * DIM + element);
+        prefetch(args.a_log + head);
+        if (slot >= 0)
+            prefetch(args.states.slot_pages + (int64_t)slot * args.states.pages_per_slot +
+                     (args.states.offset + sizeof(float) * head * DIM * DIM) / args.states.page_payload);
+        return;
+    }
+    int channel = lt_kda_channel(args, role, head, element);
+    prefetch(args.convolution + channel * args.taps);
+#pragma unroll
+    for (int age = 1; age < LT_KDA_TAPS; age++)
+        if (sequence.resume_slot >= 0 && age < args.taps)
+            prefetch(lt_kda_history(args, sequence.resume_slot, age, channel));
+}
+
+/* A block takes one head of one sequence, unless that is longer than `longest`. The state that it starts from
+ * is an earlier pass's, and so may be read before the wait. */
 template <int DIM>
 static __global__ void __launch_bounds__(4 * DIM, 2) kda_recurrent(const lt_kda_args args, int longest) {
     __shared__ step_shared<DIM> shared;
     lt_let_next_start();
-    lt_wait_for_inputs();
     int head = blockIdx.x % args.heads;
     lt_kda_sequence sequence = lt_kda_sequence_at(args, blockIdx.x / args.heads);
     if (sequence.end - sequence.first > longest)
-        return;
+        return lt_wait_for_inputs();
+    prefetch_step<DIM>(args, sequence, head);
     state_share<DIM> state = {};
     if (sequence.resume_slot >= 0) {
         if (threadIdx.x < DIM)
@@ -168,6 +194,7 @@ static __global__ void __launch_bounds__(4 * DIM, 2) kda_recurrent(const lt_kda_
         __syncthreads();
         state.load(shared);
     }
+    lt_wait_for_inputs();
     for (int t = sequence.first; t < sequence.end; t++)
         step(args, sequence, head, t, state, shared);
 }

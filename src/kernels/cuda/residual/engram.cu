@@ -38,28 +38,49 @@ void lt_cuda_engram_rows(lt_exec exec, const lt_engram_rows_args *args) {
     lt_launch_batch_writer(exec.device, engram_rows, {blocks, THREADS}, *args);
 }
 
+enum { GATE_THREADS = 640 };
+
+LT_DEVICE void load_vec8(const void *row, lt_dtype dtype, int column, int width, float (&values)[LT_VEC8]) {
+    lt_unpack_vec8(lt_fetch_vec8(row, dtype, column, width), dtype, values);
+}
+
 /* x is the token and y the stream. */
-static __global__ void __launch_bounds__(THREADS)
+static __global__ void __launch_bounds__(GATE_THREADS)
     engram_gate(const __grid_constant__ lt_engram_gate_args args) {
+    constexpr int SPAN = GATE_THREADS * LT_VEC8;
+    int first = blockIdx.y * args.width, width = args.width, own = threadIdx.x * LT_VEC8;
+    lt_rows stream = lt_rows_at(args.streams, blockIdx.x, first);
+    const float *projected = (const float *)lt_row(args.projected, blockIdx.x);
     lt_let_next_start();
+    lt_prefetch_to_l2(args.query_gains + first + min(own, width - 1));
+    lt_prefetch_to_l2(args.key_gains + first + min(own, width - 1));
     lt_wait_for_inputs();
-    int first = blockIdx.y * args.width;
-    float *stream = (float *)lt_row(args.streams, blockIdx.x) + first;
-    const float *projected = (const float *)lt_row(args.projected, blockIdx.x), *key = projected + first;
-    float dot = 0, stream_squares = 0, key_squares = 0;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < args.width; i += THREADS) {
-        dot += stream[i] * args.query_gains[first + i] * args.key_gains[first + i] * key[i];
-        stream_squares += stream[i] * stream[i];
-        key_squares += key[i] * key[i];
+    float dot = 0, stream_squares = 0, key_squares = 0, values[LT_VEC8], others[LT_VEC8];
+    for (int column = own; column < width; column += SPAN) {
+        float query_gains[LT_VEC8], key_gains[LT_VEC8];
+        load_vec8(stream.data, stream.dtype, column, width, values);
+        load_vec8(projected + first, LT_F32, column, width, others);
+        load_vec8(args.query_gains + first, LT_F32, column, width, query_gains);
+        load_vec8(args.key_gains + first, LT_F32, column, width, key_gains);
+#pragma unroll
+        for (int i = 0; i < LT_VEC8; i++) {
+            dot += values[i] * query_gains[i] * key_gains[i] * others[i];
+            stream_squares += values[i] * values[i];
+            key_squares += others[i] * others[i];
+        }
     }
     float share =
         lt_engram_share(&args, lt_block_sum(dot), lt_block_sum(stream_squares), lt_block_sum(key_squares));
-#pragma unroll 4
-    for (int i = threadIdx.x; i < args.width; i += THREADS)
-        stream[i] += share * projected[args.count * args.width + i];
+    for (int column = own; column < width; column += SPAN) {
+        load_vec8(stream.data, stream.dtype, column, width, values);
+        load_vec8(projected + args.count * width, LT_F32, column, width, others);
+#pragma unroll
+        for (int i = 0; i < LT_VEC8; i++)
+            values[i] += share * others[i];
+        lt_store_vec8(stream.data, stream.dtype, column, width, values);
+    }
 }
 
 void lt_cuda_engram_gate(lt_exec exec, const lt_engram_gate_args *args) {
-    lt_launch(exec.device, engram_gate, {dim3(args->tokens, args->count), THREADS}, *args);
+    lt_launch(exec.device, engram_gate, {dim3(args->tokens, args->count), GATE_THREADS}, *args);
 }

@@ -1,431 +1,427 @@
-/* Hyper-connections over four streams, in two launches. The first updates a slice of every stream, and leaves
- * that slice's part of each token's sums: the product with each row of the weight, and the sum of squares.
- * The second adds up the parts, makes the gains and mixes the input. With delayed mixing the first does that.
+/* Hyper-connections over four streams, in a launch that reads and writes each stream once.
  *
- * A decode's time is the latency of these kernels, fetching their instructions included, so it has a short
- * first kernel of its own. A prompt's time is that of moving its streams. */
-#include "kernels/cuda/residual/four_streams.h"
-
-#include "kernels/cuda/ranking.cuh"
-#include "kernels/cuda/vec8.cuh"
+ * A block has a slice of the columns, and keeps that slice of the weight in registers. It updates a tile of
+ * tokens, and publishes its part of their sums. Unless mixing is delayed, it then adds up all slices' parts
+ * for the read gains, and mixes its slice of the input. So blocks wait for each other, and a launch has no
+ * more of them than can run at once.
+ *
+ * The gains for later calls take longer than all that. A second launch makes them, or with few tokens the
+ * next call does, before its inputs come. */
+#include "kernels/cuda/residual/stream_sums.cuh"
 
 enum {
-    FOUR = 4,
-    WARPS = 8,
+    TILE = 8,     /* tokens */
+    WARPS = TILE, /* each also adds up one token's sums */
     THREADS = WARPS * LT_WARP,
-    MOST_ROWS = (2 + FOUR) * FOUR, /* of the weight */
-    SQUARES = MOST_ROWS,           /* follows the products among a token's sums */
-    FEW_TOKENS = 32,
-    NARROW_SLICE = THREADS / FOUR, /* columns, for few tokens */
-    SLICE = 128
+    WARP_COLUMNS = 16, /* lane 4g + c has four of them, of token g */
+    SLICE = WARPS * WARP_COLUMNS,
+    RUNS = MOST_ROWS / 8
 };
 
-struct partial_sums {
-    float *data; /* [tokens][slices][LT_WARP] */
+struct block_memory {
+    float sums[WARPS][TILE]
+              [40]; /* the rows', and then the squares. The padding spreads them over the banks. */
+    float4 gains[TILE][2 + FOUR + 1]; /* a token's read gains, its update, and padding */
+    uint32_t launch;
+};
+
+struct stream_job {
+    lt_hyper_connection_args args;
+    lt_cuda_mailboxes *mailboxes;
     int slices;
-
-    __device__ float *of(int token, int slice) const {
-        return data + ((int64_t)token * slices + slice) * LT_WARP;
-    }
+    bool reads_own; /* the input is mixed by this call's read gains */
+    /* An update is five rows of four gains: with which the block's output, and then each stream, goes to each
+     * stream. This many are stored. The others pass on what there is to pass on. */
+    int stored_rows;
+    lt_cuda_packet *packets; /* for many tokens: [tokens][slices][PACKETS] */
+    later_gains deferred;    /* for few */
 };
 
-/* An update is five rows of four gains: with which the block's output, and then each stream, goes to each
- * stream. This many of them are in `write_gains`. */
-LT_DEVICE int stored_gain_rows(const lt_hyper_connection_args &args) {
-    return args.first || args.written ? 0 : args.mixer.sinkhorn_iterations ? 1 + FOUR : 1;
-}
-
-/* The others pass on what there is to pass on. */
 LT_DEVICE float unstored_gain(int row, int stream) {
     return row == 0 || row == 1 + stream;
 }
 
-LT_DEVICE float *stream_at(const lt_hyper_connection_args &args, int token, int stream, int column) {
-    return (float *)args.streams.data + token * args.streams.stride + stream * args.width + column;
+LT_DEVICE void unpack(uint2 words, float (&values)[4]) {
+    float2 low = lt_unpack_bf16(words.x), high = lt_unpack_bf16(words.y);
+    values[0] = low.x, values[1] = low.y, values[2] = high.x, values[3] = high.y;
 }
 
-LT_DEVICE float *element_of(const lt_rows &rows, int token, int column) {
-    return (float *)rows.data + token * rows.stride + column;
+LT_DEVICE uint2 pack(const float (&values)[4]) {
+    return {lt_pack_bf16(values[0], values[1]), lt_pack_bf16(values[2], values[3])};
 }
+
+/* Where a lane's columns of one token are. */
+struct lane_places {
+    uint2 *streams;
+    float4 *output;
+    void *input;
+
+    __device__ lane_places(const lt_hyper_connection_args &args, int token, int column)
+        : streams((uint2 *)((lt_bf16 *)args.streams.data + token * args.streams.stride + column)),
+          output((float4 *)((float *)args.block_output.data + token * args.block_output.stride + column)),
+          input(lt_rows_at(args.block_input, token, column).data) {}
+};
+
+/* Those columns of the streams. */
+struct lane_streams {
+    uint2 words[FOUR] = {};
+
+    /* Returns the block's output. */
+    __device__ __forceinline__ float4 load(const lt_hyper_connection_args &args, const lane_places &places) {
+        float4 added = args.written ? float4{} : __ldcg(places.output);
+#pragma unroll
+        for (int s = 0; s < FOUR; s++)
+            words[s] = args.first ? uint2{} : __ldcg(places.streams + s * (args.width >> 2));
+        return added;
+    }
+
+    /* As lt_updated_element, where gains(row) is a row of the update. */
+    template <typename Gains> __device__ __forceinline__ void update(float4 added, Gains gains) {
+        float values[FOUR][4];
+#pragma unroll
+        for (int row = 0; row <= FOUR; row++) {
+            float4 four = gains(row);
+            float source[4] = {added.x, added.y, added.z, added.w},
+                  gain[FOUR] = {four.x, four.y, four.z, four.w};
+            if (row)
+                unpack(words[row - 1], source);
+#pragma unroll
+            for (int i = 0; i < FOUR * 4; i++) {
+                float &value = values[i / 4][i % 4];
+                value = row ? fmaf(gain[i / 4], source[i % 4], value) : __fmul_rn(gain[i / 4], source[i % 4]);
+            }
+        }
+#pragma unroll
+        for (int s = 0; s < FOUR; s++)
+            words[s] = pack(values[s]);
+    }
+
+    __device__ __forceinline__ void store(const lt_hyper_connection_args &args,
+                                          const lane_places &places) const {
+#pragma unroll
+        for (int s = 0; s < FOUR; s++)
+            __stcg(places.streams + s * (args.width >> 2), words[s]);
+        __stcg(places.output, float4{});
+    }
+
+    __device__ __forceinline__ void store_input(lt_dtype dtype, void *to, float4 read_gains) const {
+        float gains[FOUR] = {read_gains.x, read_gains.y, read_gains.z, read_gains.w}, sums[4] = {}, values[4];
+#pragma unroll
+        for (int s = 0; s < FOUR; s++) {
+            unpack(words[s], values);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                sums[i] += gains[s] * values[i];
+        }
+        if (dtype == LT_BF16)
+            __stcg((uint2 *)to, pack(sums));
+        else
+            __stcg((float4 *)to, {sums[0], sums[1], sums[2], sums[3]});
+    }
+};
+
+/* The warp's columns of the weight, as operands of tensor cores. An fp32 weight has two TERMS in bf16. */
+template <int TERMS> struct warp_weights {
+    uint2 words[TERMS][FOUR][RUNS] = {};
+
+    __device__ __forceinline__ warp_weights(const lt_weight &weight, int width, int column) {
+#pragma unroll
+        for (int i = 0; i < FOUR * RUNS; i++) {
+            int row = i % RUNS * 8 + threadIdx.x % LT_WARP / 4;
+            int index = row * weight.columns + i / RUNS * width + column;
+            uint2 &first = words[0][i / RUNS][i % RUNS];
+            if constexpr (TERMS == 1) {
+                first = row < weight.rows ? *(const uint2 *)((const lt_bf16 *)weight.data + index) : uint2{};
+            } else {
+                float4 exact =
+                    row < weight.rows ? *(const float4 *)((const float *)weight.data + index) : float4{};
+                float rounded[4];
+                unpack(first = pack({exact.x, exact.y, exact.z, exact.w}), rounded);
+                words[1][i / RUNS][i % RUNS] = pack(
+                    {exact.x - rounded[0], exact.y - rounded[1], exact.z - rounded[2], exact.w - rounded[3]});
+            }
+        }
+    }
+
+    /* Leaves the warp's part of the sums of the lane's token. The squares lie on the diagonal of the streams'
+     * product with themselves. */
+    __device__ __forceinline__ void multiply(const lane_streams &streams, float *to) const {
+        float sums[RUNS + 1][4] = {};
+#pragma unroll
+        for (int s = 0; s < FOUR; s++) {
+            uint2 own = streams.words[s];
+            lt_mma(sums[RUNS], {own.x, 0, own.y, 0}, own.x, own.y);
+#pragma unroll
+            for (int i = 0; i < TERMS * RUNS; i++)
+                lt_mma(sums[i % RUNS], {own.x, 0, own.y, 0}, words[i / RUNS][s][i % RUNS].x,
+                       words[i / RUNS][s][i % RUNS].y);
+        }
+#pragma unroll
+        for (int run = 0; run <= RUNS; run++)
+            ((float2 *)to)[4 * run + threadIdx.x % 4] = {sums[run][0], sums[run][1]};
+    }
+};
+
+/* The block's part of the sums of the warp's token. */
+LT_DEVICE sum_packer add_up_warps(const block_memory &shared) {
+    int lane = threadIdx.x % LT_WARP, t = threadIdx.x / LT_WARP, index = lane ? lane - 1 : MOST_ROWS + t;
+    float sums[2] = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++)
+        sums[warp % 2] += shared.sums[warp][t][index];
+    return sum_packer(sums[0] + sums[1]);
+}
+
+LT_DEVICE int own_column() {
+    return blockIdx.x * SLICE + threadIdx.x / LT_WARP * WARP_COLUMNS + threadIdx.x % 4 * 4;
+}
+
+LT_DEVICE uint32_t begin_launch(const stream_job &job, block_memory &shared) {
+    if (threadIdx.x == 0)
+        shared.launch = take_launch_number(job.mailboxes);
+    __syncthreads();
+    lt_let_next_start();
+    return shared.launch;
+}
+
+template <int TERMS> constexpr int RESIDENT_BLOCKS = TERMS == 1 ? 3 : 2;
 
 /* Few tokens. */
 
-/* Lane i gets the sum of the warp's terms[i]. */
-template <int HALF = LT_WARP / 2> LT_DEVICE float sum_across_lanes(float (&terms)[LT_WARP]) {
-    bool upper = threadIdx.x & HALF;
-#pragma unroll
-    for (int i = 0; i < HALF; i++)
-        terms[i] = (upper ? terms[HALF + i] : terms[i]) +
-                   __shfl_xor_sync(LT_ALL_LANES, upper ? terms[i] : terms[HALF + i], HALF);
-    if constexpr (HALF > 1)
-        return sum_across_lanes<HALF / 2>(terms);
-    else
-        return terms[0];
+/* Launches take turns at two halves of the mailboxes. */
+LT_DEVICE lt_cuda_packet *mailbox_of(lt_cuda_mailboxes *mailboxes, uint32_t launch, int token, int slices) {
+    return mailboxes->packets + launch % 2 * (LT_CUDA_PACKETS / 2) + token * slices * PACKETS;
 }
 
-/* Updates the thread's element of a token's streams, and returns it. Lane 8s + c has stream s. */
-LT_DEVICE float update_element(const lt_hyper_connection_args &args, int token, int stream, int column) {
-    float *own = stream_at(args, token, stream, column),
-          *output = element_of(args.block_output, token, column);
-    const float *stored = lt_write_gains_of(args, token) + stream;
-    float before = args.first ? 0 : *own, added = args.written ? 0 : *output, gains[1 + FOUR];
-    float read_gain = args.earlier_read_gains ? args.earlier_read_gains[token * FOUR + stream] : 0;
+/* Leaves the gains of the warp's token in shared memory, and returns the lane's deferred one. It waits for
+ * the inputs only if it has to. */
+LT_DEVICE float find_gains(const stream_job &job, const row_gain &deferred_row, uint32_t launch, int token,
+                           block_memory &shared) {
+    const lt_hyper_connection_args &args = job.args;
+    int lane = threadIdx.x % LT_WARP, row = lane / FOUR - 1, made_rows = job.deferred.mixer.weight.rows;
+    float made =
+        made_rows ? job.deferred.make(deferred_row, mailbox_of(job.mailboxes, launch - 1, token, job.slices),
+                                      job.slices, tag_of(launch - 1, 0))
+                  : 0;
+    const float *stored = row >= job.stored_rows    ? nullptr
+                          : row >= 0                ? lt_write_gains_of(args, token) + lane - FOUR
+                          : args.earlier_read_gains ? args.earlier_read_gains + token * FOUR + lane
+                                                    : nullptr;
+    bool is_made = lane < made_rows && (row >= 0 || args.earlier_read_gains == job.deferred.read_gains);
+    if (__any_sync(LT_ALL_LANES, stored && !is_made))
+        lt_wait_for_inputs();
+    if (lane < MOST_ROWS)
+        ((float *)shared.gains[token % TILE])[lane] =
+            !stored   ? (row < 0 ? 1.0f / FOUR : unstored_gain(row, lane % FOUR))
+            : is_made ? made
+                      : __ldcg(stored);
+    return made;
+}
+
+/* x is the slice and y the tile. */
+template <int TERMS>
+static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
+    mix_few(const __grid_constant__ stream_job job) {
+    __shared__ block_memory shared;
+    const lt_hyper_connection_args &args = job.args;
+    int warp = lt_warp_index(), t = threadIdx.x % LT_WARP / 4, first = blockIdx.y * TILE;
+    const row_gain row(args.mixer), deferred_row(job.deferred.mixer);
+    const warp_weights<TERMS> weights(args.mixer.weight, args.width, own_column());
+    uint32_t launch = begin_launch(job, shared), tag = tag_of(launch, 0);
+    bool sums = first + warp < args.tokens, exists = first + t < args.tokens;
+    float made = sums ? find_gains(job, deferred_row, launch, first + warp, shared) : 0;
+    lane_places places(args, min(first + t, args.tokens - 1), own_column());
+    lt_cuda_packet *mailbox = mailbox_of(job.mailboxes, launch, first + warp, job.slices);
+    lt_cuda_packet *own_packet = sum_packer::place(mailbox, PACKETS);
+    sum_reader<READ_PACKETS, PACKETS> reader(mailbox, job.slices);
+    const float4 *gains = shared.gains[min(t, args.tokens - 1 - first)];
+    lt_settle(places.streams, places.output, places.input, own_packet, reader.from, reader.slices, tag);
+    __syncthreads();
+    lt_wait_for_inputs();
+
+    lane_streams streams;
+    streams.update(streams.load(args, places), [&](int row) { return gains[1 + row]; });
+    weights.multiply(streams, shared.sums[warp][t]);
+    __syncthreads();
+    if (sums)
+        add_up_warps(shared).send(own_packet, tag);
+    if (exists)
+        streams.store(args, places);
+    if (job.reads_own) {
+        if (sums) {
+            float squares, sum = reader.add_up(job.slices, tag, squares);
+            if (threadIdx.x % LT_WARP < FOUR)
+                ((float *)shared.gains[warp])[threadIdx.x % LT_WARP] =
+                    row.for_reading(args.mixer, sum, squares);
+        }
+        __syncthreads();
+    }
+    if (exists)
+        streams.store_input(args.block_input.dtype, places.input, gains[0]);
+    if (sums && blockIdx.x == 0 && job.deferred.mixer.weight.rows)
+        job.deferred.store(first + warp, made);
+}
+
+/* Many tokens. */
+
+/* A block publishes turn i only after all have published turn i - 2, and so have read turn i - RING. */
+enum { RING = LAUNCH_TAGS / 2 };
+
+LT_DEVICE lt_cuda_packet *mailbox_of(const stream_job &job, unsigned turn) {
+    return job.mailboxes->packets +
+           ((blockIdx.y * RING + turn % RING) * TILE + threadIdx.x / LT_WARP) * job.slices * READ_PACKETS;
+}
+
+/* Each warp asks for one token, and each slice's block for a contiguous part of its rows. */
+LT_DEVICE void prefetch_token(const lt_hyper_connection_args &args, int token) {
+    if (token >= args.tokens || threadIdx.x % LT_WARP)
+        return;
+    if (!args.first)
+        lt_prefetch_bytes(lane_places(args, token, FOUR * blockIdx.x * SLICE).streams, FOUR * SLICE * 2);
+    if (!args.written)
+        lt_prefetch_bytes(lane_places(args, token, blockIdx.x * SLICE).output, SLICE * 4);
+    lt_prefetch_to_l2(lt_write_gains_of(args, token));
+}
+
+/* Lane 4g + c fetches column c of the update. */
+LT_DEVICE lane_streams update_token(const stream_job &job, int token) {
+    const float *stored = lt_write_gains_of(job.args, token) + threadIdx.x % FOUR;
+    lane_streams streams;
+    float4 added = streams.load(job.args, lane_places(job.args, token, own_column()));
+    float gains[1 + FOUR];
 #pragma unroll
     for (int row = 0; row <= FOUR; row++)
-        gains[row] = row < stored_gain_rows(args) ? stored[row * FOUR] : unstored_gain(row, stream);
-    float value = gains[0] * added;
-#pragma unroll
-    for (int from = 0; from < FOUR; from++)
-        value += gains[1 + from] * __shfl_sync(LT_ALL_LANES, before, from * 8 + threadIdx.x % 8);
-    float input = read_gain * value;
-    input += __shfl_xor_sync(LT_ALL_LANES, input, 8);
-    input += __shfl_xor_sync(LT_ALL_LANES, input, 16);
-    *own = value;
-    if (stream == 0)
-        *output = 0;
-    if (stream == 0 && args.earlier_read_gains)
-        *element_of(args.block_input, token, column) = input;
-    return value;
+        gains[row] = row < job.stored_rows ? stored[row * FOUR] : unstored_gain(row, threadIdx.x % FOUR);
+    streams.update(added, [&](int row) {
+        auto of = [&](int stream) { return __shfl_sync(LT_ALL_LANES, gains[row], stream, FOUR); };
+        return float4{of(0), of(1), of(2), of(3)};
+    });
+    return streams;
 }
 
-/* x is the slice, and the blocks along y take turns at the tokens. */
-template <typename Weight>
-static __global__ void __launch_bounds__(THREADS, 4)
-    update_few(const __grid_constant__ lt_hyper_connection_args args, partial_sums partial) {
-    __shared__ float warp_sums[2][WARPS][LT_WARP];
-    const lt_weight &weight = args.mixer.weight;
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP, stream = lane / 8;
-    int column = blockIdx.x * NARROW_SLICE + warp * 8 + lane % 8;
-    lt_let_next_start();
-    const Weight *own_weights = (const Weight *)weight.data + stream * args.width + column;
-    float weights[MOST_ROWS];
-#pragma unroll
-    for (int row = 0; row < MOST_ROWS; row++) {
-        uint32_t bits = row < weight.rows ? own_weights[row * weight.columns] : 0;
-        weights[row] = __uint_as_float(bits << (32 - 8 * sizeof(Weight)));
-    }
+/* x is the slice, and the blocks along y take turns at the tiles. A tile's input is mixed one turn later. */
+template <int TERMS>
+static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
+    mix_many(const __grid_constant__ stream_job job) {
+    __shared__ block_memory shared;
+    const lt_hyper_connection_args &args = job.args;
+    int warp = lt_warp_index(), lane = threadIdx.x % LT_WARP, t = lane / 4, step = gridDim.y * TILE;
+    const row_gain row(args.mixer);
+    const warp_weights<TERMS> weights(args.mixer.weight, args.width, own_column());
+    uint32_t launch = begin_launch(job, shared);
+    lane_streams streams;
     lt_wait_for_inputs();
 #pragma unroll 1
-    for (int token = blockIdx.y, turn = 0; token < args.tokens; token += gridDim.y, turn ^= 1) {
-        float value = update_element(args, token, stream, column), terms[LT_WARP] = {};
-#pragma unroll
-        for (int row = 0; row < MOST_ROWS; row++)
-            terms[row] = weights[row] * value;
-        terms[SQUARES] = value * value;
-        warp_sums[turn][warp][lane] = sum_across_lanes(terms);
+    for (int first = blockIdx.y * TILE, turn = 0; first - step < args.tokens; first += step, turn++) {
+        const lane_streams earlier = streams;
+        int earlier_token = first - step + warp;
+        bool finishes = turn && earlier_token < args.tokens;
+        float gain = finishes && !job.reads_own ? lt_read_gain(&args, earlier_token, lane % FOUR, 0) : 0;
+        if (first < args.tokens) {
+            streams = update_token(job, min(first + t, args.tokens - 1));
+            prefetch_token(args, first + 2 * step + warp);
+            weights.multiply(streams, shared.sums[warp][t]);
+        }
         __syncthreads();
-        if (warp)
-            continue;
-        float sum = 0;
-#pragma unroll
-        for (int w = 0; w < WARPS; w++)
-            sum += warp_sums[turn][w][lane];
-        partial.of(token, blockIdx.x)[lane] = sum;
-    }
-}
-
-/* Many tokens. The products run on tensor cores. A warp has 16 columns of each stream, and keeps their
- * weights while it goes through tiles of tokens. Lane 4g + c has four columns of tokens g and g + 8. */
-
-enum { TILE_TOKENS = 16, WARP_COLUMNS = SLICE / WARPS, READ_GAINS = 1 + FOUR };
-
-struct four_floats {
-    float4 vector;
-
-    __device__ float &operator[](int i) {
-        return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
-    }
-};
-
-/* A tile is copied here while the block works on the tile before. */
-struct tile_memory {
-    four_floats sources[2][1 + FOUR][THREADS]; /* each thread's own, in the order of the gains' rows */
-    four_floats gains[2][TILE_TOKENS][READ_GAINS + 1]; /* of alternate tiles */
-    float warp_sums[WARPS][TILE_TOKENS][SQUARES + 1];
-};
-
-LT_DEVICE int own_token(int first, int half) {
-    return first + 8 * half + threadIdx.x % LT_WARP / 4;
-}
-
-LT_DEVICE void copy_tile(const lt_hyper_connection_args &args, int first, int column, int turn,
-                         tile_memory &shared) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        int token = min(own_token(first, half), args.tokens - 1);
-        bool exists = own_token(first, half) < args.tokens;
-        lt_copy_async(lt_shared_address(&shared.sources[half][0][threadIdx.x]),
-                      element_of(args.block_output, token, column), exists && !args.written);
-#pragma unroll
-        for (int s = 0; s < FOUR; s++)
-            lt_copy_async(lt_shared_address(&shared.sources[half][1 + s][threadIdx.x]),
-                          stream_at(args, token, s, column), exists && !args.first);
-    }
-    int t = threadIdx.x % TILE_TOKENS, row = threadIdx.x / TILE_TOKENS,
-        token = min(first + t, args.tokens - 1);
-    if (row < stored_gain_rows(args) || (row == READ_GAINS && args.earlier_read_gains))
-        lt_copy_async(lt_shared_address(&shared.gains[turn][t][row]),
-                      row == READ_GAINS ? args.earlier_read_gains + token * FOUR
-                                        : lt_write_gains_of(args, token) + row * FOUR);
-    else if (row <= READ_GAINS)
-        shared.gains[turn][t][row] = {
-            {unstored_gain(row, 0), unstored_gain(row, 1), unstored_gain(row, 2), unstored_gain(row, 3)}};
-    lt_commit_copies();
-}
-
-LT_DEVICE void mix_sources(const tile_memory &shared, int half, const four_floats *gains,
-                           four_floats (&values)[FOUR]) {
-#pragma unroll
-    for (int from = 0; from <= FOUR; from++) {
-        four_floats row = gains[from], source = shared.sources[half][from][threadIdx.x];
-#pragma unroll
-        for (int i = 0; i < FOUR * 4; i++)
-            values[i / 4][i % 4] += row[i / 4] * source[i % 4];
-    }
-}
-
-/* Returns the sum of the squares of the values. */
-LT_DEVICE float store_streams(const lt_hyper_connection_args &args, int token, int column,
-                              four_floats read_gains, four_floats (&values)[FOUR]) {
-    four_floats input = {};
-    float squares = 0;
-#pragma unroll
-    for (int s = 0; s < FOUR; s++) {
-        *(four_floats *)stream_at(args, token, s, column) = values[s];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            squares += values[s][i] * values[s][i];
-            input[i] += read_gains[s] * values[s][i];
+        if (first + warp < args.tokens) {
+            sum_packer sums = add_up_warps(shared);
+            if (job.reads_own)
+                sums.send(sums.place(mailbox_of(job, turn), READ_PACKETS), tag_of(launch, turn));
+            sums.send(sums.place(job.packets + (first + warp) * job.slices * PACKETS, PACKETS), 0);
         }
-    }
-    *(four_floats *)element_of(args.block_output, token, column) = {};
-    if (args.earlier_read_gains)
-        *(four_floats *)element_of(args.block_input, token, column) = input;
-    return squares;
-}
-
-/* Tensor cores read the first 11 bits of an operand. With what that leaves out as a second operand, three
- * products are as good as one in fp32. */
-LT_DEVICE void add_product(float (&sums)[4], const float (&a)[4], float b0, float b1) {
-    auto part = [](float x, bool low) {
-        return __float_as_uint(low ? x - __uint_as_float(__float_as_uint(x) & 0xffffe000u) : x);
-    };
-#pragma unroll
-    for (int term = 0; term < 3; term++)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-            "{%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(part(a[0], term == 0)), "r"(part(a[1], term == 0)), "r"(part(a[2], term == 0)),
-              "r"(part(a[3], term == 0)), "r"(part(b0, term == 1)), "r"(part(b1, term == 1)));
-}
-
-struct warp_weights {
-    four_floats rows[MOST_ROWS / 8][FOUR] = {};
-
-    __device__ warp_weights(const lt_weight &weight, int width, int column) {
-#pragma unroll
-        for (int i = 0; i < MOST_ROWS / 8 * FOUR; i++) {
-            int row = i / FOUR * 8 + threadIdx.x % LT_WARP / 4;
-            int index = row * weight.columns + i % FOUR * width + column;
-            if (row < weight.rows && weight.dtype == LT_F32) {
-                rows[i / FOUR][i % FOUR] = *(const four_floats *)((const float *)weight.data + index);
-            } else if (row < weight.rows) {
-                uint2 words = *(const uint2 *)((const lt_bf16 *)weight.data + index);
-                float2 low = lt_unpack_bf16(words.x), high = lt_unpack_bf16(words.y);
-                rows[i / FOUR][i % FOUR] = {{low.x, low.y, high.x, high.y}};
-            }
+        if (first + t < args.tokens)
+            streams.store(args, lane_places(args, first + t, own_column()));
+        if (finishes && job.reads_own) {
+            float squares, sum = sum_reader<READ_PACKETS, READ_PACKETS>(mailbox_of(job, turn - 1), job.slices)
+                                     .add_up(job.slices, tag_of(launch, turn - 1), squares);
+            gain = row.for_reading(args.mixer, sum, squares);
         }
-    }
-
-    /* Settling the weights keeps their low parts from taking registers for the whole loop. */
-    __device__ void multiply(four_floats (&values)[2][FOUR], float (&sums)[MOST_ROWS / 8][4]) {
-#pragma unroll
-        for (int i = 0; i < 4 * FOUR; i += 2) {
-            four_floats &upper = values[0][i / 4], &lower = values[1][i / 4];
-#pragma unroll
-            for (int run = 0; run < MOST_ROWS / 8; run++) {
-                float &even = rows[run][i / 4][i % 4], &odd = rows[run][i / 4][i % 4 + 1];
-                lt_settle(even, odd);
-                add_product(sums[run], {upper[i % 4], lower[i % 4], upper[i % 4 + 1], lower[i % 4 + 1]}, even,
-                            odd);
-            }
-        }
-    }
-};
-
-/* x is the slice, and the blocks along y take turns at the tiles. */
-static __global__ void __launch_bounds__(THREADS, 2)
-    update_tiles(const __grid_constant__ lt_hyper_connection_args args, partial_sums partial) {
-    extern __shared__ uint4 memory[];
-    auto &shared = *(tile_memory *)memory;
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP, step = gridDim.y * TILE_TOKENS;
-    int column = blockIdx.x * SLICE + warp * WARP_COLUMNS + lane % 4 * 4;
-    lt_let_next_start();
-    warp_weights weights(args.mixer.weight, args.width, column);
-    lt_wait_for_inputs();
-    copy_tile(args, blockIdx.y * TILE_TOKENS, column, 0, shared);
-    for (int first = blockIdx.y * TILE_TOKENS, turn = 0; first < args.tokens; first += step, turn ^= 1) {
-        four_floats values[2][FOUR] = {};
-        float sums[MOST_ROWS / 8][4] = {};
-        lt_wait_for_copies<0>();
+        if (lane < FOUR)
+            ((float *)shared.gains[warp])[lane] = gain;
         __syncthreads();
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            mix_sources(shared, half, shared.gains[turn][own_token(0, half)], values[half]);
-        if (first + step < args.tokens)
-            copy_tile(args, first + step, column, turn ^ 1, shared);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int t = own_token(0, half);
-            float squares =
-                first + t < args.tokens
-                    ? store_streams(args, first + t, column, shared.gains[turn][t][READ_GAINS], values[half])
-                    : 0;
-            shared.warp_sums[warp][t][SQUARES] = lt_warp_sum(squares, 4);
-        }
-        weights.multiply(values, sums);
-#pragma unroll
-        for (int i = 0; i < MOST_ROWS / 2; i++)
-            shared.warp_sums[warp][own_token(0, i / 2 % 2)][i / 4 * 8 + lane % 4 * 2 + i % 2] =
-                sums[i / 4][i % 4];
-        __syncthreads();
-        for (int t = warp; t < min(TILE_TOKENS, args.tokens - first); t += WARPS) {
-            float sum = 0;
-#pragma unroll
-            for (int w = 0; w < WARPS; w++)
-                sum += shared.warp_sums[w][t][min(lane, SQUARES)];
-            partial.of(first + t, blockIdx.x)[lane] = sum;
-        }
+        if (turn && first - step + t < args.tokens)
+            earlier.store_input(args.block_input.dtype,
+                                lane_places(args, first - step + t, own_column()).input, shared.gains[t][0]);
     }
 }
 
-/* Gains and the input. */
-
-/* The whole block calls this. Each lane gets its row's element of m, as in lt_hyper_connection. */
-LT_DEVICE float add_up_slices(const lt_hyper_connection &mixer, const partial_sums &partial, int token) {
-    enum { AT_ONCE = 10 };
-    __shared__ float warp_sums[WARPS][LT_WARP];
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
-    float sum = 0;
-#pragma unroll 1
-    for (int first = warp; first < partial.slices; first += AT_ONCE * WARPS) {
-        const float *own = partial.of(token, first) + lane;
-#pragma unroll
-        for (int i = 0; i < AT_ONCE * WARPS; i += WARPS)
-            sum += first + i < partial.slices ? own[i * LT_WARP] : 0;
-    }
-    warp_sums[warp][lane] = sum;
-    __syncthreads();
-    sum = 0;
-#pragma unroll
-    for (int w = 0; w < WARPS; w++)
-        sum += warp_sums[w][lane];
-    float squares = __shfl_sync(LT_ALL_LANES, sum, SQUARES);
-    return sum * rsqrtf(__fdividef(squares, mixer.weight.columns) + mixer.norm_epsilon);
-}
-
-/* Lanes 8 to 23 have the logits of C, and lane 0 stores it. After the first two steps it is quicker for every
- * lane to have all of C. */
-LT_DEVICE void sinkhorn(const lt_hyper_connection &mixer, float logit, float4 *to) {
-    logit = __shfl_sync(LT_ALL_LANES, logit, 2 * FOUR + threadIdx.x % (FOUR * FOUR));
-    float power = expf(logit - lt_warp_max(logit, FOUR));
-    float own = __fdividef(power, lt_warp_sum(power, FOUR)) + mixer.floor;
-    float pair = own + __shfl_xor_sync(LT_ALL_LANES, own, FOUR), x[FOUR * FOUR];
-    own = __fdividef(own, pair + __shfl_xor_sync(LT_ALL_LANES, pair, 2 * FOUR) + mixer.floor);
-#pragma unroll
-    for (int i = 0; i < FOUR * FOUR; i++)
-        x[i] = __shfl_sync(LT_ALL_LANES, own, i);
-#pragma unroll 1
-    for (int iteration = 1; iteration < mixer.sinkhorn_iterations; iteration++)
-#pragma unroll
-        for (int line = 0; line < 2 * FOUR; line++) {
-            int first = line < FOUR ? line * FOUR : line - FOUR, stride = line < FOUR ? 1 : FOUR;
-            float sum = (x[first] + x[first + stride]) +
-                        (x[first + 2 * stride] + (x[first + 3 * stride] + mixer.floor));
-            asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sum));
-#pragma unroll
-            for (int i = 0; i < FOUR; i++)
-                x[first + i * stride] *= sum;
-        }
-#pragma unroll
-    for (int row = 0; row < FOUR && threadIdx.x == 0; row++)
-        to[row] = {x[FOUR * row], x[FOUR * row + 1], x[FOUR * row + 2], x[FOUR * row + 3]};
-}
-
-/* The first warp calls this, with a lane for each row of the weight. */
-LT_DEVICE void store_gains(const lt_hyper_connection_args &args, int token, float gain) {
-    int row = threadIdx.x, rows = args.mixer.weight.rows;
-    float *write_gains = lt_write_gains_of(args, token);
-    if (row < min(rows, FOUR) && args.later_read_gains)
-        args.later_read_gains[token * FOUR + row] = gain;
-    if (row >= FOUR && row < min(rows, 2 * FOUR))
-        write_gains[row - FOUR] = gain;
-    if (rows > 2 * FOUR)
-        sinkhorn(args.mixer, gain, (float4 *)write_gains + 1);
-}
-
-/* y counts tokens from the last, whose streams are still in the L2 cache. Along x, the first block leaves the
- * gains for later calls, and each thread of the others makes four columns of the input. */
+/* A warp takes a token. Without `packets`, they are in the mailboxes of the launch before. */
 static __global__ void __launch_bounds__(THREADS)
-    read_streams(const __grid_constant__ lt_hyper_connection_args args, partial_sums partial) {
-    __shared__ float bias[MOST_ROWS], scales[3];
-    lt_hyper_connection mixer = args.mixer;
-    int token = args.tokens - 1 - blockIdx.y, rows = mixer.weight.rows;
-    int column = 4 * ((blockIdx.x - 1) * THREADS + threadIdx.x);
-    bool mixes = blockIdx.x && column < args.width;
+    make_gains(const later_gains gains, int tokens, int slices, const lt_cuda_packet *packets,
+               lt_cuda_mailboxes *mailboxes) {
+    const row_gain row(gains.mixer);
+    int token = blockIdx.x * WARPS + lt_warp_index();
+    __shared__ uint32_t launch;
+    if (threadIdx.x == 0)
+        launch = packets ? 0 : last_launch_number(mailboxes);
+    __syncthreads();
     lt_let_next_start();
-    if (threadIdx.x < rows) {
-        int part = min(threadIdx.x / FOUR, 2);
-        bias[threadIdx.x] = mixer.bias[threadIdx.x];
-        scales[part] = mixer.gains[part];
-    }
-    mixer.bias = bias, mixer.gains = scales;
     lt_wait_for_inputs();
-    four_floats values[FOUR] = {}, input = {};
-#pragma unroll
-    for (int s = 0; s < FOUR && mixes; s++)
-        values[s] = *(const four_floats *)stream_at(args, token, s, column);
-    float m = add_up_slices(mixer, partial, token);
-    float gain = rows ? lt_stream_gain(&mixer, FOUR, min((int)threadIdx.x % LT_WARP, rows - 1), m) : 0;
-    if (blockIdx.x == 0 && threadIdx.x < LT_WARP)
-        return store_gains(args, token, gain);
-#pragma unroll
-    for (int s = 0; s < FOUR; s++) {
-        float read_gain = lt_read_gain(&args, token, s, __shfl_sync(LT_ALL_LANES, gain, s));
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            input[i] += read_gain * values[s][i];
+    if (token < tokens)
+        gains.store(token, gains.make(row,
+                                      packets ? packets + token * slices * PACKETS
+                                              : mailbox_of(mailboxes, launch, token, slices),
+                                      slices, packets ? 0 : tag_of(launch, 0)));
+}
+
+/* Launching. */
+
+static bool suits(const lt_device *device, const lt_hyper_connection_args &args) {
+    return args.count == FOUR && args.streams.dtype == LT_BF16 && args.width && args.width % SLICE == 0 &&
+           args.width / SLICE <= device->processors && args.mixer.weight.dtype != LT_F16 &&
+           (uintptr_t)args.mixer.weight.data % 16 == 0 && lt_rows_aligned(args.streams) &&
+           lt_rows_aligned(args.block_output) && lt_rows_aligned(args.block_input);
+}
+
+/* Whether one block for each slice and tile surely finds room, as do its packets. */
+static bool is_few(const lt_device *device, const lt_hyper_connection_args &args) {
+    int blocks = lt_blocks_for(args.tokens, TILE) * (args.width / SLICE);
+    return blocks <= RESIDENT_BLOCKS<2> * device->processors &&
+           blocks * TILE * PACKETS <= LT_CUDA_PACKETS / 2;
+}
+
+static void launch_gains(lt_device *device, const lt_hyper_connection_args &args,
+                         const lt_cuda_packet *packets) {
+    if (args.mixer.weight.rows)
+        lt_launch(device, make_gains, {lt_blocks_for(args.tokens, WARPS), THREADS}, later_gains_of(args),
+                  args.tokens, args.width / SLICE, packets, lt_cuda_mailboxes_of(device));
+}
+
+template <int TERMS> static void launch(lt_exec exec, stream_job job) {
+    const lt_hyper_connection_args args = job.args;
+    if (is_few(exec.device, args)) {
+        lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), THREADS},
+                  job);
+        if (!args.may_defer)
+            launch_gains(exec.device, args, NULL);
+        return;
     }
-    if (mixes)
-        *(four_floats *)element_of(args.block_input, token, column) = input;
+    int most_blocks = LT_MIN(RESIDENT_BLOCKS<TERMS> * exec.device->processors,
+                             LT_CUDA_PACKETS / (RING * TILE * READ_PACKETS));
+    int room = (int)LT_MIN(exec.scratch_bytes / (job.slices * PACKETS * sizeof(lt_cuda_packet)), args.tokens);
+    job.packets = (lt_cuda_packet *)exec.scratch;
+    for (int done = 0; done < args.tokens; done += room) {
+        job.args = lt_some_tokens(args, done, room);
+        unsigned groups = LT_MIN((int)lt_blocks_for(job.args.tokens, TILE), most_blocks / job.slices);
+        lt_launch(exec.device, mix_many<TERMS>, {dim3(job.slices, groups), THREADS}, job);
+        launch_gains(exec.device, job.args, job.packets);
+    }
 }
 
-static size_t partial_bytes(int width, int slice) {
-    return (size_t)(width / slice) * LT_WARP * sizeof(float);
-}
-
-int lt_four_streams_at_once(lt_exec exec, const lt_hyper_connection_args &args) {
-    uintptr_t addresses =
-        (uintptr_t)args.mixer.weight.data | (uintptr_t)args.write_gains | (uintptr_t)args.earlier_read_gains;
-    bool suits = args.count == FOUR && args.width % SLICE == 0 && args.mixer.weight.dtype != LT_F16 &&
-                 lt_rows_aligned(args.streams) && lt_rows_aligned(args.block_output) &&
-                 lt_rows_aligned(args.block_input) && addresses % 16 == 0 &&
-                 exec.scratch_bytes >= FEW_TOKENS * partial_bytes(args.width, NARROW_SLICE);
-    return suits ? (int)LT_MIN(exec.scratch_bytes / partial_bytes(args.width, SLICE), (size_t)UINT16_MAX) : 0;
-}
-
-void lt_mix_four_streams(lt_exec exec, const lt_hyper_connection_args &args) {
-    bool few = args.tokens <= FEW_TOKENS && !exec.device->batch_invariant;
-    partial_sums partial = {(float *)exec.scratch, args.width / (few ? NARROW_SLICE : SLICE)};
-    unsigned resident = LT_MAX((few ? 4 : 2) * exec.device->processors / partial.slices, 1);
-    dim3 blocks(partial.slices, LT_MIN(lt_blocks_for(args.tokens, few ? 1 : TILE_TOKENS), resident));
-    if (few)
-        lt_launch(exec.device,
-                  args.mixer.weight.dtype == LT_F32 ? update_few<uint32_t> : update_few<uint16_t>,
-                  {blocks, THREADS}, args, partial);
-    else
-        lt_launch(exec.device, update_tiles, {blocks, THREADS, sizeof(tile_memory)}, args, partial);
-    unsigned mixing_blocks = args.earlier_read_gains ? 0 : lt_blocks_for(args.width, 4 * THREADS);
-    if (mixing_blocks || args.mixer.weight.rows)
-        lt_launch(exec.device, read_streams, {dim3(1 + mixing_blocks, args.tokens), THREADS}, args, partial);
+bool lt_mix_four_streams(lt_exec exec, const lt_hyper_connection_args &args) {
+    const lt_hyper_connection_args *deferred = args.deferred;
+    const lt_weight &weight = args.mixer.weight;
+    bool is_owed = deferred && suits(exec.device, *deferred) && is_few(exec.device, *deferred);
+    if (!suits(exec.device, args)) {
+        if (is_owed)
+            launch_gains(exec.device, *deferred, NULL);
+        return false;
+    }
+    stream_job job = {args, lt_cuda_mailboxes_of(exec.device), args.width / SLICE};
+    job.reads_own = weight.rows && !args.earlier_read_gains && !args.later_read_gains;
+    job.stored_rows = args.first || args.written ? 0 : args.mixer.sinkhorn_iterations ? 1 + FOUR : 1;
+    if (is_owed)
+        job.deferred = later_gains_of(*deferred);
+    (weight.rows && weight.dtype == LT_F32 ? launch<2> : launch<1>)(exec, job);
+    return true;
 }

@@ -2,6 +2,7 @@
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/residual/four_streams.h"
 #include "kernels/cuda/vec8.cuh"
+#include "kernels/streams.h"
 
 enum { WARPS = 8, THREADS = WARPS * LT_WARP };
 
@@ -52,53 +53,31 @@ LT_DEVICE int own_column(int i) {
     return blockIdx.y * SLICE + i * LT_WARP + threadIdx.x % LT_WARP;
 }
 
-LT_DEVICE void mix_streams(int count, const float *c, float (&values)[LT_MAX_STREAMS][LANE_COLUMNS]) {
-    float mixed[LT_MAX_STREAMS][LANE_COLUMNS] = {};
-#pragma unroll
-    for (int to = 0; to < LT_MAX_STREAMS; to++)
-#pragma unroll
-        for (int from = 0; from < LT_MAX_STREAMS; from++) {
-            if (to >= count || from >= count)
-                continue;
-            float share = c[from * count + to];
-#pragma unroll
-            for (int i = 0; i < LANE_COLUMNS; i++)
-                mixed[to][i] += share * values[from][i];
-        }
-    memcpy(values, mixed, sizeof mixed);
-}
-
 /* A warp updates one token, and copies the result to `staged`. Returns the lane's sum of squares. */
 LT_DEVICE float update_token(const lt_hyper_connection_args &args, int token, float (*staged)[SLICE]) {
-    float *streams = (float *)lt_row(args.streams, token),
-          *output = (float *)lt_row(args.block_output, token);
-    float added[LANE_COLUMNS], values[LT_MAX_STREAMS][LANE_COLUMNS], gains[LT_MAX_STREAMS], squares = 0;
-#pragma unroll
-    for (int i = 0; i < LANE_COLUMNS; i++)
-        added[i] = own_column(i) < args.width && !args.written ? output[own_column(i)] : 0;
-#pragma unroll
-    for (int s = 0; s < LT_MAX_STREAMS; s++) {
-        bool read = s < args.count && !args.first;
-        gains[s] = read && !args.written ? lt_write_gains_of(args, token)[s] : 1;
-#pragma unroll
-        for (int i = 0; i < LANE_COLUMNS; i++)
-            values[s][i] = read && own_column(i) < args.width ? streams[s * args.width + own_column(i)] : 0;
-    }
-    if (args.mixer.sinkhorn_iterations && !args.first && !args.written)
-        mix_streams(args.count, lt_write_gains_of(args, token) + args.count, values);
-#pragma unroll
+    const float *gains = lt_write_gains_of(args, token);
+    float *output = (float *)lt_row(args.block_output, token), squares = 0;
+#pragma unroll 1
     for (int i = 0; i < LANE_COLUMNS; i++) {
-        bool inside = own_column(i) < args.width;
+        int column = own_column(i);
+        bool inside = column < args.width;
+        float added = inside && !args.written ? output[column] : 0, before[LT_MAX_STREAMS];
 #pragma unroll
-        for (int s = 0; s < LT_MAX_STREAMS && s < args.count; s++) {
-            float value = inside ? values[s][i] + gains[s] * added[i] : 0;
-            staged[s][own_column(i) % SLICE] = value;
-            squares += value * value;
+        for (int s = 0; s < LT_MAX_STREAMS; s++)
+            before[s] = inside && s < args.count && !args.first
+                            ? lt_read(args.streams, token, s * args.width + column)
+                            : 0;
+#pragma unroll 1
+        for (int to = 0; to < args.count; to++) {
+            float value = lt_updated_element(&args, gains, added, before, to);
             if (inside)
-                streams[s * args.width + own_column(i)] = value;
+                lt_write(args.streams, token, to * args.width + column, value);
+            value = args.streams.dtype == LT_F32 ? value : lt_from_bf16(lt_round_to_bf16(value).bits);
+            staged[to][column % SLICE] = inside ? value : 0;
+            squares += inside ? value * value : 0;
         }
         if (inside)
-            output[own_column(i)] = 0;
+            output[column] = 0;
     }
     return squares;
 }
@@ -198,13 +177,13 @@ static __global__ void __launch_bounds__(THREADS)
             store_gains(args, token, gains);
         return;
     }
-    const float *streams = (const float *)lt_row(args.streams, token);
     float values[LT_MAX_STREAMS][OWN], sums[OWN] = {};
 #pragma unroll
     for (int s = 0; s < LT_MAX_STREAMS && s < args.count; s++)
 #pragma unroll
         for (int i = 0; i < OWN; i++)
-            values[s][i] = streams[s * args.width + min(first + i * THREADS, args.width - 1)];
+            values[s][i] =
+                lt_read(args.streams, token, s * args.width + min(first + i * THREADS, args.width - 1));
     find_gains(args, partial, token, min(rows, args.count), gains);
 #pragma unroll
     for (int s = 0; s < LT_MAX_STREAMS && s < args.count; s++)
@@ -214,7 +193,7 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         if (first + i * THREADS < args.width)
-            ((float *)lt_row(args.block_input, token))[first + i * THREADS] = sums[i];
+            lt_write(args.block_input, token, first + i * THREADS, sums[i]);
 }
 
 static void mix_any_streams(lt_exec exec, const lt_hyper_connection_args &args, partial_sums partial) {
@@ -225,22 +204,11 @@ static void mix_any_streams(lt_exec exec, const lt_hyper_connection_args &args, 
 }
 
 void lt_cuda_hyper_connection(lt_exec exec, const lt_hyper_connection_args *args) {
+    if (lt_mix_four_streams(exec, *args))
+        return;
     partial_sums partial = {(float *)exec.scratch, args->mixer.weight.rows + 1,
                             (int)lt_blocks_for(args->width, SLICE)};
-    int64_t four = lt_four_streams_at_once(exec, *args);
-    int64_t room = four ? four : exec.scratch_bytes / sizeof(float) / partial.sums / partial.slices;
-    for (int64_t done = 0; done < args->tokens; done += room) {
-        lt_hyper_connection_args part = *args;
-        part.tokens = (int)LT_MIN(room, args->tokens - done);
-        part.streams = lt_rows_at(args->streams, done, 0);
-        part.block_output = lt_rows_at(args->block_output, done, 0);
-        part.block_input = lt_rows_at(args->block_input, done, 0);
-        part.write_gains = lt_write_gains_of(*args, done);
-        part.earlier_read_gains += args->earlier_read_gains ? done * args->count : 0;
-        part.later_read_gains += args->later_read_gains ? done * args->count : 0;
-        if (four)
-            lt_mix_four_streams(exec, part);
-        else
-            mix_any_streams(exec, part, partial);
-    }
+    int64_t room = exec.scratch_bytes / sizeof(float) / partial.sums / partial.slices;
+    for (int64_t done = 0; done < args->tokens; done += room)
+        mix_any_streams(exec, lt_some_tokens(*args, done, room), partial);
 }

@@ -148,17 +148,21 @@ void lt_cuda_expand_logits(lt_exec exec, const lt_expand_logits_args *args) {
     lt_launch(exec.device, expand_logits, {blocks, THREADS}, *args);
 }
 
-/* One block for each sequence. */
+/* x is the sequence, and y a group of rows or, last, all else. */
 static __global__ void __launch_bounds__(SEQUENCE_THREADS) prepare_batch(const lt_prepare_batch_args args) {
     lt_wait_for_inputs();
     lt_step_sequence sequence = lt_resolve_sequence(&args, blockIdx.x);
     for (int i = threadIdx.x; i < sequence.count; i += blockDim.x)
-        lt_prepare_token(&args, &sequence, blockIdx.x, i);
+        if (blockIdx.y < args.tables.group_count)
+            lt_prepare_token_rows(&args, &sequence, blockIdx.x, i, blockIdx.y);
+        else
+            lt_prepare_token(&args, &sequence, blockIdx.x, i);
 }
 
 void lt_cuda_prepare_batch(lt_exec exec, const lt_prepare_batch_args *args) {
     unsigned threads = args->tokens > LT_WARP * args->sequences ? (unsigned)SEQUENCE_THREADS : LT_WARP;
-    lt_launch_batch_writer(exec.device, prepare_batch, {(unsigned)args->sequences, threads}, *args);
+    lt_launch_batch_writer(exec.device, prepare_batch,
+                           {dim3(args->sequences, args->tables.group_count + 1), threads}, *args);
 }
 
 static __global__ void __launch_bounds__(LT_WARP) record_progress(const lt_step_arrays step) {

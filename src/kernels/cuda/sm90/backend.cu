@@ -2,6 +2,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/common.cuh"
 #include "kernels/cuda/sm90/attention.h"
+#include "kernels/cuda/sm90/joint.h"
 #include "kernels/key_splits.h"
 
 static const char *refusal(const lt_device *device, const lt_attention_needs *needs) {
@@ -12,7 +13,9 @@ static const char *refusal(const lt_device *device, const lt_attention_needs *ne
         return "it needs bfloat16 activations and a bfloat16 or FP8 cache";
     if (needs->joint)
         return shape.key_dim == LT_DS_LATENT ? NULL : "it needs rows of 512 elements";
-    if (shape.kv_heads != 1 || shape.value_offset != 0 || shape.value_dim != 512 || shape.key_dim != 576)
+    bool joins = needs->cache_format == LT_ROWS_PLAIN && shape.key_dim == LT_DS_LATENT;
+    if (shape.kv_heads != 1 || shape.value_offset != 0 || shape.value_dim != 512 ||
+        (shape.key_dim != 576 && !joins))
         return "it needs latent attention with a latent of 512 and 64 rotated columns";
     if (needs->window || needs->soft_cap || needs->alibi)
         return "it has no sliding window, soft cap or ALiBi";
@@ -71,6 +74,8 @@ static void attend_sparse(lt_exec exec, const lt_attend_sparse_args *args) {
 }
 
 static const char *stand_in(const lt_attention_needs *needs) {
+    if (needs->shape.key_dim == LT_DS_LATENT)
+        return needs->sparse || needs->joint ? NULL : "for dense attention it needs 64 rotated columns";
     bool expands =
         !needs->nope_dim || lt_hopper_expands(needs->nope_dim, LT_DS_ROPE, needs->expanded_value_dim);
     return expands ? NULL : "for prompts it needs heads of 192 with values of 128, or of 256 with 256";
@@ -79,6 +84,6 @@ static const char *stand_in(const lt_attention_needs *needs) {
 const lt_attention_backend *lt_hopper_attention(void) {
     static const lt_attention_backend backend = {"hopper",       refusal,         attend_paged,
                                                  lt_cuda_gather, attend_expanded, lt_cuda_merge,
-                                                 attend_sparse,  stand_in,        lt_cuda_attend_joint};
+                                                 attend_sparse,  stand_in,        lt_hopper_attend_joint};
     return &backend;
 }
