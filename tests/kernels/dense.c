@@ -62,6 +62,75 @@ static void check_linear(linear_shape s, rig_size size) {
               s.accumulate ? " accumulate" : "", s.nan ? " nan" : "", s.rounded ? " rounded" : "");
 }
 
+/* A batch-invariant device gives the bits of one call to calls of every size. bf16 weights follow FP8 ones
+ * where Hopper can mix them. */
+static void invariant_case(rig *r, const void *parameters) {
+    static const int sizes[] = {1, 1, 2, 5, 8, 13, 16, 17, 32, 33, 64, 65, 130, 260};
+    const linear_shape *shape = parameters;
+    int32_t differences = 0, *counted = rig_copy(r, &differences, sizeof differences);
+    lt_linear_args all = {rig_tokens(r, shape->tokens), r->dtype, .count = shape->rows[1] ? 2 : 1};
+    all.input = rig_input(r, all.tokens, shape->columns, shape->fp32_output ? LT_F32 : r->dtype, 1);
+    if (shape->norm)
+        all.norm = rig_norm(r, shape->columns);
+    lt_rows pieces[2];
+    for (int p = 0; p < all.count; p++) {
+        lt_dtype type = p ? LT_BF16 : shape->weights, output = shape->fp32_output ? LT_F32 : r->dtype;
+        float tolerance = type == LT_E4M3 ? RIG_E4M3_TOLERANCE : rig_tolerance(r);
+        all.projections[p].weight =
+            rig_grouped_weights(r, 1, shape->rows[p], shape->columns, type, shape->groups);
+        all.projections[p].output = rig_output(r, all.tokens, shape->rows[p], output, tolerance);
+        pieces[p] = rig_output(r, all.tokens, shape->rows[p], output, tolerance);
+    }
+    rig_scratch(r, lt_linear_scratch(r->target, all.tokens, shape->columns));
+    r->exec.device->batch_invariant = true;
+    while (rig_repeat(r)) {
+        rig_project(r, &all, NULL, 0);
+        lt_linear_args some = all;
+        for (int first = 0, i = 0; first < all.tokens; first += some.tokens, i++) {
+            some.tokens = LT_MIN(i < (int)LT_COUNT(sizes) ? sizes[i] : all.tokens, all.tokens - first);
+            some.input = lt_rows_at(all.input, first, 0);
+            for (int p = 0; p < all.count; p++)
+                some.projections[p].output = lt_rows_at(pieces[p], first, 0);
+            rig_project(r, &some, NULL, 0);
+        }
+    }
+    r->exec.device->batch_invariant = false;
+    for (int p = 0; p < all.count; p++)
+        for (int t = 0; t < all.tokens; t++)
+            differences +=
+                memcmp(rig_host(r, lt_row(pieces[p], t)), rig_host(r, lt_row(all.projections[p].output, t)),
+                       (size_t)shape->rows[p] * lt_dtype_bytes(pieces[p].dtype)) != 0;
+    memcpy(rig_host(r, counted), &differences, sizeof differences);
+}
+
+void rig_project(rig *r, const lt_linear_args *args, const lt_cache_update_args *updates, int update_count) {
+    if (r->exec.device->compute_capability == 90 && r->dtype == LT_BF16) {
+        r->kernels->fused_linear(r->exec, args, updates, update_count);
+        return;
+    }
+    lt_linear_args one = *args;
+    one.count = 1;
+    for (int p = 0; p < args->count; p++) {
+        one.projections[0] = args->projections[p];
+        r->kernels->linear(r->exec, &one);
+    }
+    for (int i = 0; i < update_count; i++)
+        r->kernels->cache_update(r->exec, &updates[i]);
+}
+
+static void check_invariance(void) {
+    const linear_shape shapes[] = {
+        {1500, 3584, {1104, 64}, LT_E4M3, .norm = true, .fp32_output = true},
+        {1500, 2048, {1200}, LT_BF16, .norm = true, .fp32_output = true},
+        {900, 1168, {2000}, LT_E4M3},
+        {900, 256, {9000}, LT_E4M3, .norm = true},
+        {900, 200, {3000}, LT_BF16},
+        {700, 1024, {520, 64}, LT_E4M3_CODE, .norm = true, .groups = rig_groups(LT_E4M3_CODE, 1024, 2)}};
+    for (const linear_shape *s = shapes; s < shapes + LT_COUNT(shapes); s++)
+        rig_check(invariant_case, s, RIG_LARGE, "invariant linear %d -> %d+%d %s", s->columns, s->rows[0],
+                  s->rows[1], lt_dtype_name(s->weights));
+}
+
 static void rms_norm_case(rig *r, const void *parameters) {
     int width = *(const int *)parameters;
     static const int32_t select[] = {4, 0, 8};
@@ -172,6 +241,8 @@ void check_dense(void) {
         check_linear((linear_shape){n, 328, {23001}, LT_BF16, .bias = true}, RIG_LARGE);
     }
     check_linear((linear_shape){1, 2048, {102400}, LT_BF16, .fp32_output = true}, RIG_LARGE);
+
+    check_invariance();
 
     static const int widths[] = {1, 77, 576, 7168};
     for (size_t i = 0; i < LT_COUNT(widths); i++) {
@@ -324,6 +395,11 @@ void check_grouped_dense(void) {
             check_grouped_linear((linear_shape){n, 2048, {3072, 576}, type, .norm = true}, usual, RIG_LARGE);
             check_grouped_linear((linear_shape){n, 2048, {2048}, type, .accumulate = true}, usual, RIG_LARGE);
         }
+    }
+    /* MXFP8, which Hopper's kernels for few tokens take. */
+    for (int n = 1; n < 200; n *= 5) {
+        check_grouped_linear((linear_shape){n, 1280, {2048, 130}, LT_E4M3_CODE, .norm = true}, 2, RIG_LARGE);
+        check_grouped_linear((linear_shape){n, 5120, {900}, LT_E4M3_CODE, .accumulate = true}, 2, RIG_LARGE);
     }
     check_grouped_linear((linear_shape){1, 2048, {102400}, LT_INT8, .fp32_output = true}, 0, RIG_LARGE);
     linear_shape table = {.columns = 576, .weights = LT_INT8, .groups = rig_groups(LT_INT8, 576, 0)};

@@ -137,21 +137,18 @@ typedef struct fused_shape {
     head_shape updates[LT_MAX_FUSED_UPDATES];
 } fused_shape;
 
-/* FP8 weights beside bf16 ones. Hopper must take the call; the definition is the separate calls. */
+/* FP8 weights beside bf16 ones. */
 static void fused_linear_case(rig *r, const void *parameters) {
     const fused_shape *shape = parameters;
-    lt_linear_args parts[2], all = {shape->tokens, r->dtype, .count = 2};
+    lt_linear_args all = {shape->tokens, r->dtype, .count = 2};
     bool rounds = shape->tokens > 32 && rig_may_round(r, LT_E4M3, shape->tokens, shape->columns);
     all.input = rig_input(r, all.tokens, shape->columns, shape->update_count ? r->dtype : LT_F32, 3);
     all.norm = rig_norm(r, shape->columns);
     for (int p = 0; p < all.count; p++) {
-        int rows = p ? 40 : 1100;
+        int rows = p ? 40 : 1104;
         all.projections[p].weight = rig_weights(r, 1, rows, shape->columns, p ? LT_BF16 : LT_E4M3);
         all.projections[p].output = rig_output(r, all.tokens, rows, p ? LT_F32 : r->dtype,
                                                rounds && !p ? RIG_E4M3_TOLERANCE : rig_tolerance(r));
-        parts[p] = all;
-        parts[p].count = 1;
-        parts[p].projections[0] = all.projections[p];
     }
     lt_cache_update_args updates[LT_MAX_FUSED_UPDATES];
     float *decoded[LT_MAX_FUSED_UPDATES];
@@ -161,16 +158,8 @@ static void fused_linear_case(rig *r, const void *parameters) {
         updates[i] = make_update(r, &update, &decoded[i]);
     }
     rig_scratch(r, lt_linear_scratch(r->target, all.tokens, shape->columns));
-    while (rig_repeat(r)) {
-        if (r->exec.device->compute_capability == 90 && r->dtype == LT_BF16) {
-            r->kernels->fused_linear(r->exec, &all, updates, shape->update_count);
-            continue;
-        }
-        for (int p = 0; p < all.count; p++)
-            r->kernels->linear(r->exec, &parts[p]);
-        for (int i = 0; i < shape->update_count; i++)
-            r->kernels->cache_update(r->exec, &updates[i]);
-    }
+    while (rig_repeat(r))
+        rig_project(r, &all, updates, shape->update_count);
     for (int i = 0; i < shape->update_count; i++)
         if (decoded[i])
             decode_cache(r, &updates[i].cache, rig_host(r, decoded[i]));
@@ -198,7 +187,10 @@ static void check_fused_linear(void) {
     }
     rig_check(fused_linear_case, &(fused_shape){8, 512, 2, {exact[0], exact[1]}}, RIG_LARGE,
               "fused_linear 8 x 512, extreme rows");
-    static const int counts[] = {1, 4, 7, 9, 20, 33, 130};
+    for (int n = 20; n < 1000; n *= 6)
+        rig_check(fused_linear_case, &(fused_shape){n, 256, 2, {rows[2], rows[3]}}, RIG_LARGE,
+                  "fused_linear %d x 256, two kinds of rows", n);
+    static const int counts[] = {1, 4, 7, 9, 20, 33, 130, 601};
     for (size_t i = 0; i < LT_COUNT(counts); i++)
         rig_check(fused_linear_case, &(fused_shape){counts[i], counts[i] < 30 ? 7168 : 1168}, RIG_LARGE,
                   "fused_linear %d, no rows", counts[i]);

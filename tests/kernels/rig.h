@@ -123,6 +123,9 @@ void rig_work(rig *r, double bytes, double operations);
 /* True while the kernel is to be called again. Afterwards the host copies hold the results. */
 bool rig_repeat(rig *r);
 
+/* fused_linear, which Hopper must take, or elsewhere the separate calls that define it. */
+void rig_project(rig *r, const lt_linear_args *args, const lt_cache_update_args *updates, int update_count);
+
 /* The cases, by file. */
 void check_dense(void);
 void check_fp8_dense(void);

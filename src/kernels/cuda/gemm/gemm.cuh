@@ -36,6 +36,7 @@ struct lt_gemm {
     bool accumulate;
     lt_norm norm; /* of the input, which all parts then share: only where lt_fuses_norm allows */
     lt_routing routing;
+    int split_columns; /* for lt_wgmma_ordered_kernel: sums of this many are made apart, and added in order */
     int part_count;
     lt_gemm_part parts[LT_MAX_PROJECTIONS];
     unsigned tile_count; /* set by lt_multiply */
@@ -97,6 +98,7 @@ enum lt_mma_tile {
 lt_gemm_kernel lt_mma_gemm_kernel(lt_mma_tile tile);
 lt_gemm_kernel lt_wgmma_gemm_kernel();
 lt_gemm_kernel lt_wgmma_grouped_kernel();
+lt_gemm_kernel lt_wgmma_ordered_kernel(const lt_gemm &gemm); /* gives the bits of sm90/split_gemm.cuh */
 enum { LT_WGMMA_ROWS = 256 };
 lt_gemm_kernel lt_wgmma_e4m3_kernel(int rows); /* LT_WGMMA_ROWS, or half or a quarter of that */
 bool lt_suits_wgmma(const lt_device *device, const lt_gemm &gemm); /* given that it suits tensor cores */

@@ -72,6 +72,10 @@ void lt_cuda_expand_values(lt_exec exec, const lt_expand_values_args *args) {
     int latent = up.weight.columns;
     size_t key_bytes = (size_t)up.nope_dim * latent * lt_dtype_bytes(up.weight.dtype);
     lt_weight values = {(const char *)up.weight.data + key_bytes, up.weight.dtype, up.value_dim, latent};
+    lt_linear_args one_head = {
+        args->tokens, args->input.dtype, args->input, {}, 1, {{values, NULL, args->output}}};
+    if (lt_hopper_split_gemm(exec, &one_head, {.heads = up.heads, .head_rows = up.nope_dim + up.value_dim}))
+        return;
     lt_gemm gemm = {args->tokens};
     lt_gemm_part &part = lt_add_part(gemm, values, args->input, args->output);
     part.groups = up.heads;

@@ -9,8 +9,8 @@
 enum { GROUP_TOKENS = 64, WARP_TOKENS = 16, RING_LINES = 1536 };
 static_assert((int)LT_LINE_BYTES == LT_BLOCK && LT_WGMMA_ROWS == 2 * LT_BLOCK, "a box has one scale");
 
-template <bool FP8_, int ROWS_> struct shape {
-    static constexpr bool FP8 = FP8_;
+template <bool FP8_, int ROWS_, bool SPLIT_ = false> struct shape {
+    static constexpr bool FP8 = FP8_, SPLIT = SPLIT_;
     static constexpr int ROWS = ROWS_, SUMS = ROWS / 2; /* of a thread */
     static constexpr int BOX_ROWS = box_rows(ROWS), BOXES = ROWS / BOX_ROWS;
     static constexpr int STAGES = RING_LINES / (ROWS + TOKENS);
@@ -258,10 +258,21 @@ template <typename S> LT_DEVICE void consume(const lt_gemm &gemm, shared_memory<
                           part.weight.rows - tile.first_row,
                           token < tile.count ? lt_tile_target(gemm, tile, token) : -1};
         float sums[S::SUMS];
-        if constexpr (S::FP8)
-            sum_e4m3(sums, shared, ring, part.weight.columns, first_token);
-        else
-            sum_bf16(sums, shared, ring, part.weight.columns, first_token);
+        auto sum = [&](float(&to)[S::SUMS], int columns) {
+            if constexpr (S::FP8)
+                sum_e4m3(to, shared, ring, columns, first_token);
+            else
+                sum_bf16(to, shared, ring, columns, first_token);
+        };
+        sum(sums, S::SPLIT ? gemm.split_columns : part.weight.columns);
+        for (int left = part.weight.columns - gemm.split_columns; S::SPLIT && left > 0;
+             left -= gemm.split_columns) {
+            float of_split[S::SUMS];
+            sum(of_split, min(left, gemm.split_columns));
+#pragma unroll
+            for (int i = 0; i < S::SUMS; i++)
+                sums[i] += of_split[i];
+        }
         auto result = [&](int i) { return sums[i]; };
         if constexpr (S::BOXES == 2) {
             if (part.up) {
@@ -313,6 +324,15 @@ template <typename S> static lt_gemm_kernel kernel_for() {
 
 lt_gemm_kernel lt_wgmma_gemm_kernel() {
     return kernel_for<shape<false, LT_WGMMA_ROWS>>();
+}
+
+/* A third set of sums leaves room for half the rows. */
+lt_gemm_kernel lt_wgmma_ordered_kernel(const lt_gemm &gemm) {
+    bool fp8 = gemm.parts[0].weight.dtype == LT_E4M3;
+    if (gemm.split_columns >= gemm.parts[0].weight.columns)
+        return fp8 ? lt_wgmma_e4m3_kernel(LT_WGMMA_ROWS) : lt_wgmma_gemm_kernel();
+    return fp8 ? kernel_for<shape<true, LT_WGMMA_ROWS / 2, true>>()
+               : kernel_for<shape<false, LT_WGMMA_ROWS / 2, true>>();
 }
 
 lt_gemm_kernel lt_wgmma_e4m3_kernel(int rows) {

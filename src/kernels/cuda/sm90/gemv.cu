@@ -451,6 +451,8 @@ bool lt_hopper_gemv(lt_exec exec, const lt_linear_args *args, lt_dense_extras ex
     for (int p = 0; p < args->count; p++) {
         const lt_projection &projection = args->projections[p];
         const lt_weight &weight = projection.weight;
+        if (weight.dtype == LT_E4M3_CODE)
+            return false;
         all.parts[p] = {(const char *)weight.data, weight.dtype == LT_E4M3 ? weight.scales : NULL,
                         projection.bias, (char *)projection.output.data, weight.rows};
         all.parts[p].narrow = projection.output.dtype == LT_BF16;

@@ -1,199 +1,217 @@
-/* Planning and launching the GEMM of split_gemm.cuh, and preparing its input. */
+/* Planning and launching the GEMM of split_gemm.cuh. */
 #include "kernels/cuda/sm90/split_gemm.cuh"
 
 #include "kernels/cuda/sm90/dense.h"
-#include "kernels/cuda/sm90/row_store.cuh"
 
 enum {
-    MAX_TOKENS = 256,    /* beyond, arithmetic bounds a GEMM, and larger tiles do better */
-    MAX_COLUMNS = 32768, /* prepared inputs then fit the base scratch */
-    PAIRED_TOKENS = 32,
-    TYPICAL_TOKENS = 64, /* a batch-invariant device splits every step as it would one of these */
-    MIN_OPERAND_ROWS = 16,
-    MAX_OPERAND_ROWS = 128,
-    PREPARERS = 2 * LT_WARPGROUP,
-    HELD = 4 /* vec8s that a preparer loads at once */
+    MAX_GROUPED_TOKENS = 128, /* beyond, widening the weights is faster */
+    MAX_COLUMNS = 32768,
+    MAX_ELEMENTS = 8 << 20, /* of the input of one launch. Prepared, they fit the base scratch. */
+    TYPICAL_TOKENS = 8,     /* a batch-invariant device splits every step as it would one of these */
+    MAX_RESIDENT_BYTES = 64 << 10,
+    MAX_TILE_TOKENS = 128,
+    MAX_TILE_ROWS = MAX_WARPS * WARP_ROWS,
+    MAX_SCALE_BYTES = 48 << 10,
+    STORED_ROWS = PREPARERS / LT_WARPGROUP /* by a spare block */
 };
 
-/* Preparing the input: a block has a token. Spare blocks store cache rows. */
-
-struct prepare_args {
-    int tokens, columns;
-    lt_rows input;
-    lt_norm norm;
-    lt_rows wide;  /* bf16, or absent */
-    char *rounded; /* [operand rows][columns] in e4m3, or NULL */
-    float *scales; /* [blocks][scale_stride] */
-    int scale_stride;
-    bool paired;
+struct split_call {
+    lt_device *device;
+    lt_linear_args args;
+    lt_dense_extras extras;
     row_stores stores;
+    int columns, blocks, heads;
+    bool has_wide = false, has_fp8 = false, has_groups = false, paired = false;
+
+    split_call(lt_device *device, const lt_linear_args &args, const lt_dense_extras &extras,
+               const row_stores &stores)
+        : device(device), args(args), extras(extras), stores(stores),
+          columns(args.projections[0].weight.columns), blocks(lt_blocks_for(columns, LT_BLOCK)),
+          heads(LT_MAX(extras.heads, 1)) {
+        for (int p = 0; p < args.count; p++) {
+            has_wide |= dtype(p) == LT_BF16;
+            has_fp8 |= dtype(p) != LT_BF16;
+            has_groups |= dtype(p) == LT_E4M3_CODE;
+        }
+        paired = has_groups || (has_fp8 && args.tokens <= MAX_PAIRED_TOKENS && !device->batch_invariant);
+    }
+
+    lt_dtype dtype(int p) const {
+        return args.projections[p].weight.dtype;
+    }
+
+    split_format format(int p) const {
+        return dtype(p) == LT_BF16 ? WIDE : dtype(p) == LT_E4M3_CODE ? GROUPED : paired ? PAIRED : ROUNDED;
+    }
+
+    bool is_usable_as_is() const {
+        return !args.norm.weight && args.input.dtype == LT_BF16 && columns % LT_LINE_COLUMNS == 0;
+    }
+
+    /* Beside FP8 weights, those in bf16 have tiles of as many bytes. */
+    int tile_rows(int p, int planned) const {
+        return has_fp8 && dtype(p) == LT_BF16 ? (int)lt_round_up(planned / 2, WARP_ROWS) : planned;
+    }
+
+    int head_tiles(int p, int planned) const {
+        return lt_blocks_for(args.projections[p].weight.rows, tile_rows(p, planned));
+    }
 };
-
-/* A whole warp calls this, with consecutive vec8s. */
-LT_DEVICE void write_prepared(const prepare_args &args, int column, float (&values)[LT_VEC8]) {
-    uint4 packed = lt_pack_vec8(values);
-    if (args.wide.data && column < args.columns)
-        *(uint4 *)((lt_bf16 *)args.wide.data + blockIdx.x * args.wide.stride + column) = packed;
-    if (!args.rounded)
-        return;
-    lt_unpack_vec8({packed}, LT_BF16, values);
-    float largest = lt_warp_max(largest_magnitude(values), LT_BLOCK / LT_VEC8);
-    float scale = args.paired ? lt_round_up_to_power_of_two(fmaxf(largest * (1.0f / LT_E4M3_MAX), 1e-33f))
-                              : lt_block_scale(largest);
-    multiply_vec8(values, args.paired ? inverse_power_of_two(scale) : 1 / scale);
-    if (column >= args.columns)
-        return;
-    int row = blockIdx.x << args.paired, lane = column % LT_BLOCK / LT_VEC8;
-    char *to = args.rounded + row * args.columns + column;
-    *(uint2 *)to = take_e4m3(values);
-    if (args.paired)
-        *(uint2 *)(to + args.columns) = take_e4m3(values);
-    if (lane <= args.paired)
-        args.scales[column / LT_BLOCK * args.scale_stride + row + lane] = scale;
-}
-
-static __global__ void __launch_bounds__(PREPARERS) prepare(const __grid_constant__ prepare_args args) {
-    constexpr int SPAN = PREPARERS * LT_VEC8;
-    __shared__ store_memory memory[PREPARERS / LT_WARPGROUP];
-    lt_let_next_start();
-    if (blockIdx.x >= args.tokens)
-        return store_rows(args.stores, blockIdx.x - args.tokens, memory);
-    int own = threadIdx.x * LT_VEC8;
-    bool fp32 = args.input.dtype == LT_F32;
-    const void *row = lt_row(args.input, blockIdx.x);
-    lt_vec8 gains[HELD], held[HELD];
-    auto fetch = [&](lt_vec8(&to)[HELD], const void *from, bool wide, int first) {
-#pragma unroll
-        for (int i = 0; i < HELD; i++)
-            to[i] = fetch_aligned(from, wide, first + i * SPAN + own,
-                                  from && first + i * SPAN + own < args.columns);
-    };
-    fetch(gains, args.norm.weight, true, 0);
-    lt_wait_for_inputs();
-    fetch(held, row, fp32, 0);
-    float values[LT_VEC8], scale = 0;
-    if (args.norm.weight) {
-#pragma unroll
-        for (int i = 0; i < HELD; i++) {
-            unpack_aligned(held[i], fp32, values);
-            scale += sum_of_squares(values);
-        }
-#pragma unroll 1
-        for (int column = HELD * SPAN + own; column < args.columns; column += SPAN) {
-            unpack_aligned(fetch_aligned(row, fp32, column, true), fp32, values);
-            scale += sum_of_squares(values);
-        }
-        scale = rsqrtf(__fdividef(lt_block_sum(scale), args.columns) + args.norm.epsilon);
-    }
-#pragma unroll 1
-    for (int first = 0; first < args.columns; first += HELD * SPAN) {
-        if (first) {
-            fetch(gains, args.norm.weight, true, first);
-            fetch(held, row, fp32, first);
-        }
-#pragma unroll
-        for (int i = 0; i < HELD && first + i * SPAN < args.columns; i++) {
-            unpack_aligned(held[i], fp32, values);
-            if (args.norm.weight)
-                apply_norm(values, scale, gains[i]);
-            write_prepared(args, first + i * SPAN + own, values);
-        }
-    }
-}
-
-static __global__ void __launch_bounds__(PREPARERS, 4) store(const __grid_constant__ row_stores stores) {
-    __shared__ store_memory memory[PREPARERS / LT_WARPGROUP];
-    lt_let_next_start();
-    store_rows(stores, blockIdx.x, memory);
-}
-
-static unsigned store_blocks(const row_stores &stores) {
-    return lt_blocks_for(stores.rows, PREPARERS / LT_WARPGROUP);
-}
-
-bool lt_hopper_cache_update(lt_exec exec, const lt_cache_update_args *args) {
-    row_stores stores;
-    if (exec.device->compute_capability != 90 || !make_row_stores(args, 1, stores))
-        return false;
-    lt_launch(exec.device, store, {store_blocks(stores), PREPARERS}, stores);
-    return true;
-}
-
-/* Planning. */
 
 struct split_plan {
-    int blocks;  /* of LT_BLOCK columns */
-    bool has[2]; /* bf16 weights, and FP8 ones */
-    bool paired;
-    int groups, row_tiles, operand_rows, token_tiles, splits, split_blocks;
+    split_input input;
+    int tile_rows, tiles, tile_tokens, token_tiles, splits, split_blocks;
+    double nanoseconds;
+
+    int groups() const {
+        return lt_blocks_for(tile_rows, GROUP_ROWS);
+    }
 };
 
-static auto kernel_for(int operand_rows) {
-    return operand_rows == 16   ? split_gemm<16>
-           : operand_rows == 32 ? split_gemm<32>
-           : operand_rows == 64 ? split_gemm<64>
-                                : split_gemm<128>;
+static auto kernel_for(int tile_tokens) {
+    return tile_tokens == 8    ? split_gemm<8>
+           : tile_tokens == 16 ? split_gemm<16>
+           : tile_tokens == 32 ? split_gemm<32>
+           : tile_tokens == 64 ? split_gemm<64>
+                               : split_gemm<128>;
 }
 
-/* In nanoseconds, as far as plans differ. A block loads its lines, or multiplies them if that takes longer,
- * then sends its sums and writes its share of them. */
-static double cost_of(lt_device *device, const split_plan &plan) {
-    constexpr double BYTES_PER_NS = 55, LINE_NS = 120, ROW_NS = 1.3, BLOCK_NS = 1500, SEND_NS = 400,
-                     SUM_NS = 12;
-    int lines = plan.split_blocks * (plan.has[1] ? 1 : 2);
-    double loading = LT_LINE_BYTES * (plan.groups * GROUP_ROWS + plan.operand_rows) / BYTES_PER_NS;
-    double multiplying = plan.groups * LT_MAX(LINE_NS, ROW_NS * plan.operand_rows);
-    double adding = SUM_NS * plan.groups * plan.operand_rows + (plan.splits > 1 ? SEND_NS : 0);
-    int at_once = lt_cuda_clusters_at_once(device, (const void *)split_gemm<MAX_OPERAND_ROWS>, plan.splits);
-    double waves = lt_ceil_div(plan.row_tiles * plan.token_tiles, at_once);
-    return waves * (lines * LT_MAX(loading, multiplying) + adding + BLOCK_NS);
+static int token_shift(int tokens) {
+    return tokens > 1 ? 32 - __builtin_clz(tokens - 1) : 0;
 }
 
-/* With any number of splits if `splits` is 0. Only they and the pairing affect the results. */
-static split_plan make_plan(lt_device *device, const lt_linear_args &args, int tokens, int splits) {
-    split_plan plan = {(int)lt_ceil_div(args.projections[0].weight.columns, LT_BLOCK)}, best = {};
-    for (int p = 0; p < args.count; p++)
-        plan.has[args.projections[p].weight.dtype == LT_E4M3] = true;
-    plan.paired = plan.has[1] && tokens <= PAIRED_TOKENS && !device->batch_invariant;
-    int rows = tokens << plan.paired;
-    for (plan.groups = 1; plan.groups <= MAX_GROUPS; plan.groups++) {
-        plan.row_tiles = 0;
-        for (int p = 0; p < args.count; p++)
-            plan.row_tiles += lt_blocks_for(args.projections[p].weight.rows, plan.groups * GROUP_ROWS);
-        for (plan.operand_rows = MIN_OPERAND_ROWS; plan.operand_rows <= MAX_OPERAND_ROWS;
-             plan.operand_rows *= 2) {
-            plan.token_tiles = lt_blocks_for(rows, plan.operand_rows);
-            for (plan.splits = LT_MAX(splits, 1); plan.splits <= (splits ? splits : MAX_SPLITS);
-                 plan.splits++) {
-                plan.split_blocks = lt_blocks_for(plan.blocks, plan.splits);
-                bool possible = plan.split_blocks <= MAX_SPLIT_BLOCKS &&
-                                (plan.splits - 1) * plan.split_blocks < plan.blocks;
-                if (possible && (!best.splits || cost_of(device, plan) < cost_of(device, best)))
-                    best = plan;
-            }
+static bool has_spare_blocks(const split_call &call) {
+    return call.args.tokens <= MAX_RAW_TOKENS && call.stores.rows;
+}
+
+static int spare_tiles(const split_call &call, const split_plan &plan) {
+    return has_spare_blocks(call) ? lt_blocks_for(call.stores.rows, STORED_ROWS * plan.splits) : 0;
+}
+
+/* That a block of columns takes in shared memory. */
+static int input_lines(const split_call &call, const split_plan &plan, bool wide) {
+    return plan.input == RAW ? (int)lt_dtype_bytes(call.args.input.dtype) : wide || call.paired ? 2 : 1;
+}
+
+static int resident_bytes(const split_call &call, const split_plan &plan) {
+    return plan.split_blocks * input_lines(call, plan, call.has_wide) * plan.tile_tokens * LT_LINE_BYTES;
+}
+
+static int scale_bytes(split_format format, int tile_rows, int split_blocks) {
+    return sizeof(float) * (format == WIDE      ? 0
+                            : format == GROUPED ? tile_rows * group_scale_pitch(split_blocks)
+                                                : (split_blocks + 1) * MAX_WARPS);
+}
+
+static bool is_possible(const split_call &call, const split_plan &plan) {
+    return (plan.splits - 1) * plan.split_blocks < call.blocks &&
+           !(call.paired && plan.tile_tokens > MAX_PAIRED_TOKENS) &&
+           !(call.has_groups && scale_bytes(GROUPED, plan.tile_rows, plan.split_blocks) > MAX_SCALE_BYTES) &&
+           (plan.input == STREAMED || resident_bytes(call, plan) <= MAX_RESIDENT_BYTES);
+}
+
+/* As far as plans differ. A block loads its lines, or multiplies them if that takes longer, then sends its
+ * sums and writes its share of them. One that prepares its input multiplies only afterwards. */
+static double nanoseconds_of(const split_call &call, const split_plan &plan) {
+    constexpr double BYTES_PER_NS = 55, ROW_NS = 1.3, BLOCK_NS = 1500, SEND_NS = 200, SUM_NS = 12,
+                     LAUNCH_NS = 1400, NORM_NS = 600, TURN_NS = 350, SQUARES_NS = 450, STREAMED_NS = 500;
+    int lines = plan.split_blocks * (call.has_fp8 ? 1 : 2), operand_rows = plan.tile_tokens << call.paired;
+    bool normalizes = call.args.norm.weight;
+    double weights = lines * LT_LINE_BYTES * plan.tile_rows / BYTES_PER_NS;
+    double inputs = lines * LT_LINE_BYTES * operand_rows / BYTES_PER_NS;
+    /* A narrow line lasts as long as its instructions. */
+    double line = call.has_groups ? 240 : call.has_fp8 ? 145 : 90;
+    double multiplying = lines * LT_MAX(line * (0.55 + 0.45 * plan.groups()),
+                                        ROW_NS * operand_rows * plan.groups() * (1 + 2 * call.has_groups));
+    double block = BLOCK_NS + SUM_NS * plan.groups() * plan.tile_tokens + (plan.splits > 1 ? SEND_NS : 0),
+           once = 0;
+    if (plan.input == RAW) {
+        inputs = resident_bytes(call, plan) / BYTES_PER_NS +
+                 lt_blocks_for(plan.split_blocks << token_shift(call.args.tokens), TEAMS) *
+                     (TURN_NS + normalizes * SQUARES_NS);
+    } else if (call.has_fp8 || !call.is_usable_as_is()) {
+        once = LAUNCH_NS + normalizes * NORM_NS;
+    }
+    if (plan.input == STREAMED)
+        block += LT_MAX(weights + inputs, multiplying), once += STREAMED_NS;
+    else
+        block += inputs + LT_MAX(weights, multiplying + weights / 2);
+    int at_once =
+        lt_cuda_clusters_at_once(call.device, (const void *)split_gemm<MAX_TILE_TOKENS>, plan.splits);
+    return once + block * lt_ceil_div((plan.tiles + spare_tiles(call, plan)) * plan.token_tiles, at_once);
+}
+
+/* With any number of splits if `splits` is 0. Only they and the pairing affect the results. The plan has no
+ * splits if there is none. */
+static split_plan make_plan(const split_call &call, int splits) {
+    split_plan plan, best = {};
+    int tokens = call.args.tokens, enough = LT_MAX(1 << token_shift(tokens), 8);
+    auto consider = [&](split_input input, int tile_tokens) {
+        plan.input = input;
+        plan.tile_tokens = tile_tokens;
+        plan.token_tiles = lt_blocks_for(tokens, tile_tokens);
+        for (plan.splits = LT_MAX(splits, 1); plan.splits <= (splits ? splits : MAX_SPLITS); plan.splits++) {
+            plan.split_blocks = lt_blocks_for(call.blocks, plan.splits);
+            if (is_possible(call, plan) &&
+                ((plan.nanoseconds = nanoseconds_of(call, plan)) < best.nanoseconds || !best.splits))
+                best = plan;
         }
+    };
+    for (plan.tile_rows = WARP_ROWS; plan.tile_rows <= MAX_TILE_ROWS; plan.tile_rows += WARP_ROWS) {
+        plan.tiles = 0;
+        for (int p = 0; p < call.args.count; p++)
+            plan.tiles += call.heads * call.head_tiles(p, plan.tile_rows);
+        if (tokens <= MAX_RAW_TOKENS && call.columns % LT_BLOCK == 0 &&
+            (call.has_fp8 || !call.is_usable_as_is()))
+            consider(RAW, enough);
+        if (tokens <= MAX_PAIRED_TOKENS)
+            consider(RESIDENT, enough);
+        for (int tile_tokens = LT_MIN(enough, MAX_RAW_TOKENS); tile_tokens <= LT_MIN(enough, MAX_TILE_TOKENS);
+             tile_tokens *= 2)
+            consider(STREAMED, tile_tokens);
     }
     return best;
 }
 
-/* Divides shared memory, and returns how much a block needs. While stages are small, two blocks fit a
- * multiprocessor, so that one launch can load its weights beside another. */
-static int lay_out_memory(lt_device *device, const split_plan &plan, split_args &gemm) {
-    constexpr int STATIC_BYTES = 2 << 10, PREFETCHED_BYTES = 16 << 20, FEWEST_STAGES = 7;
-    static_assert(sizeof(split_shared) <= STATIC_BYTES);
-    gemm.stage_bytes = (plan.groups * GROUP_ROWS + plan.operand_rows) * LT_LINE_BYTES;
-    int stage = gemm.stage_bytes + plan.operand_rows * (int)sizeof(float);
-    int partials = (int)lt_round_up(plan.operand_rows / 8, plan.splits) * plan.groups * LT_WARPGROUP_WARPS *
-                   FRAGMENT_BYTES;
-    int apart = plan.splits > 1 ? partials : 0, lines = plan.split_blocks * (plan.has[0] ? 2 : 1);
-    int whole = lt_cuda(device)->max_shared_bytes - STATIC_BYTES, half = whole / 2 - STATIC_BYTES;
-    int room = (half - apart) / stage >= LT_MIN(lines, FEWEST_STAGES) ? half : whole;
-    gemm.stages = LT_MIN(LT_MIN((room - apart) / stage, lines), MAX_STAGES);
-    gemm.scales_at = gemm.stages * gemm.stage_bytes;
-    gemm.partials_at = plan.splits > 1 ? gemm.stages * stage : 0;
-    int line_bytes = plan.row_tiles * plan.splits * plan.groups * GROUP_ROWS * LT_LINE_BYTES;
-    gemm.prefetched_lines = gemm.stages + PREFETCHED_BYTES / line_bytes;
-    return LT_MAX(gemm.stages * stage + apart, partials);
+/* Divides shared memory for a part, and returns how much its blocks need. If the ring can be deep enough,
+ * they leave room for the next launch to load its weights. */
+static int lay_out_memory(const split_call &call, const split_plan &plan, split_part &part) {
+    constexpr int STATIC_BYTES = 2 << 10, PREFETCHED_BYTES = 16 << 20, FEWEST_BYTES = 56 << 10;
+    static_assert(sizeof(split_barriers) <= STATIC_BYTES);
+    int lines = plan.split_blocks << (part.format == WIDE), weight_bytes = part.tile_rows * LT_LINE_BYTES;
+    part.input_step = plan.tile_tokens * LT_LINE_BYTES * input_lines(call, plan, part.format == WIDE) >>
+                      (part.format == WIDE);
+    int input_scale_bytes = part.format == WIDE ? 0 : plan.tile_tokens * sizeof(float);
+    int fragments = plan.tile_tokens / 8 * part.tile_rows / WARP_ROWS;
+    bool normalizes = plan.input == RAW && call.args.norm.weight;
+    auto place = [&](int stages) {
+        int slots = plan.input == STREAMED ? stages : lines;
+        part.stages = stages;
+        part.inputs_at = stages * weight_bytes;
+        part.input_scales_at = part.inputs_at + slots * part.input_step;
+        part.scales_at = part.input_scales_at + slots * input_scale_bytes;
+        part.gains_at = part.scales_at + scale_bytes(part.format, part.tile_rows, plan.split_blocks);
+        part.squares_at = part.gains_at + normalizes * plan.split_blocks * LT_BLOCK * sizeof(float);
+        int end = part.squares_at +
+                  normalizes * (int)lt_round_up(call.args.tokens * call.blocks, 4) * sizeof(float);
+        part.partials_at = plan.splits > 1 || plan.tile_tokens <= MAX_PAIRED_TOKENS ? end : 0;
+        end = LT_MAX(end, part.partials_at + (int)lt_round_up(fragments, plan.splits) * FRAGMENT_BYTES);
+        return LT_MAX(end, part.inputs_at + GROUP_ROWS * LT_LINE_BYTES); /* a warpgroup reads that many */
+    };
+    auto fill = [&](int room) {
+        int stages = LT_MIN(lines, MAX_STAGES);
+        while (stages > 2 && place(stages) > room)
+            stages--;
+        return stages;
+    };
+    int whole = lt_cuda(call.device)->max_shared_bytes - STATIC_BYTES, half = whole / 2 - STATIC_BYTES;
+    int bytes =
+        place(fill(fill(half) >= LT_MIN(lines, FEWEST_BYTES / weight_bytes) && place(fill(half)) <= half &&
+                           (plan.input != STREAMED || fill(half) >= LT_MIN(lines, 7))
+                       ? half
+                       : whole));
+    part.prefetched_lines = part.stages + PREFETCHED_BYTES / (plan.tiles * plan.splits * weight_bytes);
+    return bytes;
 }
 
 /* Launching. */
@@ -210,90 +228,148 @@ static bool map_lines(lt_device *device, const void *data, int rows, int64_t row
     return lt_cuda_tensor_map(device, &tensor, map);
 }
 
-/* `prepared` has the stores already. */
-static bool prepare_input(lt_exec exec, const lt_linear_args &args, const split_plan &plan,
-                          prepare_args &prepared, split_args &gemm) {
-    int columns = prepared.columns, rows = args.tokens << plan.paired;
-    bool usable = !args.norm.weight && args.input.dtype == LT_BF16;
-    if (plan.has[0] && !usable && !prepared.wide.data)
-        prepared.wide = lt_take_rows(&exec, args.tokens, columns, LT_BF16);
-    if (plan.has[1]) {
-        prepared.paired = plan.paired;
-        prepared.scale_stride = plan.token_tiles * plan.operand_rows;
-        prepared.rounded = (char *)lt_scratch_take(&exec, (size_t)rows * columns);
-        gemm.input_scales = prepared.scales = (float *)exec.scratch;
+/* Lines of an input arrive one after the other, each with a tile's tokens. */
+static bool map_input(const split_call &call, const split_plan &plan, bool wide, lt_rows rows, int lines,
+                      split_args &gemm) {
+    int of_block = input_lines(call, plan, wide);
+    lt_cuda_tensor tensor = {
+        rows.data,
+        3,
+        {LT_LINE_COLUMNS, (uint64_t)call.args.tokens, (uint64_t)lines},
+        {rows.stride * lt_dtype_bytes(rows.dtype), LT_LINE_BYTES},
+        {LT_LINE_COLUMNS, (uint32_t)plan.tile_tokens,
+         (uint32_t)(plan.input == STREAMED ? of_block >> wide : of_block * plan.split_blocks)},
+        CU_TENSOR_MAP_SWIZZLE_128B};
+    return !(wide ? call.has_wide : call.has_fp8) ||
+           lt_cuda_tensor_map(call.device, &tensor, &gemm.inputs[!wide]);
+}
+
+static bool prepare_input(lt_exec exec, const split_call &call, const split_plan &plan, split_args &gemm) {
+    const lt_linear_args &args = call.args;
+    if (plan.input == RAW) {
+        int lines = call.blocks * input_lines(call, plan, true);
+        return map_input(call, plan, true, args.input, lines, gemm) &&
+               map_input(call, plan, false, args.input, lines, gemm);
     }
-    prepared.tokens = prepared.wide.data || prepared.rounded ? args.tokens : 0;
-    lt_launch(exec.device, prepare, {prepared.tokens + store_blocks(prepared.stores), PREPARERS}, prepared);
-    lt_rows wide = usable ? args.input : prepared.wide;
-    return (!plan.has[0] || map_lines(exec.device, wide.data, args.tokens, 2 * columns, 2 * wide.stride,
-                                      plan.operand_rows, &gemm.inputs[0])) &&
-           (!plan.has[1] || map_lines(exec.device, prepared.rounded, rows, columns, columns,
-                                      plan.operand_rows, &gemm.inputs[1]));
+    prepare_args prepared = {args.tokens, call.columns, args.input, args.norm, call.extras.normalized};
+    prepared.wide_columns = (int)lt_round_up(call.columns, LT_LINE_COLUMNS);
+    if (!has_spare_blocks(call))
+        prepared.stores = call.stores;
+    if (call.has_wide && !call.is_usable_as_is() && !prepared.wide.data)
+        prepared.wide = lt_take_rows(&exec, args.tokens, prepared.wide_columns, LT_BF16);
+    if (call.has_fp8) {
+        prepared.paired = call.paired;
+        prepared.rounded_columns = call.blocks * LT_BLOCK;
+        prepared.rounded = lt_take_rows(&exec, args.tokens, prepared.rounded_columns << call.paired, LT_E4M3);
+        gemm.input_scales = prepared.scales = (float *)exec.scratch;
+        prepared.token_scales = 1;
+        prepared.block_scales = plan.token_tiles * plan.tile_tokens;
+    }
+    lt_prepare_input(exec.device, prepared);
+    return map_input(call, plan, true, call.is_usable_as_is() ? args.input : prepared.wide,
+                     call.heads * prepared.wide_columns / LT_LINE_COLUMNS, gemm) &&
+           map_input(call, plan, false, prepared.rounded, call.blocks << call.paired, gemm);
+}
+
+static void multiply(lt_exec exec, const split_call &call, const split_plan &plan) {
+    const lt_linear_args &args = call.args;
+    split_args gemm = {.tiles = plan.tiles,
+                       .tokens = args.tokens,
+                       .columns = call.columns,
+                       .blocks = call.blocks,
+                       .splits = plan.splits,
+                       .inverse_splits = (int)lt_blocks_for(1 << 16, plan.splits),
+                       .split_blocks = plan.split_blocks,
+                       .head_rows = call.extras.head_rows,
+                       .input = plan.input,
+                       .accumulate = args.accumulate,
+                       .fp32 = args.input.dtype == LT_F32,
+                       .token_shift = plan.input == RAW ? token_shift(args.tokens) : 0,
+                       .inverse_columns = 1.0f / call.columns,
+                       .norm = args.norm,
+                       .normalized = call.extras.normalized,
+                       .stores = call.stores};
+    if (!prepare_input(exec, call, plan, gemm))
+        return;
+    for (int p = 1; p < LT_MAX_PROJECTIONS; p++)
+        gemm.first_tiles[p] =
+            p < args.count ? gemm.first_tiles[p - 1] + call.heads * call.head_tiles(p - 1, plan.tile_rows)
+                           : INT32_MAX;
+    size_t shared_bytes = spare_tiles(call, plan) ? STORED_ROWS * sizeof(store_memory) : 0;
+    for (int p = 0; p < args.count; p++) {
+        const lt_projection &projection = args.projections[p];
+        const lt_weight &weight = projection.weight;
+        split_part &part = gemm.parts[p];
+        bool grouped = call.format(p) == GROUPED;
+        part = {.format = call.format(p),
+                .rows = weight.rows,
+                .tile_rows = call.tile_rows(p, plan.tile_rows),
+                .head_tiles = call.head_tiles(p, plan.tile_rows),
+                .inverse_head_tiles = lt_blocks_for(1ll << 31, call.head_tiles(p, plan.tile_rows)),
+                .group_shift = grouped ? __builtin_ctz(weight.groups.size) : 0,
+                .scale_dtype = weight.groups.dtype,
+                .scales = grouped ? weight.groups.scales : weight.scales,
+                .bias = projection.bias,
+                .output = projection.output};
+        size_t needed = lay_out_memory(call, plan, part);
+        shared_bytes = LT_MAX(shared_bytes, needed);
+        int64_t row_bytes = lt_array_bytes(weight.dtype, call.columns);
+        if (!map_lines(exec.device, weight.data, (call.heads - 1) * gemm.head_rows + weight.rows, row_bytes,
+                       row_bytes, part.tile_rows, &gemm.weights[p]))
+            return;
+    }
+    unsigned threads =
+        (plan.input == RAW || has_spare_blocks(call) ? MAX_GROUPS : plan.groups()) * LT_WARPGROUP +
+        2 * LT_WARP;
+    lt_launch(exec.device, kernel_for(plan.tile_tokens),
+              {dim3(plan.splits, plan.token_tiles, plan.tiles + spare_tiles(call, plan)), threads,
+               shared_bytes, (unsigned)plan.splits},
+              gemm);
 }
 
 /* With many tokens, kernels that do not split are faster once the results have enough tiles for the device.
  */
-static bool gains_by_splitting(const lt_device *device, const lt_linear_args &args) {
-    int64_t row_tiles = 0;
-    for (int p = 0; p < args.count; p++)
-        row_tiles += lt_ceil_div(args.projections[p].weight.rows, MAX_GROUPS * GROUP_ROWS);
-    return args.tokens <= MAX_OPERAND_ROWS / 2 ||
-           (args.tokens <= MAX_TOKENS &&
-            3 * row_tiles * lt_ceil_div(args.tokens, MAX_OPERAND_ROWS) <= device->processors);
-}
-
-static void multiply(lt_exec exec, const lt_linear_args *args, prepare_args prepared, int splits) {
-    int columns = prepared.columns;
-    split_plan plan = make_plan(exec.device, *args, args->tokens, splits);
-    split_args gemm = {.tokens = args->tokens,
-                       .blocks = plan.blocks,
-                       .groups = plan.groups,
-                       .splits = plan.splits,
-                       .split_blocks = plan.split_blocks,
-                       .accumulate = args->accumulate,
-                       .paired = plan.paired};
-    bool mapped = prepare_input(exec, *args, plan, prepared, gemm);
-    int tile_rows = plan.groups * GROUP_ROWS;
-    for (int p = 0; p < args->count && mapped; p++) {
-        const lt_projection &projection = args->projections[p];
-        const lt_weight &weight = projection.weight;
-        int64_t row_bytes = lt_array_bytes(weight.dtype, columns);
-        gemm.parts[p] = {projection.output, projection.bias, weight.dtype == LT_E4M3 ? weight.scales : NULL,
-                         weight.rows, (int)lt_ceil_div(weight.rows, tile_rows)};
-        mapped = map_lines(exec.device, weight.data, weight.rows, row_bytes, row_bytes, tile_rows,
-                           &gemm.weights[p]);
-    }
-    size_t shared_bytes = lay_out_memory(exec.device, plan, gemm);
-    if (mapped)
-        lt_launch(exec.device, kernel_for(plan.operand_rows),
-                  {dim3(plan.splits, plan.token_tiles, plan.row_tiles),
-                   (unsigned)plan.groups * LT_WARPGROUP + LT_WARP, shared_bytes, (unsigned)plan.splits},
-                  gemm);
+static bool gains_by_splitting(const split_call &call) {
+    int tiles = 0, tokens = call.args.tokens;
+    for (int p = 0; p < call.args.count; p++)
+        tiles += lt_blocks_for(call.args.projections[p].weight.rows, MAX_TILE_ROWS);
+    if (call.has_groups)
+        return tokens <= MAX_GROUPED_TOKENS;
+    return tokens <= MAX_TILE_TOKENS / 2 || 3 * tiles * lt_ceil_div(tokens, MAX_TILE_TOKENS) *
+                                                    (tokens > 2 * MAX_TILE_TOKENS ? call.heads : 1) <=
+                                                call.device->processors;
 }
 
 bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras) {
-    int columns = args->projections[0].weight.columns;
-    bool invariant = exec.device->batch_invariant;
     row_stores stores;
     if (!lt_suits_hopper_dense(exec.device, *args, extras) ||
-        !(invariant || gains_by_splitting(exec.device, *args)) || columns > MAX_COLUMNS ||
         !make_row_stores(extras.updates, extras.update_count, stores))
         return false;
-    int splits = invariant ? make_plan(exec.device, *args, TYPICAL_TOKENS, 0).splits : 0;
-    int most = MAX_TOKENS * MAX_COLUMNS / LT_MAX(columns, MAX_TOKENS) / MAX_OPERAND_ROWS * MAX_OPERAND_ROWS;
-    auto rows_from = [](lt_rows rows, int first) { return rows.data ? lt_rows_at(rows, first, 0) : rows; };
+    split_call whole(exec.device, *args, extras, stores);
+    bool invariant = exec.device->batch_invariant;
+    if (((extras.heads || extras.normalized.data) && whole.columns % LT_BLOCK) ||
+        whole.columns > (args->norm.weight ? (int)MAX_NORMALIZED_COLUMNS : MAX_COLUMNS))
+        return false;
+    int splits = 0;
+    if (invariant) {
+        lt_linear_args typical = *args;
+        typical.tokens = TYPICAL_TOKENS;
+        splits = make_plan(split_call(exec.device, typical, extras, {}), 0).splits;
+    }
+    if (!gains_by_splitting(whole)) {
+        int split_columns = invariant ? lt_blocks_for(whole.blocks, splits) * LT_BLOCK : 0;
+        if (!whole.has_groups && lt_hopper_tiled_gemm(exec, *args, extras, split_columns))
+            return true;
+        if (!invariant)
+            return false;
+    }
+    int most = MAX_ELEMENTS / LT_MAX(whole.blocks, 2) / LT_BLOCK / MAX_TILE_TOKENS * MAX_TILE_TOKENS;
     for (int first = 0; first < args->tokens; first += most) {
-        lt_linear_args some = *args;
-        some.tokens = LT_MIN(most, args->tokens - first);
-        some.input = rows_from(args->input, first);
-        for (int p = 0; p < args->count; p++)
-            some.projections[p].output = rows_from(args->projections[p].output, first);
-        prepare_args prepared = {some.tokens, columns, some.input, args->norm,
-                                 rows_from(extras.normalized, first)};
-        if (!first)
-            prepared.stores = stores;
-        multiply(exec, &some, prepared, splits);
+        split_call some = whole;
+        lt_keep_tokens(some.args, some.extras, first, most);
+        if (first)
+            some.stores = {};
+        multiply(exec, some, make_plan(some, splits));
     }
     return true;
 }
