@@ -44,6 +44,7 @@ static void attend_with_prefixes(lt_exec exec, const lt_attention_step *step,
         parts[i].lse = lt_take_rows(&exec, tokens, shape.heads, LT_F32).data;
     }
     tails->options.first_rows = arrays->first_rows;
+    tails->batch.likely_length = step->prefixes.likely_tail;
     prefixes->queries = lt_take_rows(&exec, rows, shape.heads * shape.key_dim, dtype);
     prefixes->batch = (lt_attention_batch){.tokens = rows,
                                            .sequences = step->prefixes.sequences / 2,

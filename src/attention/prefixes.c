@@ -163,5 +163,10 @@ lt_shared_prefixes lt_find_prefixes(lt_prefix_finder *finder, int sequences, con
     write_decodes(finder->members, decodes, limits->page_size, query_starts, query_starts[sequences], to);
     found.tokens = query_starts[decodes];
     found.sequences = decodes;
+    int longest = 0;
+    for (int s = 0; s < sequences; s++)
+        if (query_starts[s] < query_starts[s + 1])
+            longest = LT_MAX(longest, lengths[s] / limits->ranks - to->first_rows[query_starts[s]]);
+    found.likely_tail = lt_likely_length(longest);
     return found;
 }

@@ -33,6 +33,7 @@ typedef struct lt_shared_prefixes {
     /* Of the step's decodes, or 0 if they share too little. These bound the batch of prefixes, whose true
      * sizes are on the device only, so that a graph can hold it. */
     int tokens, sequences;
+    int likely_tail;                      /* as lt_attention_batch.likely_length, for the tails */
     lt_prefix_arrays arrays;              /* on the device */
     const int32_t *host_shared_with_next; /* or NULL */
 } lt_shared_prefixes;

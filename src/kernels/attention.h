@@ -79,7 +79,14 @@ typedef struct lt_attention_batch {
     const int32_t *batch_slots;  /* [sequences]: which page table is the sequence's */
     const int32_t *page_tables;  /* [batch slots][table_stride] */
     int table_stride;
+    int likely_length; /* 0, or from lt_likely_length for the rows that a query sees; only speed depends on it
+                        */
 } lt_attention_batch;
+
+/* A GPU has a kernel for short contexts. A graph is captured for each of these bounds, so they are few. */
+LT_INLINE int lt_likely_length(int longest) {
+    return longest <= 256 ? 256 : longest <= 1024 ? 1024 : 0;
+}
 
 /* Attention over the paged cache. Back ends split long contexts and merge the parts themselves. */
 typedef struct lt_attend_paged_args {

@@ -11,11 +11,12 @@
 
 #include "kernels/inputs.h"
 
-enum { LT_MAX_KEY_SPLITS = 192, LT_JOINED = -1 };
+enum { LT_MAX_KEY_SPLITS = 320, LT_JOINED = -1 };
 
-/* The first 64 splits have 1,024 rows each. From there on, 32 splits double the context. */
+/* The first 128 splits have 1,024 rows each, which keeps a GPU busy. From there on, 64 splits double the
+ * context. */
 LT_INLINE int lt_key_split_start(int split) {
-    return split < 32 ? split << 10 : (32 + split % 32) << (9 + split / 32);
+    return split < 64 ? split << 10 : (64 + split % 64) << (9 + split / 64);
 }
 
 /* Enough splits for `rows`. Further ones are empty and change no bit, so the count is rounded up, which lets

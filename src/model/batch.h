@@ -13,6 +13,7 @@ typedef struct lt_batch {
     const int32_t *host_query_starts, *host_lengths, *host_batch_slots;
     lt_shared_prefixes prefixes; /* in the page tables of group 0 */
     int key_splits;              /* as in lt_attention_step */
+    int likely_length;           /* as in lt_attention_batch */
 } lt_batch;
 
 /* Room for the arrays of a batch, whose rows are in `groups` groups. */

@@ -19,7 +19,8 @@ lt_draft_pass lt_draft_pass_take(const lt_draft_step *step, lt_exec *exec, int f
                                      .sequences = count,
                                      .max_queries = length,
                                      .arrays = arrays,
-                                     .key_splits = step->batch->key_splits}};
+                                     .key_splits = step->batch->key_splits,
+                                     .likely_length = step->batch->likely_length}};
 }
 
 /* The number of entries bounds the number of page tables. */

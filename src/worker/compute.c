@@ -136,7 +136,8 @@ void lt_queue_step(const lt_step_work *work, int parts) {
                       .host_lengths = work->host.lengths,
                       .host_batch_slots = work->host.batch_slots,
                       .prefixes = work->prefixes,
-                      .key_splits = key_splits(work)};
+                      .key_splits = key_splits(work),
+                      .likely_length = lt_likely_length(longest_context(work))};
 
     lt_batch late_batch;
     lt_exec drafters = memory->exec;
@@ -184,6 +185,8 @@ bool lt_step_graph_key(const lt_step_work *work, int parts, lt_graph_key *key) {
                           .plans = (int32_t)step->plans.count,
                           .shares_prefixes = work->prefixes.tokens > 0,
                           .key_splits = key_splits(work),
+                          .likely_length = lt_likely_length(longest_context(work)),
+                          .likely_tail = work->prefixes.likely_tail,
                           .drafts = step->drafts,
                           .selects_all = selects_all(work),
                           .drafter_selects_all = drafter_selects_all(work)};

@@ -14,7 +14,7 @@ typedef struct lt_graph_key {
     int32_t parts;
     int32_t tokens, sequences, max_queries, samples, plans, drafts;
     int32_t selects_all, drafter_selects_all; /* as in lt_activations */
-    int32_t shares_prefixes, key_splits;
+    int32_t shares_prefixes, key_splits, likely_length, likely_tail;
 } lt_graph_key;
 
 typedef struct lt_graphs lt_graphs;

@@ -10,6 +10,7 @@ typedef struct paged_shape {
     int window;              /* the most positions that a query sees, or 0 */
     int skipped;             /* percent of each sequence that lies before first_rows */
     int spare_tokens;        /* after the last sequence's */
+    int likely_length;       /* which may be wrong */
     lt_row_format format;
     bool fp32_cache, far_pages, no_lse, nan;
     rig_size size;
@@ -50,6 +51,7 @@ static void paged_case(rig *r, const void *parameters) {
         own[s] = (sequence){sequences[s].queries, lt_shard_length(shard_of(p->variant), sequences[s].length)};
     make_cache(r, own, count, p->far_pages, &args.cache, &args.batch);
     make_batch(r, own, count, p->window, &args.batch);
+    args.batch.likely_length = p->likely_length;
     args.options = make_options(r, p->variant, shape.heads, sequences, count, args.batch.visible);
     if (args.options.window)
         forget_behind_window(r, &args);
@@ -185,8 +187,7 @@ static void merge_case(rig *r, const void *parameters) {
     for (int part = 0; part < p->count; part++) {
         float *lse = rig_host(r, lt_merge_part_lse(&args, part));
         lse[0] = lse[1 + part] = -INFINITY; /* all parts empty, then each alone */
-        memset(rig_host(r, lt_rows_at(lt_merge_part(&args, part), 0, (int64_t)(1 + part) * dim).data), 0xff,
-               lt_dtype_bytes(dtype));
+        rig_set(r, lt_merge_part(&args, part), (1 + part) / HEADS, (1 + part) % HEADS * dim, NAN);
         lse[PAIRS - 1 - part] = 200; /* very unequal probability */
     }
     static const int32_t later_rows[TOKENS] = {0, -1, 5, 2, -1, 1};
@@ -332,6 +333,35 @@ static void check_latent_rows(lt_row_format format) {
     }
 }
 
+/* A GPU has a kernel for contexts that are said to be short. */
+static void check_short_contexts(lt_row_format format) {
+    const sequence end = {0, -1};
+    const paged_shape cases[] = {
+        {"short", mla(16, 512, 64), 64, .listed = {{1, 5}, {1, 0}, {0, 7}, {2, 33}, {1, 256}, end},
+         .likely_length = 256},
+        {"short, window", mla(20, 512, 64), 4, .listed = {{3, 200}, end}, .window = 70, .far_pages = true,
+         .likely_length = 64},
+        {"short, tails", mla(3, 512, 64), 16, .listed = {{1, 700}, {3, 130}, {1, 0}, end}, .skipped = 90,
+         .spare_tokens = 2, .likely_length = 256},
+        {"short, nan", mla(8, 512, 64), 16, .listed = {{1, 20}, {1, 100}, {2, 40}, end}, .nan = true,
+         .likely_length = 256},
+        {"short, but not so", mla(2, 512, 64), 32, .listed = {{1, 1000}, end}, .no_lse = true,
+         .likely_length = 32},
+        {"short, many blocks", mla(5, 512, 64), 64, .listed = {{1, 1700}, {1, 300}, end},
+         .likely_length = 1024},
+        {"short, crowd", mla(16, 512, 64), 64, .listed = {{1, 400}, end}, .crowd = 259, .likely_length = 64,
+         .size = RIG_LARGE},
+        {"short, crowd", mla(40, 512, 64), 16, .listed = {{4, 250}, end}, .crowd = 15, .likely_length = 256,
+         .size = RIG_LARGE},
+        {"short, no rotation", mla(4, 512, 0), 64, .listed = {{1, 150}, {2, 9}, end}, .likely_length = 256}};
+    for (size_t i = 0; i < LT_COUNT(cases); i++) {
+        paged_shape p = cases[i];
+        p.format = format;
+        if (format != LT_ROWS_FP8_DS_MLA || p.shape.key_dim > p.shape.value_dim)
+            check_paged(p);
+    }
+}
+
 static void check_paged_variants(lt_attention_shape shape, lt_row_format format, int page_size) {
     const sequence end = {0, -1};
     const variant all = {.window = 70, .soft_cap = 1.5f, .alibi = true};
@@ -375,8 +405,10 @@ static void check_variants(void) {
 void check_attention(void) {
     check_paged_shapes();
     check_variants();
-    for (lt_row_format format = LT_ROWS_PLAIN; format <= LT_ROWS_FP8_SCALED; format++)
+    for (lt_row_format format = LT_ROWS_PLAIN; format <= LT_ROWS_FP8_SCALED; format++) {
         check_latent_rows(format);
+        check_short_contexts(format);
+    }
     static const expanded_shape expanded[] = {
         {"one token", 2, 128, 64, 128, .segments = {{{1, 1}, 0, 1}}},
         {"whole prompt", 3, 128, 64, 128, .segments = {{{300, 300}, 0, 300}}},
@@ -408,6 +440,10 @@ void check_attention(void) {
         /* Arrays this large have a mapping of their own, so a read from before them faults. */
         {"short tiles", 16, 128, 64, 128, .segments = {{{401, 401}, 0, 401}, {{3, 4001}, 0, 4001}},
          .size = RIG_LARGE},
+        {"pairs", 1, 128, 64, 128, .segments = {{{250, 4000}, 0, 4000}}},
+        {"pairs", 40, 128, 64, 128, .segments = {{{1020, 8000}, 0, 8000}, {{3, 90}, 0, 90}}, .window = 200,
+         .size = RIG_LARGE},
+        {"pairs", 2, 192, 64, 256, .segments = {{{230, 3000}, 0, 3000}}, .size = RIG_LARGE},
         {"long slice", 2, 128, 64, 128, .segments = {{{140, 90000}, 0, 8192}}, .partial = true,
          .size = RIG_LARGE},
     };
@@ -423,8 +459,14 @@ void check_attention(void) {
                                    {.shape = mla(16, 256, 32), .page_size = 64, .fp32_cache = true}};
     for (const paged_shape *p = gathers; p < gathers + LT_COUNT(gathers); p++)
         rig_check_attention(gather_case, p, RIG_SMALL, "gather rows of %d", p->shape.key_dim);
-    static const merge_shape merges[] = {
-        {27, 2, true}, {128, 2, true}, {512, 4}, {27, 3}, {512, 2, .permuted = true}, {40, 3, true, true}};
+    static const merge_shape merges[] = {{27, 2, true},
+                                         {128, 2, true},
+                                         {512, 4},
+                                         {27, 3},
+                                         {512, 2, .permuted = true},
+                                         {40, 3, true, true},
+                                         {512, 14},
+                                         {24, 14, true, true}};
     for (const merge_shape *p = merges; p < merges + LT_COUNT(merges); p++)
         rig_check_attention(merge_case, p, RIG_SMALL, "merge %d%s parts of %d", p->count,
                             p->permuted ? " permuted" : "", p->dim);

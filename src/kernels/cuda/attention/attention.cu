@@ -2,6 +2,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/fp8_rows.cuh"
 #include "kernels/cuda/attention/plan.cuh"
+#include "kernels/cuda/attention/short.h"
 
 enum { WARPS = 8, THREADS = WARPS * LT_WARP };
 
@@ -32,6 +33,8 @@ static lt_attention_problem over_cache(const Args &args, lt_key_source source,
 }
 
 void lt_cuda_attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
+    if (lt_attend_short(exec, *args))
+        return;
     lt_attention_problem problem = over_cache(*args, LT_FROM_PAGES, args->batch);
     problem.options = args->options;
     attend(exec, problem);
@@ -140,66 +143,6 @@ void lt_cuda_gather(lt_exec exec, const lt_gather_args *args) {
         rows += args->slice->segments[s].key_count;
     lt_launch(exec.device, gather, {lt_blocks_for(rows, WARPS), THREADS}, *args, *args->slice, rows,
               method_for(args->cache, args->output));
-}
-
-/* A thread merges eight columns of one head of one token. A warp has whole heads, `lanes` threads for each,
- * so that the LSE is written after all have read it. Parts are added in their order, IN_FLIGHT after each
- * load. */
-template <int IN_FLIGHT>
-static __global__ void __launch_bounds__(THREADS) merge(const lt_merge_args args, int lanes) {
-    lt_let_next_start();
-    lt_wait_for_inputs();
-    int64_t pair = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / lanes, token = pair / args.heads;
-    int head = (int)(pair - token * args.heads), lane = threadIdx.x % lanes;
-    float top = -INFINITY, sum = 0;
-    for (int column = lane * LT_VEC8; token < args.tokens && column < args.value_dim;
-         column += lanes * LT_VEC8) {
-        float merged[LT_VEC8] = {};
-        top = -INFINITY;
-        sum = 0;
-#pragma unroll 1
-        for (int first = 0; first < args.count; first += IN_FLIGHT) {
-            lt_vec8 vec8s[IN_FLIGHT];
-            float lses[IN_FLIGHT];
-#pragma unroll
-            for (int j = 0; j < IN_FLIGHT; j++) {
-                int part = min(first + j, args.count - 1);
-                int64_t row = first + j < args.count ? lt_merge_row(&args, part, token) : -1;
-                lt_rows from =
-                    lt_rows_at(lt_merge_part(&args, part), max(row, (int64_t)0), head * args.value_dim);
-                lses[j] = row < 0 ? -INFINITY : lt_merge_part_lse(&args, part)[row * args.heads + head];
-                vec8s[j] = lt_fetch_vec8(from.data, from.dtype, column, args.value_dim);
-            }
-#pragma unroll
-            for (int j = 0; j < IN_FLIGHT; j++) {
-                float values[LT_VEC8];
-                lt_unpack_vec8(vec8s[j], args.part.dtype, values);
-                float shift = lt_softmax_shift(fmaxf(top, lses[j])), fade = expf(top - shift),
-                      weight = expf(lses[j] - shift);
-                top = fmaxf(top, lses[j]);
-                sum = fmaf(sum, fade, weight);
-#pragma unroll
-                for (int i = 0; i < LT_VEC8; i++) /* a weight of zero removes NaN too */
-                    merged[i] = fmaf(fade, fade == 0 ? 0 : merged[i], weight == 0 ? 0 : weight * values[i]);
-            }
-        }
-#pragma unroll
-        for (float &value : merged)
-            value *= lt_softmax_normalizer(sum);
-        lt_store_vec8(lt_rows_at(args.output, token, head * args.value_dim).data, args.output.dtype, column,
-                      args.value_dim, merged);
-    }
-    __syncwarp();
-    if (args.lse && token < args.tokens && lane == 0)
-        args.lse[pair] = lt_softmax_shift(top) + logf(sum);
-}
-
-void lt_cuda_merge(lt_exec exec, const lt_merge_args *args) {
-    int lanes = 1;
-    while (lanes < LT_WARP && lanes * LT_VEC8 < args->value_dim)
-        lanes *= 2;
-    lt_launch(exec.device, args->count > 2 ? merge<8> : merge<2>,
-              {lt_blocks_for((int64_t)args->tokens * args->heads * lanes, THREADS), THREADS}, *args, lanes);
 }
 
 const char *lt_cuda_attention_refusal(const lt_device *device, const lt_attention_needs *needs) {

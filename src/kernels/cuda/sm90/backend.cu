@@ -1,5 +1,6 @@
 /* The back end for sm_90. The portable kernels serve the calls that its own do not take. */
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/short.h"
 #include "kernels/cuda/common.cuh"
 #include "kernels/cuda/sm90/attention.h"
 #include "kernels/cuda/sm90/joint.h"
@@ -40,6 +41,8 @@ template <typename Args> static bool takes_absorbed(const Args &args) {
 }
 
 static void attend_paged(lt_exec exec, const lt_attend_paged_args *args) {
+    if (lt_attend_short(exec, *args))
+        return;
     const lt_attention_batch &batch = args->batch;
     double keys = (double)batch.table_stride * args->cache.page_size;
     if (exec.device->batch_invariant && args->options.first_rows) /* a sequence is one split of the keys */

@@ -3,7 +3,7 @@
 #ifndef LT_KERNELS_CUDA_SM90_HOPPER_CUH
 #define LT_KERNELS_CUDA_SM90_HOPPER_CUH
 
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/cluster.cuh"
 
 /* Warpgroups. */
 
@@ -30,15 +30,6 @@ LT_DEVICE void lt_named_sync(int name, int threads) {
 
 LT_DEVICE void lt_named_arrive(int name, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-/* Every thread of a cluster arrives, and later waits for the others to have arrived. */
-LT_DEVICE void lt_cluster_arrive() {
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-
-LT_DEVICE void lt_cluster_wait() {
-    asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
 /* Transaction barriers. A phase ends when all its arrivals, and all the bytes they expected, have come. */
