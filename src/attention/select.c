@@ -139,9 +139,10 @@ static int32_t *take_choices(lt_exec *exec, const lt_attention_step *step, int k
         .data;
 }
 
-/* The numbers of each query's k best keys, as [tokens][k]. */
+/* The numbers of each query's k best keys, as [tokens][k], or with `counts` their slots. */
 static void choose_keys(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer,
-                        lt_paged_rows keys, lt_rows queries, lt_rows weights, int k, int32_t *positions) {
+                        lt_paged_rows keys, lt_rows queries, lt_rows weights, int k, int32_t *positions,
+                        int32_t *counts) {
     const lt_attention_batch *batch = &step->batch;
     const lt_attention_limits *limits = &step->limits;
     size_t bytes = score_bytes(limits, indexer);
@@ -156,8 +157,10 @@ static void choose_keys(lt_exec exec, const lt_attention_step *step, const lt_in
     lt_token_range own = lt_own_index_queries(step);
     prepare_queries(exec, step, indexer, keys.format, own, lt_rows_at(queries, own.first, 0));
     for (int first = own.first, end = own.first + own.count; first < end; first += tile) {
-        lt_top_k_args best = {LT_MIN(tile, end - first), k, batch->visible + first, scores,
-                              positions + (int64_t)first * k};
+        lt_top_k_args best = {
+            LT_MIN(tile, end - first),      k,
+            batch->visible + first,         scores,
+            positions + (int64_t)first * k, {*batch, first, keys.page_size, counts ? counts + first : NULL}};
         step->kernels->index_scores(exec, &(lt_index_scores_args){*batch, first, best.tokens,
                                                                   indexer->query_transform.heads, queries,
                                                                   weights, keys, scores});
@@ -186,8 +189,14 @@ static void fill_selection(lt_exec exec, const lt_attention_step *step, int page
 
 void lt_select(lt_exec exec, const lt_attention_step *step, const lt_indexer *indexer, lt_paged_rows keys,
                lt_rows queries, lt_rows weights) {
-    int32_t *positions = take_choices(&exec, step, step->selection.k);
-    choose_keys(exec, step, indexer, keys, queries, weights, step->selection.k, positions);
+    const lt_selection *selection = &step->selection;
+    if (!step->peers && !query_sharers(step)) {
+        choose_keys(exec, step, indexer, keys, queries, weights, selection->k, selection->slots,
+                    selection->counts);
+        return;
+    }
+    int32_t *positions = take_choices(&exec, step, selection->k);
+    choose_keys(exec, step, indexer, keys, queries, weights, selection->k, positions, NULL);
     fill_selection(exec, step, keys.page_size, positions);
 }
 
@@ -197,7 +206,7 @@ void lt_select_pools(lt_exec exec, const lt_attention_step *step, const lt_index
     int tokens = step->batch.tokens, k = step->selection.k / indexer->tokens_per_key;
     int32_t *positions = lt_take_rows(&exec, tokens, step->selection.k, LT_F32).data;
     int32_t *pools = take_choices(&exec, step, k);
-    choose_keys(exec, step, indexer, keys, queries, weights, k, pools);
+    choose_keys(exec, step, indexer, keys, queries, weights, k, pools, NULL);
     step->kernels->expand_pools(
         exec, &(lt_expand_pools_args){.tokens = tokens,
                                       .pools = {indexer->tokens_per_key, indexer->pool_shift},

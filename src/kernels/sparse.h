@@ -30,10 +30,31 @@ LT_INLINE uint32_t lt_score_rank(float score) {
  * followed by -1 if there are fewer. */
 typedef struct lt_top_k_args {
     int tokens, k;
-    const lt_visible *visible; /* [tokens] */
+    const lt_visible *visible; /* [tokens], read as a batch's arrays are */
     lt_rows scores;            /* as above */
     int32_t *positions;        /* [tokens][k] */
+    /* Unless `counts` is NULL, the positions then become slots where they are, as `compact` would make them
+     * on a rank that has all rows. The -1s stay. */
+    struct {
+        lt_attention_batch batch;
+        int first_token, page_size; /* row 0 is that token of the batch */
+        int32_t *counts;            /* [tokens] */
+    } slots;
 } lt_top_k_args;
+
+/* That last step, for row t. */
+LT_INLINE void lt_make_slots(const lt_top_k_args *args, int t) {
+    const lt_attention_batch *batch = &args->slots.batch;
+    int s = 0, count = 0, size = args->slots.page_size;
+    if (!args->slots.counts)
+        return;
+    while (batch->query_starts[s + 1] <= args->slots.first_token + t)
+        s++;
+    const int32_t *pages = batch->page_tables + (int64_t)batch->batch_slots[s] * batch->table_stride;
+    for (int32_t *list = args->positions + (int64_t)t * args->k; count < args->k && list[count] >= 0; count++)
+        list[count] = pages[list[count] / size] * size + list[count] % size;
+    args->slots.counts[t] = count;
+}
 
 /* Turns the positions that the shard owns into slots, and packs them at the front in the same order. Slots
  * past a token's count are left as they were. */

@@ -143,6 +143,7 @@ typedef struct choice_shape {
     int step;  /* by which each token sees less than the one before */
     int first; /* of the positions that odd tokens see */
     rig_size size;
+    int page_size; /* to make slots, or 0 */
 } choice_shape;
 
 /* Token t has pattern t. Unseen scores would win. */
@@ -164,6 +165,15 @@ static void top_k_case(rig *r, const void *parameters) {
     }
     args.positions = rig_table(r, args.tokens, p->k, LT_F32, 0);
     memset(rig_host(r, args.positions), 0x7f, (size_t)args.tokens * (size_t)p->k * sizeof(int32_t));
+    if (p->page_size) { /* the tokens follow three others, and the last has a sequence to itself */
+        const sequence sequences[] = {{2, 9}, {args.tokens, p->length}, {0, 0}, {1, p->length}};
+        lt_paged_rows cache = {.dtype = LT_BF16, .width = 1, .page_size = p->page_size};
+        make_cache(r, sequences, LT_COUNT(sequences), false, &cache, &args.slots.batch);
+        make_batch(r, sequences, LT_COUNT(sequences), 0, &args.slots.batch);
+        args.slots.first_token = 3;
+        args.slots.page_size = p->page_size;
+        args.slots.counts = rig_table(r, 1, args.tokens, LT_F32, 0);
+    }
     rig_scratch(r, lt_attention_scratch(r->target));
     while (rig_repeat(r))
         r->kernels->top_k(r->exec, &args);
@@ -211,6 +221,9 @@ void check_indexer(void) {
         {300, 37, 1500, .step = 99, .first = 130},
         {7, 5000, 9001, .step = 700},
         {0, 16, 100},
+        {13, 100, 650, .step = 60, .first = 3, .page_size = 16},
+        {3, 2500, 20001, .step = 6000, .page_size = 64},
+        {8, 512, 5 << 20, .step = 1 << 19, .size = RIG_LARGE},
         {32, 2048, 131072, .step = 1001, .first = 77, .size = RIG_LARGE},
         {8, 2048, 65536, .size = RIG_LARGE},
         {7, 2048, 1 << 20, .step = 100003, .size = RIG_LARGE},

@@ -149,6 +149,7 @@ static void keep_top_k(const void *shared, int t, int thread) {
             positions[kept++] = p;
     }
     memset(positions + kept, -1, (size_t)(args->k - kept) * sizeof *positions);
+    lt_make_slots(args, t);
 }
 
 void lt_cpu_top_k(lt_exec exec, const lt_top_k_args *args) {

@@ -66,6 +66,7 @@ void lt_ref_top_k(lt_exec exec, const lt_top_k_args *args) {
                 positions[count++] = p;
         while (count < args->k)
             positions[count++] = -1;
+        lt_make_slots(args, t);
     }
 }
 

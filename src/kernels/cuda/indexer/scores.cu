@@ -6,55 +6,23 @@
 /* A plan has one thread for each token. */
 enum { PLAN_TOKENS = 1024, HEAD_LANES = 16, BLOCK_HEADS = PLAN_TOKENS / HEAD_LANES };
 
-/* Costs are in tiles of a group that is at most half full. */
-enum { FULL_TILE_COST = 2, START_COST = 2 };
-
-LT_DEVICE int tile_cost(const lt_index_work &work, const lt_index_split &group) {
-    return 2 * group.tokens > work.group ? FULL_TILE_COST : 1;
-}
-
-/* The group that `token` leads, with all the keys that any member sees. Other tokens get one without keys. */
-LT_DEVICE lt_index_split group_led_by(const lt_index_scores_args &args, const lt_index_work &work,
-                                      int token) {
-    if (token >= work.tokens)
-        return {};
-    const lt_attention_batch &batch = args.batch;
-    int sequence = lt_sequence_of(batch, args.first_token + token);
-    int start = max(batch.query_starts[sequence] - args.first_token, 0);
-    int stop = min(batch.query_starts[sequence + 1] - args.first_token, work.tokens);
-    if ((token - start) % work.group)
-        return {};
-    int tokens = min(stop - token, work.group);
-    const lt_visible *visible = batch.visible + args.first_token + token;
-    return {token, tokens, visible[0].first / LT_INDEX_TILE * LT_INDEX_TILE, visible[tokens - 1].end,
-            lt_pages_of(batch, sequence)};
-}
-
-/* Where a group's keys stand after `cost` has been spent on it. */
-LT_DEVICE int position_after(const lt_index_work &work, const lt_index_split &group, int cost) {
-    int64_t tiles = max(cost - START_COST, 0) / tile_cost(work, group);
-    return (int)min(group.first + tiles * LT_INDEX_TILE, (int64_t)group.end);
-}
-
 /* Share s numbers its splits from s + the token at which it starts, which keeps them clear of all others. */
-LT_DEVICE void plan(const lt_index_scores_args &args, const lt_index_work &work) {
+LT_DEVICE void plan(const lt_index_work &work) {
     __shared__ lt_index_split groups[PLAN_TOKENS];
     __shared__ int32_t cost_before[PLAN_TOKENS];
-    lt_index_split own = groups[threadIdx.x] = group_led_by(args, work, threadIdx.x);
-    int tiles = (int)lt_ceil_div(own.end - own.first, LT_INDEX_TILE), total;
-    cost_before[threadIdx.x] =
-        lt_block_sum_before(tiles ? START_COST + tiles * tile_cost(work, own) : 0, total);
+    lt_index_split own = groups[threadIdx.x] = lt_group_led_by(work, threadIdx.x);
+    int total;
+    cost_before[threadIdx.x] = lt_block_sum_before(lt_group_cost(work, own), total);
     __syncthreads();
+    lt_wait_for_inputs();
     int quota = (total + work.blocks - 1) / work.blocks;
     for (int share = threadIdx.x; share < work.blocks; share += PLAN_TOKENS) {
         int from = share * quota, token = lt_last_not_above(cost_before, work.tokens, from);
         int2 splits = {share + token, share + token};
         for (; token < work.tokens && cost_before[token] < from + quota; token++) {
-            lt_index_split split = groups[token];
-            if (!split.tokens)
+            if (!groups[token].tokens)
                 continue;
-            split.first = position_after(work, groups[token], from - cost_before[token]);
-            split.end = position_after(work, groups[token], from + quota - cost_before[token]);
+            lt_index_split split = lt_part_of_group(work, groups[token], from - cost_before[token], quota);
             if (split.first < split.end)
                 work.splits[splits.y++] = split;
         }
@@ -62,11 +30,24 @@ LT_DEVICE void plan(const lt_index_scores_args &args, const lt_index_work &work)
     }
 }
 
-LT_DEVICE void store_query_vec8(lt_rows row, int column, int width, bool round, float (&values)[LT_VEC8]) {
-    uint32_t words[2] = {};
+/* Four e4m3. */
+LT_DEVICE uint32_t round_to_bytes(const float *values) {
+    uint32_t word = 0;
+#if __CUDA_ARCH__ >= 890
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+#else
 #pragma unroll
-    for (int i = 0; i < LT_VEC8 && round; i++)
-        words[i / 4] |= (uint32_t)lt_to_e4m3(values[i]) << i % 4 * 8;
+    for (int i = 0; i < 4; i++)
+        word |= (uint32_t)lt_to_e4m3(values[i]) << 8 * i;
+#endif
+    return word;
+}
+
+LT_DEVICE void store_query_vec8(lt_rows row, int column, int width, bool round, float (&values)[LT_VEC8]) {
+    uint32_t words[2] = {round_to_bytes(values), round_to_bytes(values + 4)};
     if (row.dtype == LT_E4M3) {
         *(uint2 *)((char *)row.data + column) = {words[0], words[1]};
         return;
@@ -79,9 +60,10 @@ LT_DEVICE void store_query_vec8(lt_rows row, int column, int width, bool round, 
 
 /* HEAD_LANES lanes make one row of `work.queries`, and its weight. */
 LT_DEVICE void prepare_head(const lt_index_scores_args &args, const lt_index_work &work, int row) {
-    int token = args.first_token + row / work.heads, head = row % work.heads, width = args.keys.width;
+    int token = work.first_token + row / work.heads, head = row % work.heads, width = args.keys.width;
     bool exists = row < work.tokens * work.heads, real = exists && head < args.heads;
     const void *from = lt_rows_at(args.queries, token, head * width).data;
+    lt_wait_for_inputs();
     float weight = real ? lt_read(args.weights, token, head) : 0;
     auto for_each_vec8 = [&](auto use) {
         for (int column = threadIdx.x % HEAD_LANES * LT_VEC8; column < width;
@@ -114,11 +96,11 @@ LT_DEVICE void prepare_head(const lt_index_scores_args &args, const lt_index_wor
 static __global__ void __launch_bounds__(PLAN_TOKENS, 2)
     prepare(lt_index_scores_args args, lt_index_work work) {
     lt_let_next_start();
-    lt_wait_for_inputs();
-    if (blockIdx.x == 0)
-        plan(args, work);
+    int planners = work.shares != NULL;
+    if (blockIdx.x < planners)
+        plan(work);
     else
-        prepare_head(args, work, (blockIdx.x - 1) * BLOCK_HEADS + threadIdx.x / HEAD_LANES);
+        prepare_head(args, work, (blockIdx.x - planners) * BLOCK_HEADS + threadIdx.x / HEAD_LANES);
 }
 
 /* The scalar kernel: a thread scores one key, for this many heads at a time. */
@@ -172,6 +154,7 @@ static lt_index_work take_work(lt_exec exec, const lt_index_scores_args &args,
                                const lt_index_kernel &kernel) {
     lt_index_work work = {0, kernel.heads, kernel.group};
     work.keys = args.keys;
+    work.batch = args.batch;
     work.blocks = kernel.blocks;
     work.shares = (int2 *)lt_scratch_take(&exec, work.blocks * sizeof(int2));
     work.splits =
@@ -183,16 +166,30 @@ static lt_index_work take_work(lt_exec exec, const lt_index_scores_args &args,
     return work;
 }
 
+/* Whether the queries and weights are already as `prepare` would leave them. */
+static bool are_prepared(const lt_index_scores_args &args, const lt_index_kernel &kernel) {
+    return args.keys.format != LT_ROWS_FP8_SCALED && args.queries.dtype == kernel.query_dtype &&
+           args.heads == kernel.heads && args.queries.stride == args.heads * args.keys.width &&
+           args.weights.stride == args.heads && lt_rows_aligned(args.queries) &&
+           lt_rows_aligned(args.weights);
+}
+
 void lt_cuda_index_scores(lt_exec exec, const lt_index_scores_args *args) {
     lt_index_kernel kernel = choose_kernel(exec.device, *args);
     lt_index_work work = take_work(exec, *args, kernel);
-    lt_index_scores_args part = *args;
+    bool prepared = are_prepared(*args, kernel);
+    if (kernel.plans_few && args->tokens <= LT_INDEX_FEW_TOKENS)
+        work.shares = NULL;
     for (int done = 0; done < args->tokens; done += work.tokens) {
         work.tokens = LT_MIN(work.tokens, args->tokens - done);
         work.scores = lt_rows_at(args->scores, done, 0);
-        part.first_token = args->first_token + done;
-        lt_launch(exec.device, prepare,
-                  {1 + lt_blocks_for(work.tokens * work.heads, BLOCK_HEADS), PLAN_TOKENS}, part, work);
+        work.first_token = args->first_token + done;
+        if (prepared) {
+            work.queries.data = lt_row(args->queries, work.first_token);
+            work.weights = (float *)lt_row(args->weights, work.first_token);
+        }
+        unsigned head_blocks = prepared ? 0 : lt_blocks_for(work.tokens * work.heads, BLOCK_HEADS);
+        lt_launch(exec.device, prepare, {(work.shares != NULL) + head_blocks, PLAN_TOKENS}, *args, work);
         kernel.launch(exec.device, work);
     }
 }

@@ -1,315 +1,431 @@
 /* Choosing each query's best positions, and turning them into slots.
  *
- * A block finds the k-th best rank digit by digit, from histograms, and then copies out what reaches it, in
- * order. That costs dozens of instructions a score, so a long row is first cut to a shortlist that holds its
- * best k, in a pass of a few instructions a score. When rows are few and very long, several blocks
- * each choose k from a split of one, and the last to finish chooses among those. */
+ * A cluster has a row, and each of its blocks a slice. A first pass counts the scores in bins that are spread
+ * evenly over the upper part of a sample. The bin of the k-th best then has a few dozen, which every block
+ * ranks. A second pass marks what lies above that bin, and the marks are listed in order.
+ *
+ * If the sample misleads, or many scores are equal, further passes find such a bin digit by digit. */
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/indexer/scores.cuh"
 #include "kernels/cuda/operations.h"
+#include "kernels/cuda/ranking.cuh"
 
 enum {
-    THREADS = 1024,
-    RUN = 4, /* neighbouring scores in one load */
-    DIGIT_BITS = 12,
-    BINS = 1 << DIGIT_BITS,
-    CLASSES = THREADS * RUN,
-    SHORTLIST = 6144,
-    LEAST_SAMPLE_K = 24,
-    WORD_BITS = 32,
-    NARROW_LENGTH = 8192, /* shorter rows are faster without a shortlist */
-    SPLIT_LENGTH = 98304  /* shorter rows are faster in one round */
+    THREADS = 512,
+    WARPS = THREADS / LT_WARP,
+    BINS = LT_WARP * LT_WARP,
+    RUN = 8,               /* neighbouring scores of a thread: a byte of marks */
+    MOST_IN_BIN = THREADS, /* that are ranked one by one */
+    STAGED = 2048,         /* positions that leave through shared memory, in whole lines */
+    MOST_BLOCKS = WARPS,   /* of a cluster */
+    SOLO_LENGTH = 8192,
+    SLICE_LENGTH = 24576,
+    MOST_SHARED_MARKS = 32 << 10 /* bytes */
 };
 
-/* Entries `first` to `end` - 1, in rising order of position. `scores` is aligned to 16 bytes, and can be read
- * up to the next multiple of 16 entries. */
-struct candidates {
-    float *scores;
-    int32_t *positions; /* or NULL, if they are the indices */
-    int first, end;
-
-    __device__ int position(int index) const {
-        return positions ? positions[index] : index;
-    }
+struct top_k_call {
+    lt_top_k_args args;
+    int solo_length; /* a row up to this long is one block's */
+    int mark_words;  /* for each block */
+    uint32_t *marks; /* or NULL, if they are in shared memory */
 };
 
-/* What is known of the k-th best rank: all but its last `unknown_bits`, which are zero in `rank`. */
+/* Counts of scores in the whole row, and in the slices before the block's. */
+struct tally {
+    int all, earlier;
+};
+
+/* The bin of the k-th best score, or a negative number if the bins have fewer than k. */
 struct cut {
-    uint32_t rank;
-    int unknown_bits;
-    int above, level; /* how many candidates are above it in the known bits, and how many equal */
+    int bin;
+    tally above, inside;
+};
+
+/* 32 counts of every block. */
+struct count_exchange {
+    lt_inbox inbox;
+    int counts[MOST_BLOCKS][LT_WARP];
 };
 
 struct selection_memory {
-    int bins[BINS];
-    float scores[SHORTLIST];
-    int32_t positions[SHORTLIST];
-    uint32_t marks[THREADS];
-    cut found;
+    int no_bins[LT_WARP],
+        bins[BINS]; /* each lane counts what is in no bin by itself, which needs no branch */
+    count_exchange groups, group_bins; /* a group is 32 bins */
+    float2 extremes[WARPS];
+    int listed;
+    lt_inbox inbox;
+    lt_ranked in_bin[MOST_IN_BIN];
+    int32_t staged[STAGED];
+    uint32_t marks[];
 };
 
-/* Which of the 32 entries from `index` on are in the list, one bit each. */
-LT_DEVICE uint32_t present_from(const candidates &list, int index) {
-    auto below = [&](int bound) { return __funnelshift_lc(~0u, 0, max(bound - index, 0)); };
-    return below(list.end) & ~below(list.first);
+/* A block's part of a row. `from` and `to` are multiples of 32, within the row's stride. */
+struct slice {
+    const float *scores;
+    lt_visible visible;
+    int from, to;
+    int blocks; /* that have one */
+
+    template <typename Type> __device__ void send(lt_inbox &inbox, int rank, Type *to, Type value) const {
+        if (blocks > 1)
+            inbox.send(rank, to, value);
+        else
+            *to = value;
+    }
+
+    /* Called by the whole block. */
+    __device__ void receive(lt_inbox &inbox, int bytes, int round) const {
+        if (blocks == 1)
+            return __syncthreads();
+        if (threadIdx.x == 0)
+            inbox.expect(bytes);
+        inbox.receive(round);
+    }
+};
+
+/* Binnings. Each gives a score a level that never falls as its rank rises. Bin b is the level FIRST_LEVEL +
+ * b, whose low bits are b. The last bin has all higher levels too. Lower ones, NaN and what the query does
+ * not see are in no bin. */
+
+constexpr float FIRST_LEVEL = 0x1.8p23f;
+
+struct even_bins {
+    float slope, offset;
+
+    __device__ float level(float score, int) const {
+        return fmaf(score, slope, offset);
+    }
+};
+
+/* By a digit of the rank and the position together, among those that have the digits before it. */
+struct digit_bins {
+    static constexpr int BITS = 9;
+    lt_ranked prefix; /* followed by a zero digit */
+    int shift;
+
+    __device__ float level(float score, int position) const {
+        lt_ranked digits = lt_rank(lt_score_rank(score), position) >> shift;
+        return digits < prefix ? 0 : FIRST_LEVEL + (float)(int)min(digits - prefix, (lt_ranked)1 << BITS);
+    }
+};
+
+/* Every block takes the same sample. The bins start at the least of the maxima of runs of lanes, which are so
+ * short that the k-th best is almost surely above it, and go twice as far as the sample does. */
+LT_DEVICE even_bins bins_from_sample(selection_memory &shared, const slice &row, int k) {
+    int length = row.visible.end - row.visible.first, lane = threadIdx.x % LT_WARP;
+    float score = row.scores[row.visible.first + (int64_t)length * threadIdx.x / THREADS];
+    float top = fabsf(score) < INFINITY ? score : NAN;
+#pragma unroll
+    for (int distance = 1; distance < 16; distance *= 2)
+        top = fmaxf(top, __shfl_xor_sync(LT_ALL_LANES, top, length >= 4 * distance * k ? distance : 0));
+    auto extremes = [](float low, float high) {
+        uint32_t least = __reduce_min_sync(LT_ALL_LANES, low == low ? lt_key_of(low) : ~0u);
+        uint32_t most = __reduce_max_sync(LT_ALL_LANES, high == high ? lt_key_of(high) : 0);
+        return float2{lt_value_of(least), lt_value_of(most)};
+    };
+    float2 range = extremes(top, top);
+    if (lane == 0)
+        shared.extremes[threadIdx.x / LT_WARP] = range;
+    __syncthreads();
+    range = shared.extremes[lane % WARPS];
+    range = extremes(range.x, range.y);
+    /* With few scores to drop, the k-th best may lie below the whole sample. */
+    float span = range.y - range.x, low = length / 2 < k ? range.x - span : range.x;
+    float slope = fminf(fmaxf(__fdividef(BINS, range.y + span - low), 1e-30f), 1e30f);
+    return {slope, FIRST_LEVEL + 1 - low * slope};
 }
 
-/* A run that lies past the end reads as -inf. */
-LT_DEVICE void read_run(const candidates &list, int index, float (&scores)[RUN]) {
-    float4 run = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    if (index < list.end)
-        run = *(const float4 *)(list.scores + index);
-    memcpy(scores, &run, sizeof run);
+/* Calls use(position, levels) for each of the thread's runs. A pass that goes BACKWARDS starts with what is
+ * still in the caches. */
+template <bool BACKWARDS, typename Bins, typename Use>
+LT_DEVICE void for_each_run(const slice &row, Bins bins, Use use) {
+    constexpr int AT_ONCE = 2, STEP = THREADS * RUN;
+    int rounds = (row.to - row.from + AT_ONCE * STEP - 1u) / (AT_ONCE * STEP);
+#pragma unroll 1
+    for (int round = 0; round < rounds; round++) {
+        int first = row.from + (BACKWARDS ? rounds - 1 - round : round) * AT_ONCE * STEP + threadIdx.x * RUN;
+        float4 runs[AT_ONCE][2];
+#pragma unroll
+        for (int i = 0; i < 2 * AT_ONCE; i++)
+            if (int at = first + i / 2 * STEP; at < row.to)
+                runs[i / 2][i % 2] = ((const float4 *)(row.scores + at))[i % 2];
+#pragma unroll
+        for (int i = 0, at = first; i < AT_ONCE && at < row.to; i++, at += STEP) {
+            float levels[RUN];
+            memcpy(levels, runs[i], sizeof levels);
+#pragma unroll
+            for (int j = 0; j < RUN; j++)
+                levels[j] = bins.level(levels[j], at + j);
+            if (at < row.visible.first || at + RUN > row.visible.end) {
+#pragma unroll
+                for (int j = 0; j < RUN; j++)
+                    levels[j] = at + j < row.visible.first || at + j >= row.visible.end ? 0 : levels[j];
+            }
+            use(at, levels);
+        }
+    }
 }
 
-/* Learns the next digit of the cut. */
-LT_DEVICE cut refine(selection_memory &shared, const candidates &list, int k, cut known) {
-    constexpr int OWN_BINS = BINS / THREADS;
-    int shift = max(known.unknown_bits - DIGIT_BITS, 0);
-    uint32_t digits = 1u << (known.unknown_bits - shift);
+LT_DEVICE void clear_bins(selection_memory &shared) {
     for (int i = threadIdx.x; i < BINS; i += THREADS)
         shared.bins[i] = 0;
-    __syncthreads();
-    for (int index = (list.first & -RUN) + threadIdx.x * RUN; index < list.end; index += THREADS * RUN) {
-        float scores[RUN];
-        read_run(list, index, scores);
-        uint32_t present = present_from(list, index);
-#pragma unroll
-        for (int i = 0; i < RUN; i++) {
-            uint32_t digit = (lt_score_rank(scores[i]) ^ known.rank) >> shift;
-            if (digit < digits && present >> i & 1)
-                atomicAdd(&shared.bins[digit], 1);
-        }
-    }
-    __syncthreads();
-    int lowest = BINS - (threadIdx.x + 1) * OWN_BINS, counts[OWN_BINS], own = 0, total;
-#pragma unroll
-    for (int i = 0; i < OWN_BINS; i++)
-        own += counts[i] = shared.bins[lowest + i];
-    int above = known.above + lt_block_sum_before(own, total);
-    if (above < k && above + own >= k) {
-#pragma unroll
-        for (int i = OWN_BINS - 1; i >= 0; above += counts[i--])
-            if (above < k)
-                shared.found = {known.rank | (uint32_t)(lowest + i) << shift, shift, above, counts[i]};
-    }
-    __syncthreads();
-    return shared.found;
+    if (threadIdx.x == 0)
+        shared.listed = 0;
 }
 
-/* Refines the cut until at most k + `slack` candidates reach it, or only ties are left. */
-LT_DEVICE cut find_cut(selection_memory &shared, const candidates &list, int k, int slack) {
-    cut known = {0, 32};
-#pragma unroll 1
-    do
-        known = refine(shared, list, k, known);
-    while (known.unknown_bits && known.above + known.level > k + slack);
-    return known;
-}
-
-/* Copies to `to` the candidates above `rank`, and the first `ties` of those at it. Its scores may be NULL. */
-LT_DEVICE void keep(const candidates &list, uint32_t rank, int ties, const candidates &to) {
-    int kept = to.first;
-    for (int round = list.first & -RUN; round < list.end; round += THREADS * RUN) {
-        int index = round + threadIdx.x * RUN, totals;
-        float scores[RUN];
-        read_run(list, index, scores);
-        uint32_t present = present_from(list, index), above = 0, level = 0;
-#pragma unroll
-        for (int i = 0; i < RUN; i++) {
-            above |= (uint32_t)(lt_score_rank(scores[i]) > rank) << i & present;
-            level |= (uint32_t)(lt_score_rank(scores[i]) == rank) << i & present;
-        }
-        int before = lt_block_sum_before(__popc(level) << 16 | __popc(above), totals);
-        int place = kept + (before & 0xffff) + min(before >> 16, ties), own_ties = ties - (before >> 16);
-#pragma unroll
-        for (int i = 0; i < RUN; i++) {
-            if (!(above >> i & 1) && !(level >> i & 1 && own_ties-- > 0))
-                continue;
-            if (to.scores)
-                to.scores[place] = scores[i];
-            to.positions[place++] = list.position(index + i);
-        }
-        kept += (totals & 0xffff) + min(totals >> 16, ties);
-        ties = max(ties - (totals >> 16), 0);
-    }
-}
-
-/* A run of each thread makes a sample of the candidates, in sectors of two runs at even distances. */
-LT_DEVICE float4 sample_run(const candidates &list) {
-    constexpr int SECTOR = 2 * RUN;
-    int first = (list.first + SECTOR - 1) & -SECTOR;
-    int64_t sector = (int64_t)((list.end - first) / SECTOR) * (threadIdx.x / 2) / (THREADS / 2);
-    return *(const float4 *)(list.scores + first + sector * SECTOR + threadIdx.x % 2 * RUN);
-}
-
-/* Candidates are dealt out to classes in turn, and each thread finds the maxima of a run of classes. At least
- * k candidates reach the k-th best maximum: for k = CLASSES / 2, about 1.5 k at any length. Reading backwards
- * leaves the start of the row in the L2 cache for the next pass. */
-LT_DEVICE float4 class_maxima(const candidates &list) {
-    constexpr int AT_ONCE = 8;
-    float4 best = {NAN, NAN, NAN, NAN};
-    for (int index = (list.end & -RUN) - RUN - threadIdx.x * RUN; index >= list.first;
-         index -= AT_ONCE * CLASSES) {
-        float4 runs[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            runs[i] = index - i * CLASSES >= list.first ? *(const float4 *)(list.scores + index - i * CLASSES)
-                                                        : best;
-#pragma unroll
-        for (float4 run : runs)
-            best = {fmaxf(best.x, run.x), fmaxf(best.y, run.y), fmaxf(best.z, run.z), fmaxf(best.w, run.w)};
-    }
-    return best;
-}
-
-/* A score that k of the threads' runs reach, and few more; or NaN. */
-LT_DEVICE float bound_among(selection_memory &shared, float4 own, int k) {
-    *(float4 *)(shared.scores + threadIdx.x * RUN) = own;
-    uint32_t rank = find_cut(shared, {shared.scores, NULL, 0, CLASSES}, k, k / 8).rank;
-    return __uint_as_float(rank >> 31 ? rank ^ 0x80000000u : ~rank); /* undoes lt_score_rank */
-}
-
-/* Marks the scores that reach `bound`, among the warp's 32 for each lane from `index` on. The warp
- * reads them in order, and a lane gets the marks of 32 neighbours. */
-LT_DEVICE uint32_t mark(selection_memory &shared, const candidates &list, int index, float bound) {
-    constexpr int BYTES = WORD_BITS / 8, BYTE_RUNS = 8 / RUN;
+/* Narrows the cut to one of 32 counts, once all blocks have sent theirs. Every warp finds the same. */
+LT_DEVICE cut descend(const slice &row, count_exchange &exchange, int round, cut known, int k) {
     int lane = threadIdx.x % LT_WARP;
-    float scores[BYTES][BYTE_RUNS][RUN];
-#pragma unroll
-    for (int byte = 0; byte < BYTES; byte++)
-#pragma unroll
-        for (int run = 0; run < BYTE_RUNS; run++)
-            read_run(list, index + (byte * LT_WARP + lane) * 8 + run * RUN, scores[byte][run]);
-    uint8_t *bytes = (uint8_t *)&shared.marks[threadIdx.x - lane];
-#pragma unroll
-    for (int byte = 0; byte < BYTES; byte++) {
-        uint32_t marks = 0;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (scores[byte][i / RUN][i % RUN] >= bound)
-                marks |= 1 << i;
-        bytes[byte * LT_WARP + lane] = (uint8_t)marks;
+    row.receive(exchange.inbox, row.blocks * sizeof exchange.counts[0], round);
+    tally own = {};
+#pragma unroll 4
+    for (int rank = 0; rank < row.blocks; rank++) {
+        int count = exchange.counts[rank][lane];
+        own = {own.all + count, own.earlier + (rank < blockIdx.x ? count : 0)};
     }
-    __syncwarp();
-    return shared.marks[threadIdx.x];
+    int reaching = own.all;
+#pragma unroll
+    for (int distance = 1; distance < LT_WARP; distance *= 2) {
+        int higher = __shfl_down_sync(LT_ALL_LANES, reaching, distance);
+        reaching += lane + distance < LT_WARP ? higher : 0;
+    }
+    int chosen = __popc(__ballot_sync(LT_ALL_LANES, known.above.all + reaching >= k)) - 1;
+    auto sum_above = [=](int count) { return __reduce_add_sync(LT_ALL_LANES, lane > chosen ? count : 0); };
+    return {known.bin * LT_WARP + chosen,
+            {known.above.all + sum_above(own.all), known.above.earlier + sum_above(own.earlier)},
+            {__shfl_sync(LT_ALL_LANES, own.all, chosen), __shfl_sync(LT_ALL_LANES, own.earlier, chosen)}};
 }
 
-LT_DEVICE void copy_word_async(void *to, const void *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(lt_shared_address(to)), "l"(from)
-                 : "memory");
-}
-
-/* Asks for the thread's part of a round of list_reaching. */
-LT_DEVICE void prefetch_round(const candidates &list, int round) {
-    if (int index = round + threadIdx.x * WORD_BITS; index < list.end)
-        lt_prefetch_to_l2(list.scores + index);
-}
-
-/* Puts the candidates that reach `bound` in shared memory, with their indices as positions. Returns their
- * count, or stops at a count above SHORTLIST. */
-LT_DEVICE int list_reaching(selection_memory &shared, const candidates &list, float bound) {
-    int count = 0;
-    for (int round = list.first & -RUN; round < list.end; round += THREADS * WORD_BITS) {
-        int index = round + threadIdx.x * WORD_BITS, total;
-        prefetch_round(list, round + THREADS * WORD_BITS);
-        uint32_t marks =
-            mark(shared, list, index - threadIdx.x % LT_WARP * WORD_BITS, bound) & present_from(list, index);
-        int place = count + lt_block_sum_before(__popc(marks), total);
-        count += total;
-        if (count > SHORTLIST)
-            break;
-        for (; marks; marks &= marks - 1, place++) {
-            shared.positions[place] = index + __ffs(marks) - 1;
-            copy_word_async(&shared.scores[place], &list.scores[index + __ffs(marks) - 1]);
+/* The bins are clear, and a barrier has followed. */
+template <typename Bins>
+LT_DEVICE cut find_cut(selection_memory &shared, const slice &row, Bins bins, int k, int round) {
+    float lowest = FIRST_LEVEL - 1 - (float)(threadIdx.x % LT_WARP);
+    uint32_t base = lt_shared_address(shared.bins) - __float_as_uint(FIRST_LEVEL) * 4;
+    int one = k > 0; /* adding a constant 1 compiles to an instruction that is slow on different addresses */
+    for_each_run<false>(row, bins, [&](int, const float(&levels)[RUN]) {
+#pragma unroll
+        for (float level : levels) {
+            uint32_t bin = __float_as_uint(fminf(fmaxf(level, lowest), FIRST_LEVEL + (BINS - 1)));
+            asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(base + 4 * bin), "r"(one) : "memory");
         }
-    }
-    lt_commit_copies();
-    lt_wait_for_copies<0>();
+    });
     __syncthreads();
-    return count;
-}
-
-/* The candidates that may be among the best k, in shared memory, or `list` itself if they do not fit. The
- * bound is first estimated from a sample, with equal room to err either way. If that fails, or too little of
- * the sample would reach it, the bound comes from a pass over the whole row. */
-LT_DEVICE candidates narrow(selection_memory &shared, const candidates &list, int k) {
-    int sample_k = (int)(sqrtf((float)k * SHORTLIST) * CLASSES / (float)(list.end - list.first)), count;
-#pragma unroll 1
-    for (bool sampled = sample_k >= LEAST_SAMPLE_K;; sampled = false) {
-        float4 own = sampled ? sample_run(list) : class_maxima(list);
-        prefetch_round(list, list.first & -RUN);
-        count = list_reaching(shared, list, bound_among(shared, own, sampled ? sample_k : k));
-        if (count >= k && count <= SHORTLIST)
-            break;
-        if (!sampled)
-            return list;
+    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+#pragma unroll
+    for (int first = 0; first < LT_WARP; first += WARPS) {
+        int count = __reduce_add_sync(LT_ALL_LANES, shared.bins[first * LT_WARP + threadIdx.x]);
+        if (lane < row.blocks)
+            row.send(shared.groups.inbox, lane, &shared.groups.counts[blockIdx.x][first + warp], count);
     }
-    for (int i = threadIdx.x; i < count && list.positions; i += THREADS)
-        shared.positions[i] = list.positions[shared.positions[i]];
-    return {shared.scores, shared.positions, 0, count};
+    cut found = descend(row, shared.groups, round, {}, k);
+    if (warp < row.blocks)
+        row.send(shared.group_bins.inbox, warp, &shared.group_bins.counts[blockIdx.x][lane],
+                 shared.bins[max(found.bin, 0) * LT_WARP + lane]);
+    return descend(row, shared.group_bins, round, found, k);
 }
 
-/* The best k of at least k candidates. */
-LT_DEVICE void choose(selection_memory &shared, candidates list, int k, candidates to) {
-    if (list.end - list.first > NARROW_LENGTH && k < CLASSES)
-        list = narrow(shared, list, k);
-    cut known = find_cut(shared, list, k, 0);
-    keep(list, known.rank, k - known.above, to);
+/* Marks the scores above the cut's bin, and lists those inside it. */
+template <typename Bins>
+LT_DEVICE void mark(selection_memory &shared, const slice &row, Bins bins, const cut &found,
+                    uint32_t *marks) {
+    float least = FIRST_LEVEL + found.bin, next = found.bin < BINS - 1 ? least + 1 : NAN;
+    for_each_run<true>(row, bins, [&](int position, const float(&levels)[RUN]) {
+        uint32_t above = 0, reaching = 0;
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            above |= levels[i] >= next ? 1 << i : 0;
+            reaching |= levels[i] >= least ? 1 << i : 0;
+        }
+        ((uint8_t *)marks)[(position - row.from) / RUN] = (uint8_t)above;
+        for (uint32_t inside = reaching ^ above; inside; inside &= inside - 1) {
+            int at = position + __ffs(inside) - 1;
+            shared.in_bin[found.inside.earlier + atomicAdd(&shared.listed, 1)] =
+                lt_rank(lt_score_rank(row.scores[at]), at);
+        }
+    });
 }
 
-/* With p splits the two rounds read length / p and p * k candidates, which is least when they are equal. */
-LT_INLINE int splits_for(int64_t length, int k, int most) {
-    return length <= SPLIT_LENGTH ? 1 : LT_MAX(LT_MIN((int)sqrtf((float)(length / k)), most), 1);
+static __device__ __noinline__ cut mark_by_digits(selection_memory &shared, slice row, int k,
+                                                  uint32_t *marks) {
+    digit_bins bins = {0, 64 - digit_bins::BITS};
+#pragma unroll 1
+    for (int round = 1;; round++, bins.shift -= bins.BITS) {
+        if (row.blocks > 1) /* no block still reads the counts */
+            lt_sync_cluster();
+        else
+            __syncthreads();
+        clear_bins(shared);
+        __syncthreads();
+        cut found = find_cut(shared, row, bins, k, round);
+        if (found.inside.all <= MOST_IN_BIN) {
+            mark(shared, row, bins, found, marks);
+            return found;
+        }
+        bins.prefix = (bins.prefix + found.bin) << bins.BITS;
+    }
 }
 
-/* x is the token and y the split. Each token has `finalists.end` entries there. */
-static __global__ void __launch_bounds__(THREADS)
-    top_k(lt_top_k_args args, candidates finalists, unsigned *counters) {
+/* Marks the slice's share of the best in the cut's bin. Returns how many of the k lie in earlier slices. */
+LT_DEVICE int settle_bin(selection_memory &shared, const slice &row, const cut &found, int k,
+                         uint32_t *marks) {
+    __syncthreads();
+    if (row.blocks > 1) {
+        int rank = threadIdx.x / LT_WARP;
+        for (int i = threadIdx.x % LT_WARP; i < shared.listed && rank < row.blocks && rank != blockIdx.x;
+             i += LT_WARP)
+            shared.inbox.send(rank, &shared.in_bin[found.inside.earlier + i],
+                              shared.in_bin[found.inside.earlier + i]);
+        row.receive(shared.inbox, (found.inside.all - shared.listed) * sizeof(lt_ranked), 0);
+    }
+    bool wins = false;
+    if (threadIdx.x < found.inside.earlier + shared.listed) {
+        lt_ranked own = shared.in_bin[threadIdx.x];
+        int better = found.above.all, bit = lt_ranked_index(own) - row.from;
+#pragma unroll 4
+        for (int i = 0; i < found.inside.all; i++)
+            better += shared.in_bin[i] > own;
+        wins = better < k;
+        if (wins && bit >= 0)
+            atomicOr(&marks[bit / LT_WARP], 1u << bit % LT_WARP);
+    }
+    return found.above.earlier + __syncthreads_count(wins && threadIdx.x < found.inside.earlier);
+}
+
+/* What is written for a position. */
+struct slot_map {
+    const int32_t *pages; /* or NULL */
+    int page_shift;
+
+    __device__ int operator()(int position) const {
+        return pages ? pages[position >> page_shift] << page_shift | (position & ((1 << page_shift) - 1))
+                     : position;
+    }
+};
+
+LT_DEVICE void list_marks(selection_memory &shared, const slice &row, const uint16_t *marks, slot_map map,
+                          int32_t *positions) {
+    int all = (row.to - row.from) / 16, each = (all + THREADS - 1) / THREADS;
+    int first = threadIdx.x * each, end = min(first + each, all), count = 0, total;
+#pragma unroll 1
+    for (int i = first; i < end; i++)
+        count += __popc(marks[i]);
+    int place = lt_block_sum_before(count, total);
+    int32_t *list = total <= STAGED ? shared.staged : positions;
+#pragma unroll 1
+    for (int i = first; i < end; i++)
+        for (uint32_t left = marks[i]; left; left &= left - 1)
+            list[place++] = row.from + 16 * i + __ffs(left) - 1;
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < total; i += STAGED) {
+        int entries[STAGED / THREADS];
+#pragma unroll
+        for (int j = 0; j < STAGED / THREADS; j++)
+            entries[j] = i + j * THREADS < total ? map(list[i + j * THREADS]) : 0;
+#pragma unroll
+        for (int j = 0; j < STAGED / THREADS && i + j * THREADS < total; j++)
+            positions[i + j * THREADS] = entries[j];
+    }
+}
+
+LT_DEVICE slice slice_of(const top_k_call &call, int64_t token) {
+    const lt_top_k_args &args = call.args;
+    slice row = {(const float *)args.scores.data + token * args.scores.stride, args.visible[token]};
+    row.blocks = row.visible.end - row.visible.first <= max(call.solo_length, args.k) ? 1 : gridDim.x;
+    int start = row.visible.first & -LT_WARP, words = (row.visible.end - start + LT_WARP - 1) / LT_WARP;
+    int each = (words + row.blocks - 1) >> __ffs(row.blocks) - 1;
+    row.from = start + min(each * (int)blockIdx.x, words) * LT_WARP;
+    row.to = start + min(each * (int)(blockIdx.x + 1), words) * LT_WARP;
+    return row;
+}
+
+LT_DEVICE void prefetch_to_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+/* Grid: (the cluster's blocks, tokens). */
+static __global__ void __launch_bounds__(THREADS, 2) top_k(const __grid_constant__ top_k_call call) {
     extern __shared__ __align__(16) char memory[];
+    selection_memory &shared = *(selection_memory *)memory;
+    const lt_top_k_args &args = call.args;
     lt_let_next_start();
+    int64_t token = blockIdx.y;
+    slice row = slice_of(call, token);
+    if (blockIdx.x >= row.blocks)
+        return lt_wait_for_inputs();
+    if (row.blocks > 1) {
+        if (threadIdx.x == 0)
+            for (lt_inbox *inbox : {&shared.groups.inbox, &shared.group_bins.inbox, &shared.inbox})
+                inbox->init();
+        __syncwarp();
+        lt_cluster_arrive();
+    }
+    slot_map map = {NULL, __ffs(args.slots.page_size) - 1};
+    if (args.slots.counts)
+        map.pages = lt_pages_of(args.slots.batch,
+                                lt_sequence_by_block(args.slots.batch, args.slots.first_token + token));
+    int k = args.k, length = row.visible.end - row.visible.first;
+    int32_t *positions = args.positions + token * k;
+    uint32_t *marks =
+        call.marks ? call.marks + (token * gridDim.x + blockIdx.x) * call.mark_words : shared.marks;
+    clear_bins(shared);
+    if (row.blocks > 1)
+        lt_cluster_wait();
     lt_wait_for_inputs();
-    int64_t token = blockIdx.x, split = blockIdx.y;
-    lt_visible visible = args.visible[token];
-    int k = args.k, length = visible.end - visible.first, splits = splits_for(length, k, gridDim.y);
-    candidates result = {NULL, args.positions + token * k};
-    if (split >= splits)
-        return;
+    if (args.slots.counts && blockIdx.x == 0 && threadIdx.x == 0)
+        args.slots.counts[token] = max(min(length, k), 0);
     if (length <= k) {
         for (int i = threadIdx.x; i < k; i += THREADS)
-            result.positions[i] = i < length ? visible.first + i : -1;
+            positions[i] = i < length ? map(row.visible.first + i) : -1;
         return;
     }
-    candidates list = {(float *)lt_row(args.scores, token), NULL,
-                       visible.first + (int)(length * split / splits),
-                       visible.first + (int)(length * (split + 1) / splits)};
-    finalists = {finalists.scores + token * finalists.end, finalists.positions + token * finalists.end,
-                 (int)split * k, splits * k};
-    for (bool last_round = splits == 1;; last_round = true) {
-        candidates to = finalists;
-        if (last_round)
-            to = result;
-        choose(*(selection_memory *)memory, list, k, to);
-        if (last_round || !lt_last_block_to_arrive(counters + token, splits))
-            return;
-        list = {finalists.scores, finalists.positions, 0, finalists.end};
+    if (int line = row.from + threadIdx.x * LT_WARP; line < row.to) {
+        prefetch_to_l1(row.scores + line);
+        if (line + THREADS * LT_WARP < row.to)
+            lt_prefetch_to_l2(row.scores + line + THREADS * LT_WARP);
+        if (map.pages && threadIdx.x % 16 == 0)
+            prefetch_to_l1(map.pages + (line >> map.page_shift));
     }
+    even_bins bins = bins_from_sample(shared, row, k);
+    cut found = find_cut(shared, row, bins, k, 0);
+    if (found.bin >= 0 && found.inside.all <= MOST_IN_BIN)
+        mark(shared, row, bins, found, marks);
+    else
+        found = mark_by_digits(shared, row, k, marks);
+    positions += settle_bin(shared, row, found, k, marks);
+    list_marks(shared, row, (const uint16_t *)marks, map, positions);
 }
 
+/* Slices are short enough that those of all running blocks stay in the L2 cache between the passes, and
+ * shorter still while multiprocessors are idle. */
 void lt_cuda_top_k(lt_exec exec, const lt_top_k_args *args) {
     if (!args->tokens || !args->k)
         return;
-    size_t room = exec.scratch_bytes / 4 / sizeof(float) / args->tokens / args->k;
-    int most = (int)LT_MIN((size_t)(exec.device->processors / args->tokens), room);
-    int splits = splits_for(args->scores.stride, args->k, most);
-    candidates finalists = {};
-    if (splits > 1) {
-        finalists.end = (int)lt_round_up(splits * args->k, 16);
-        size_t bytes = (size_t)args->tokens * finalists.end * sizeof(float);
-        finalists.scores = (float *)lt_scratch_take(&exec, bytes);
-        finalists.positions = (int32_t *)lt_scratch_take(&exec, bytes);
+    lt_device *device = exec.device;
+    top_k_call call = {*args, SOLO_LENGTH};
+    int64_t stride = args->scores.stride;
+    unsigned blocks = 1, most = lt_allow_clusters(device, top_k);
+    while (
+        blocks < most && stride > call.solo_length &&
+        (2 * blocks * args->tokens <= device->processors || (blocks < 8 && stride > blocks * SLICE_LENGTH)))
+        blocks *= 2;
+    call.mark_words = (int)LT_MAX(stride / blocks, call.solo_length) / LT_WARP + 2;
+    size_t mark_bytes = call.mark_words * sizeof(uint32_t), tile = UINT16_MAX;
+    if (mark_bytes > MOST_SHARED_MARKS) {
+        call.marks = (uint32_t *)exec.scratch;
+        tile = LT_MIN(tile, exec.scratch_bytes / (blocks * mark_bytes));
     }
-    lt_launch(exec.device, top_k, {dim3(args->tokens, splits), THREADS, sizeof(selection_memory)}, *args,
-              finalists, lt_cuda(exec.device)->counters);
+    for (int first = 0; first < args->tokens; first += (int)tile) {
+        call.args.visible = args->visible + first;
+        call.args.scores = lt_rows_at(args->scores, first, 0);
+        call.args.positions = args->positions + (int64_t)first * args->k;
+        call.args.slots.first_token = args->slots.first_token + first;
+        call.args.slots.counts = args->slots.counts ? args->slots.counts + first : NULL;
+        lt_launch(device, top_k,
+                  {dim3(blocks, LT_MIN(args->tokens - first, (int)tile)), THREADS,
+                   sizeof(selection_memory) + (call.marks ? 0 : mark_bytes), blocks},
+                  call);
+    }
 }
 
 enum { COMPACT_THREADS = 512, COMPACT_RUN = 4 };
@@ -317,8 +433,8 @@ enum { COMPACT_THREADS = 512, COMPACT_RUN = 4 };
 /* A block for each token. */
 static __global__ void __launch_bounds__(COMPACT_THREADS) compact(lt_compact_args args) {
     lt_let_next_start();
+    const int32_t *pages = lt_pages_of(args.batch, lt_sequence_by_block(args.batch, blockIdx.x));
     lt_wait_for_inputs();
-    const int32_t *pages = lt_pages_of(args.batch, lt_sequence_of(args.batch, blockIdx.x));
     const int32_t *positions = args.positions + (int64_t)blockIdx.x * args.k;
     int32_t *to = args.slots + (int64_t)blockIdx.x * args.k;
     int count = 0, page_shift = __ffs(args.page_size) - 1;

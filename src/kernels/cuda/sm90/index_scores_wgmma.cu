@@ -18,6 +18,15 @@ enum {
 
 template <bool FP8, int COLUMNS> constexpr int CONSUMERS_OF = FP8 &&COLUMNS == WIDE ? 4 : 2;
 
+/* Wide sets leave no registers or shared memory for a block's own plan. */
+template <int COLUMNS, typename Score>
+LT_DEVICE void for_each_split(const lt_index_work &work, lt_index_splits splits, Score score) {
+    if constexpr (COLUMNS == NARROW)
+        splits.for_each(score);
+    else
+        lt_for_each_split(work, score);
+}
+
 /* Operands are stored line by line: the first 128 bytes of every row, and for bf16 then the second. */
 template <bool FP8, int COLUMNS> struct shared_memory {
     static constexpr int LINES = FP8 ? 1 : 2, SCALES = FP8 ? LT_INDEX_TILE : 4;
@@ -73,12 +82,12 @@ LT_DEVICE void load_run(shared_memory<FP8, COLUMNS> &shared, const lt_paged_rows
 /* Each lane looks after every 32nd run, and looks its page up one lap ahead. */
 template <bool FP8, int COLUMNS>
 LT_DEVICE void produce(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work,
-                       const tensor_maps &maps) {
+                       const tensor_maps &maps, lt_index_splits splits) {
     constexpr int KEY_BYTES = FP8 ? LT_INDEX_WIDTH + sizeof(float) : LT_INDEX_WIDTH * sizeof(lt_bf16);
     int lane = threadIdx.x, run = run_keys(work.keys), page_shift = __ffs(work.keys.page_size) - 1;
     lt_ring<2> buffer;
     lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
-    lt_for_each_split(work, [&](const lt_index_split &split) {
+    for_each_split<COLUMNS>(work, splits, [&](const lt_index_split &split) {
         auto page_at = [&](int position) { return split.pages[min(position, split.end - 1) >> page_shift]; };
         int position = split.first + lane * run, next_page = page_at(position);
         lt_wait(&shared.queries_empty[buffer.index], buffer.parity ^ 1);
@@ -127,7 +136,8 @@ LT_DEVICE void release(lt_barrier *barrier) {
 }
 
 template <bool FP8, int HEADS, int COLUMNS>
-LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work, int warp) {
+LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work &work, lt_index_splits splits,
+                       int warp) {
     constexpr int TOKENS = COLUMNS / HEADS, CONSUMERS = CONSUMERS_OF<FP8, COLUMNS>;
     constexpr bool TURNS = CONSUMERS == 2; /* on the tensor cores; more consumers queue up by themselves */
     int lane = threadIdx.x % LT_WARP, consumer = warp / LT_WARPGROUP_WARPS;
@@ -136,7 +146,7 @@ LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work 
     lt_ring<shared_memory<FP8, COLUMNS>::STAGES> stage;
     if (TURNS && consumer == 1)
         lt_named_arrive(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
-    lt_for_each_split(work, [&](const lt_index_split &split) {
+    for_each_split<COLUMNS>(work, splits, [&](const lt_index_split &split) {
         bool dealt = lt_uniform(split.tokens) > TOKENS * CONSUMERS / 2;
         int set = dealt ? consumer : consumer / 2, tokens = min(split.tokens - set * TOKENS, TOKENS);
         int first = lt_uniform(split.first), end = lt_uniform(split.end);
@@ -173,8 +183,10 @@ LT_DEVICE void consume(shared_memory<FP8, COLUMNS> &shared, const lt_index_work 
         lt_named_sync(FIRST_TURN, CONSUMERS * LT_WARPGROUP);
 }
 
+/* Narrow sets take half of the registers, so that the kernels before and after can overlap this one. */
 template <bool FP8, int HEADS, int COLUMNS>
-static __global__ void __launch_bounds__((1 + CONSUMERS_OF<FP8, COLUMNS>)*LT_WARPGROUP, 1)
+static __global__ void __launch_bounds__((1 + CONSUMERS_OF<FP8, COLUMNS>)*LT_WARPGROUP,
+                                         COLUMNS == NARROW ? 2 : 1)
     score(const __grid_constant__ lt_index_work work, const __grid_constant__ tensor_maps maps) {
     extern __shared__ __align__(LT_ATOM_BYTES) char memory[];
     auto &shared = *(shared_memory<FP8, COLUMNS> *)memory;
@@ -190,16 +202,20 @@ static __global__ void __launch_bounds__((1 + CONSUMERS_OF<FP8, COLUMNS>)*LT_WAR
     }
     lt_publish_barriers();
     __syncthreads();
-    lt_wait_for_inputs();
     lt_let_next_start();
+    lt_index_splits splits = {};
+    if constexpr (COLUMNS == NARROW)
+        splits = lt_await_splits(work);
+    else
+        lt_wait_for_inputs();
     int warp = lt_warp_index();
     if (warp < LT_WARPGROUP_WARPS) {
-        lt_give_registers<CONSUMERS == 2 ? 40 : 32>();
+        lt_give_registers<COLUMNS == NARROW ? 48 : CONSUMERS == 2 ? 40 : 32>();
         if (warp == 0)
-            produce(shared, work, maps);
+            produce(shared, work, maps, splits);
     } else {
-        lt_take_registers<CONSUMERS == 2 ? 232 : 112>();
-        consume<FP8, HEADS>(shared, work, warp - LT_WARPGROUP_WARPS);
+        lt_take_registers<COLUMNS == NARROW ? 96 : CONSUMERS == 2 ? 232 : 112>();
+        consume<FP8, HEADS>(shared, work, splits, warp - LT_WARPGROUP_WARPS);
     }
 }
 
@@ -231,8 +247,12 @@ template <bool FP8, int HEADS> static lt_index_kernel kernel_for(const lt_device
     constexpr int NARROW_GROUP = CONSUMERS_OF<FP8, NARROW> * NARROW / HEADS;
     constexpr int WIDE_GROUP = CONSUMERS_OF<FP8, WIDE> * WIDE / HEADS;
     bool narrow = max_queries <= NARROW_GROUP;
-    return {FP8 ? LT_E4M3 : LT_BF16, HEADS, narrow ? NARROW_GROUP : WIDE_GROUP, device->processors,
-            narrow ? launch<FP8, HEADS, NARROW> : launch<FP8, HEADS, WIDE>};
+    return {FP8 ? LT_E4M3 : LT_BF16,
+            HEADS,
+            narrow ? NARROW_GROUP : WIDE_GROUP,
+            device->processors,
+            narrow ? launch<FP8, HEADS, NARROW> : launch<FP8, HEADS, WIDE>,
+            narrow};
 }
 
 lt_index_kernel lt_index_wgmma_kernel(const lt_device *device, const lt_index_scores_args &args) {
