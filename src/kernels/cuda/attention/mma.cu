@@ -250,9 +250,16 @@ static __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
         lt_wait_for_copies<T::STAGES - 2>();
         copier.dequantize((char *)shared + stage * T::STAGE_BYTES);
         __syncthreads();
-        copier.copy_next(stages + free_stage * T::STAGE_BYTES);
-        if (T::WARP_SET_WARPS > 1 || rows.warp_set() * WARP_SET_ROWS < work.rows.count) {
+        /* Of two warps that share tensor cores, one scores while the other copies. */
+        bool active = T::WARP_SET_WARPS > 1 || rows.warp_set() * WARP_SET_ROWS < work.rows.count;
+        bool scores_first =
+            active && T::WARP_SET_WARPS == 1 && T::THREADS > LT_WARPGROUP && threadIdx.x >= LT_WARPGROUP;
+        if (scores_first)
             rows.score(stages + stage * T::STAGE_BYTES);
+        copier.copy_next(stages + free_stage * T::STAGE_BYTES);
+        if (active) {
+            if (!scores_first)
+                rows.score(stages + stage * T::STAGE_BYTES);
             if constexpr (T::WARP_SET_WARPS > 1)
                 rows.add_warp_set_scores(shared + T::STAGES * T::STAGE_BYTES / sizeof(float4));
             if (__builtin_expect(problem.options.soft_cap || problem.options.slopes, false))

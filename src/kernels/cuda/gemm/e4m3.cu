@@ -12,6 +12,7 @@ using tall_8 = tiling<LT_E4M3, 32, 8, 512, 3, 2, 1>;
 using short_16 = tiling<LT_E4M3, 32, 16, 512, 2, 2, 1>;
 using tall_16 = tiling<LT_E4M3, 64, 16, 256, 2, 4, 1>;
 using short_32 = tiling<LT_E4M3, 32, 32, 256, 3, 2, 1>;
+using short_64 = tiling<LT_E4M3, 64, 64, 128, 4, 4, 1>;
 using tall_64 = tiling<LT_E4M3, 128, 64, 128, 3, 4, 2>;
 
 static lt_gemm_kernel choose_for_experts(const lt_device *device, const lt_gemm &gemm) {
@@ -43,6 +44,8 @@ lt_gemm_kernel lt_choose_e4m3_kernel(const lt_device *device, const lt_gemm &gem
         return tall_or_short<tall_16, short_16>(device, gemm);
     if (gemm.tokens <= 32)
         return kernel_for<short_32>();
-    return lt_suits_wgmma(device, gemm) ? choose_wgmma(device, gemm)
-                                        : tall_or_short<tall_64, short_32>(device, gemm);
+    if (lt_suits_wgmma(device, gemm))
+        return choose_wgmma(device, gemm);
+    bool few = 2 * lt_count_tiles(gemm, kernel_for<short_64>()) < (unsigned)device->processors;
+    return few ? kernel_for<short_32>() : tall_or_short<tall_64, short_64>(device, gemm);
 }
