@@ -11,15 +11,16 @@
 #include "kernels/cuda/ranking.cuh"
 
 enum {
-    THREADS = 512,
+    THREADS = 256, /* most of a block's time is work that each warp repeats */
     WARPS = THREADS / LT_WARP,
     BINS = LT_WARP * LT_WARP,
-    RUN = 8,               /* neighbouring scores of a thread: a byte of marks */
-    MOST_IN_BIN = THREADS, /* that are ranked one by one */
-    STAGED = 2048,         /* positions that leave through shared memory, in whole lines */
-    MOST_BLOCKS = WARPS,   /* of a cluster */
-    SOLO_LENGTH = 8192,
-    SLICE_LENGTH = 24576,
+    RUN = 8,            /* neighbouring scores of a thread: a byte of marks */
+    MOST_IN_BIN = 512,  /* that are ranked one by one */
+    STAGED = 2048,      /* positions that leave through shared memory, in whole lines */
+    MOST_BLOCKS = 16,   /* of a cluster */
+    SOLO_LENGTH = 4096, /* up to which a cluster saves no time */
+    SLICE_LENGTH = 12288,
+    MOST_PREFETCHED = 32768,
     MOST_SHARED_MARKS = 32 << 10 /* bytes */
 };
 
@@ -139,7 +140,7 @@ LT_DEVICE even_bins bins_from_sample(selection_memory &shared, const slice &row,
  * still in the caches. */
 template <bool BACKWARDS, typename Bins, typename Use>
 LT_DEVICE void for_each_run(const slice &row, Bins bins, Use use) {
-    constexpr int AT_ONCE = 2, STEP = THREADS * RUN;
+    constexpr int AT_ONCE = 3, STEP = THREADS * RUN;
     int rounds = (row.to - row.from + AT_ONCE * STEP - 1u) / (AT_ONCE * STEP);
 #pragma unroll 1
     for (int round = 0; round < rounds; round++) {
@@ -218,8 +219,8 @@ LT_DEVICE cut find_cut(selection_memory &shared, const slice &row, Bins bins, in
             row.send(shared.groups.inbox, lane, &shared.groups.counts[blockIdx.x][first + warp], count);
     }
     cut found = descend(row, shared.groups, round, {}, k);
-    if (warp < row.blocks)
-        row.send(shared.group_bins.inbox, warp, &shared.group_bins.counts[blockIdx.x][lane],
+    for (int rank = warp; rank < row.blocks; rank += WARPS)
+        row.send(shared.group_bins.inbox, rank, &shared.group_bins.counts[blockIdx.x][lane],
                  shared.bins[max(found.bin, 0) * LT_WARP + lane]);
     return descend(row, shared.group_bins, round, found, k);
 }
@@ -270,25 +271,29 @@ LT_DEVICE int settle_bin(selection_memory &shared, const slice &row, const cut &
                          uint32_t *marks) {
     __syncthreads();
     if (row.blocks > 1) {
-        int rank = threadIdx.x / LT_WARP;
-        for (int i = threadIdx.x % LT_WARP; i < shared.listed && rank < row.blocks && rank != blockIdx.x;
-             i += LT_WARP)
-            shared.inbox.send(rank, &shared.in_bin[found.inside.earlier + i],
-                              shared.in_bin[found.inside.earlier + i]);
+        lt_ranked *own = &shared.in_bin[found.inside.earlier];
+        int rank = threadIdx.x / (THREADS / MOST_BLOCKS),
+            count = rank < row.blocks && rank != blockIdx.x ? shared.listed : 0;
+        for (int i = threadIdx.x % (THREADS / MOST_BLOCKS); i < count; i += THREADS / MOST_BLOCKS)
+            shared.inbox.send(rank, own + i, own[i]);
         row.receive(shared.inbox, (found.inside.all - shared.listed) * sizeof(lt_ranked), 0);
     }
-    bool wins = false;
-    if (threadIdx.x < found.inside.earlier + shared.listed) {
-        lt_ranked own = shared.in_bin[threadIdx.x];
-        int better = found.above.all, bit = lt_ranked_index(own) - row.from;
+    int earlier = found.above.earlier, end = found.inside.earlier + shared.listed;
+#pragma unroll 1
+    for (int first = 0; first < end; first += THREADS) {
+        int place = first + threadIdx.x, better = k;
+        if (place < end) {
+            lt_ranked own = shared.in_bin[place];
+            better = found.above.all;
 #pragma unroll 4
-        for (int i = 0; i < found.inside.all; i++)
-            better += shared.in_bin[i] > own;
-        wins = better < k;
-        if (wins && bit >= 0)
-            atomicOr(&marks[bit / LT_WARP], 1u << bit % LT_WARP);
+            for (int i = 0; i < found.inside.all; i++)
+                better += shared.in_bin[i] > own;
+            if (int bit = lt_ranked_index(own) - row.from; better < k && bit >= 0)
+                atomicOr(&marks[bit / LT_WARP], 1u << bit % LT_WARP);
+        }
+        earlier += __syncthreads_count(better < k && place < found.inside.earlier);
     }
-    return found.above.earlier + __syncthreads_count(wins && threadIdx.x < found.inside.earlier);
+    return earlier;
 }
 
 /* What is written for a position. */
@@ -304,6 +309,7 @@ struct slot_map {
 
 LT_DEVICE void list_marks(selection_memory &shared, const slice &row, const uint16_t *marks, slot_map map,
                           int32_t *positions) {
+    constexpr int AT_ONCE = 4;
     int all = (row.to - row.from) / 16, each = (all + THREADS - 1) / THREADS;
     int first = threadIdx.x * each, end = min(first + each, all), count = 0, total;
 #pragma unroll 1
@@ -317,13 +323,13 @@ LT_DEVICE void list_marks(selection_memory &shared, const slice &row, const uint
             list[place++] = row.from + 16 * i + __ffs(left) - 1;
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < total; i += STAGED) {
-        int entries[STAGED / THREADS];
+    for (int i = threadIdx.x; i < total; i += AT_ONCE * THREADS) {
+        int entries[AT_ONCE];
 #pragma unroll
-        for (int j = 0; j < STAGED / THREADS; j++)
+        for (int j = 0; j < AT_ONCE; j++)
             entries[j] = i + j * THREADS < total ? map(list[i + j * THREADS]) : 0;
 #pragma unroll
-        for (int j = 0; j < STAGED / THREADS && i + j * THREADS < total; j++)
+        for (int j = 0; j < AT_ONCE && i + j * THREADS < total; j++)
             positions[i + j * THREADS] = entries[j];
     }
 }
@@ -344,7 +350,7 @@ LT_DEVICE void prefetch_to_l1(const void *address) {
 }
 
 /* Grid: (the cluster's blocks, tokens). */
-static __global__ void __launch_bounds__(THREADS, 2) top_k(const __grid_constant__ top_k_call call) {
+static __global__ void __launch_bounds__(THREADS, 4) top_k(const __grid_constant__ top_k_call call) {
     extern __shared__ __align__(16) char memory[];
     selection_memory &shared = *(selection_memory *)memory;
     const lt_top_k_args &args = call.args;
@@ -353,6 +359,8 @@ static __global__ void __launch_bounds__(THREADS, 2) top_k(const __grid_constant
     slice row = slice_of(call, token);
     if (blockIdx.x >= row.blocks)
         return lt_wait_for_inputs();
+    if (threadIdx.x == 0 && row.from < row.to) /* the L2 cache stays coherent with the kernel before */
+        lt_prefetch_bytes(row.scores + row.from, min(row.to - row.from, MOST_PREFETCHED) * sizeof(float));
     if (row.blocks > 1) {
         if (threadIdx.x == 0)
             for (lt_inbox *inbox : {&shared.groups.inbox, &shared.group_bins.inbox, &shared.inbox})
@@ -381,8 +389,6 @@ static __global__ void __launch_bounds__(THREADS, 2) top_k(const __grid_constant
     }
     if (int line = row.from + threadIdx.x * LT_WARP; line < row.to) {
         prefetch_to_l1(row.scores + line);
-        if (line + THREADS * LT_WARP < row.to)
-            lt_prefetch_to_l2(row.scores + line + THREADS * LT_WARP);
         if (map.pages && threadIdx.x % 16 == 0)
             prefetch_to_l1(map.pages + (line >> map.page_shift));
     }
@@ -409,6 +415,9 @@ void lt_cuda_top_k(lt_exec exec, const lt_top_k_args *args) {
         blocks < most && stride > call.solo_length &&
         (2 * blocks * args->tokens <= device->processors || (blocks < 8 && stride > blocks * SLICE_LENGTH)))
         blocks *= 2;
+    if (blocks * args->tokens >
+        2 * device->processors) /* a graph's rows may be far shorter than their stride */
+        call.solo_length = 2 * SLICE_LENGTH;
     call.mark_words = (int)LT_MAX(stride / blocks, call.solo_length) / LT_WARP + 2;
     size_t mark_bytes = call.mark_words * sizeof(uint32_t), tile = UINT16_MAX;
     if (mark_bytes > MOST_SHARED_MARKS) {

@@ -22,16 +22,28 @@ static bool describe_rows(lt_device *device, lt_rows array, int rows, int column
     return lt_cuda_tensor_map(device, &tensor, map);
 }
 
-static int items_per_split(const lt_segment &segment, int heads) {
-    return (int)lt_ceil_div(segment.query_count, ITEM_QUERIES) * heads;
+static int items_per_split(const lt_segment &segment, int heads, bool paired) {
+    return (int)lt_ceil_div(segment.query_count, ITEM_QUERIES << paired) * heads;
+}
+
+/* Pairing pays if it adds little work: a block without queries, and a tile that only the other one sees. */
+static bool pairing_pays(const lt_key_range *slice, int tile) {
+    double alone = 0, paired = 0;
+    for (int i = 0; i < slice->count; i++) {
+        const lt_segment &segment = slice->segments[i];
+        double tiles = LT_MAX(segment.key_count - segment.query_count / 2.0, segment.key_count / 2.0) / tile;
+        alone += items_per_split(segment, 1, false) * tiles;
+        paired += items_per_split(segment, 1, true) * (2 * tiles + 1);
+    }
+    return paired < 1.02 * alone;
 }
 
 /* Splitting pays when the items are too few to keep every block busy to the end. Times are estimated in
  * tiles: starting and finishing an item costs about two, and writing and merging its partial result one. */
-static int choose_splits(const lt_key_range *slice, int heads, int tile, int blocks, int most) {
+static int choose_splits(const lt_key_range *slice, int heads, bool paired, int tile, int blocks, int most) {
     int64_t items = 0, tiles = 0, longest = 0;
     for (int i = 0; i < slice->count; i++) {
-        int64_t own_items = items_per_split(slice->segments[i], heads);
+        int64_t own_items = items_per_split(slice->segments[i], heads, paired);
         int64_t own_tiles = own_items ? lt_ceil_div(slice->segments[i].key_count, tile) : 0;
         items += own_items;
         tiles += own_items * own_tiles;
@@ -64,7 +76,7 @@ static void plan_segments(const lt_key_range *slice, int head_width, expanded_ca
         int64_t bytes = (int64_t)planned->segment.key_count * call->heads * head_width * sizeof(lt_bf16);
         int64_t sections = LT_MAX(lt_ceil_div(bytes, cache_bytes), 1);
         planned->section_streams = (int)lt_ceil_div(call->heads * call->splits, sections);
-        call->items += items_per_split(planned->segment, call->heads) * call->splits;
+        call->items += items_per_split(planned->segment, call->heads, call->paired) * call->splits;
         planned->items_end = call->items;
     }
 }
@@ -102,7 +114,9 @@ template <typename Head> static void attend(lt_exec exec, const lt_attend_expand
     call.scale = args->scale * LT_LOG2_E;
     call.heads = heads;
     int fitting = (int)LT_MIN(exec.scratch_bytes / call.split_bytes, (size_t)MAX_SPLITS);
-    call.splits = choose_splits(slice, heads, TILE, device->processors, fitting);
+    call.paired = pairing_pays(slice, TILE);
+    int resident = device->processors >> call.paired;
+    call.splits = choose_splits(slice, heads, call.paired, TILE, resident, fitting);
     plan_segments(slice, HEAD_WIDTH, &call);
     if (!describe_rows(device, args->queries, first + tokens, heads * Head::KEY, ITEM_QUERIES,
                        &call.queries) ||
@@ -110,8 +124,9 @@ template <typename Head> static void attend(lt_exec exec, const lt_attend_expand
         !describe_rows(device, args->rope_keys, key_rows, ROPE, TILE, &call.rope_keys))
         return;
     lt_merge_args merge = call.splits > 1 ? divert_to_scratch(exec, tokens, VALUE, &call) : lt_merge_args{};
-    unsigned blocks = LT_MIN(call.items, device->processors);
-    lt_launch(device, attend_expanded<Head>, {blocks, THREADS, sizeof(expanded_shared<Head>)}, call);
+    unsigned blocks = LT_MIN(call.items, resident) << call.paired;
+    lt_launch(device, attend_expanded<Head>,
+              {blocks, THREADS, sizeof(expanded_shared<Head>), 1u << call.paired}, call);
     if (call.splits > 1)
         lt_cuda_merge(exec, &merge);
 }

@@ -3,7 +3,10 @@
  * An item is 128 queries of one head against their keys, or against one split of them. Blocks stay resident
  * and draw items from a counter, longest first. In each block one thread loads tiles of keys, and two
  * warpgroups take 64 queries each. They take turns on the tensor cores, so that one's softmax overlaps the
- * other's products. */
+ * other's products.
+ *
+ * That reads about as much as the L2 cache can give. So with many queries, blocks are *paired*: a cluster of
+ * two draws 256 queries, and each tile is copied to both at once. */
 #ifndef LT_KERNELS_CUDA_SM90_EXPANDED_CUH
 #define LT_KERNELS_CUDA_SM90_EXPANDED_CUH
 
@@ -49,8 +52,9 @@ struct expanded_call {
     int first_token;
     int64_t split_bytes; /* from each split's output, and from its LSE, to the next's */
     unsigned *counter;
-    float scale; /* times log2(e) */
-    int heads, splits, items;
+    float scale;              /* times log2(e) */
+    int heads, splits, items; /* an item of a pair counts once */
+    bool paired;
     planned_segment segments[LT_MAX_SEGMENTS];
 };
 
@@ -73,6 +77,8 @@ template <typename Head> struct expanded_shared {
     lt_barrier values_loaded[VALUE_STAGES], values_spent[VALUE_STAGES];
     lt_barrier queries_loaded, queries_spent;
     item items[ITEM_RING];
+    lt_inbox drawn[ITEM_RING]; /* the first block of a pair sends the other its items' indices */
+    int indices[ITEM_RING];
 };
 
 template <typename Head> struct rings {
@@ -89,21 +95,23 @@ template <int TILE> LT_DEVICE item find_item(const expanded_call &call, unsigned
         at++;
     index -= at ? call.segments[at - 1].items_end : 0;
     const lt_segment &segment = call.segments[at].segment;
-    unsigned blocks = (segment.query_count + ITEM_QUERIES - 1u) / ITEM_QUERIES,
-             streams = call.segments[at].section_streams;
+    int span = ITEM_QUERIES << call.paired;
+    unsigned blocks = (segment.query_count + span - 1u) / span, streams = call.segments[at].section_streams;
     unsigned stream = index / (blocks * streams) * streams;
     index -= stream * blocks;
     streams = min(streams, call.heads * call.splits - stream);
     stream += index % streams;
 
     item found;
-    int queries_end = segment.query_count - index / streams * ITEM_QUERIES;
-    found.tokens = min(queries_end, (int)ITEM_QUERIES);
-    found.token = segment.query_start + queries_end - found.tokens;
+    int queries_end = segment.query_count - index / streams * span;
+    int own_end = queries_end - (call.paired && blockIdx.x % 2 ? ITEM_QUERIES : 0);
+    found.tokens = max(min(own_end, (int)ITEM_QUERIES), 0);
+    found.token = segment.query_start + max(own_end - ITEM_QUERIES, 0);
     found.head = stream % call.heads;
     found.split = stream / call.heads;
-    int first = max(call.visible[found.token].first - segment.position, 0);
-    int end = min(call.visible[found.token + found.tokens - 1].end - segment.position, segment.key_count);
+    const lt_visible *visible = call.visible + segment.query_start;
+    int first = max(visible[max(queries_end - span, 0)].first - segment.position, 0);
+    int end = min(visible[queries_end - 1].end - segment.position, segment.key_count);
     unsigned tiles = (max(end - first, 0) + TILE - 1u) / TILE;
     first = max(first, end - (int)(tiles * (found.split + 1) / call.splits) * TILE);
     end -= tiles * found.split / call.splits * TILE;
@@ -120,6 +128,20 @@ template <int bytes>
 LT_DEVICE void load_panel(char (&to)[bytes], const CUtensorMap *map, lt_barrier *loaded, int column, int row,
                           int rows) {
     lt_load_box(lt_shared_address(to), map, loaded, column, rows - bytes / LT_LINE_BYTES, row);
+}
+
+/* The blocks of a pair take turns to load a panel for both. */
+template <int bytes>
+LT_DEVICE void load_key_panel(const expanded_call &call, int turn, char (&to)[bytes], const CUtensorMap *map,
+                              lt_barrier *loaded, int column, int row, int rows) {
+    if (!call.paired)
+        load_panel(to, map, loaded, column, row, rows);
+    else if (turn % 2 == blockIdx.x % 2)
+        asm volatile(LT_LOAD_BOX(3) ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(
+                         lt_shared_address(to)),
+                     "l"(map), "r"(lt_shared_address(loaded)), "r"(column), "r"(rows - bytes / LT_LINE_BYTES),
+                     "r"(row), "h"((uint16_t)3)
+                     : "memory");
 }
 
 template <int panels>
@@ -142,8 +164,10 @@ LT_DEVICE void load_keys(const expanded_call &call, expanded_shared<Head> &share
     lt_wait(&shared.keys_spent[ring.keys.index], ring.keys.parity ^ 1);
     lt_arrive_expecting(loaded, sizeof to);
     for (int panel = 0; panel < Head::KEY_PANELS - 1; panel++)
-        load_panel(to[panel], &call.keys_values, loaded, column + panel * LT_LINE_COLUMNS, row, rows);
-    load_panel(to[Head::KEY_PANELS - 1], &call.rope_keys, loaded, 0, row, rows);
+        load_key_panel(call, panel, to[panel], &call.keys_values, loaded, column + panel * LT_LINE_COLUMNS,
+                       row, rows);
+    load_key_panel(call, Head::KEY_PANELS - 1, to[Head::KEY_PANELS - 1], &call.rope_keys, loaded, 0, row,
+                   rows);
     ring.keys.advance();
 }
 
@@ -156,16 +180,30 @@ LT_DEVICE void load_values(const expanded_call &call, expanded_shared<Head> &sha
     lt_wait(&shared.values_spent[ring.values.index], ring.values.parity ^ 1);
     lt_arrive_expecting(loaded, sizeof to);
     for (int panel = 0; panel < Head::VALUE_PANELS; panel++)
-        load_panel(to[panel], &call.keys_values, loaded, column + panel * LT_LINE_COLUMNS,
-                   own.key_row + max(key, 0), Head::TILE + min(key, 0));
+        load_key_panel(call, panel, to[panel], &call.keys_values, loaded, column + panel * LT_LINE_COLUMNS,
+                       own.key_row + max(key, 0), Head::TILE + min(key, 0));
     ring.values.advance();
 }
 
-/* An item's first key stage announces it. Keys go a tile ahead of values, in the order of their use. Every
- * item is followed by one draw, so the last draw wraps the counter to zero. */
+/* Every item is followed by one draw, so the last draw wraps the counter to zero. */
+template <typename Head>
+LT_DEVICE unsigned draw(const expanded_call &call, expanded_shared<Head> &shared, unsigned count) {
+    lt_inbox &inbox = shared.drawn[count % ITEM_RING];
+    if (call.paired && blockIdx.x % 2) {
+        inbox.expect(sizeof(int));
+        inbox.receive(count / ITEM_RING);
+        return shared.indices[count % ITEM_RING];
+    }
+    int index = (gridDim.x >> call.paired) + atomicInc(call.counter, call.items - 1);
+    if (call.paired)
+        inbox.send(1, &shared.indices[count % ITEM_RING], index);
+    return index;
+}
+
+/* An item's first key stage announces it. Keys go a tile ahead of values, in the order of their use. */
 template <typename Head> LT_DEVICE void run_loader(const expanded_call &call, expanded_shared<Head> &shared) {
     rings<Head> ring;
-    unsigned index = blockIdx.x;
+    unsigned index = blockIdx.x >> call.paired;
     for (unsigned count = 0;; count++) {
         item own = index < call.items ? find_item<Head::TILE>(call, index) : item{};
         lt_wait(&shared.keys_spent[ring.keys.index], ring.keys.parity ^ 1);
@@ -187,7 +225,7 @@ template <typename Head> LT_DEVICE void run_loader(const expanded_call &call, ex
                 load_keys(call, shared, ring, own, key + Head::TILE);
             load_values(call, shared, ring, own, key);
         }
-        index = gridDim.x + atomicInc(call.counter, call.items - 1);
+        index = draw(call, shared, count);
     }
 }
 
@@ -201,9 +239,13 @@ LT_DEVICE void end_turn(int group) {
     lt_named_arrive(TURN_BARRIER + (group ^ 1), 2 * LT_WARPGROUP);
 }
 
-template <int stages> LT_DEVICE void release(lt_barrier (&spent)[stages], lt_ring<stages> &ring) {
-    if (lt_elect())
+template <int stages>
+LT_DEVICE void release(lt_barrier (&spent)[stages], lt_ring<stages> &ring, bool paired) {
+    if (lt_elect()) {
         lt_arrive(&spent[ring.index]);
+        if (paired)
+            lt_arrive_at_rank(&spent[ring.index], blockIdx.x % 2 ^ 1);
+    }
     ring.advance();
 }
 
@@ -232,6 +274,7 @@ template <typename Head> struct worker {
     typedef ::expanded_shared<Head> expanded_shared;
     typedef ::rings<Head> rings;
 
+    bool paired;
     uint32_t queries[KEY / 16][4]; /* if they are in registers */
     float scores[TILE / 2];
     uint32_t weights[TILE / 16][4];
@@ -259,7 +302,7 @@ template <typename Head> struct worker {
         for (int step = 0; step < KEY / 16; step++)
             lt_load_matrices(queries[step], lt_swizzle(from + step_offset(step, QUERY_PANEL_BYTES)));
         __syncwarp();
-        release(shared.keys_spent, ring.keys);
+        release(shared.keys_spent, ring.keys, paired);
     }
 
     __device__ void start_scores(expanded_shared &shared, const rings &ring, int group) {
@@ -296,7 +339,7 @@ template <typename Head> struct worker {
     __device__ void finish_sums(expanded_shared &shared, rings &ring) {
         lt_wgmma_wait<0>();
         lt_pin(sums);
-        release(shared.values_spent, ring.values);
+        release(shared.values_spent, ring.values, paired);
     }
 
     /* With `summing`, the tile before is added to the sums while this one's softmax runs. */
@@ -310,7 +353,7 @@ template <typename Head> struct worker {
         end_turn(group);
         lt_wgmma_wait<summing>();
         lt_pin(scores);
-        release(shared.keys_spent, ring.keys);
+        release(shared.keys_spent, ring.keys, paired);
         lt_mask(scores, seen, key);
         float factors[2];
         bool moved = softmax.weigh(scores, scale, factors);
@@ -369,6 +412,7 @@ LT_DEVICE void run_worker(const expanded_call &call, expanded_shared<Head> &shar
         if (!tiles)
             break;
         worker<Head> self;
+        self.paired = call.paired;
         self.find_bounds(call, own, group);
         if constexpr (Head::QUERIES_IN_REGISTERS)
             self.take_queries(shared, ring, group);
@@ -383,6 +427,10 @@ LT_DEVICE void run_worker(const expanded_call &call, expanded_shared<Head> &shar
     }
     if (group == 0)
         wait_for_turn(group);
+    if (call.paired) { /* no block ends while the other may signal it */
+        lt_cluster_arrive();
+        lt_cluster_wait();
+    }
 }
 
 template <typename Head>
@@ -396,17 +444,23 @@ static __global__ void __launch_bounds__(THREADS, 1)
     if (threadIdx.x == 0) {
         for (int stage = 0; stage < Head::KEY_STAGES; stage++) {
             lt_barrier_init(&shared.keys_loaded[stage], 1);
-            lt_barrier_init(&shared.keys_spent[stage], WORKER_WARPS);
+            lt_barrier_init(&shared.keys_spent[stage], WORKER_WARPS << call.paired);
         }
         for (int stage = 0; stage < VALUE_STAGES; stage++) {
             lt_barrier_init(&shared.values_loaded[stage], 1);
-            lt_barrier_init(&shared.values_spent[stage], WORKER_WARPS);
+            lt_barrier_init(&shared.values_spent[stage], WORKER_WARPS << call.paired);
         }
         lt_barrier_init(&shared.queries_loaded, 1);
         lt_barrier_init(&shared.queries_spent, WORKER_WARPS);
+        for (lt_inbox &inbox : shared.drawn)
+            inbox.init();
         lt_publish_barriers();
     }
     __syncthreads();
+    if (call.paired) {
+        lt_cluster_arrive();
+        lt_cluster_wait();
+    }
     lt_wait_for_inputs();
     if (warp < WORKER_WARPS) {
         lt_take_registers<240>();
