@@ -242,7 +242,7 @@ static void begin_trace(const lt_model *model, const lt_pass *pass, lt_exec exec
     }
 }
 
-/* A block that mixes residual streams lists no weights, and is soon over. */
+/* A block that mixes residual streams may list no weights, and is then soon over. */
 static const lt_next_weights *next_weights(const lt_model *model, int block, int end) {
     block +=
         block + 1 < end && lt_residual_kind_of(&model->spec) && !model->blocks[block]->first_weights.count;

@@ -66,8 +66,9 @@ static bool go_together(lt_weight a, lt_weight b) {
 
 static bool project_fused(const lt_pass *pass, lt_exec exec, lt_rows input, lt_norm norm,
                           const lt_projection *projections, int count, const lt_cache_update_args *updates,
-                          int update_count) {
+                          int update_count, const lt_compress_args *compress) {
     lt_linear_args args = linear_args(pass, input);
+    args.compress = compress;
     args.norm = norm;
     for (int i = 0; i < count; i++)
         if (projections[i].weight.rows)
@@ -79,16 +80,24 @@ static bool project_fused(const lt_pass *pass, lt_exec exec, lt_rows input, lt_n
 void lt_project_and_update(const lt_pass *pass, lt_exec exec, lt_rows input, lt_norm norm,
                            const lt_projection *projections, int count, const lt_cache_update_args *updates,
                            int update_count) {
-    if (project_fused(pass, exec, input, norm, projections, count, updates, update_count))
+    if (project_fused(pass, exec, input, norm, projections, count, updates, update_count, NULL))
         return;
     for (int i = 0; i < update_count; i++)
         pass->kernels->cache_update(exec, &updates[i]);
     lt_project(pass, exec, input, norm, projections, count);
 }
 
+void lt_project_and_compress(const lt_pass *pass, lt_exec exec, lt_rows input, lt_norm norm,
+                             const lt_projection *projections, int count, const lt_compress_args *compress) {
+    if (project_fused(pass, exec, input, norm, projections, count, NULL, 0, compress))
+        return;
+    pass->kernels->compress(exec, compress);
+    lt_project(pass, exec, input, norm, projections, count);
+}
+
 void lt_project(const lt_pass *pass, lt_exec exec, lt_rows input, lt_norm norm,
                 const lt_projection *projections, int count) {
-    if (project_fused(pass, exec, input, norm, projections, count, NULL, 0))
+    if (project_fused(pass, exec, input, norm, projections, count, NULL, 0, NULL))
         return;
     bool done[LT_MAX_PROJECTIONS] = {0};
     for (int first = 0; first < count; first++) {

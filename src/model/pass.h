@@ -132,6 +132,10 @@ void lt_project_and_update(const lt_pass *pass, lt_exec exec, lt_rows input, lt_
                            const lt_projection *projections, int count, const lt_cache_update_args *updates,
                            int update_count);
 
+/* Likewise with a call of `compress`. */
+void lt_project_and_compress(const lt_pass *pass, lt_exec exec, lt_rows input, lt_norm norm,
+                             const lt_projection *projections, int count, const lt_compress_args *compress);
+
 /* sum += weight * input, on this rank alone. */
 void lt_accumulate(const lt_pass *pass, lt_exec exec, lt_rows input, lt_weight weight, lt_rows sum);
 

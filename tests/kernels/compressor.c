@@ -47,6 +47,7 @@ typedef struct pool_shape {
     lt_shard shard;
     bool overlap, hadamard;
     lt_row_format format; /* Unless it is plain, rows are only stored, and must come out bit for bit. */
+    bool beside_linear;
 } pool_shape;
 
 static void add_arithmetic(rig *r, const pool_shape *p, int slots, lt_compress_part *part) {
@@ -66,6 +67,26 @@ static void add_arithmetic(rig *r, const pool_shape *p, int slots, lt_compress_p
     if (p->pools.size == 2) {
         part->normalized = rig_output(r, STEP_TOKENS, p->width, r->dtype, 2e-5f);
         rig_allow(r, part->cache.data, part->cache.dtype, rig_tolerance(r));
+    }
+}
+
+/* Only the second sequence, whose one token completes a row. Hopper must take both in one call. */
+static void compress_beside_linear(rig *r, lt_compress_args *args) {
+    args->tokens = args->sequences = 1;
+    args->batch.positions++, args->batch.resume_slots++, args->batch.save_slots++, args->parts[0].slots++;
+    lt_linear_args linear = {1, r->dtype, rig_input(r, 1, 1024, r->dtype, 1), rig_norm(r, 1024), 1};
+    linear.projections[0].weight = rig_weights(r, 1, 300, 1024, LT_E4M3);
+    linear.projections[0].output = rig_output(r, 1, 300, r->dtype, rig_tolerance(r));
+    rig_scratch(r, lt_linear_scratch(r->target, 1, 1024));
+    if (r->exec.device->compute_capability == 90 && r->dtype == LT_BF16)
+        linear.compress = args;
+    while (rig_repeat(r)) {
+        if (linear.compress) {
+            r->kernels->fused_linear(r->exec, &linear, NULL, 0);
+            continue;
+        }
+        r->kernels->linear(r->exec, &linear);
+        r->kernels->compress(r->exec, args);
     }
 }
 
@@ -95,6 +116,10 @@ static void compress_case(rig *r, const void *parameters) {
         rig_set(r, part->values, 9 + i / 64, i, i % 128 < 64 ? (float)(i % 25) / 4 : 3000);
     if (p->format == LT_ROWS_PLAIN)
         add_arithmetic(r, p, state_slots, part);
+    if (p->beside_linear) {
+        compress_beside_linear(r, &args);
+        return;
+    }
     while (rig_repeat(r))
         r->kernels->compress(r->exec, &args);
 }
@@ -215,6 +240,8 @@ void check_compressors(void) {
         rig_check(expand_case, p, RIG_SMALL, "expand_pools %d", p->pools.size);
         rig_check(candidates_case, p, RIG_SMALL, "candidates %d", p->pools.size);
     }
+    rig_check(compress_case, &(pool_shape){{4, 0}, 512, whole, .overlap = true, .beside_linear = true},
+              RIG_SMALL, "compress beside linear");
     for (lt_row_format format = LT_ROWS_FP8_SCALED; format <= LT_ROWS_MXFP4; format++)
         for (int width = 128; width <= 512; width *= 4)
             rig_check(

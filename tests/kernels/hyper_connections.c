@@ -167,7 +167,7 @@ void check_streams(void) {
         {33, 4, 256, LT_F32, .sinkhorn_iterations = 2, .written = true},
         {40, 4, 128, LT_F32, .head = true, .sinkhorn_iterations = 20},
         {1, 4, 512, LT_F32, .sinkhorn_iterations = 20, .defers = true},
-        {11, 4, 384, LT_BF16, .sinkhorn_iterations = 20, .delayed = true, .defers = true},
+        {4, 4, 384, LT_BF16, .sinkhorn_iterations = 20, .delayed = true, .defers = true},
         {3, 4, 256, LT_BF16, .delayed = true, .defers = true},
         {32, 4, 5120, LT_F32, .sinkhorn_iterations = 20, .delayed = true, .defers = true, .size = RIG_LARGE},
         {500, 4, 5120, LT_F32, .sinkhorn_iterations = 20, .delayed = true, .defers = true, .size = RIG_LARGE},

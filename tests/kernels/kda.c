@@ -93,6 +93,8 @@ void check_kda(void) {
         {"bounded decay", 2, 128, 4, {70, 3}, {20}, -1, 36, 2, RIG_SMALL, -5},
         {"decay at its bound", 2, 128, 4, {40}, {0}, 60, 36, 1, RIG_SMALL, -5},
         {"no decay under a bound", 2, 128, 4, {40}, {0}, -60, 36, 1, RIG_SMALL, -5},
+        {"segments with snapshots", 1, 128, 4, {9, 1000}, {300, 330, 1005}, -9, 36, 2, RIG_LARGE},
+        {"segments of a short last sequence", 1, 128, 4, {900, 20}, {0}, -4.5f, 36, 0, RIG_LARGE},
         {"real decodes", 32, 128, 4, {0}, {0}, -4.5f, 252, 16, RIG_LARGE},
         {"real prompt", 32, 128, 4, {300}, {298}, -4.5f, 252, 0, RIG_LARGE},
     };

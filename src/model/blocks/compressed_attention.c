@@ -52,8 +52,9 @@ static lt_projection in_fp32(const lt_pass *pass, lt_exec *exec, lt_projection p
     return lt_into(projection, lt_take_rows(exec, pass->tokens, projection.weight.rows, LT_F32));
 }
 
-static void store_rows(const compressed_block *b, const lt_pass *pass, lt_exec exec, lt_rows window_rows,
-                       lt_projection row_inputs, lt_projection key_inputs) {
+/* Returns the last call of `compress` that stores the layer's rows, and queues what comes before it. */
+static lt_compress_args begin_rows(const compressed_block *b, const lt_pass *pass, lt_exec *exec,
+                                   lt_rows window_rows, lt_projection row_inputs, lt_projection key_inputs) {
     lt_rows shared_rows = pass->activations->shared_rows;
     lt_rows shared_keys =
         shared_rows.stride ? lt_rows_at(shared_rows, 0, b->attention.shape.key_dim) : shared_rows;
@@ -67,16 +68,15 @@ static void store_rows(const compressed_block *b, const lt_pass *pass, lt_exec e
         parts[count++] = part_of(pass, &b->rows, row_inputs);
     if (key_inputs.weight.rows)
         parts[count++] = part_of(pass, &b->keys, key_inputs);
-    if (b->key_of_row.weight.rows)
-        parts[1].normalized = shared_rows;
-    lt_compress(pass, exec, parts, count);
     if (!b->key_of_row.weight.rows)
-        return;
-    lt_projection key = in_fp32(pass, &exec, b->key_of_row);
-    LT_PROJECT(pass, exec, shared_rows, LT_NO_NORM, key);
+        return lt_compress_args_of(pass, parts, count);
+    parts[1].normalized = shared_rows;
+    lt_compress(pass, *exec, parts, count);
+    lt_projection key = in_fp32(pass, exec, b->key_of_row);
+    LT_PROJECT(pass, *exec, shared_rows, LT_NO_NORM, key);
     parts[0] = ungated_part(pass, &b->keys, key.output);
     parts[0].normalized = shared_keys;
-    lt_compress(pass, exec, parts, 1);
+    return lt_compress_args_of(pass, parts, 1);
 }
 
 static lt_attention_step step_of(const compressed_block *b, const lt_pass *pass, int entry) {
@@ -111,11 +111,15 @@ static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const 
     LT_PROJECT(pass, exec, pass->activations->input, b->norm,
                lt_into(lt_only_if(attends, b->query_down), x[QUERY_LATENTS]),
                lt_into(b->window_row, x[WINDOW_ROWS]), row_inputs, key_inputs, index_weights);
-    store_rows(b, pass, exec, x[WINDOW_ROWS], row_inputs, key_inputs);
-    if (!attends)
+    lt_compress_args rows = begin_rows(b, pass, &exec, x[WINDOW_ROWS], row_inputs, key_inputs);
+    if (!attends) {
+        pass->kernels->compress(exec, &rows);
         return;
-    LT_PROJECT(pass, exec, x[QUERY_LATENTS], b->query_norm, lt_into(b->query_up, x[QUERIES]),
-               lt_into(lt_only_if(selects, b->index_query), x[INDEX_QUERIES]));
+    }
+    lt_project_and_compress(pass, exec, x[QUERY_LATENTS], b->query_norm,
+                            LT_PROJECTIONS(lt_into(b->query_up, x[QUERIES]),
+                                           lt_into(lt_only_if(selects, b->index_query), x[INDEX_QUERIES])),
+                            &rows);
     if (selects) {
         lt_attention_step step = step_of(b, pass, b->keys.cache);
         lt_select(exec, &step, &b->indexer, lt_view_rows(pass->caches, b->keys.cache), x[INDEX_QUERIES],
@@ -134,7 +138,8 @@ static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const 
 static void store(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const compressed_block *b = (const compressed_block *)block;
     LT_PROJECT(pass, exec, pass->activations->input, LT_NO_NORM, lt_into(b->window_row, x[WINDOW_ROWS]));
-    store_rows(b, pass, exec, x[WINDOW_ROWS], b->row_inputs, b->key_inputs);
+    lt_compress_args rows = begin_rows(b, pass, &exec, x[WINDOW_ROWS], b->row_inputs, b->key_inputs);
+    pass->kernels->compress(exec, &rows);
 }
 
 /* Loading. */

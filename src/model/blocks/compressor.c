@@ -21,12 +21,17 @@ lt_compress_part lt_compress_part_of(const lt_pass *pass, const lt_row_maker *ma
                               .slots = lt_pass_attention(pass, maker->cache).slots};
 }
 
-void lt_compress(const lt_pass *pass, lt_exec exec, const lt_compress_part *parts, int count) {
+lt_compress_args lt_compress_args_of(const lt_pass *pass, const lt_compress_part *parts, int count) {
     lt_compress_args args = {.tokens = pass->tokens,
                              .sequences = pass->batch->sequences,
                              .batch = pass->batch->arrays,
                              .tables = pass->caches->tables,
                              .count = count};
     memcpy(args.parts, parts, (size_t)count * sizeof *parts);
+    return args;
+}
+
+void lt_compress(const lt_pass *pass, lt_exec exec, const lt_compress_part *parts, int count) {
+    lt_compress_args args = lt_compress_args_of(pass, parts, count);
     pass->kernels->compress(exec, &args);
 }

@@ -18,6 +18,7 @@ int lt_register_compressor_state(const lt_builder *builder, const lt_compressor 
 /* `gates` may be absent. */
 lt_compress_part lt_compress_part_of(const lt_pass *pass, const lt_row_maker *maker, lt_rows values,
                                      lt_rows gates);
+lt_compress_args lt_compress_args_of(const lt_pass *pass, const lt_compress_part *parts, int count);
 void lt_compress(const lt_pass *pass, lt_exec exec, const lt_compress_part *parts, int count);
 
 #endif

@@ -127,6 +127,7 @@ static void add(const lt_builder *builder, lt_residual_site site) {
     mixer->weight = lt_load_matrix(
         builder->loader, (lt_matrix_request){lt_whole(rows), lt_whole(count * spec->hidden), LT_AS_STORED},
         "%s_fn", name);
+    lt_add_next_weight(&b->base.first_weights, mixer->weight);
     mixer->bias = lt_load_vector(builder->loader, lt_whole(rows), 0, 0.5f, "%s_base", name);
     mixer->gains = lt_load_vector(builder->loader, lt_whole(parts), 0.8f, 0.2f, "%s_scale", name);
 }

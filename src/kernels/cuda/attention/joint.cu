@@ -10,7 +10,6 @@
 enum {
     WARPS = 4,
     THREADS = WARPS * LT_WARP,
-    TILE = 16,                        /* rows */
     SET_HEADS = 8,                    /* of one product */
     RUNS = WIDTH / WARPS / (4 * RUN), /* that a lane has in each of two rows */
     PAIRS = RUNS * RUN / 2,           /* registers for a lane's part of a row. */
@@ -21,69 +20,7 @@ LT_DEVICE int run_column(int run, int quad_lane = threadIdx.x % 4) {
     return (threadIdx.x / LT_WARP * RUNS + run) * 4 * RUN + quad_lane * RUN;
 }
 
-LT_DEVICE uint32_t transpose(uint32_t matrix) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
-    return matrix;
-}
-
 /* Rows. */
-
-/* A query's rows, as tiles: those of its window, and then the compressed ones. */
-struct query_rows {
-    lt_visible window, compressed; /* the second counts entries if there is a list */
-    const int32_t *window_pages, *compressed_pages, *list;
-    int window_tiles, tiles;
-};
-
-LT_DEVICE int tiles_in(lt_visible rows) {
-    return (max(rows.end - rows.first, 0) + TILE - 1) / TILE;
-}
-
-/* Finds a token's rows, and waits for the kernel's inputs as late as it can. */
-LT_DEVICE query_rows find_rows(const lt_attend_joint_args &args, int token) {
-    const lt_attention_batch &batch = args.window.batch;
-    int64_t table = lt_table_start(batch, lt_sequence_of_token(batch.query_starts, batch.sequences, token));
-    query_rows rows = {lt_window_rows(args, token)};
-    rows.window_pages = batch.page_tables + table;
-    rows.compressed_pages = args.page_tables + table;
-    if (args.visible)
-        rows.compressed = args.visible[token];
-    lt_wait_for_inputs();
-    if (args.slots) {
-        rows.list = args.slots + (int64_t)token * args.k;
-        rows.compressed = {0, args.counts[token]};
-    }
-    rows.window_tiles = tiles_in(rows.window);
-    rows.tiles = rows.window_tiles + tiles_in(rows.compressed);
-    return rows;
-}
-
-LT_DEVICE const lt_paged_rows &cache_of(const lt_attend_joint_args &args, const query_rows &rows, int tile) {
-    return tile < rows.window_tiles ? args.window.cache : args.compressed;
-}
-
-/* Lane 4g + c has rows g and g + 8 of a tile. One that is absent has the slot of the last row. */
-struct tile_slots {
-    int slots[2];
-    bool present[2];
-};
-
-LT_DEVICE tile_slots find_slots(const lt_attend_joint_args &args, const query_rows &rows, int tile) {
-    bool in_window = tile < rows.window_tiles;
-    lt_visible range = in_window ? rows.window : rows.compressed;
-    const int32_t *table = in_window ? rows.window_pages : rows.list ? rows.list : rows.compressed_pages;
-    int shift = in_window || !rows.list ? lt_page_shift(cache_of(args, rows, tile)) : 0;
-    tile_slots found;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        int row = range.first + (tile - (in_window ? 0 : rows.window_tiles)) * TILE + 8 * half +
-                  threadIdx.x % LT_WARP / 4;
-        found.present[half] = row < range.end;
-        row = min(row, range.end - 1);
-        found.slots[half] = table[row >> shift] << shift | (row & ((1 << shift) - 1));
-    }
-    return found;
-}
 
 LT_DEVICE bool is_in_bf16(lt_row_format format, int run) {
     static_assert(4 * RUN == LT_DS_ROPE);
@@ -92,7 +29,7 @@ LT_DEVICE bool is_in_bf16(lt_row_format format, int run) {
 }
 
 template <lt_row_format FORMAT>
-LT_DEVICE void fetch(const lt_paged_rows &cache, const tile_slots &tile, lt_stored_run (&runs)[2][RUNS]) {
+LT_DEVICE void fetch(const lt_paged_rows &cache, const lt_tile_slots &tile, lt_stored_run (&runs)[2][RUNS]) {
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; i++)
         runs[i / RUNS][i % RUNS].fetch<FORMAT>(cache, tile.slots[i / RUNS], run_column(i % RUNS),
@@ -113,18 +50,15 @@ LT_DEVICE float load_query(const lt_attend_joint_args &args, int token, int head
     const lt_attend_paged_args &whole = args.window;
     const uint4 *query = (const uint4 *)((const lt_bf16 *)whole.queries.data + token * whole.queries.stride +
                                          min(head, whole.shape.heads - 1) * WIDTH);
-    uint4 vec8s[PAIRS / 4];
+    uint4 stored[RUNS][2];
 #pragma unroll
-    for (int i = 0; i < PAIRS / 4; i++)
-        vec8s[i] = query[run_column(i / 2) / 8 + i % 2];
+    for (int i = 0; i < 2 * RUNS; i++)
+        stored[i / 2][i % 2] = query[run_column(i / 2) / 8 + i % 2];
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < PAIRS / 4; i++) {
-        uint4 words = lt_prepare_query(args, token, run_column(i / 2) + i % 2 * 8, i / 2 == RUNS - 1,
-                                       vec8s[i], squares);
-        pairs[4 * i] = words.x, pairs[4 * i + 1] = words.y, pairs[4 * i + 2] = words.z,
-                  pairs[4 * i + 3] = words.w;
-    }
+    for (int run = 0; run < RUNS; run++)
+        squares += lt_prepare_query(args, token, run_column(run), run == RUNS - 1, stored[run],
+                                    pairs + run * RUN / 2);
     return lt_warp_sum(squares, 4);
 }
 
@@ -177,30 +111,6 @@ struct head_set {
     float scales[2], tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
     float sums[PAIRS / 2][4] = {};
 
-    __device__ float4 score(const uint32_t (&rows)[2][PAIRS]) const {
-        float dots[2][4] = {};
-#pragma unroll
-        for (int j = 0; j < PAIRS; j += 2)
-            lt_mma(dots[j / 2 % 2], {rows[0][j], rows[1][j], rows[0][j + 1], rows[1][j + 1]}, query[j],
-                   query[j + 1]);
-        return {dots[0][0] + dots[1][0], dots[0][1] + dots[1][1], dots[0][2] + dots[1][2],
-                dots[0][3] + dots[1][3]};
-    }
-
-    __device__ void raise_top(int i, float top) {
-#pragma unroll
-        for (int distance = 4; distance < LT_WARP; distance *= 2)
-            top = fmaxf(top, __shfl_xor_sync(LT_ALL_LANES, top, distance));
-        float fade = top > tops[i] ? lt_fast_exp2(tops[i] - top) : 1;
-        tops[i] = fmaxf(tops[i], top);
-        totals[i] *= fade;
-#pragma unroll
-        for (auto &four : sums) {
-            four[i] *= fade;
-            four[2 + i] *= fade;
-        }
-    }
-
     /* From each warp's part of the dot products to the weights, as the second operand of a product. */
     __device__ uint2 weigh(const float4 (&parts)[WARPS][LT_WARP], const bool (&present)[2]) {
         float scores[4] = {};
@@ -209,18 +119,7 @@ struct head_set {
             float4 part = parts[warp][threadIdx.x % LT_WARP];
             scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
         }
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            scores[i] = present[i / 2] ? scores[i] * scales[i % 2] : -INFINITY;
-        float even = fmaxf(scores[0], scores[2]), odd = fmaxf(scores[1], scores[3]);
-        if (__any_sync(LT_ALL_LANES, even > tops[0] + SLACK || odd > tops[1] + SLACK)) {
-            raise_top(0, even);
-            raise_top(1, odd);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            totals[i % 2] += scores[i] = lt_fast_exp2(scores[i] - tops[i % 2]);
-        return {transpose(lt_pack_bf16(scores[0], scores[1])), transpose(lt_pack_bf16(scores[2], scores[3]))};
+        return lt_weigh_tile(scores, present, scales, tops, totals, sums);
     }
 
     /* The padding spreads the heads over the banks. */
@@ -254,17 +153,20 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
     int token = blockIdx.x, first_head = blockIdx.y * HEADS, lane = threadIdx.x % LT_WARP,
         warp = threadIdx.x / LT_WARP;
     float sinks = lt_sink_of(args, first_head + lane);
-    query_rows rows = find_rows(args, token);
+    lt_query_rows rows(args, token);
+    lt_wait_for_inputs();
+    if (args.slots)
+        rows.take_list(args, token);
     int tile = rows.tiles * blockIdx.z / gridDim.z, end = rows.tiles * (blockIdx.z + 1) / gridDim.z;
-    tile_slots slots = {}, next_slots = {};
+    lt_tile_slots slots = {}, next_slots = {};
     if (tile < end) {
-        slots = find_slots(args, rows, tile);
-        next_slots = find_slots(args, rows, min(tile + 1, end - 1));
+        slots = rows.slots_of(args, tile);
+        next_slots = rows.slots_of(args, min(tile + 1, end - 1));
     }
     lt_stored_run stored[2][RUNS] = {};
     auto fetch_tile = [&](int number) {
         if (WINDOW == COMPRESSED || number < rows.window_tiles)
-            fetch<WINDOW>(cache_of(args, rows, number), slots, stored);
+            fetch<WINDOW>(rows.cache_of(args, number), slots, stored);
         else
             fetch<COMPRESSED>(args.compressed, slots, stored);
     };
@@ -296,11 +198,11 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
         slots = next_slots;
         if (tile + 1 < end) {
             fetch_tile(tile + 1);
-            next_slots = find_slots(args, rows, min(tile + 2, end - 1));
+            next_slots = rows.slots_of(args, min(tile + 2, end - 1));
         }
 #pragma unroll
         for (int s = 0; s < SETS; s++)
-            dots[tile % 2][s][warp][lane] = sets[s].score(pairs);
+            dots[tile % 2][s][warp][lane] = lt_score_tile(pairs, sets[s].query);
         __syncthreads();
         uint2 shares[SETS];
 #pragma unroll
@@ -308,8 +210,8 @@ static __global__ void __launch_bounds__(THREADS, 4 - SETS)
             shares[s] = sets[s].weigh(dots[tile % 2][s], present);
 #pragma unroll
         for (int j = 0; j < PAIRS; j += 2) {
-            uint32_t values[4] = {transpose(pairs[0][j]), transpose(pairs[0][j + 1]), transpose(pairs[1][j]),
-                                  transpose(pairs[1][j + 1])};
+            uint32_t values[4] = {lt_transpose(pairs[0][j]), lt_transpose(pairs[0][j + 1]),
+                                  lt_transpose(pairs[1][j]), lt_transpose(pairs[1][j + 1])};
 #pragma unroll
             for (int s = 0; s < SETS; s++)
                 lt_mma(sets[s].sums[j / 2], values, shares[s].x, shares[s].y);

@@ -64,7 +64,8 @@ void lt_cuda_linear(lt_exec exec, const lt_linear_args *args) {
 bool lt_cuda_fused_linear(lt_exec exec, const lt_linear_args *args, const lt_cache_update_args *updates,
                           int update_count) {
     lt_dense_extras extras = {updates, update_count};
-    return lt_hopper_gemv(exec, args, extras) || lt_hopper_split_gemm(exec, args, extras);
+    return lt_hopper_gemv(exec, args, extras) ||
+           (!args->compress && lt_hopper_split_gemm(exec, args, extras));
 }
 
 void lt_cuda_expand_values(lt_exec exec, const lt_expand_values_args *args) {

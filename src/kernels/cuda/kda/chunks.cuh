@@ -43,7 +43,7 @@ static_assert(sizeof(lt_kda_record) + LT_KDA_DIM * sizeof(float) <= 13 * LT_KDA_
               "as lt_kda_scratch promises");
 
 void lt_kda_prepare(lt_device *device, const lt_kda_args &args, lt_kda_chunks chunks);
-void lt_kda_scan(lt_device *device, const lt_kda_args &args, lt_kda_chunks chunks);
+void lt_kda_scan(lt_exec exec, const lt_kda_args &args, lt_kda_chunks chunks);
 
 /* A bit for each token that ends a chunk. */
 LT_DEVICE unsigned lt_kda_chunk_ends(unsigned saved, int count) {

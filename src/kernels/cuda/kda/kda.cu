@@ -213,7 +213,7 @@ static void run_chunks(lt_exec exec, const lt_kda_args &args) {
     chunks.records = (lt_kda_record *)lt_scratch_take(&exec, records * sizeof *chunks.records);
     chunks.decays = (float(*)[LT_KDA_DIM])lt_scratch_take(&exec, records * sizeof *chunks.decays);
     lt_kda_prepare(exec.device, args, chunks);
-    lt_kda_scan(exec.device, args, chunks);
+    lt_kda_scan(exec, args, chunks);
 }
 
 extern "C" void lt_cuda_kda(lt_exec exec, const lt_kda_args *args) {

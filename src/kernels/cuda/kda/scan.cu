@@ -2,8 +2,14 @@
  *
  * The chunks must follow each other, so the time is that of one warp's instructions. Four *carrying* warps
  * therefore do nothing but the products, while four *serving* warps fetch the windows ahead of them and
- * normalise the outputs behind them. All meet once for each window. */
+ * normalise the outputs behind them. All meet once for each window.
+ *
+ * A few heads would leave most processors idle, so the last sequence, which is the longest, may be cut into
+ * *segments*. The recurrence is linear, and so a first launch can summarise each: the state that it makes
+ * from zeros, and what it makes of an identity matrix without values. A block then starts from those before
+ * it. */
 #include "kernels/cuda/kda/chunks.cuh"
+#include "kernels/cuda/transpose.cuh"
 
 enum { DIM = LT_KDA_DIM, WINDOW = LT_KDA_WINDOW, STAGES = 3 };
 enum { WARPS = 4, ROLE_THREADS = WARPS * LT_WARP, WARP_VALUES = DIM / WARPS, STRIPS = WARP_VALUES / 16 };
@@ -23,18 +29,43 @@ struct scan_shared {
     float outputs[2][WINDOW][DIM + 4]; /* before normalisation */
 };
 
+/* Both are laid out as lanes hold them. */
+struct segment_summary {
+    float4 from_zeros[WARPS][STRIPS][DIM / 8][LT_WARP];
+    uint2 from_identity[DIM / 16][DIM / 8][LT_WARP]; /* as the `b` of lt_mma */
+};
+
+struct scan_segments {
+    int count;
+    segment_summary *summaries; /* [heads][count - 1] */
+};
+
+/* What a summary starts from. */
+enum carried { ZEROS, IDENTITY };
+
 struct scan_block {
     const lt_kda_args &args;
     scan_shared &shared;
     lt_kda_sequence sequence;
-    int head, windows;
-    lt_kda_chunks chunks; /* from the sequence's first token */
+    int head, first, end, windows; /* of the segment */
+    lt_kda_chunks chunks;          /* from its first token */
+
+    __device__ scan_block(const lt_kda_args &args, scan_shared &shared, lt_kda_chunks all, int s, int head,
+                          int segment, int segments)
+        : args(args), shared(shared), sequence(lt_kda_sequence_at(args, s)), head(head) {
+        int all_windows = (sequence.end - sequence.first + WINDOW - 1) / WINDOW;
+        first = sequence.first + all_windows * segment / segments * WINDOW;
+        end = min(sequence.first + all_windows * (segment + 1) / segments * WINDOW, sequence.end);
+        windows = (end - first + WINDOW - 1) / WINDOW;
+        chunks = {all.records + (int64_t)head * args.tokens + first,
+                  all.decays + (int64_t)head * args.tokens + first};
+    }
 
     __device__ int first_token(int window) const {
-        return sequence.first + window * WINDOW;
+        return first + window * WINDOW;
     }
     __device__ int count(int window) const {
-        return min(sequence.end - first_token(window), WINDOW);
+        return min(end - first_token(window), WINDOW);
     }
     __device__ scan_stage &stage(unsigned window) const {
         return shared.stages[window % STAGES];
@@ -126,6 +157,7 @@ struct warp_state {
         }
     }
 
+    template <bool OUTPUTS>
     __device__ void read(const lt_kda_record &fields, by_token &excess, by_token &output) const {
         uint32_t keys = matrix_address(fields.key_in), queries = matrix_address(fields.query_in);
 #pragma unroll
@@ -135,7 +167,8 @@ struct warp_state {
             for (int strip = 0; strip < STRIPS; strip++)
                 lt_sums_as_operand(a[strip], sums[strip][2 * step], sums[strip][2 * step + 1]);
             excess.add_product(a, keys + 32 * step);
-            output.add_product(a, queries + 32 * step);
+            if (OUTPUTS)
+                output.add_product(a, queries + 32 * step);
         }
     }
 
@@ -160,23 +193,74 @@ struct warp_state {
     }
 
     /* Takes the chunk whose tokens' bits are set. */
-    __device__ void advance(const lt_kda_record &fields, unsigned tokens, const float *decay,
+    template <bool OUTPUTS>
+    __device__ void advance(const lt_kda_record &fields, unsigned tokens, const float *decay, bool has_values,
                             float (&outputs)[WINDOW][DIM + 4]) {
-        by_token excess, update = {}, output = {};
+        by_token excess = {}, update = {}, output = {};
         strip_operands a;
-        excess.load_negated(fields.value);
-        read(fields, excess, output);
+        if (has_values)
+            excess.load_negated(fields.value);
+        read<OUTPUTS>(fields, excess, output);
         excess.for_each(
             [=](float &element, int, int token) { element = tokens >> token & 1 ? -element : 0; });
         excess.round(a);
         update.add_product(a, matrix_address(fields.solve));
         update.round(a);
-        output.add_product(a, matrix_address(fields.mix));
+        if (OUTPUTS)
+            output.add_product(a, matrix_address(fields.mix));
         write(fields, decay, a);
         output.for_each([&](float element, int value, int token) {
-            if (tokens >> token & 1)
+            if (OUTPUTS && tokens >> token & 1)
                 outputs[token][value] = element;
         });
+    }
+
+    __device__ void set_identity() {
+        int lane = threadIdx.x % LT_WARP, value = threadIdx.x / LT_WARP * WARP_VALUES + lane / 4;
+#pragma unroll
+        for (int i = 0; i < STRIPS * DIM / 2; i++) {
+            int strip = i / (DIM / 2), group = i / 4 % (DIM / 8), j = i % 4;
+            sums[strip][group][j] = value + 16 * strip + j / 2 * 8 == 8 * group + lane % 4 * 2 + j % 2;
+        }
+    }
+
+    __device__ void summarize(segment_summary &summary, carried what) const {
+        int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+#pragma unroll
+        for (int i = 0; i < STRIPS * DIM / 8; i++) {
+            int strip = i / (DIM / 8), group = i % (DIM / 8);
+            const float *four = sums[strip][group];
+            if (what == ZEROS)
+                summary.from_zeros[warp][strip][group][lane] = {four[0], four[1], four[2], four[3]};
+            else
+                summary.from_identity[warp * STRIPS + strip][group][lane] = {
+                    lt_transpose(lt_pack_bf16(four[0], four[1])),
+                    lt_transpose(lt_pack_bf16(four[2], four[3]))};
+        }
+    }
+
+    /* Takes a whole segment. */
+    __device__ void skip(const segment_summary &summary) {
+        int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
+        strip_operands a[DIM / 16];
+#pragma unroll
+        for (int i = 0; i < STRIPS * DIM / 16; i++)
+            lt_sums_as_operand(a[i / STRIPS][i % STRIPS], sums[i % STRIPS][i / STRIPS * 2],
+                               sums[i % STRIPS][i / STRIPS * 2 + 1]);
+#pragma unroll
+        for (int i = 0; i < STRIPS * DIM / 8; i++) {
+            float4 four = summary.from_zeros[warp][i % STRIPS][i / STRIPS][lane];
+            float *to = sums[i % STRIPS][i / STRIPS];
+            to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+        }
+#pragma unroll
+        for (int i = 0; i < DIM / 16 * DIM / 8; i++) {
+            int step = i / (DIM / 8), group = i % (DIM / 8);
+            uint2 b = summary.from_identity[step][group][lane];
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++)
+                lt_mma(sums[strip][group], a[step][strip], b.x, b.y);
+        }
     }
 };
 
@@ -189,11 +273,7 @@ LT_DEVICE const float *fetch_decay(const scan_block &block, int window, int toke
     return decay;
 }
 
-LT_DEVICE void carry(const scan_block &block) {
-    warp_state state = {};
-    if (block.sequence.resume_slot >= 0)
-        state.for_each(block, block.sequence.resume_slot,
-                       [](float &element, float *place) { element = __ldcs(place); });
+template <bool OUTPUTS> LT_DEVICE void carry(const scan_block &block, warp_state &state, bool has_values) {
     for (int window = 0; window < block.windows; window++) {
         meet();
         const scan_stage &stage = block.stage(window);
@@ -202,10 +282,10 @@ LT_DEVICE void carry(const scan_block &block) {
         do {
             unsigned reached = ends ^ (ends - 1), last = __popc(reached) - 1;
             ends &= ~reached;
-            state.advance(stage.records[0], reached - done,
-                          ends ? fetch_decay(block, window, last) : stage.decay,
-                          block.shared.outputs[window % 2]);
-            if (saved >> last & 1)
+            state.advance<OUTPUTS>(stage.records[0], reached - done,
+                                   ends ? fetch_decay(block, window, last) : stage.decay, has_values,
+                                   block.shared.outputs[window % 2]);
+            if (OUTPUTS && saved >> last & 1)
                 state.for_each(block, stage.records[last].marks.slot,
                                [](float element, float *place) { __stcs(place, element); });
             done = reached;
@@ -234,7 +314,7 @@ LT_DEVICE uint4 *own_vector(const scan_block &block, const lt_rows &rows, int wi
 }
 
 /* Records past the window's end become zeros. */
-LT_DEVICE void fetch_window(const scan_block &block, int window) {
+template <bool OUTPUTS> LT_DEVICE void fetch_window(const scan_block &block, int window) {
     constexpr int RECORD_VECTORS = sizeof(lt_kda_record) / 16, ALL = WINDOW * RECORD_VECTORS;
     int count = block.count(window);
     scan_stage &stage = block.stage(window);
@@ -249,7 +329,7 @@ LT_DEVICE void fetch_window(const scan_block &block, int window) {
             lt_copy_async(lt_shared_address(stage.decay + 4 * server()),
                           block.chunks.decays[window * WINDOW + count - 1] + 4 * server());
     }
-    if (window > 0 && own_token() < block.count(window - 1))
+    if (OUTPUTS && window > 0 && own_token() < block.count(window - 1))
         for (int vector = 0; vector < VECTORS; vector++)
             lt_copy_async(lt_shared_address(&stage.previous_gates[vector][server()]),
                           own_vector(block, block.args.gate, window - 1, vector));
@@ -316,47 +396,78 @@ struct output_writer {
     }
 };
 
-LT_DEVICE void serve(const scan_block &block) {
+template <bool OUTPUTS> LT_DEVICE void serve(const scan_block &block) {
 #pragma unroll 1
     for (int window = 0; window < STAGES - 1; window++)
-        fetch_window(block, window);
+        fetch_window<OUTPUTS>(block, window);
     output_writer writer;
     writer.load_weights(block);
     for (int window = 0; window <= block.windows; window++) {
         lt_wait_for_copies<STAGES - 2>();
         meet();
-        fetch_window(block, window + STAGES - 1);
-        if (window > 0)
+        fetch_window<OUTPUTS>(block, window + STAGES - 1);
+        if (OUTPUTS && window > 0)
             writer.write(block, window - 1);
-        if (window < block.windows)
+        if (OUTPUTS && window < block.windows)
             save_histories(block, window);
     }
 }
 
+/* x is the head, y the segment, and z what is carried. */
 static __global__ void __launch_bounds__(2 * ROLE_THREADS, 1)
-    kda_scan(const lt_kda_args args, lt_kda_chunks chunks) {
+    kda_summarize(const lt_kda_args args, lt_kda_chunks chunks, scan_segments segments) {
     extern __shared__ scan_shared shared[];
     lt_wait_for_inputs();
-    int head = blockIdx.x % args.heads;
-    lt_kda_sequence sequence = lt_kda_sequence_at(args, blockIdx.x / args.heads);
-    int tokens = sequence.end - sequence.first;
-    if (tokens <= LT_KDA_SHORT)
+    scan_block block(args, *shared, chunks, args.sequences - 1, blockIdx.x, blockIdx.y, segments.count);
+    if (block.sequence.end - block.sequence.first <= LT_KDA_SHORT)
         return;
-    int64_t first = (int64_t)head * args.tokens + sequence.first;
-    scan_block block = {args,
-                        *shared,
-                        sequence,
-                        head,
-                        (tokens + WINDOW - 1) / WINDOW,
-                        {chunks.records + first, chunks.decays + first}};
-    if (threadIdx.x < ROLE_THREADS)
-        carry(block);
-    else
-        serve(block);
+    if (threadIdx.x >= ROLE_THREADS)
+        return serve<false>(block);
+    carried what = blockIdx.z ? IDENTITY : ZEROS;
+    warp_state state = {};
+    if (what == IDENTITY)
+        state.set_identity();
+    carry<false>(block, state, what == ZEROS);
+    state.summarize(segments.summaries[blockIdx.x * gridDim.y + blockIdx.y], what);
 }
 
-void lt_kda_scan(lt_device *device, const lt_kda_args &args, lt_kda_chunks chunks) {
+/* x is the head, and y the sequence or, from the last on, its segment. */
+static __global__ void __launch_bounds__(2 * ROLE_THREADS, 1)
+    kda_scan(const lt_kda_args args, lt_kda_chunks chunks, scan_segments segments) {
+    extern __shared__ scan_shared shared[];
+    lt_wait_for_inputs();
+    int s = min((int)blockIdx.y, args.sequences - 1), segment = blockIdx.y - s;
+    scan_block block(args, *shared, chunks, s, blockIdx.x, segment,
+                     s + 1 < args.sequences ? 1 : segments.count);
+    if (block.sequence.end - block.sequence.first <= LT_KDA_SHORT)
+        return;
+    if (threadIdx.x >= ROLE_THREADS)
+        return serve<true>(block);
+    warp_state state = {};
+    if (block.sequence.resume_slot >= 0)
+        state.for_each(block, block.sequence.resume_slot,
+                       [](float &element, float *place) { element = __ldcs(place); });
+#pragma unroll 1
+    for (int earlier = 0; earlier < segment; earlier++)
+        state.skip(segments.summaries[blockIdx.x * (segments.count - 1) + earlier]);
+    carry<true>(block, state, true);
+}
+
+/* Segments are as many as can be summarised at once, and each long enough to repay its summary. With two, a
+ * summary would take nearly as long as what it spares. */
+static int segment_count(const lt_device *device, const lt_kda_args &args) {
+    constexpr int LEAST_TOKENS = 12 * WINDOW;
+    int count = LT_MIN(device->processors / (2 * args.heads) + 1, args.tokens / LEAST_TOKENS);
+    return count > 2 && args.tokens >= 8 * args.sequences ? count : 1;
+}
+
+void lt_kda_scan(lt_exec exec, const lt_kda_args &args, lt_kda_chunks chunks) {
     static_assert(WARPS * LT_WARP == DIM, "a serving thread saves one channel of the history");
-    lt_launch(device, kda_scan,
-              {(unsigned)(args.sequences * args.heads), 2 * ROLE_THREADS, sizeof(scan_shared)}, args, chunks);
+    scan_segments segments = {segment_count(exec.device, args), (segment_summary *)exec.scratch};
+    lt_launch(exec.device, kda_summarize,
+              {dim3(args.heads, segments.count - 1, 2), 2 * ROLE_THREADS, sizeof(scan_shared)}, args, chunks,
+              segments);
+    lt_launch(exec.device, kda_scan,
+              {dim3(args.heads, args.sequences - 1 + segments.count), 2 * ROLE_THREADS, sizeof(scan_shared)},
+              args, chunks, segments);
 }

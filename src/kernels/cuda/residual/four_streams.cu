@@ -193,30 +193,25 @@ LT_DEVICE lt_cuda_packet *mailbox_of(lt_cuda_mailboxes *mailboxes, uint32_t laun
     return mailboxes->packets + launch % 2 * (LT_CUDA_PACKETS / 2) + token * slices * PACKETS;
 }
 
-/* Leaves the gains of the warp's token in shared memory, and returns the lane's deferred one. It waits for
- * the inputs only if it has to. */
-LT_DEVICE float find_gains(const stream_job &job, const row_gain &deferred_row, uint32_t launch, int token,
-                           block_memory &shared) {
-    const lt_hyper_connection_args &args = job.args;
-    int lane = threadIdx.x % LT_WARP, row = lane / FOUR - 1, made_rows = job.deferred.mixer.weight.rows;
-    float made =
-        made_rows ? job.deferred.make(deferred_row, mailbox_of(job.mailboxes, launch - 1, token, job.slices),
-                                      job.slices, tag_of(launch - 1, 0))
-                  : 0;
-    const float *stored = row >= job.stored_rows    ? nullptr
-                          : row >= 0                ? lt_write_gains_of(args, token) + lane - FOUR
-                          : args.earlier_read_gains ? args.earlier_read_gains + token * FOUR + lane
-                                                    : nullptr;
-    bool is_made = lane < made_rows && (row >= 0 || args.earlier_read_gains == job.deferred.read_gains);
-    if (__any_sync(LT_ALL_LANES, stored && !is_made))
-        lt_wait_for_inputs();
-    if (lane < MOST_ROWS)
-        ((float *)shared.gains[token % TILE])[lane] =
-            !stored   ? (row < 0 ? 1.0f / FOUR : unstored_gain(row, lane % FOUR))
-            : is_made ? made
-                      : __ldcg(stored);
-    return made;
-}
+/* A lane's element of block_memory.gains, for the warp's token. */
+struct lane_gain {
+    const float *stored; /* or NULL if `value` has it */
+    float value;
+
+    /* `made` is the lane's deferred gain. */
+    __device__ lane_gain(const stream_job &job, int token, float made) {
+        const lt_hyper_connection_args &args = job.args;
+        int lane = threadIdx.x % LT_WARP, row = lane / FOUR - 1;
+        stored = row >= job.stored_rows    ? nullptr
+                 : row >= 0                ? lt_write_gains_of(args, token) + lane - FOUR
+                 : args.earlier_read_gains ? args.earlier_read_gains + token * FOUR + lane
+                                           : nullptr;
+        value = row < 0 ? 1.0f / FOUR : unstored_gain(row, lane % FOUR);
+        if (stored && lane < job.deferred.mixer.weight.rows &&
+            (row >= 0 || args.earlier_read_gains == job.deferred.read_gains))
+            stored = nullptr, value = made;
+    }
+};
 
 /* x is the slice and y the tile. */
 template <int TERMS>
@@ -229,18 +224,27 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     const warp_weights<TERMS> weights(args.mixer.weight, args.width, own_column());
     uint32_t launch = begin_launch(job, shared), tag = tag_of(launch, 0);
     bool sums = first + warp < args.tokens, exists = first + t < args.tokens;
-    float made = sums ? find_gains(job, deferred_row, launch, first + warp, shared) : 0;
+    float made =
+        sums && job.deferred.mixer.weight.rows
+            ? job.deferred.make(deferred_row, mailbox_of(job.mailboxes, launch - 1, first + warp, job.slices),
+                                job.slices, tag_of(launch - 1, 0))
+            : 0;
+    lane_gain gain(job, min(first + warp, args.tokens - 1), made);
     lane_places places(args, min(first + t, args.tokens - 1), own_column());
     lt_cuda_packet *mailbox = mailbox_of(job.mailboxes, launch, first + warp, job.slices);
     lt_cuda_packet *own_packet = sum_packer::place(mailbox, PACKETS);
     sum_reader<READ_PACKETS, PACKETS> reader(mailbox, job.slices);
-    const float4 *gains = shared.gains[min(t, args.tokens - 1 - first)];
-    lt_settle(places.streams, places.output, places.input, own_packet, reader.from, reader.slices, tag);
-    __syncthreads();
+    const float4 *gains = shared.gains[t];
+    lt_settle(places.streams, places.output, places.input, own_packet, reader.from, reader.slices, tag,
+              gain.stored);
     lt_wait_for_inputs();
 
     lane_streams streams;
-    streams.update(streams.load(args, places), [&](int row) { return gains[1 + row]; });
+    float4 added = streams.load(args, places);
+    if (threadIdx.x % LT_WARP < MOST_ROWS)
+        ((float *)shared.gains[warp])[threadIdx.x % LT_WARP] = gain.stored ? __ldcg(gain.stored) : gain.value;
+    __syncthreads();
+    streams.update(added, [&](int row) { return gains[1 + row]; });
     weights.multiply(streams, shared.sums[warp][t]);
     __syncthreads();
     if (sums)
@@ -272,30 +276,38 @@ LT_DEVICE lt_cuda_packet *mailbox_of(const stream_job &job, unsigned turn) {
            ((blockIdx.y * RING + turn % RING) * TILE + threadIdx.x / LT_WARP) * job.slices * READ_PACKETS;
 }
 
-/* Each warp asks for one token, and each slice's block for a contiguous part of its rows. */
-LT_DEVICE void prefetch_token(const lt_hyper_connection_args &args, int token) {
-    if (token >= args.tokens || threadIdx.x % LT_WARP)
-        return;
-    if (!args.first)
-        lt_prefetch_bytes(lane_places(args, token, FOUR * blockIdx.x * SLICE).streams, FOUR * SLICE * 2);
-    if (!args.written)
-        lt_prefetch_bytes(lane_places(args, token, blockIdx.x * SLICE).output, SLICE * 4);
-    lt_prefetch_to_l2(lt_write_gains_of(args, token));
+/* A tile is copied here two turns ahead. The padding spreads its tokens over the banks. */
+struct staged_token {
+    uint2 streams[FOUR][SLICE / 4];
+    float4 output[SLICE / 4], update[1 + FOUR], padding;
+};
+
+static_assert(sizeof(staged_token) % 128 == 96);
+
+/* Each warp copies one token. Rows of the update that are not stored stay as they are. */
+LT_DEVICE void stage_token(const stream_job &job, int token, staged_token &to) {
+    const lt_hyper_connection_args &args = job.args;
+    int lane = threadIdx.x % LT_WARP;
+    if (token < args.tokens) {
+        lane_places places(args, token, blockIdx.x * SLICE);
+#pragma unroll
+        for (int s = 0; s < FOUR; s += 2)
+            lt_copy_async(lt_shared_address(to.streams[s]) + 16 * lane,
+                          places.streams + (s + lane / 16) * (args.width >> 2) + lane % 16 * 2, !args.first);
+        lt_copy_async(lt_shared_address(&to.output[lane]), places.output + lane, !args.written);
+        if (lane < job.stored_rows)
+            lt_copy_async(lt_shared_address(&to.update[lane]), lt_write_gains_of(args, token) + FOUR * lane);
+    }
+    lt_commit_copies();
 }
 
-/* Lane 4g + c fetches column c of the update. */
-LT_DEVICE lane_streams update_token(const stream_job &job, int token) {
-    const float *stored = lt_write_gains_of(job.args, token) + threadIdx.x % FOUR;
+LT_DEVICE lane_streams update_token(const staged_token &token) {
+    int own = threadIdx.x / LT_WARP * 4 + threadIdx.x % 4;
     lane_streams streams;
-    float4 added = streams.load(job.args, lane_places(job.args, token, own_column()));
-    float gains[1 + FOUR];
 #pragma unroll
-    for (int row = 0; row <= FOUR; row++)
-        gains[row] = row < job.stored_rows ? stored[row * FOUR] : unstored_gain(row, threadIdx.x % FOUR);
-    streams.update(added, [&](int row) {
-        auto of = [&](int stream) { return __shfl_sync(LT_ALL_LANES, gains[row], stream, FOUR); };
-        return float4{of(0), of(1), of(2), of(3)};
-    });
+    for (int s = 0; s < FOUR; s++)
+        streams.words[s] = token.streams[s][own];
+    streams.update(token.output[own], [&](int row) { return token.update[row]; });
     return streams;
 }
 
@@ -304,6 +316,7 @@ template <int TERMS>
 static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     mix_many(const __grid_constant__ stream_job job) {
     __shared__ block_memory shared;
+    __shared__ staged_token staged[2][TILE];
     const lt_hyper_connection_args &args = job.args;
     int warp = lt_warp_index(), lane = threadIdx.x % LT_WARP, t = lane / 4, step = gridDim.y * TILE;
     const row_gain row(args.mixer);
@@ -311,6 +324,14 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     uint32_t launch = begin_launch(job, shared);
     lane_streams streams;
     lt_wait_for_inputs();
+#pragma unroll
+    for (int turn = 0; turn < 2; turn++) {
+        if (lane >= FOUR * job.stored_rows && lane < FOUR * (1 + FOUR))
+            ((float *)staged[turn][warp].update)[lane] = unstored_gain(lane / FOUR, lane % FOUR);
+        stage_token(job, blockIdx.y * TILE + turn * step + warp, staged[turn][warp]);
+    }
+    lt_wait_for_copies<1>();
+    __syncthreads();
 #pragma unroll 1
     for (int first = blockIdx.y * TILE, turn = 0; first - step < args.tokens; first += step, turn++) {
         const lane_streams earlier = streams;
@@ -318,8 +339,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
         bool finishes = turn && earlier_token < args.tokens;
         float gain = finishes && !job.reads_own ? lt_read_gain(&args, earlier_token, lane % FOUR, 0) : 0;
         if (first < args.tokens) {
-            streams = update_token(job, min(first + t, args.tokens - 1));
-            prefetch_token(args, first + 2 * step + warp);
+            streams = update_token(staged[turn % 2][t]);
             weights.multiply(streams, shared.sums[warp][t]);
         }
         __syncthreads();
@@ -329,6 +349,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
                 sums.send(sums.place(mailbox_of(job, turn), READ_PACKETS), tag_of(launch, turn));
             sums.send(sums.place(job.packets + (first + warp) * job.slices * PACKETS, PACKETS), 0);
         }
+        stage_token(job, first + 2 * step + warp, staged[turn % 2][warp]);
         if (first + t < args.tokens)
             streams.store(args, lane_places(args, first + t, own_column()));
         if (finishes && job.reads_own) {
@@ -338,6 +359,7 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
         }
         if (lane < FOUR)
             ((float *)shared.gains[warp])[lane] = gain;
+        lt_wait_for_copies<1>();
         __syncthreads();
         if (turn && first - step + t < args.tokens)
             earlier.store_input(args.block_input.dtype,
@@ -345,23 +367,28 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     }
 }
 
-/* A warp takes a token. Without `packets`, they are in the mailboxes of the launch before. */
+/* A warp takes a token. Without `packets` they are in the mailboxes of the launch before, beside which it
+ * then runs. */
 static __global__ void __launch_bounds__(THREADS)
     make_gains(const later_gains gains, int tokens, int slices, const lt_cuda_packet *packets,
                lt_cuda_mailboxes *mailboxes) {
-    const row_gain row(gains.mixer);
-    int token = blockIdx.x * WARPS + lt_warp_index();
     __shared__ uint32_t launch;
+    const row_gain row(gains.mixer);
+    int token = blockIdx.x * (blockDim.x / LT_WARP) + lt_warp_index();
     if (threadIdx.x == 0)
         launch = packets ? 0 : last_launch_number(mailboxes);
     __syncthreads();
     lt_let_next_start();
+    if (packets)
+        lt_wait_for_inputs();
+    float gain = token >= tokens ? 0
+                                 : gains.make(row,
+                                              packets ? packets + token * slices * PACKETS
+                                                      : mailbox_of(mailboxes, launch, token, slices),
+                                              slices, packets ? 0 : tag_of(launch, 0));
     lt_wait_for_inputs();
     if (token < tokens)
-        gains.store(token, gains.make(row,
-                                      packets ? packets + token * slices * PACKETS
-                                              : mailbox_of(mailboxes, launch, token, slices),
-                                      slices, packets ? 0 : tag_of(launch, 0)));
+        gains.store(token, gain);
 }
 
 /* Launching. */
@@ -369,8 +396,9 @@ static __global__ void __launch_bounds__(THREADS)
 static bool suits(const lt_device *device, const lt_hyper_connection_args &args) {
     return args.count == FOUR && args.streams.dtype == LT_BF16 && args.width && args.width % SLICE == 0 &&
            args.width / SLICE <= device->processors && args.mixer.weight.dtype != LT_F16 &&
-           (uintptr_t)args.mixer.weight.data % 16 == 0 && lt_rows_aligned(args.streams) &&
-           lt_rows_aligned(args.block_output) && lt_rows_aligned(args.block_input);
+           ((uintptr_t)args.mixer.weight.data | (uintptr_t)args.write_gains) % 16 == 0 &&
+           lt_rows_aligned(args.streams) && lt_rows_aligned(args.block_output) &&
+           lt_rows_aligned(args.block_input);
 }
 
 /* Whether one block for each slice and tile surely finds room, as do its packets. */
@@ -380,11 +408,18 @@ static bool is_few(const lt_device *device, const lt_hyper_connection_args &args
            blocks * TILE * PACKETS <= LT_CUDA_PACKETS / 2;
 }
 
+/* All the next call's blocks make the gains of their tile, which only pays for a few tokens. */
+static bool defers(const lt_device *device, const lt_hyper_connection_args &args) {
+    return args.may_defer && args.tokens <= TILE / 2 && suits(device, args) && is_few(device, args);
+}
+
 static void launch_gains(lt_device *device, const lt_hyper_connection_args &args,
                          const lt_cuda_packet *packets) {
+    unsigned warps = packets ? WARPS : 1;
     if (args.mixer.weight.rows)
-        lt_launch(device, make_gains, {lt_blocks_for(args.tokens, WARPS), THREADS}, later_gains_of(args),
-                  args.tokens, args.width / SLICE, packets, lt_cuda_mailboxes_of(device));
+        lt_launch(device, make_gains, {lt_blocks_for(args.tokens, warps), warps * LT_WARP},
+                  later_gains_of(args), args.tokens, args.width / SLICE, packets,
+                  lt_cuda_mailboxes_of(device));
 }
 
 template <int TERMS> static void launch(lt_exec exec, stream_job job) {
@@ -392,7 +427,7 @@ template <int TERMS> static void launch(lt_exec exec, stream_job job) {
     if (is_few(exec.device, args)) {
         lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), THREADS},
                   job);
-        if (!args.may_defer)
+        if (!defers(exec.device, args))
             launch_gains(exec.device, args, NULL);
         return;
     }
@@ -411,7 +446,7 @@ template <int TERMS> static void launch(lt_exec exec, stream_job job) {
 bool lt_mix_four_streams(lt_exec exec, const lt_hyper_connection_args &args) {
     const lt_hyper_connection_args *deferred = args.deferred;
     const lt_weight &weight = args.mixer.weight;
-    bool is_owed = deferred && suits(exec.device, *deferred) && is_few(exec.device, *deferred);
+    bool is_owed = deferred && defers(exec.device, *deferred);
     if (!suits(exec.device, args)) {
         if (is_owed)
             launch_gains(exec.device, *deferred, NULL);

@@ -9,37 +9,41 @@
  * the run as eight segments, which are the columns of one operand and, for each row of the pair, eight rows
  * of the other. The wanted sums lie on the diagonals.
  * - The norm's scale multiplies the results, unless the normalised input is itself wanted.
- * - FP8 weights are widened to fp16. They meet the input times their scales, also in fp16, which rounds it
- * less than bf16 would.
+ * - FP8 weights are widened to fp16. They meet the input in fp16 too, which rounds it less than bf16 would.
+ * Each product then covers 16 columns of a segment, and its scale multiplies the result.
  *
- * A spare block stores cache rows or chooses experts. */
+ * Spare blocks store cache rows, compress or choose experts. */
+#include "kernels/cuda/indexer/compressor.cuh"
 #include "kernels/cuda/moe/choose.cuh"
 #include "kernels/cuda/sm90/dense.h"
 #include "kernels/cuda/sm90/row_store.cuh"
 
+#include <type_traits>
+
 enum {
-    WARPS = 15,
-    CONSUMERS = WARPS * LT_WARP,
-    THREADS = CONSUMERS + LT_WARP, /* the last warp fills the ring */
+    WARPS = 16,
+    THREADS = WARPS * LT_WARP,
     RUN = 512,
     HELD = RUN / LT_WARP, /* columns of a lane */
     RUN_BLOCKS = RUN / LT_BLOCK,
     SEGMENTS = 8,
-    MAX_STAGES = 16
+    MAX_STAGES = WARPS
 };
 
 struct gemv_part {
     const char *weight;
-    const float *scales, *bias; /* with scales the weight is FP8 */
+    const void *scales; /* with them the weight is FP8 */
+    const float *bias;
     char *output;
     int rows, block_rows, stages; /* block_rows is even */
     bool narrow;                  /* the output is bf16 */
+    bool grouped;                 /* the scales are MXFP8's */
 };
 
 struct gemv_args {
     int blocks, first_blocks[LT_MAX_PROJECTIONS]; /* of the GEMM, and of each part */
     int columns, runs, groups; /* warps form `groups` of `runs`; a stage has a pair of rows for each group */
-    int sums_at;               /* in dynamic shared memory, after the ring */
+    int scales_at, sums_at;    /* in dynamic shared memory, after the ring */
     float inverse_columns;
     bool accumulate;
     const void *input;
@@ -47,13 +51,24 @@ struct gemv_args {
     lt_norm norm;
     unsigned *mailboxes; /* with `route`, they get the results */
     gemv_part parts[LT_MAX_PROJECTIONS];
-    lt_route_args route;
-    row_stores stores;
+    bool compresses;
+    union {
+        lt_route_args route;
+        row_stores stores;
+        lt_compress_args compress;
+    };
 };
 
 struct gemv_shared {
-    lt_barrier full[MAX_STAGES], empty[MAX_STAGES];
-    float squares[WARPS + 1][SEGMENTS]; /* zero past the runs */
+    float squares[WARPS][SEGMENTS]; /* zero past the runs */
+    lt_barrier full[MAX_STAGES], scales;
+    unsigned readers[MAX_STAGES]; /* that have finished with the stage */
+};
+
+union spare_memory {
+    lt_choice choice;
+    store_memory stores[LT_MAX_FUSED_UPDATES];
+    lt_compressor_memory compressor;
 };
 
 /* A block's share. */
@@ -73,31 +88,39 @@ LT_DEVICE gemv_work find_work(const gemv_args &args) {
     return {part, first, min(part.block_rows, part.rows - first), bytes, 2 * args.groups * bytes};
 }
 
-/* One thread. A block's weights are contiguous. */
-LT_DEVICE void produce(const gemv_args &args, const gemv_work &work, gemv_shared &shared, uint32_t ring) {
-    const char *weights = work.part.weight + (int64_t)work.first_row * work.row_bytes;
-    int bytes = work.rows * work.row_bytes, stages = work.part.stages;
-    uint64_t policy = lt_evict_first();
-    auto load = [&](int at, int stage) {
-        int length = min(work.stage_bytes, bytes - at);
-        lt_arrive_expecting(&shared.full[stage], length);
-        lt_load_bytes(ring + stage * work.stage_bytes, weights + at, length, &shared.full[stage], policy);
-    };
-    int at = 0;
-#pragma unroll 1
-    for (int stage = 0; stage < stages && at < bytes; stage++, at += work.stage_bytes)
-        load(at, stage);
-#pragma unroll 1
-    for (int later = at; later < bytes; later += work.stage_bytes)
-        lt_prefetch_bytes(weights + later, min(work.stage_bytes, bytes - later));
-#pragma unroll 1
-    for (int stage = 0, parity = 0; at < bytes; at += work.stage_bytes) {
-        lt_wait(&shared.empty[stage], parity);
-        load(at, stage);
-        if (++stage == stages)
-            stage = 0, parity ^= 1;
+/* One thread loads the stage's worth of the block's weights, which are contiguous, from row `row` on. */
+LT_DEVICE void load_stage(const gemv_work &work, gemv_shared &shared, uint32_t ring, int stage, int row) {
+    int bytes = min(work.stage_bytes, (work.rows - row) * work.row_bytes);
+    lt_arrive_expecting(&shared.full[stage], bytes);
+    lt_load_bytes(ring + stage * work.stage_bytes,
+                  work.part.weight + (int64_t)(work.first_row + row) * work.row_bytes, bytes,
+                  &shared.full[stage], lt_evict_first());
+}
+
+/* Each warp's first lane starts one stage, and asks the L2 cache for what it will hold later. */
+LT_DEVICE void start_ring(const gemv_args &args, const gemv_work &work, gemv_shared &shared, uint32_t ring) {
+    int stage = lt_warp_index(), stage_rows = 2 * args.groups, row = stage * stage_rows;
+    if (!lt_elect())
+        return;
+    if (stage == WARPS - 1 && work.part.grouped) {
+        int row_bytes = work.row_bytes / LT_MIN_GROUP;
+        lt_barrier_init(&shared.scales, 1);
+        lt_publish_barriers();
+        lt_arrive_expecting(&shared.scales, work.rows * row_bytes);
+        lt_load_bytes(ring + args.scales_at,
+                      (const char *)work.part.scales + (int64_t)work.first_row * row_bytes,
+                      work.rows * row_bytes, &shared.scales, lt_evict_first());
     }
-    lt_wait_for_inputs();
+    if (stage >= work.part.stages || row >= work.rows)
+        return;
+    shared.readers[stage] = 0;
+    lt_barrier_init(&shared.full[stage], 1);
+    lt_publish_barriers();
+    load_stage(work, shared, ring, stage, row);
+#pragma unroll 1
+    while ((row += work.part.stages * stage_rows) < work.rows)
+        lt_prefetch_bytes(work.part.weight + (int64_t)(work.first_row + row) * work.row_bytes,
+                          min(stage_rows, work.rows - row) * work.row_bytes);
 }
 
 /* A lane's columns of a run are those that ldmatrix gives it of the weights: WORD neighbours in every 128
@@ -129,49 +152,59 @@ template <int WORD> struct lane_columns {
     }
 };
 
-/* A warp's way through the ring. For each pair it leaves [run][segment] of two sums in shared memory. */
+/* A warp's way through the ring, two stages at a time. For each pair it leaves [run][segment] of two sums in
+ * shared memory. The last warp to finish with a stage refills it. */
 struct pair_reader {
-    uint32_t address, second_half, full, sums;
-    int stage = 0, parity = 0, stages, stage_bytes, sums_step;
-    int row, row_step, rows, released_until; /* the next pair, and others, counted within the block */
+    uint32_t address, second_half, sums;
+    int row, rows; /* the next pair, and the end, counted within the block */
     bool diagonal, odd;
 
-    __device__ pair_reader(const gemv_args &args, const gemv_work &work, gemv_shared &shared, uint32_t ring,
-                           int run, int group, bool whole) {
+    __device__ pair_reader(const gemv_args &args, const gemv_work &work, uint32_t ring, int run, int group,
+                           bool whole) {
         int lane = threadIdx.x % LT_WARP, run_bytes = RUN << !work.part.scales;
-        row = 2 * group, row_step = 2 * args.groups, rows = group < args.groups ? work.rows : 0;
-        stages = work.part.stages, stage_bytes = work.stage_bytes,
-        released_until = rows - stages * row_step + row;
+        row = 2 * group, rows = group < args.groups ? work.rows : 0;
         address = ring + (row + lane / 8 % 2) * work.row_bytes + run * run_bytes + lane / 16 * LT_LINE_BYTES +
                   lane % 8 * 16;
         second_half = whole ? run_bytes / 2 : 0;
-        full = lt_shared_address(shared.full);
-        sums_step = args.groups * args.runs * SEGMENTS * sizeof(float2);
         sums = ring + args.sums_at + ((group * args.runs + run) * SEGMENTS + lane / 4) * sizeof(float2);
         diagonal = lane % 4 == lane / 8, odd = lane / 4 % 2;
-        lt_settle(address, second_half, full, sums, stages, stage_bytes, sums_step, row, row_step, rows,
-                  released_until);
+        lt_settle(address, second_half, sums, row, rows);
     }
 
-    /* Takes the pairs before row `end`. multiply(sums, address, half) adds half of the run. */
+    /* multiply(row, first, second) gets the addresses of the run's halves, and returns the pair's sums. */
     template <typename Multiply>
-    __device__ __forceinline__ void read(int end, float scale, Multiply multiply) {
+    __device__ __forceinline__ void read(const gemv_args &args, const gemv_work &work, gemv_shared &shared,
+                                         uint32_t ring, Multiply multiply) {
+        int row_step = 2 * args.groups, sums_step = args.groups * args.runs * SEGMENTS * sizeof(float2);
+        int stages = work.part.stages, refilled = stages * row_step;
 #pragma unroll 1
-        for (; row < end; row += row_step, sums += sums_step) {
-            lt_barrier *barrier = (lt_barrier *)__cvta_shared_to_generic(full) + stage;
-            float first[4] = {}, second[4] = {};
-            lt_wait(barrier, parity);
-            multiply(first, address + stage * stage_bytes, 0);
-            multiply(second, address + stage * stage_bytes + second_half, 1);
-            if (diagonal)
-                *(float2 *)__cvta_shared_to_generic(sums) = {
-                    scale * (odd ? first[1] + second[1] : first[0] + second[0]),
-                    scale * (odd ? first[3] + second[3] : first[2] + second[2])};
-            if (row < released_until && threadIdx.x % LT_WARP == 0)
-                lt_arrive(barrier + MAX_STAGES);
-            if (++stage == stages)
+        for (int stage = 0, parity = 0; row < rows; row += 2 * row_step, sums += 2 * sums_step) {
+            int second = row + row_step < rows; /* otherwise the first stage stands for it */
+            uint32_t at[2] = {address + stage * work.stage_bytes,
+                              address + (stage + second) * work.stage_bytes};
+            lt_wait(&shared.full[stage], parity);
+            lt_wait(&shared.full[stage + second], parity);
+            float2 pairs[2] = {multiply(row, at[0], at[0] + second_half),
+                               multiply(row + second * row_step, at[1], at[1] + second_half)};
+            if (diagonal) {
+                *(float2 *)__cvta_shared_to_generic(sums) = pairs[0];
+                *(float2 *)__cvta_shared_to_generic(sums + second * sums_step) = pairs[1];
+            }
+            if (refilled < rows && lt_elect()) {
+                unsigned last = args.groups * args.runs - 1;
+                if (atomicInc(&shared.readers[stage], last) == last)
+#pragma unroll 1
+                    for (int i = 0; i < 2 && refilled + i * row_step < rows; i++)
+                        load_stage(work, shared, ring, stage + i, refilled + i * row_step);
+            }
+            refilled += 2 * row_step;
+            if ((stage += 2) == stages)
                 stage = 0, parity ^= 1;
         }
+    }
+
+    __device__ __forceinline__ float2 on_diagonal(const float (&products)[4]) const {
+        return {odd ? products[1] : products[0], odd ? products[3] : products[2]};
     }
 };
 
@@ -186,59 +219,99 @@ LT_DEVICE void multiply_e4m3(float (&sums)[4], uint32_t upper, uint32_t lower, u
         : "r"(upper), "r"(lower), "r"(b0), "r"(b1));
 }
 
-/* The weights' scales for a run, in one block of rows. */
-struct run_scales {
-    float values[RUN_BLOCKS];
+/* The scales of a run, for each line of a pair of rows. Construction reads only weights. */
+struct block_scales {
+    float values[2][RUN_BLOCKS]; /* the block's rows lie under two blocks of scales at most */
+    int second_row;
 
-    LT_DEVICE const float *address(const gemv_args &args, const gemv_work &work, unsigned row, int run) {
-        return work.part.scales + (work.first_row + row) / LT_BLOCK * ((unsigned)args.columns / LT_BLOCK) +
-               run * RUN_BLOCKS;
+    __device__ block_scales(const gemv_args &args, const gemv_work &work, gemv_shared &, uint32_t, int run,
+                            bool whole)
+        : second_row(LT_BLOCK - work.first_row % LT_BLOCK) {
+#pragma unroll
+        for (int i = 0; i < 2 * RUN_BLOCKS; i++) {
+            unsigned row = work.first_row + (i < RUN_BLOCKS ? 0 : work.rows - 1), line = i % RUN_BLOCKS;
+            const float *from =
+                (const float *)work.part.scales + row / LT_BLOCK * ((unsigned)args.columns / LT_BLOCK);
+            values[i / RUN_BLOCKS][line] = line < RUN_BLOCKS / 2 || whole ? from[run * RUN_BLOCKS + line] : 0;
+        }
     }
 
-    __device__ __forceinline__ void load(const gemv_args &args, const gemv_work &work, int row, int run,
-                                         bool whole) {
-        const float *from = address(args, work, row, run);
-#pragma unroll
-        for (int i = 0; i < RUN_BLOCKS; i++)
-            values[i] = row < work.rows && (i < RUN_BLOCKS / 2 || whole) ? from[i] : 0;
+    __device__ __forceinline__ void await() const {}
+
+    __device__ __forceinline__ float2 of(int row, int line) const {
+        float scale = row < second_row ? values[0][line] : values[1][line];
+        return {scale, scale};
     }
 };
 
-/* Takes the pairs before row `end`, which all have `scales`. */
-LT_DEVICE void read_e4m3(pair_reader &reader, int end, const float (&input)[HELD], const run_scales &scales) {
-    constexpr int WORD = HELD / RUN_BLOCKS;
-    float largest = 0;
+struct group_scales {
+    uint32_t first, second_half, row_bytes; /* `first` is that of the lane's segment */
+    lt_barrier *barrier;
+
+    __device__ group_scales(const gemv_args &args, const gemv_work &, gemv_shared &shared, uint32_t ring,
+                            int run, bool whole)
+        : first(ring + args.scales_at + (run * RUN + threadIdx.x % LT_WARP / 4 * 16) / LT_MIN_GROUP),
+          second_half(whole ? RUN / 2 / LT_MIN_GROUP : 0), row_bytes(args.columns / LT_MIN_GROUP),
+          barrier(&shared.scales) {
+        lt_settle(first, second_half, row_bytes);
+    }
+
+    __device__ __forceinline__ void await() const {
+        lt_wait(barrier, 0);
+    }
+
+    __device__ __forceinline__ float2 of(int row, int line) const {
+        uint32_t at =
+            first + row * row_bytes + line / 2 * second_half + line % 2 * LT_LINE_BYTES / LT_MIN_GROUP;
+        auto scale = [](uint32_t from) {
+            return __uint_as_float(*(uint8_t *)__cvta_shared_to_generic(from) << 23);
+        };
+        return {scale(at), scale(at + row_bytes)};
+    }
+};
+
+struct no_scales {
+    __device__ no_scales(const gemv_args &, const gemv_work &, gemv_shared &, uint32_t, int, bool) {}
+};
+
+/* read(multiply) is the reader's. */
+template <typename Scales, typename Read>
+LT_DEVICE void read_e4m3(const pair_reader &reader, Read read, const float (&input)[HELD],
+                         const Scales &scales) {
+    float largest[4] = {};
 #pragma unroll
-    for (int i = 0; i < HELD; i += WORD)
-        largest = fmaxf(largest, fabsf(scales.values[i / WORD]) *
-                                     fmaxf(fmaxf(fabsf(input[i]), fabsf(input[i + 1])),
-                                           fmaxf(fabsf(input[i + 2]), fabsf(input[i + 3]))));
+    for (int i = 0; i < HELD; i++)
+        largest[i % 4] = fmaxf(largest[i % 4], fabsf(input[i]));
     /* The largest goes to between 2^14 and 2^15. */
-    uint32_t exponent = max(__reduce_max_sync(LT_ALL_LANES, __float_as_uint(largest)) >> 23, 40u) - 14;
-    float scale = __uint_as_float(exponent << 23);
+    uint32_t bits = __float_as_uint(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])));
+    float scale = __uint_as_float(max(__reduce_max_sync(LT_ALL_LANES, bits) >> 23, 15u) - 14 << 23);
     uint32_t b[HELD / 2];
 #pragma unroll
-    for (int i = 0; i < HELD; i += 2) {
-        float factor = scales.values[i / WORD] * inverse_power_of_two(scale);
+    for (int i = 0; i < HELD; i += 2)
         asm("cvt.rn.f16x2.f32 %0, %1, %2;"
             : "=r"(b[i / 2])
-            : "f"(input[i + 1] * factor), "f"(input[i] * factor));
-    }
-    reader.read(end, scale, [&](float(&sums)[4], uint32_t address, int half) {
-        uint32_t codes[4];
-        lt_load_matrices(codes, address);
-        multiply_e4m3(sums, codes[0], codes[1], b[4 * half], b[4 * half + 1]);
-        multiply_e4m3(sums, codes[2], codes[3], b[4 * half + 2], b[4 * half + 3]);
+            : "f"(input[i + 1] * inverse_power_of_two(scale)), "f"(input[i] * inverse_power_of_two(scale)));
+    scales.await();
+    read([&](int row, uint32_t first, uint32_t second) {
+        uint32_t codes[2][4];
+        lt_load_matrices(codes[0], first);
+        lt_load_matrices(codes[1], second);
+        float2 pair = {};
+#pragma unroll
+        for (int line = 0; line < RUN_BLOCKS; line++) {
+            float products[4] = {};
+            multiply_e4m3(products, codes[line / 2][line % 2 * 2], codes[line / 2][line % 2 * 2 + 1],
+                          b[2 * line], b[2 * line + 1]);
+            float2 own = reader.on_diagonal(products), factors = scales.of(row, line);
+            pair = {pair.x + own.x * factors.x, pair.y + own.y * factors.y};
+        }
+        return float2{pair.x * scale, pair.y * scale};
     });
-}
-
-LT_DEVICE void sync_consumers() {
-    lt_named_sync(1, CONSUMERS);
 }
 
 /* The input's inverse RMS, in every lane of a warp. */
 LT_DEVICE float inverse_rms(const gemv_args &args, const gemv_shared &shared) {
-    static_assert((WARPS + 1) * SEGMENTS == 4 * LT_WARP);
+    static_assert(WARPS * SEGMENTS == 4 * LT_WARP);
     float4 four = ((const float4 *)shared.squares)[threadIdx.x % LT_WARP];
     return rsqrtf(lt_warp_sum((four.x + four.y) + (four.z + four.w)) * args.inverse_columns +
                   args.norm.epsilon);
@@ -246,7 +319,7 @@ LT_DEVICE float inverse_rms(const gemv_args &args, const gemv_shared &shared) {
 
 /* Eight lanes add up the sums of a pair of rows, and the first two write them. */
 struct row_writer {
-    static constexpr int PAIRS_AT_ONCE = CONSUMERS / SEGMENTS;
+    static constexpr int PAIRS_AT_ONCE = THREADS / SEGMENTS;
     uint32_t sums;
     char *output;
     int rows; /* from the thread's pair on */
@@ -292,8 +365,9 @@ struct row_writer {
     }
 };
 
-template <bool FP32, bool FP8>
+template <bool FP32, typename Scales>
 LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared &shared, uint32_t ring) {
+    constexpr bool FP8 = !std::is_same_v<Scales, no_scales>;
     constexpr int WORD = FP8 ? 4 : 2;
     int lane = threadIdx.x % LT_WARP, warp = lt_warp_index(), run = warp % args.runs,
         group = warp / args.runs;
@@ -302,15 +376,12 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
     bool normalizes = args.norm.weight, exactly = !FP8 && args.normalized;
     if (normalizes)
         columns.template load<true>(gains, args.norm.weight + columns.first);
-    pair_reader reader(args, work, shared, ring, run, group, columns.whole);
-    run_scales scales;
-    if (FP8) { /* the block's rows lie under two blocks of scales at most */
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(run_scales::address(args, work, work.rows - 1, run)));
-        scales.load(args, work, reader.row, run, columns.whole);
-    }
+    pair_reader reader(args, work, ring, run, group, columns.whole);
+    Scales scales(args, work, shared, ring, run, columns.whole);
     row_writer writer(args, work, ring);
     const char *source = (const char *)args.input + columns.first * (FP32 ? 4 : 2);
     lt_settle(source);
+    __syncthreads();
     lt_wait_for_inputs();
 
     columns.template load<FP32>(input, source);
@@ -322,7 +393,7 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
         float sum = lt_warp_sum((squares[0] + squares[1]) + (squares[2] + squares[3]), LT_WARP / SEGMENTS);
         shared.squares[warp][lane / 4] = group == 0 ? sum : 0;
         if (exactly) {
-            sync_consumers();
+            __syncthreads();
             float exact = inverse_rms(args, shared);
 #pragma unroll
             for (float &value : input)
@@ -333,27 +404,26 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
             input[i] *= gains[i];
     }
     uint32_t b[HELD / 2];
+    auto read = [&](auto multiply) { reader.read(args, work, shared, ring, multiply); };
     if constexpr (FP8) {
-        while (reader.row < reader.rows) {
-            int end = ((work.first_row + reader.row) | LT_BLOCK - 1) + 1 - work.first_row;
-            read_e4m3(reader, min(end, reader.rows), input, scales);
-            if (end < reader.rows)
-                scales.load(args, work, end, run, columns.whole);
-        }
+        read_e4m3(reader, read, input, scales);
     } else {
 #pragma unroll
         for (int i = 0; i < HELD / 2; i++)
             b[i] = lt_pack_bf16(input[2 * i], input[2 * i + 1]);
-        reader.read(reader.rows, 1, [&](float(&sums)[4], uint32_t address, int half) {
+        read([&](int, uint32_t first, uint32_t second) {
+            float products[2][4] = {};
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
+            for (int i = 0; i < 4; i++) {
                 uint32_t a[4];
-                lt_load_matrices(a, address + 2 * i * LT_LINE_BYTES);
-                lt_mma(sums, a, b[4 * half + 2 * i], b[4 * half + 2 * i + 1]);
+                lt_load_matrices(a, (i < 2 ? first : second) + i % 2 * 2 * LT_LINE_BYTES);
+                lt_mma(products[i / 2], a, b[2 * i], b[2 * i + 1]);
             }
+            float2 halves[] = {reader.on_diagonal(products[0]), reader.on_diagonal(products[1])};
+            return float2{halves[0].x + halves[1].x, halves[0].y + halves[1].y};
         });
     }
-    sync_consumers();
+    __syncthreads();
     if (warp * 2 * LT_WARP / SEGMENTS < work.rows)
         writer.write(args, shared, normalizes && !exactly);
     if constexpr (!FP8)
@@ -384,28 +454,26 @@ static __global__ void __launch_bounds__(THREADS, 2) gemv(const __grid_constant_
     extern __shared__ __align__(LT_LINE_BYTES) char memory[];
     __shared__ __align__(16) gemv_shared shared;
     lt_let_next_start();
-    if (blockIdx.x == args.blocks) {
+    if (blockIdx.x >= args.blocks) {
         if (args.mailboxes)
             choose_experts(args, *(lt_choice *)memory);
-        else
+        else if (!args.compresses)
             store_rows(args.stores, 0, memory);
+        else if (!FP32 && threadIdx.x < LT_COMPRESSOR_THREADS)
+            lt_compress_token(args.compress, args.compress.parts[blockIdx.x - args.blocks], 0,
+                              *(lt_compressor_memory *)memory, 1);
         return;
     }
     gemv_work work = find_work(args);
-    if (threadIdx.x < MAX_STAGES) {
-        lt_barrier_init(&shared.full[threadIdx.x], 1);
-        lt_barrier_init(&shared.empty[threadIdx.x], args.groups * args.runs);
-        lt_publish_barriers();
-        shared.squares[WARPS][threadIdx.x % SEGMENTS] = 0;
-    }
-    __syncthreads();
     uint32_t ring = lt_shared_address(memory);
-    if (threadIdx.x == CONSUMERS)
-        produce(args, work, shared, ring);
-    else if (threadIdx.x < CONSUMERS && work.part.scales)
-        consume<FP32, true>(args, work, shared, ring);
-    else if (threadIdx.x < CONSUMERS)
-        consume<FP32, false>(args, work, shared, ring);
+    start_ring(args, work, shared, ring);
+    __syncwarp();
+    if (work.part.grouped)
+        consume<FP32, group_scales>(args, work, shared, ring);
+    else if (work.part.scales)
+        consume<FP32, block_scales>(args, work, shared, ring);
+    else
+        consume<FP32, no_scales>(args, work, shared, ring);
 }
 
 /* Gives each block `pairs` pairs of FP8 rows, or half as many of bf16, and returns the blocks. */
@@ -429,13 +497,16 @@ static size_t plan(const lt_linear_args &args, int processors, gemv_args &gemv) 
     for (int pairs = 1; (gemv.blocks = deal_rows(args, pairs, gemv)) > processors; pairs++)
         if (pairs > 2 * row_writer::PAIRS_AT_ONCE)
             return 0;
-    int pairs = 0;
+    int pairs = 0, scale_bytes = 0;
     for (gemv_part *part = gemv.parts; part < gemv.parts + args.count; part++) {
         int row_bytes = gemv.columns << !part->scales, stage_bytes = 2 * gemv.groups * row_bytes;
-        part->stages = LT_MIN(RING_BYTES / stage_bytes, MAX_STAGES);
-        gemv.sums_at = LT_MAX(gemv.sums_at, LT_MIN(part->stages * stage_bytes, part->block_rows * row_bytes));
+        part->stages = LT_MIN(RING_BYTES / stage_bytes / 2 * 2, MAX_STAGES);
+        gemv.scales_at =
+            LT_MAX(gemv.scales_at, LT_MIN(part->stages * stage_bytes, part->block_rows * row_bytes));
+        scale_bytes = LT_MAX(scale_bytes, part->grouped * part->block_rows * row_bytes / LT_MIN_GROUP);
         pairs = LT_MAX(pairs, part->block_rows / 2);
     }
+    gemv.sums_at = gemv.scales_at + scale_bytes;
     size_t sum_bytes = pairs * gemv.runs * SEGMENTS * sizeof(float2);
     return pairs <= row_writer::PAIRS_AT_ONCE && sum_bytes <= MOST_SUM_BYTES ? gemv.sums_at + sum_bytes : 0;
 }
@@ -451,13 +522,21 @@ bool lt_hopper_gemv(lt_exec exec, const lt_linear_args *args, lt_dense_extras ex
     for (int p = 0; p < args->count; p++) {
         const lt_projection &projection = args->projections[p];
         const lt_weight &weight = projection.weight;
-        if (weight.dtype == LT_E4M3_CODE)
+        bool grouped = weight.dtype == LT_E4M3_CODE;
+        if (grouped && (weight.groups.dtype != LT_E8M0 || weight.groups.size != LT_MIN_GROUP ||
+                        weight.rows % 2 || (uintptr_t)weight.groups.scales % 16))
             return false;
-        all.parts[p] = {(const char *)weight.data, weight.dtype == LT_E4M3 ? weight.scales : NULL,
+        all.parts[p] = {(const char *)weight.data,
+                        grouped                   ? weight.groups.scales
+                        : weight.dtype == LT_E4M3 ? weight.scales
+                                                  : NULL,
                         projection.bias, (char *)projection.output.data, weight.rows};
+        all.parts[p].grouped = grouped;
         all.parts[p].narrow = projection.output.dtype == LT_BF16;
     }
-    int spare = extras.route || extras.update_count;
+    if (args->compress && args->input.dtype == LT_F32)
+        return false;
+    int spare = args->compress ? args->compress->count : extras.route || extras.update_count;
     size_t shared_bytes = plan(*args, exec.device->processors - spare, all);
     if (!shared_bytes || !make_row_stores(extras.updates, extras.update_count, all.stores))
         return false;
@@ -470,9 +549,10 @@ bool lt_hopper_gemv(lt_exec exec, const lt_linear_args *args, lt_dense_extras ex
         all.route = *extras.route;
         all.mailboxes = lt_cuda(exec.device)->counters;
     }
+    if ((all.compresses = args->compress))
+        all.compress = *args->compress;
     if (spare)
-        shared_bytes =
-            LT_MAX(shared_bytes, LT_MAX(sizeof(lt_choice), LT_MAX_FUSED_UPDATES * sizeof(store_memory)));
+        shared_bytes = LT_MAX(shared_bytes, sizeof(spare_memory));
     auto kernel = args->input.dtype == LT_F32 ? gemv<true> : gemv<false>;
     lt_launch(exec.device, kernel, {(unsigned)(all.blocks + spare), THREADS, shared_bytes}, all);
     return true;

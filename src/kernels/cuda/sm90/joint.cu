@@ -1,9 +1,9 @@
-/* Joint attention for queries that share no rows, in one launch.
+/* Joint attention for a few queries, in one launch that is built for its latency.
  *
- * A cluster takes eight heads of one query, and deals out its rows to the blocks. A block dequantises a chunk
- * of its rows into shared memory, a warp for each row. The products are transposed, 16 rows by 8 heads: for
- * the scores the warps split rows and columns, and for the values only columns. So each warp ends with the
- * block's sums for 32 columns, which it sends to the block that finishes those. */
+ * A cluster takes eight heads of one query, and deals out its tiles of rows to the blocks. As in
+ * attention/joint.cu the products are transposed, and each warp reads its columns of the rows straight into
+ * registers. A block then sends each part of its
+ * sums to the block that finishes that part. */
 #include "kernels/cuda/sm90/joint.h"
 
 #include "kernels/cuda/attention/attention.h"
@@ -12,370 +12,267 @@
 #include "kernels/cuda/sm90/hopper.cuh"
 
 enum {
-    WARPS = 16,
+    WARPS = WIDTH / (4 * RUN), /* lane 4g + c has run c of the warp's, in rows g and g + 8 of a tile */
     THREADS = WARPS * LT_WARP,
     HEADS = 8,
-    TILE = WARPS, /* rows */
-    TILES = 4,
-    CHUNK = TILES * TILE,
-    PARTS = WARPS / TILES, /* of the columns, for scores */
-    MOST_BLOCKS = WARPS    /* in a cluster */
+    PAIRS = RUN / 2,
+    MOST_BLOCKS = 16,          /* in a cluster */
+    PIECES = HEADS * WIDTH / 8 /* of the sums, each eight columns in bf16: [head][warp][g] */
 };
 
-/* Lane i keeps the halves of run i in vectors i and 32 + i. All padding spreads rows over the banks. */
-typedef uint4 shared_row[WIDTH / 8 + 1];
-
 struct block_memory {
-    shared_row rows[CHUNK], queries[HEADS];
-    float dots[PARTS][HEADS][CHUNK + 4];
-    uint32_t weights[HEADS][CHUNK / 2 + 4];
-    float fades[HEADS];
-    float sums[WARPS][HEADS][LT_WARP]; /* from the cluster: [this block's runs of 32 columns][sender] */
-    float2 totals[HEADS][MOST_BLOCKS]; /* each sender's top and total */
+    float4 dots[2][WARPS][LT_WARP];
+    float4 squares[HEADS][WARPS / 4];
+    uint4 pieces[PIECES];              /* [sender][this block's] */
+    float2 totals[MOST_BLOCKS][HEADS]; /* each sender's top and total */
     lt_barrier received;
 };
 
-LT_DEVICE void store_run(shared_row &row, const uint32_t (&pairs)[RUN / 2]) {
-    row[threadIdx.x % LT_WARP] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    row[LT_WARP + threadIdx.x % LT_WARP] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+LT_DEVICE int own_column() {
+    return (threadIdx.x / LT_WARP * 4 + threadIdx.x % 4) * RUN;
 }
 
-/* The block's share of a query's rows: first those of the window, and then the compressed ones. It has every
- * 2^shift-th of each kind. */
-struct row_share {
-    int token, rank, shift;
-    int window_first, window_count, compressed_first, count; /* `count` is of both kinds */
-    int table;
+template <lt_row_format WINDOW, lt_row_format COMPRESSED> struct lane_tile {
+    lt_stored_run runs[2];
 
-    __device__ int own_of(int rows) const {
-        return max(rows - rank + (1 << shift) - 1, 0) >> shift;
+    LT_DEVICE bool is_in_bf16() {
+        return lt_stored_run::is_in_bf16(WINDOW, threadIdx.x / LT_WARP * 4 * RUN);
     }
 
-    /* With a list, `count` is only a bound until `read_count`. */
-    __device__ row_share(const lt_attend_joint_args &args, int token, int rank, int shift)
-        : token(token), rank(rank), shift(shift) {
-        const lt_attention_batch &batch = args.window.batch;
-        lt_visible window = lt_window_rows(args, token), compressed = {0, args.k};
-        if (args.visible && !args.slots)
-            compressed = args.visible[token];
-        table = (int)lt_table_start(batch, lt_sequence_of_token(batch.query_starts, batch.sequences, token));
-        window_first = window.first + rank, window_count = own_of(window.end - window.first);
-        compressed_first = compressed.first + rank;
-        count = window_count + own_of(compressed.end - compressed.first);
-    }
-
-    __device__ void read_count(const lt_attend_joint_args &args) {
-        if (args.slots)
-            count = window_count + own_of(args.counts[token]);
-    }
-
-    __device__ bool is_listed(const lt_attend_joint_args &args, int index) const {
-        return args.slots && index >= window_count;
-    }
-
-    /* The slot of a row, in either cache. Past the count it may be anything. */
-    __device__ int slot_of(const lt_attend_joint_args &args, int index) const {
-        bool in_window = index < window_count, listed = is_listed(args, index);
-        int row =
-            in_window ? window_first + (index << shift) : compressed_first + (index - window_count << shift);
-        const int32_t *entries = listed      ? args.slots + (int64_t)token * args.k
-                                 : in_window ? args.window.batch.page_tables + table
-                                             : args.page_tables + table;
-        int page_shift = listed ? 0 : lt_page_shift(in_window ? args.window.cache : args.compressed);
-        return index < count ? entries[row >> page_shift] << page_shift | (row & ((1 << page_shift) - 1)) : 0;
-    }
-};
-
-/* A warp has one row of each tile, and lane i finds that of tile i % TILES. */
-LT_DEVICE int own_index(int first) {
-    return first + threadIdx.x % TILES * TILE + threadIdx.x / LT_WARP;
-}
-
-/* The lanes that have found a row ask for its lines, and the last of them for its scales. */
-LT_DEVICE void prefetch_row(const lt_paged_rows &cache, int slot) {
-    int line = threadIdx.x % LT_WARP / TILES, page = slot >> lt_page_shift(cache);
-    int row = slot & (cache.page_size - 1);
-    const char *bytes = (const char *)lt_paged_row(&cache, page, row);
-    lt_prefetch_to_l2(line == LT_WARP / TILES - 1 && lt_is_narrow(cache.format)
-                          ? (const char *)lt_narrow_scales(&cache, page, row)
-                          : bytes + min(line * LT_LINE_BYTES, lt_row_pitch(&cache) - 1));
-}
-
-template <lt_row_format WINDOW, lt_row_format COMPRESSED> struct warp_rows {
-    lt_stored_run runs[TILES];
-
-    __device__ __forceinline__ void fetch(const lt_attend_joint_args &args, const row_share &share, int first,
-                                          int slots) {
-        int column = threadIdx.x % LT_WARP * RUN;
+    __device__ __forceinline__ void fetch(const lt_attend_joint_args &args, bool in_window,
+                                          const lt_tile_slots &tile) {
 #pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            if (first + tile * TILE >= share.count)
-                break;
-            int index = first + tile * TILE + threadIdx.x / LT_WARP,
-                slot = __shfl_sync(LT_ALL_LANES, slots, tile);
-            if (index >= share.count)
-                runs[tile] = {};
-            else if (WINDOW == COMPRESSED || index < share.window_count)
-                runs[tile].template fetch<WINDOW>(index < share.window_count ? args.window.cache
-                                                                             : args.compressed,
-                                                  slot, column, lt_stored_run::is_in_bf16(WINDOW, column));
+        for (int half = 0; half < 2; half++) {
+            int slot = tile.slots[half];
+            if (WINDOW == COMPRESSED || in_window)
+                runs[half].template fetch<WINDOW>(in_window ? args.window.cache : args.compressed, slot,
+                                                  own_column(), is_in_bf16());
             else
-                runs[tile].template fetch<COMPRESSED>(args.compressed, slot, column, false);
+                runs[half].template fetch<COMPRESSED>(args.compressed, slot, own_column(), false);
         }
     }
 
-    __device__ __forceinline__ void store(const row_share &share, int first, block_memory &shared) const {
-        int column = threadIdx.x % LT_WARP * RUN;
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            if (first + tile * TILE >= share.count)
-                break;
-            int row = tile * TILE + threadIdx.x / LT_WARP;
-            uint32_t pairs[RUN / 2];
-            if (WINDOW == COMPRESSED || first + row < share.window_count)
-                runs[tile].dequantize(WINDOW, lt_stored_run::is_in_bf16(WINDOW, column), pairs);
-            else
-                runs[tile].dequantize(COMPRESSED, false, pairs);
-            store_run(shared.rows[row], pairs);
-        }
+    __device__ __forceinline__ void dequantize(bool in_window, uint32_t (&pairs)[2][PAIRS]) const {
+        auto both = [&](lt_row_format format, bool in_bf16) {
+            runs[0].dequantize(format, in_bf16, pairs[0]);
+            runs[1].dequantize(format, in_bf16, pairs[1]);
+        };
+        if (is_in_bf16())
+            both(LT_ROWS_PLAIN, true);
+        else if (WINDOW == COMPRESSED || in_window)
+            both(WINDOW, false);
+        else
+            both(COMPRESSED, false);
     }
 };
 
-LT_DEVICE void score(block_memory &shared, int rows) {
-    constexpr int VECTORS = WIDTH / 8 / PARTS;
-    int lane = threadIdx.x % LT_WARP, tile = threadIdx.x / LT_WARP / PARTS,
-        part = threadIdx.x / LT_WARP % PARTS;
-    if (tile * TILE >= rows)
-        return;
-    uint32_t keys = lt_shared_address(&shared.rows[tile * TILE + lane % 16][part * VECTORS + lane / 16]);
-    uint32_t queries = lt_shared_address(&shared.queries[lane % 8][part * VECTORS + lane / 8]);
-    float dots[2][4] = {};
+/* The four lanes that have a row ask for its lines and its scales. */
+template <lt_row_format FORMAT> LT_DEVICE void prefetch_rows(lt_paged_rows cache, const lt_tile_slots &tile) {
+    cache = lt_with_constant_format<FORMAT>(cache);
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; vector += 4) {
-        uint32_t a[4], b[4];
-        lt_load_matrices(b, queries + 16 * vector);
+    for (int slot : tile.slots) {
+        int page = slot >> lt_page_shift(cache), row = slot & (cache.page_size - 1),
+            last = lt_row_pitch(&cache) - 1;
+#pragma unroll
+        for (int at = 0; at < last + LT_LINE_BYTES; at += 4 * LT_LINE_BYTES)
+            lt_prefetch_to_l2((const char *)lt_paged_row(&cache, page, row) +
+                              min(at + (int)threadIdx.x % 4 * LT_LINE_BYTES, last));
+        if (lt_is_narrow(FORMAT))
+            lt_prefetch_to_l2(lt_narrow_scales(&cache, page, row));
+    }
+}
+
+/* The softmax and the sums of the warp's columns. Lane 4g + c has heads 2c and 2c + 1. */
+struct head_set {
+    float scales[2], tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
+    float sums[PAIRS / 2][4] = {};
+
+    __device__ __forceinline__ void find_scales(const lt_attend_joint_args &args,
+                                                const block_memory &shared) {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            lt_load_matrices(a, keys + 16 * (vector + 2 * i));
-            lt_mma(dots[i], a, b[2 * i], b[2 * i + 1]);
+            float4 a = shared.squares[threadIdx.x % 4 * 2 + i][0],
+                   b = shared.squares[threadIdx.x % 4 * 2 + i][1];
+            scales[i] = lt_score_scale(args, ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w)));
         }
     }
+
+    __device__ __forceinline__ void add(const float4 (&parts)[WARPS][LT_WARP], const bool (&present)[2],
+                                        const uint32_t (&pairs)[2][PAIRS]) {
+        float scores[4] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        shared.dots[part][lane % 4 * 2 + i % 2][tile * TILE + lane / 4 + i / 2 * 8] = dots[0][i] + dots[1][i];
-}
-
-/* Each of the last HEADS warps has a head's query and its softmax. */
-struct head_softmax {
-    float scale, top = -INFINITY, total = 0; /* the total is the lane's */
-
-    LT_DEVICE int head() {
-        return threadIdx.x / LT_WARP % HEADS;
-    }
-
-    LT_DEVICE bool is_here() {
-        return threadIdx.x >= THREADS - HEADS * LT_WARP;
-    }
-
-    __device__ __forceinline__ void take_query(const lt_attend_joint_args &args, int token,
-                                               const uint4 (&stored)[2], block_memory &shared) {
-        int lane = threadIdx.x % LT_WARP;
-        float squares = 0;
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            shared.queries[head()][i * LT_WARP + lane] =
-                lt_prepare_query(args, token, lane * RUN + 8 * i, true, stored[i], squares);
-        scale = squares;
-    }
-
-    __device__ __forceinline__ void weigh(block_memory &shared, int rows) {
-        int lane = threadIdx.x % LT_WARP;
-        float2 scores = {};
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            float2 dots = ((const float2 *)shared.dots[part][head()])[lane];
-            scores = {scores.x + dots.x, scores.y + dots.y};
+        for (int warp = 0; warp < WARPS; warp++) {
+            float4 part = parts[warp][threadIdx.x % LT_WARP];
+            scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
         }
-        scores = {2 * lane < rows ? scores.x * scale : -INFINITY,
-                  2 * lane + 1 < rows ? scores.y * scale : -INFINITY};
-        float raised =
-            lt_value_of(__reduce_max_sync(LT_ALL_LANES, lt_key_of(fmaxf(fmaxf(scores.x, scores.y), top))));
-        float fade = lt_fast_exp2(top - raised);
-        scores = {lt_fast_exp2(scores.x - raised), lt_fast_exp2(scores.y - raised)};
-        shared.weights[head()][lane] = lt_pack_bf16(scores.x, scores.y);
-        shared.fades[head()] = fade;
-        top = raised;
-        total = total * fade + (scores.x + scores.y);
+        uint2 shares = lt_weigh_tile(scores, present, scales, tops, totals, sums);
+#pragma unroll
+        for (int j = 0; j < PAIRS; j += 2)
+            lt_mma(sums[j / 2],
+                   {lt_transpose(pairs[0][j]), lt_transpose(pairs[0][j + 1]), lt_transpose(pairs[1][j]),
+                    lt_transpose(pairs[1][j + 1])},
+                   shares.x, shares.y);
     }
 };
 
-/* Lane 4g + c has heads 2c and 2c + 1 of the warp's two runs, as lt_mma leaves them. */
-LT_DEVICE void add_values(const block_memory &shared, int rows, float (&sums)[2][4]) {
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP;
-    float2 fades = ((const float2 *)shared.fades)[lane % 4];
-    uint32_t values =
-        lt_shared_address(&shared.rows[lane / 16 * 8 + lane % 8][lane / 8 % 2 * LT_WARP + 2 * warp]);
-    const uint32_t *weights = &shared.weights[lane / 4][lane % 4];
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        sums[i / 4][i % 4] *= i % 2 ? fades.y : fades.x;
-#pragma unroll
-    for (int row = 0; row < CHUNK; row += TILE) {
-        if (row >= rows)
-            break;
-#pragma unroll
-        for (int run = 0; run < 2; run++) {
-            uint32_t a[4];
-            lt_load_matrices_transposed(a, values + row * sizeof(shared_row) + 16 * run);
-            lt_mma(sums[run], a, weights[row / 2], weights[row / 2 + 4]);
-        }
-    }
+LT_DEVICE void send(block_memory &shared, int rank, const void *place, uint4 words) {
+    asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; "
+                 "mapa.shared::cluster.u32 barrier, %1, %2;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, "
+                 "[barrier]; }" ::"r"(lt_shared_address(place)),
+                 "r"(lt_shared_address(&shared.received)), "r"(rank), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w)
+                 : "memory");
 }
 
-LT_DEVICE uint32_t address_in(int rank, const void *own) {
-    uint32_t address = lt_shared_address(own);
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-}
-
-#define SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-
-LT_DEVICE void send(block_memory &shared, const row_share &share, const float (&sums)[2][4],
-                    const head_softmax &softmax) {
-    int lane = threadIdx.x % LT_WARP, warp = threadIdx.x / LT_WARP, to = warp & ((1 << share.shift) - 1);
+/* A piece has columns 0 to 3 and 8 to 11 of a run, or for odd g the others. */
+LT_DEVICE void send_sums(block_memory &shared, int rank, int shift, head_set &set) {
+    int g = threadIdx.x % LT_WARP / 4, c = threadIdx.x % 4, warp = threadIdx.x / LT_WARP;
+    int own_bits = __ffs(PIECES) - 1 - shift;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const float *place = &shared.sums[warp - to + share.rank][lane % 4 * 2 + i][lane / 4 * 4];
-        if (!share.shift)
-            *(float4 *)place = {sums[0][i], sums[0][2 + i], sums[1][i], sums[1][2 + i]};
-        else
-            asm volatile(SEND ".v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in(to, place)),
-                         "f"(sums[0][i]), "f"(sums[0][2 + i]), "f"(sums[1][i]), "f"(sums[1][2 + i]),
-                         "r"(address_in(to, &shared.received))
-                         : "memory");
+        int piece = ((2 * c + i) * WARPS + warp) * 8 + g;
+        auto word = [&](int j) { return lt_pack_bf16(set.sums[j][i], set.sums[j][2 + i]); };
+        send(shared, piece >> own_bits, &shared.pieces[rank << own_bits | (piece & ((1 << own_bits) - 1))],
+             {word(0), word(1), word(2), word(3)});
+#pragma unroll
+        for (int distance = 4; distance < LT_WARP; distance *= 2)
+            set.totals[i] += __shfl_xor_sync(LT_ALL_LANES, set.totals[i], distance);
     }
-    if (!softmax.is_here())
-        return;
-    float total = lt_warp_sum(softmax.total);
-    float2 *place = &shared.totals[softmax.head()][share.rank];
-    if (!share.shift)
-        *place = {softmax.top, total};
-    else if (lane < 1 << share.shift)
-        asm volatile(SEND ".v2.f32 [%0], {%1, %2}, [%3];" ::"r"(address_in(lane, place)), "f"(softmax.top),
-                     "f"(total), "r"(address_in(lane, &shared.received))
-                     : "memory");
+    if (g * WARPS + warp < 1 << shift)
+        send(shared, g * WARPS + warp, &shared.totals[rank][2 * c],
+             {__float_as_uint(set.tops[0]), __float_as_uint(set.totals[0]), __float_as_uint(set.tops[1]),
+              __float_as_uint(set.totals[1])});
 }
 
-/* A warp finishes one head, for every other one of the block's runs of 32 columns. */
-LT_DEVICE void finish(const lt_attend_joint_args &args, const block_memory &shared, const row_share &share,
-                      int head, float sink) {
-    const lt_attend_paged_args &whole = args.window;
-    int lane = threadIdx.x % LT_WARP, blocks = 1 << share.shift,
-        first = threadIdx.x / LT_WARP / HEADS * blocks;
-    if (first >= WARPS || head >= whole.shape.heads)
-        return;
-    float2 own = lane < blocks ? shared.totals[head % HEADS][lane] : float2{-INFINITY, 0};
-    float top = lt_value_of(__reduce_max_sync(LT_ALL_LANES, lt_key_of(own.x)));
-    float weight = own.y == 0 ? 0 : lt_fast_exp2(own.x - top);
-    float total = __shfl_sync(LT_ALL_LANES, lt_warp_sum(weight * own.y, MOST_BLOCKS), 0);
-    float final_share = lt_final_share(top, total, sink);
-    lt_bf16 *output = (lt_bf16 *)whole.output.data + share.token * whole.output.stride + head * WIDTH;
-    if (whole.lse && share.rank + first + lane == 0)
-        whole.lse[(int64_t)share.token * whole.shape.heads + head] = (top + __log2f(total)) * (1 / LOG2_E);
-#pragma unroll 1
-    for (; first < WARPS; first += 2 * blocks) {
-        int column = (first + share.rank) * LT_WARP + lane % 4 * 8 + lane / 4 % 2 * 4 + lane / 8;
+/* Two columns of one head, which a thread finishes. */
+struct output_pair {
+    int head, column;
+    float sink, cosine = 1, sine = 0;
+
+    /* `word` counts those of all pieces. */
+    __device__ output_pair(const lt_attend_joint_args &args, int token, int word) {
+        head = blockIdx.y * HEADS + word / (WIDTH / 2);
+        column = word % (WIDTH / 2) / 8 * RUN + word / 4 % 2 * 4 + word / 2 % 2 * 8 + word % 2 * 2;
+        sink = lt_sink_of(args, head);
         int pair = (column - (WIDTH - args.rope_dim)) >> 1;
-        const float *rotation = args.rotations + (int64_t)share.token * args.rope_dim + pair;
-        float cosine = pair < 0 ? 1 : rotation[0], sine = pair < 0 ? 0 : rotation[args.rope_dim / 2], sum = 0;
-#pragma unroll 4
-        for (int from = 0; from < blocks; from++)
-            sum += __shfl_sync(LT_ALL_LANES, weight, from) * shared.sums[first + from][head % HEADS][lane];
-        sum = sum * cosine + __shfl_xor_sync(LT_ALL_LANES, sum, 8) * (column % 2 ? -sine : sine);
-        output[column] = lt_round_to_bf16(sum * final_share);
+        const float *rotation = args.rotations + (int64_t)token * args.rope_dim + pair;
+        if (pair >= 0)
+            cosine = rotation[0], sine = rotation[args.rope_dim / 2];
     }
-}
 
-/* x is the token and then the block of its cluster, and y a run of heads. */
+    /* The whole warp has one head. */
+    __device__ __forceinline__ void finish(const lt_attend_paged_args &whole, const block_memory &shared,
+                                           int token, int senders, const uint32_t *words, int stride) const {
+        int lane = threadIdx.x % LT_WARP;
+        float2 own = lane < senders ? shared.totals[lane][head % HEADS] : float2{-INFINITY, 0}, sum = {};
+        float top = lt_value_of(__reduce_max_sync(LT_ALL_LANES, lt_key_of(own.x)));
+        float weight = own.y == 0 ? 0 : lt_fast_exp2(own.x - top), total = 0, weighted = weight * own.y;
+#pragma unroll 1
+        for (int first = 0; first < senders; first += 4)
+#pragma unroll
+            for (int from = first; from < first + 4; from++) {
+                float share = __shfl_sync(LT_ALL_LANES, weight, from);
+                float2 part = lt_unpack_bf16(from < senders ? words[from * stride] : 0);
+                total += __shfl_sync(LT_ALL_LANES, weighted, from);
+                sum = {sum.x + share * part.x, sum.y + share * part.y};
+            }
+        if (head >= whole.shape.heads)
+            return;
+        float share = lt_final_share(top, total, sink);
+        *(uint32_t *)((lt_bf16 *)whole.output.data + token * whole.output.stride + head * WIDTH + column) =
+            lt_pack_bf16((sum.x * cosine + sum.y * sine) * share, (sum.y * cosine - sum.x * sine) * share);
+        if (whole.lse && column == 0)
+            whole.lse[(int64_t)token * whole.shape.heads + head] = (top + __log2f(total)) * (1 / LOG2_E);
+    }
+};
+
+/* x is the token and then the block of its cluster, of which there are 2^shift, and y a run of heads. */
 template <lt_row_format WINDOW, lt_row_format COMPRESSED>
 static __global__ void __launch_bounds__(THREADS, 2)
-    attend_alone(const __grid_constant__ lt_attend_joint_args args, int shift) {
-    extern __shared__ block_memory memory[];
-    block_memory &shared = *memory;
+    attend_few(const __grid_constant__ lt_attend_joint_args args, int shift) {
+    __shared__ block_memory shared;
     const lt_attend_paged_args &whole = args.window;
     lt_let_next_start();
-    if (shift) {
-        if (threadIdx.x == 0) {
-            lt_barrier_init(&shared.received, 1);
-            lt_arrive_expecting(&shared.received, sizeof shared.sums + (HEADS * sizeof(float2) << shift));
-            lt_publish_barriers();
-        }
-        lt_cluster_arrive();
+    if (threadIdx.x == 0) {
+        lt_barrier_init(&shared.received, 1);
+        lt_publish_barriers();
     }
-    head_softmax softmax;
-    row_share share(args, blockIdx.x >> shift, blockIdx.x & ((1 << shift) - 1), shift);
-    int head = blockIdx.y * HEADS + softmax.head(), slots = 0;
-    float sink = lt_sink_of(args, head), sums[2][4] = {};
-    const uint4 *query =
-        (const uint4 *)((const lt_bf16 *)whole.queries.data + share.token * whole.queries.stride +
-                        min(head, whole.shape.heads - 1) * WIDTH + threadIdx.x % LT_WARP * RUN);
-    if (!share.is_listed(args, own_index(0)) && own_index(0) < share.count) {
-        slots = share.slot_of(args, own_index(0));
-        prefetch_row(own_index(0) < share.window_count ? whole.cache : args.compressed, slots);
-    }
-    if (shift)
-        lt_cluster_wait();
+    lt_cluster_arrive();
+    int token = blockIdx.x >> shift, rank = blockIdx.x & ((1 << shift) - 1), lane = threadIdx.x % LT_WARP;
+    int warp = lt_warp_index(), head = blockIdx.y * HEADS + lane / 4;
+    lt_query_rows rows(args, token);
+    int step = 1 << shift, ahead = rank + (warp << shift); /* the tile that the warp asks for early */
+    int known_tiles = args.slots ? rows.window_tiles : rows.tiles;
+    lt_tile_slots slots = {};
+    if (ahead < rows.window_tiles)
+        prefetch_rows<WINDOW>(whole.cache, rows.slots_of(args, ahead));
+    else if (ahead < known_tiles)
+        prefetch_rows<COMPRESSED>(args.compressed, rows.slots_of(args, ahead));
+    if (rank < known_tiles)
+        slots = rows.slots_of(args, rank);
+    const uint4 *query = (const uint4 *)((const lt_bf16 *)whole.queries.data + token * whole.queries.stride +
+                                         min(head, whole.shape.heads - 1) * WIDTH + own_column());
+    if (args.sinks)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(args.sinks + min(head, whole.shape.heads - 1)));
+    lt_settle(query);
+    lt_cluster_wait();
     lt_wait_for_inputs();
 
-    uint4 stored_query[2];
-    warp_rows<WINDOW, COMPRESSED> rows;
-    if (softmax.is_here()) {
-        stored_query[0] = query[0], stored_query[1] = query[1];
-        if (threadIdx.x % LT_WARP * 8 < args.rope_dim)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(
-                args.rotations + (int64_t)share.token * args.rope_dim + threadIdx.x % LT_WARP * 8));
+    uint4 stored[2] = {query[0], query[1]};
+    if (warp == WARPS - 1 && lane * 8 < args.rope_dim)
+        asm volatile(
+            "prefetch.global.L1 [%0];" ::"l"(args.rotations + (int64_t)token * args.rope_dim + lane * 8));
+    if (args.slots) {
+        int entry = (ahead - rows.window_tiles) * TILE;
+        if (entry >= 0 && entry < args.k)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(args.slots + (int64_t)token * args.k + entry));
+        rows.take_list(args, token);
+        if (rank >= known_tiles && rank < rows.tiles)
+            slots = rows.slots_of(args, rank);
+        if (warp && entry >= 0 && ahead < rows.tiles)
+            prefetch_rows<COMPRESSED>(args.compressed, rows.slots_of(args, ahead));
     }
-    if (share.is_listed(args, own_index(0)))
-        slots = share.slot_of(args, own_index(0));
-    share.read_count(args);
+    int senders = min(rows.tiles, step), own_words = 4 * PIECES >> shift;
+    if (threadIdx.x == 0)
+        lt_arrive_expecting(&shared.received, senders * (4 * own_words + sizeof shared.totals[0]));
+
+    head_set set;
+    if (rank < senders) {
+        lane_tile<WINDOW, COMPRESSED> stored_tile;
+        uint32_t query_pairs[PAIRS], pairs[2][PAIRS];
+        stored_tile.fetch(args, rank < rows.window_tiles, slots);
+        lt_tile_slots next = rank + step < rows.tiles ? rows.slots_of(args, rank + step) : slots;
+        float squares = lt_prepare_query(args, token, own_column(), warp == WARPS - 1, stored, query_pairs);
+        ((float *)shared.squares[lane / 4])[warp] = lt_warp_sum(squares, 4);
 #pragma unroll 1
-    for (int first = -CHUNK; first < share.count; first += CHUNK) {
-        int count = share.count - first;
-        if (first >= 0)
-            rows.store(share, first, shared);
-        if (count > CHUNK) {
-            rows.fetch(args, share, first + CHUNK, slots);
-            if (count > 2 * CHUNK)
-                slots = share.slot_of(args, own_index(first + 2 * CHUNK));
-        }
-        if (first < 0) {
-            if (softmax.is_here())
-                softmax.take_query(args, share.token, stored_query, shared);
-            continue;
-        }
-        __syncthreads();
-        if (first == 0 && softmax.is_here())
-            softmax.scale = lt_score_scale(args, lt_warp_sum(softmax.scale));
-        score(shared, count);
-        __syncthreads();
-        if (softmax.is_here())
-            softmax.weigh(shared, count);
-        __syncthreads();
-        add_values(shared, count, sums);
-        if (count > CHUNK)
+        for (int tile = rank, turn = 0; tile < rows.tiles; tile += step, turn ^= 1) {
+            bool present[2] = {slots.present[0], slots.present[1]};
+            stored_tile.dequantize(tile < rows.window_tiles, pairs);
+            if (tile + step < rows.tiles) {
+                stored_tile.fetch(args, tile + step < rows.window_tiles, slots = next);
+                if (tile + 2 * step < rows.tiles)
+                    next = rows.slots_of(args, tile + 2 * step);
+            }
+            shared.dots[turn][warp][lane] = lt_score_tile(pairs, query_pairs);
             __syncthreads();
+            if (tile == rank)
+                set.find_scales(args, shared);
+            set.add(shared.dots[turn], present, pairs);
+        }
+        send_sums(shared, rank, shift, set);
     }
-    send(shared, share, sums, softmax);
-    if (shift)
+#pragma unroll 1
+    for (int word = threadIdx.x; word < own_words; word += THREADS) {
+        output_pair output(args, token, rank * own_words + word);
         lt_wait(&shared.received, 0);
-    else
-        __syncthreads();
-    finish(args, shared, share, head, sink);
+        output.finish(whole, shared, token, senders, (const uint32_t *)shared.pieces + word, own_words);
+    }
 }
 
 /* Clusters grow while they have processors to themselves, and their blocks a tile each. */
 static int cluster_shift(const lt_device *device, const lt_attend_joint_args &args, int clusters) {
-    int shift = 0, rows = args.window.options.window + args.most_rows;
+    int shift = 1, rows = args.window.options.window + args.most_rows;
     while (2 << shift <= MOST_BLOCKS && 2 * TILE << shift <= rows &&
            clusters * 2 << shift <= device->processors)
         shift++;
@@ -392,17 +289,16 @@ bool lt_hopper_attend_joint(lt_exec exec, const lt_attend_joint_args *whole) {
         unsigned head_runs = lt_blocks_for(args.window.shape.heads, HEADS);
         if (2 * batch.tokens * head_runs > (unsigned)exec.device->processors ||
             exec.device->batch_invariant) {
-            lt_cuda_attend_joint(exec, &args); /* which takes fewer instructions for a row */
+            lt_cuda_attend_joint(exec, &args); /* which has more blocks on a processor */
             return;
         }
         int shift = cluster_shift(exec.device, args, batch.tokens * head_runs);
-        auto kernel = attend_alone<window.value, compressed.value>;
+        auto kernel = attend_few<window.value, compressed.value>;
         if (1 << shift == MOST_BLOCKS)
             lt_cuda_note(exec.device,
                          cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                          "allowing a large cluster");
-        lt_launch(exec.device, kernel,
-                  {dim3(batch.tokens << shift, head_runs), THREADS, sizeof(block_memory), 1u << shift}, args,
-                  shift);
+        lt_launch(exec.device, kernel, {dim3(batch.tokens << shift, head_runs), THREADS, 0, 1u << shift},
+                  args, shift);
     });
 }

@@ -90,11 +90,12 @@ LT_DEVICE uint4 turn_and_pack(const lt_attend_joint_args &args, int token, int c
 
 typedef uint32_t query_registers[STEPS][4];
 
+template <int first, int end>
 LT_DEVICE void load_query(const lt_attend_joint_args &args, query_head own, int half,
                           query_registers &queries) {
     const uint4 *from = own.in(args.window.queries) + threadIdx.x % 4;
 #pragma unroll
-    for (int step = 0; step < STEPS; step += 2) {
+    for (int step = first; step < end; step += 2) {
         uint4 words = __ldcg(from + 2 * step);
         if (16 * step >= WIDTH - LT_DS_ROPE) {
             float2 a = lt_unpack_bf16(words.x), b = lt_unpack_bf16(words.y), c = lt_unpack_bf16(words.z),
@@ -107,15 +108,14 @@ LT_DEVICE void load_query(const lt_attend_joint_args &args, query_head own, int 
     }
 }
 
-/* They are on the diagonal of the queries' product with themselves. */
-LT_DEVICE float sum_of_squares(const query_registers &queries, int half) {
-    float sums[2][4] = {};
+/* The sum of the squares of some steps. They are on the diagonal of the queries' product with themselves. */
+template <int first, int end> LT_DEVICE float sum_of_squares(const query_registers &queries, int half) {
+    float sums[4] = {};
 #pragma unroll
-    for (int step = 0; step < STEPS; step++)
-        lt_mma(sums[step % 2], queries[step], queries[step][half], queries[step][2 + half]);
+    for (int step = first; step < end; step++)
+        lt_mma(sums, queries[step], queries[step][half], queries[step][2 + half]);
     int g = threadIdx.x % LT_WARP / 4;
-    float own = g % 2 ? sums[0][2 * half + 1] + sums[1][2 * half + 1] : sums[0][2 * half] + sums[1][2 * half];
-    return __shfl_sync(LT_ALL_LANES, own, g / 2, 4);
+    return __shfl_sync(LT_ALL_LANES, g % 2 ? sums[2 * half + 1] : sums[2 * half], g / 2, 4);
 }
 
 /* A bit for each of the 64 rows from `first` on that lies in `range`. */
@@ -186,20 +186,31 @@ LT_DEVICE void score_item(const prompt_call &call, block_memory &shared, lt_ring
     query_registers queries;
     row_softmax softmax[2];
     lt_visible ranges[2]; /* of the kind of rows at hand; with masks, `first` is where the row's are */
+    const query_head heads[2] = {{args, own, lt_own_row()}, {args, own, lt_own_row() + 8}};
+    float squares[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        query_head head(args, own, lt_own_row() + 8 * half);
-        load_query(args, head, half, queries);
-        ranges[half] = lt_window_rows(args, head.token);
+        load_query<REGISTER_STEPS, STEPS>(args, heads[half], half, queries);
+        ranges[half] = lt_window_rows(args, heads[half].token);
     }
 #pragma unroll
     for (int half = 0; half < 2; half++)
-        softmax[half].scale = lt_score_scale(args, args.query_epsilon ? sum_of_squares(queries, half) : 0);
+        squares[half] = sum_of_squares<REGISTER_STEPS, STEPS>(queries, half);
 #pragma unroll
     for (int step = REGISTER_STEPS; step < STEPS; step++)
         lt_store_plain_matrix(lt_shared_address(shared.queries[step - REGISTER_STEPS]), queries[step]);
     lt_fence_async();
     lt_named_sync(3, LT_WARPGROUP);
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        load_query<0, REGISTER_STEPS>(args, heads[half], half, queries);
+    if (args.query_epsilon) {
+        squares[0] += sum_of_squares<0, REGISTER_STEPS>(queries, 0);
+        squares[1] += sum_of_squares<0, REGISTER_STEPS>(queries, 1);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        softmax[half].scale = lt_score_scale(args, squares[half]);
     int held = -1; /* the stage whose weights are stored but not handed over */
 #pragma unroll 1
     for (int tile = -lt_uniform(own.window_tiles), end = tile + lt_uniform(own.tiles); tile < end; tile++) {
