@@ -13,8 +13,8 @@ enum {
 /* A block, or one of its parts. The first part writes to the output, and the others are merged into that. */
 typedef struct task {
     lt_flash_block block;
-    int parts;      /* that the block has, in the first of them; 0 in the others */
-    float *partial; /* [lanes] LSEs, then in later parts [lanes][value_dim]; NULL for a whole block */
+    int part, parts; /* which of the block's it is */
+    float *partial;  /* [lanes] LSEs, then in later parts [lanes][value_dim]; NULL for a whole block */
 } task;
 
 /* Tasks that wait to be run. */
@@ -54,7 +54,7 @@ static lt_flash_result final_result(const lt_flash *flash, const lt_flash_block 
 /* The partial result of a task that is one of several parts. */
 static lt_flash_result part_result(const lt_flash *flash, const task *t, int lane) {
     lt_flash_result result = {final_result(flash, &t->block, lane).output, t->partial + lane};
-    if (!t->parts)
+    if (t->part)
         result.output = t->partial + t->block.lanes + (int64_t)lane * flash->value_dim;
     return result;
 }
@@ -69,11 +69,13 @@ static void attend_task(const void *shared, int index, int thread) {
     lt_flash_attend(p->flash, &t->block, results, lt_workspace(p->workspaces, thread));
 }
 
+/* Each part's task merges its share of the block's lanes. */
 static void merge_parts(const void *shared, int index, int thread) {
     (void)thread;
     const plan *p = shared;
-    const task *first = &p->tasks[index];
-    for (int lane = 0; first->parts > 1 && lane < first->block.lanes; lane++) {
+    const task *own = &p->tasks[index], *first = own - own->part;
+    int lanes = own->parts > 1 ? own->block.lanes : 0;
+    for (int lane = lanes * own->part / own->parts; lane < lanes * (own->part + 1) / own->parts; lane++) {
         lt_flash_result so_far = part_result(p->flash, first, lane),
                         final = final_result(p->flash, &first->block, lane);
         for (int part = 1; part < first->parts; part++)
@@ -122,7 +124,7 @@ static void add_block(plan *p, lt_flash_block block) {
         run_plan(p);
     for (int part = 0; part < parts; part++) {
         task *t = &p->tasks[p->count++];
-        *t = (task){block, part ? 0 : parts, parts > 1 ? lt_scratch_take(&p->left, part_bytes) : NULL};
+        *t = (task){block, part, parts, parts > 1 ? lt_scratch_take(&p->left, part_bytes) : NULL};
         t->block.keys = (lt_visible){(int32_t)(block.keys.first + keys * part / parts),
                                      (int32_t)(block.keys.first + keys * (part + 1) / parts)};
     }

@@ -105,9 +105,10 @@ SPECIALIZED vec lane_scales(const float *scales, run_kind kind, int64_t group) {
     return vec_select(second, vec_splat(scales[2 * group + 1]), vec_splat(scales[2 * group]));
 }
 
-/* One span of each row meets the tokens. A lane sums eight neighbouring columns, which share a scale. */
-SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weights, int height,
-                          int64_t column, int64_t ahead, const float *x, int64_t pitch, int tokens) {
+/* One span of each row, from its `byte` and `group`, meets the tokens, which have a float for each byte. A
+ * lane sums eight neighbouring columns, which share a scale. */
+SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weights, int height, int64_t byte,
+                          int64_t group, int64_t ahead, const float *x, int64_t pitch, int tokens) {
     ivec lane_groups = {0};
     UNROLLED
     for (int lane = 0; lane < LANES; lane++)
@@ -118,17 +119,16 @@ SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weigh
         __builtin_prefetch(weights->rows[row] + ahead);
         if (tokens > 2) /* or the compiler keeps the tokens for all rows, and spills sums */
             __asm__ volatile("" : "+r"(x));
-        ivec packed = (ivec)vec_load(weights->rows[row] + column / 2);
+        ivec packed = (ivec)vec_load(weights->rows[row] + byte);
         total sums[DOT_TOKENS] = {0};
         UNROLLED
         for (int64_t n = 0; n < CODE_BITS / 4; n++) {
             ivec codes = vec_decode_nibble(packed, (int)n, weights->values);
             UNROLLED
             for (int t = 0; t < tokens; t++)
-                add_products(&sums[t], codes, x + t * pitch + column / COLUMNS_PER_FLOAT + n * LANES);
+                add_products(&sums[t], codes, x + t * pitch + byte + n * LANES);
         }
-        vec scales =
-            vec_look_up(vec_load(weights->scales[row] + (column >> weights->column_shift)), lane_groups);
+        vec scales = vec_look_up(vec_load(weights->scales[row] + group), lane_groups);
         UNROLLED
         for (int t = 0; t < tokens; t++)
             scaled[row][t] = vec_fma(total_value(&sums[t]), scales, scaled[row][t]);
@@ -140,12 +140,15 @@ SPECIALIZED void add_span(vec scaled[STRIP_ROWS][DOT_TOKENS], const strip *weigh
 SPECIALIZED void dot_tile(strip *weights, int height, run_kind kind, const float *x, int64_t pitch,
                           int tokens, float (*results)[STRIP_ROWS]) {
     vec scaled[STRIP_ROWS][DOT_TOKENS] = {0};
-    int64_t ahead = weights->ahead.bytes;
-    if (NARROW_PRODUCTS && kind == SPANS)
-        for (int64_t run = 0; run < weights->runs;
-             run += SPAN / RUN, ahead += SPAN / RUN * weights->ahead.step)
-            add_span(scaled, weights, height, run * RUN, ahead, x, pitch, tokens);
-    for (int64_t run = 0; kind != SPANS && run < weights->runs;) {
+    int64_t ahead = weights->ahead.bytes, run = 0;
+    if (NARROW_PRODUCTS && kind == SPANS) {
+        int64_t end = weights->runs / (SPAN / RUN) * sizeof(vec), groups = SPAN >> weights->column_shift,
+                step = SPAN / RUN * weights->ahead.step;
+        for (int64_t byte = 0, group = 0; byte < end; byte += sizeof(vec), group += groups, ahead += step)
+            add_span(scaled, weights, height, byte, group, ahead, x, pitch, tokens);
+        run = end / run_bytes(true);
+    }
+    while (run < weights->runs) {
         total sums[STRIP_ROWS][DOT_TOKENS] = {0};
         int64_t group = run >> weights->group_shift, end = (group + 1) << weights->group_shift;
         do {
@@ -381,9 +384,8 @@ SPECIALIZED void sum_byte_run(ivec sums[TILE_ROWS], const char *bytes, const flo
         for (int64_t i = 0; i < TILE_ROWS; i++) {
             int32_t lane;
             memcpy(&lane, bytes + i / vectors * CODE_PITCH * sizeof(code_int) + 4 * step, sizeof lane);
-            if (NARROW_PRODUCTS)
-                sums[i] = vec_dot_bytes(sums[i], (ivec){0} + lane,
-                                        (ivec)vec_load(panel + step * PANEL_LANES + i % vectors * LANES));
+            sums[i] = vec_dot_bytes(sums[i], (ivec){0} + lane,
+                                    (ivec)vec_load(panel + step * PANEL_LANES + i % vectors * LANES));
         }
     }
 }

@@ -10,7 +10,7 @@
  * Where a code has only eight bits, an activation is two signed *digits*, of which the second counts 256
  * times. Within a *run* of columns, the activations take the order in which the weights come out of
  * vec_load_nibbles, if that is how they are read. Narrow panels take that of vec_decode_nibble within a
- * *span*, a whole vector of nibbles, where lt_reads_spans.
+ * *span*, a whole vector of nibbles, where lt_reads_spans. Runs follow the last whole span.
  *
  * LT_AS_INT8 halves the arithmetic of wide panels again. Each run of a token then has its own scale, and the
  * weights become unsigned by an offset. A run of a panel is these rows of PANEL_VECTORS:
@@ -36,7 +36,7 @@ enum {
 
 static inline bool lt_reads_spans(const lt_weight *weight) {
     return NARROW_PRODUCTS && weight->dtype != LT_INT8 && !lt_has_zero_points(*weight) &&
-           weight->columns % SPAN == 0;
+           (weight->columns % SPAN == 0 || !lt_is_nvfp4(*weight));
 }
 
 /* lt_round_input, to integers. */

@@ -20,15 +20,13 @@ static inline int column_at(int place, int length, bool nibbles) {
     return nibbles ? place % codes * per_code + place / codes : place;
 }
 
-static const float ROUNDER = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-
 /* Stores DIGITS vectors, in which code i of each lane comes from x[i]. Returns their end. */
 static inline float *store_codes(float *to, float x[CODES_PER_LANE][LANES], vec reciprocal) {
     const uint32_t mask = (1u << CODE_BITS) - 1, half = 1u << (CODE_BITS - 1);
     uvec digits[DIGITS] = {0};
     UNROLLED
     for (int i = 0; i < CODES_PER_LANE; i++) {
-        uvec integer = (uvec)(vec_load(x[i]) * reciprocal + ROUNDER);
+        uvec integer = (uvec)(vec_load(x[i]) * reciprocal + VEC_ROUNDER);
         UNROLLED
         for (int d = 0; d < DIGITS; d++) {
             digits[d] |= (integer & mask) << i * CODE_BITS;
@@ -68,16 +66,9 @@ static void round_wide(float *panel, int64_t columns, bool nibbles) {
     }
 }
 
-SPECIALIZED void round_narrow(float *row, int columns, int length, bool nibbles) {
-    ivec by_lane = {0}, largest = {0};
-    for (int i = 0; i < columns; i += LANES)
-        by_lane = larger_magnitude(by_lane, vec_load(row + i));
-    for (int lane = 0; lane < LANES; lane++)
-        largest = larger_magnitude(largest, vec_splat(((vec)by_lane)[lane]));
-    vec scale = scale_for(largest, LARGEST_INTEGER);
-    row[columns] = scale[0];
-    float *to = row;
-    for (int first = 0; first < columns; first += length) {
+/* The columns from `first` to `end`, which are whole runs or spans of `length`. */
+SPECIALIZED void round_columns(float *row, int first, int end, int length, bool nibbles, vec reciprocal) {
+    for (float *to = row + first / 2; first < end; first += length) {
         float run[SPAN / CODES_PER_LANE / LANES][CODES_PER_LANE][LANES];
 #pragma GCC unroll 128
         for (int place = 0; place < length; place++) {
@@ -87,8 +78,24 @@ SPECIALIZED void round_narrow(float *row, int columns, int length, bool nibbles)
         }
         UNROLLED
         for (int v = 0; v < length / CODES_PER_LANE / LANES; v++)
-            to = store_codes(to, run[v], 1 / scale);
+            to = store_codes(to, run[v], reciprocal);
     }
+}
+
+static void round_narrow(float *row, const lt_weight *weight) {
+    int columns = weight->columns, spanned = lt_reads_spans(weight) ? columns / SPAN * SPAN : 0;
+    ivec by_lane = {0}, largest = {0};
+    for (int i = 0; i < columns; i += LANES)
+        by_lane = larger_magnitude(by_lane, vec_load(row + i));
+    for (int lane = 0; lane < LANES; lane++)
+        largest = larger_magnitude(largest, vec_splat(((vec)by_lane)[lane]));
+    vec scale = scale_for(largest, LARGEST_INTEGER);
+    row[columns] = scale[0];
+    round_columns(row, 0, spanned, SPAN, true, 1 / scale);
+    if (weight->dtype == LT_INT8)
+        round_columns(row, 0, columns, RUN, false, 1 / scale);
+    else
+        round_columns(row, spanned, columns, RUN, true, 1 / scale);
 }
 
 /* One run of one vector of a wide panel. `to` may overlap it. */
@@ -101,7 +108,7 @@ SPECIALIZED void round_run_to_bytes(float *to, const float *from, bool nibbles) 
 #pragma GCC unroll RUN
     for (int place = 0; place < RUN; place++) {
         vec x = vec_load(from + (int64_t)column_at(place, RUN, nibbles) * PANEL_LANES);
-        uvec code = (uvec)(x * reciprocal + ROUNDER) << 24;
+        uvec code = (uvec)(x * reciprocal + VEC_ROUNDER) << 24;
         bytes[place / 4] |= code >> (24 - place % 4 * 8);
         sum += (ivec)code >> 24;
     }
@@ -128,11 +135,7 @@ void lt_round_panels(const lt_panels *panels, const lt_weight *weight) {
             round_to_bytes(panel, panels->tokens - t, weight->columns, false);
         else if (panels->lanes > 1)
             round_wide(panel, weight->columns, nibbles);
-        else if (lt_reads_spans(weight))
-            round_narrow(panel, weight->columns, SPAN, true);
-        else if (nibbles)
-            round_narrow(panel, weight->columns, RUN, true);
         else
-            round_narrow(panel, weight->columns, RUN, false);
+            round_narrow(panel, weight);
     }
 }

@@ -5,6 +5,7 @@
  *     vec_fma(a, b, c)      a * b + c
  *     vec_pin(x)            x, computed here: with all registers in use, reordering would spill some
  *     vec_max(a, b)         NaN where b is NaN, and either operand where only a is
+ *     vec_sqrt(x)           of each lane
  *     vec_sum(x)            the sum of the lanes
  *     vec_load_bf16(from)   LANES elements, dequantised; likewise vec_load_f16
  *     vec_transpose(rows)   of a square of LANES vectors
@@ -14,18 +15,16 @@
  * product for:
  *
  *     vec_dot_codes(sum, a, b)   sum + the dot product of the codes in each lane; those of `a` are not -128
- *     vec_load_bytes(from)       signed bytes, one to a lane
- *     vec_load_codes(from)       signed bytes, one to a code
- *     vec_load_nibbles(to, from, values)
- *                                values[n] for each nibble n of 16 bytes, as 32 codes. Taking the bytes as
- *                                codes, the lowest nibble of each comes first, then the next of each, and so
+ *     vec_dot_bytes(sum, a, b)   the same for signed bytes of `b` and unsigned ones of `a`, which are below
+ * 128 unless NARROW_PRODUCTS vec_load_bytes(from)       signed bytes, one to a lane vec_load_codes(from)
+ * signed bytes, one to a code vec_load_nibbles(to, from, values) values[n] for each nibble n of 16 bytes, as
+ * 32 codes. Taking the bytes as codes, the lowest nibble of each comes first, then the next of each, and so
  * on
  *
  * AVX-512 alone defines NARROW_PRODUCTS, and has the primitives below. A *pair* is two bf16 in one lane, and
  * needs a processor with an lt_bf16_unit.
  *
  *     vec_dot_pairs(sum, a, b)     sum + the dot product of the pairs in each lane
- *     vec_dot_bytes(sum, a, b)     sum + that of the unsigned bytes of `a` and the signed ones of `b`
  *     vec_sum_each(vectors)        vec_sum of each of LANES vectors, one to a lane
  *     vec_round_both(a, b)         the lanes of `a` and then those of `b`, rounded to bf16
  *     vec_round_pairs(low, high)   pairs of their lanes, rounded to bf16
@@ -45,7 +44,6 @@
 #ifndef NARROW_PRODUCTS
 #define NARROW_PRODUCTS false
 vec vec_dot_pairs(vec sum, vec a, vec b);
-ivec vec_dot_bytes(ivec sum, ivec a, ivec b);
 vec vec_round_pairs(vec low, vec high);
 vec vec_look_up(vec table, ivec indices);
 ivec vec_decode_nibble(ivec packed, int n, const void *values);
@@ -79,6 +77,13 @@ static inline vec vec_select(ivec mask, vec where_set, vec elsewhere) {
 
 static inline vec vec_abs(vec x) {
     return (vec)((ivec)x & INT32_MAX);
+}
+
+/* Adding this to a number below 2^22 leaves the nearest integer in the low bits. */
+#define VEC_ROUNDER 0x1.8p23f
+
+static inline vec vec_nearest(vec x) {
+    return (x + VEC_ROUNDER) - VEC_ROUNDER;
 }
 
 typedef uint8_t byte_lanes __attribute__((vector_size(LANES)));

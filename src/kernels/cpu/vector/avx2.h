@@ -28,6 +28,10 @@ static inline vec vec_max(vec a, vec b) {
     return _mm256_max_ps(a, b);
 }
 
+static inline vec vec_sqrt(vec x) {
+    return _mm256_sqrt_ps(x);
+}
+
 static inline float vec_sum(vec x) {
     __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
     __m128 two = four + _mm_movehl_ps(four, four);
@@ -83,6 +87,10 @@ static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
         return sum + products;
     __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
     return sum;
+}
+
+static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
+    return vec_dot_codes(sum, (ivec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b), (ivec)_mm256_set1_epi16(1));
 }
 
 static inline ivec vec_load_bytes(const void *from) {

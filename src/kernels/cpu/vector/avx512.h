@@ -27,6 +27,10 @@ static inline vec vec_max(vec a, vec b) {
     return _mm512_max_ps(a, b);
 }
 
+static inline vec vec_sqrt(vec x) {
+    return _mm512_sqrt_ps(x);
+}
+
 static inline float vec_sum(vec x) {
     return _mm512_reduce_add_ps(x);
 }
@@ -70,6 +74,11 @@ static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
     return sum;
 }
 
+static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 static inline ivec vec_load_bytes(const void *from) {
     return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 }
@@ -95,11 +104,6 @@ static inline void vec_load_nibbles(ivec to[1], const void *from, const void *va
 
 static inline vec vec_dot_pairs(vec sum, vec a, vec b) {
     __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-}
-
-static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 

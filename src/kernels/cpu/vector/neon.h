@@ -27,6 +27,10 @@ static inline vec vec_max(vec a, vec b) {
     return vmaxq_f32(a, b);
 }
 
+static inline vec vec_sqrt(vec x) {
+    return vsqrtq_f32(x);
+}
+
 static inline float vec_sum(vec x) {
     return vaddvq_f32(x);
 }
@@ -55,6 +59,10 @@ static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
     return (ivec)vpadalq_s16((int32x4_t)sum, pairs);
 #endif
+}
+
+static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
+    return vec_dot_codes(sum, a, b);
 }
 
 static inline ivec vec_load_bytes(const void *from) {

@@ -28,6 +28,10 @@ static inline vec vec_max(vec a, vec b) {
     return b;
 }
 
+static inline vec vec_sqrt(vec x) {
+    return (vec){__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
+}
+
 static inline float vec_sum(vec x) {
     return (x[0] + x[2]) + (x[1] + x[3]);
 }
@@ -59,6 +63,14 @@ static inline ivec vec_dot_codes(ivec sum, ivec a, ivec b) {
               __builtin_convertvector((ivec)((bits)b << 16) >> 16, vec);
     vec high = __builtin_convertvector(a >> 16, vec) * __builtin_convertvector(b >> 16, vec);
     return sum + __builtin_convertvector(low + high, ivec);
+}
+
+static inline ivec vec_dot_bytes(ivec sum, ivec a, ivec b) {
+    typedef uint16_t halves __attribute__((vector_size(16)));
+    typedef uint32_t bits __attribute__((vector_size(16)));
+    code_lanes pairs = ((code_lanes)a & 0xff) * ((code_lanes)((halves)b << 8) >> 8) +
+                       ((code_lanes)a >> 8) * ((code_lanes)b >> 8);
+    return sum + ((ivec)((bits)pairs << 16) >> 16) + ((ivec)pairs >> 16);
 }
 
 static inline ivec vec_load_bytes(const void *from) {
