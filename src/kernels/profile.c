@@ -43,6 +43,14 @@ static void count(lt_exec exec, const lt_profile_row *call, const uint64_t *expe
     stamp(profile, (int)(row - profile->rows), experts_read);
 }
 
+void lt_profile_count(lt_exec exec, const char *name, lt_cost cost) {
+    if (!exec.profile)
+        return;
+    lt_profile_row call = {.fixed = cost};
+    snprintf(call.name, sizeof call.name, "%s", name);
+    count(exec, &call, NULL);
+}
+
 /* Costs. */
 
 static double rows_bytes(lt_rows rows, double count, double width) {

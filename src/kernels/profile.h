@@ -50,6 +50,9 @@ void lt_profile_close(lt_profile *profile);
 /* Queues the first stamp of a step. Accepts NULL. */
 void lt_profile_begin_step(lt_profile *profile, bool decode);
 
+/* Counts a call that is in neither table, if `exec` has a profile. */
+void lt_profile_count(lt_exec exec, const char *name, lt_cost cost);
+
 /* While no step is being queued: fetches the rows' tallies, and starts them again from zero. */
 latens_status lt_profile_read(lt_profile *profile, latens_error *error);
 

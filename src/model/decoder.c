@@ -51,6 +51,19 @@ void lt_add_embedding(const lt_builder *builder) {
     model->conditionally_read_bytes += spec->tied_embeddings ? 0 : lt_weight_bytes(model->embedding);
 }
 
+/* Tensor ranks would have to agree on the rows to refine. Steps with draft tokens mostly read the whole head.
+ */
+static void add_screen(lt_model *model, lt_loader *loader) {
+    const lt_model_settings *settings = &model->settings;
+    lt_weight head = model->head;
+    if (!lt_target_screen_kernels(settings->target) || !lt_screen_suits(head) || settings->dtype == LT_F32 ||
+        settings->layout.tensor > 1 || settings->drafts_for)
+        return;
+    model->screen = lt_load_screen(loader, head);
+    model->conditionally_read_bytes +=
+        settings->draft_tokens ? lt_screen_bytes(head) : lt_weight_bytes(head) + lt_scale_bytes(head);
+}
+
 static void add_head(const lt_builder *builder) {
     lt_model *model = builder->model;
     const lt_model_spec *spec = builder->spec;
@@ -65,6 +78,7 @@ static void add_head(const lt_builder *builder) {
     model->head = spec->tied_embeddings ? model->embedding
                                         : lt_load_matrix(builder->loader, vocab_table(model, true), "%s",
                                                          lt_names_of(spec)->head);
+    add_screen(model, builder->loader);
 }
 
 void lt_add_part(lt_model *model, lt_loader *loader, int layer, void (*add)(const lt_builder *)) {

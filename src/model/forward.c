@@ -1,5 +1,6 @@
 #include "model/forward.h"
 
+#include "kernels/profile.h"
 #include "model/blocks/block.h"
 
 static lt_rows take_rows(lt_workspace *workspace, int tokens, int width, lt_dtype dtype) {
@@ -369,7 +370,30 @@ size_t lt_logits_scratch(const lt_model *model, size_t then) {
     size_t own = lt_rows_bytes(count, hidden, target.dtype) +
                  lt_gathered_scratch(ranks, count, vocab_part(model), LT_F32) +
                  lt_linear_scratch(target, count, hidden);
-    return lt_rows_bytes(count, ranks * vocab_part(model), LT_F32) + LT_MAX(own, then);
+    return lt_rows_bytes(count, ranks * vocab_part(model), LT_F32) +
+           (model->screen.head.rows ? own + then : LT_MAX(own, then));
+}
+
+static lt_rows take_head_input(const lt_model *model, const lt_pass *pass, lt_exec *exec,
+                               lt_final_states states, int first) {
+    lt_rows hidden = lt_take_rows(exec, pass->tokens, model->spec.hidden, pass->dtype);
+    normalize(model, pass, *exec, lt_rows_at(states.rows, states.select ? 0 : first, 0),
+              states.select ? states.select + first : NULL, states.norm, hidden);
+    return hidden;
+}
+
+bool lt_model_sample_screened(const lt_model *model, const lt_runtime *runtime, lt_exec exec,
+                              lt_final_states states, int first, lt_sample_args *sample) {
+    if (!model->screen.memory || sample->count > LT_SCREEN_TOKENS)
+        return false;
+    lt_pass pass = lt_pass_of(model, runtime, sample->count);
+    sample->logits = lt_take_rows(&exec, sample->count, model->head_vocab, LT_F32);
+    lt_screened_sample_args args = {model->screen, take_head_input(model, &pass, &exec, states, first),
+                                    *sample};
+    bool done = lt_target_screen_kernels(model->settings.target)->sample(exec, &args);
+    if (done)
+        lt_profile_count(exec, "sample_screened", (lt_cost){.bytes = (double)lt_screen_bytes(model->head)});
+    return done;
 }
 
 lt_rows lt_model_logits(const lt_model *model, const lt_runtime *runtime, lt_exec *exec,
@@ -377,9 +401,7 @@ lt_rows lt_model_logits(const lt_model *model, const lt_runtime *runtime, lt_exe
     lt_pass pass = lt_pass_of(model, runtime, count);
     lt_rows logits = lt_take_rows(exec, count, model->settings.layout.tensor * vocab_part(model), LT_F32);
     lt_exec rest = *exec;
-    lt_rows hidden = lt_take_rows(&rest, count, model->spec.hidden, pass.dtype);
-    normalize(model, &pass, rest, lt_rows_at(states.rows, states.select ? 0 : first, 0),
-              states.select ? states.select + first : NULL, states.norm, hidden);
+    lt_rows hidden = take_head_input(model, &pass, &rest, states, first);
     lt_project_gathered(&pass, rest, count, hidden, model->head, vocab_part(model), logits);
     return logits;
 }

@@ -84,6 +84,11 @@ lt_rows lt_model_logits(const lt_model *model, const lt_runtime *runtime, lt_exe
                         lt_final_states states, int first, int count);
 int lt_logits_at_once(const lt_model *model);
 
+/* Tries to do `sample`, for the samples from `first` on, with the head's screen. False if it is still to
+ * be done. Its `logits` are set to scratch. */
+bool lt_model_sample_screened(const lt_model *model, const lt_runtime *runtime, lt_exec exec,
+                              lt_final_states states, int first, lt_sample_args *sample);
+
 /* The scratch for lt_model_logits, and for an operation on the logits that needs `then` bytes. */
 size_t lt_logits_scratch(const lt_model *model, size_t then);
 

@@ -84,6 +84,7 @@ struct lt_model {
     lt_weight_shard own_vocab; /* this rank's rows of the embedding */
     int head_vocab;            /* the rows of the head, on all ranks together */
     lt_weight embedding, head; /* of the first and of the last stage */
+    lt_screen screen;          /* of the head; zeroed if it has none */
     lt_norm final_norm;
     const float *frequencies; /* for each lt_rotation_table in turn */
     struct lt_block *blocks[LT_MAX_BLOCKS];

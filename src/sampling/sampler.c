@@ -43,19 +43,16 @@ static lt_sample_args sample_args(const lt_sampler *sampler, const lt_sample_bat
                             .masks = sampler->masks};
 }
 
-static void sample_and_verify(const lt_sampler *sampler, const lt_kernels *kernels, lt_exec exec,
-                              lt_sample_args sample) {
+static void verify(const lt_sampler *sampler, const lt_kernels *kernels, lt_exec exec,
+                   lt_sample_args sample) {
     const lt_verification *verification = &sampler->verification;
-    if (verification->at_random)
-        sample.probs = lt_take_rows(&exec, sample.count, sample.vocab, LT_F32);
-    kernels->sample(exec, &sample);
-    lt_verify_args verify = {.sampled = sample,
-                             .draft_probs = sampler->draft_probs,
-                             .drafts = verification->tokens,
-                             .by_block = verification->by_block,
-                             .synthetic = verification->synthetic};
-    memcpy(verify.acceptance, verification->acceptance, sizeof verify.acceptance);
-    kernels->verify(exec, &verify);
+    lt_verify_args args = {.sampled = sample,
+                           .draft_probs = sampler->draft_probs,
+                           .drafts = verification->tokens,
+                           .by_block = verification->by_block,
+                           .synthetic = verification->synthetic};
+    memcpy(args.acceptance, verification->acceptance, sizeof args.acceptance);
+    kernels->verify(exec, &args);
 }
 
 void lt_sample_step(const lt_sampler *sampler, const lt_model *model, const lt_runtime *runtime, lt_exec exec,
@@ -65,16 +62,21 @@ void lt_sample_step(const lt_sampler *sampler, const lt_model *model, const lt_r
         if (batch->host_requests && end < batch->count) /* a run of draft tokens stays in one piece */
             end -= batch->host_requests[end].drafted;
         lt_exec rest = exec;
-        lt_rows logits = lt_model_logits(model, runtime, &rest, states, first, end - first);
-        for (; copied < batch->copied_count && batch->copied_rows[copied] < end; copied++)
-            exec.device->ops->copy(exec.device, batch->copies + (int64_t)copied * sampler->vocab,
-                                   lt_row(logits, batch->copied_rows[copied] - first),
-                                   (size_t)sampler->vocab * sizeof *batch->copies);
-        lt_sample_args sample = sample_args(sampler, batch, first, end - first, logits);
-        if (batch->host_requests)
-            sample_and_verify(sampler, runtime->kernels, rest, sample);
-        else
+        lt_sample_args sample = sample_args(sampler, batch, first, end - first, (lt_rows){0});
+        bool needs_probs = batch->host_requests && sampler->verification.at_random;
+        if (needs_probs || batch->copied_count ||
+            !lt_model_sample_screened(model, runtime, rest, states, first, &sample)) {
+            sample.logits = lt_model_logits(model, runtime, &rest, states, first, sample.count);
+            for (; copied < batch->copied_count && batch->copied_rows[copied] < end; copied++)
+                exec.device->ops->copy(exec.device, batch->copies + (int64_t)copied * sampler->vocab,
+                                       lt_row(sample.logits, batch->copied_rows[copied] - first),
+                                       (size_t)sampler->vocab * sizeof *batch->copies);
+            if (needs_probs)
+                sample.probs = lt_take_rows(&rest, sample.count, sample.vocab, LT_F32);
             runtime->kernels->sample(rest, &sample);
+        }
+        if (batch->host_requests)
+            verify(sampler, runtime->kernels, rest, sample);
     }
 }
 

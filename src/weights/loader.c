@@ -343,6 +343,14 @@ void lt_loader_tile_mlps(lt_loader *loader, lt_mlp *mlps, int count) {
         kernels->tile_mlps(exec, mlps, count);
 }
 
+lt_screen lt_load_screen(lt_loader *loader, lt_weight head) {
+    lt_loader_flush(loader);
+    lt_screen screen = {head, place(loader, &loader->tensors, lt_screen_bytes(head))};
+    if (screen.memory)
+        lt_target_screen_kernels(loader->target)->make(loader->device, screen);
+    return screen;
+}
+
 static bool find_vector(lt_loader *loader, const char *name, int count, lt_stored_tensor *tensor) {
     if (!find(loader, name, 0, NULL, tensor))
         return false;

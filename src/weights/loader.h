@@ -11,6 +11,7 @@
 #include "base/containers.h"
 #include "checkpoint/weights.h"
 #include "kernels/scratch.h"
+#include "kernels/screen.h"
 #include "weights/shard.h"
 #include "weights/stored_format.h"
 #include "weights/upload_queue.h"
@@ -114,6 +115,9 @@ void lt_loader_flush(lt_loader *loader);
 
 /* Lets the device rearrange MLPs, which are then for `feed_forward` alone. Several must be a run. */
 void lt_loader_tile_mlps(lt_loader *loader, lt_mlp *mlps, int count);
+
+/* Makes the screen of a head that has been loaded. The target must have kernels for it. */
+lt_screen lt_load_screen(lt_loader *loader, lt_weight head);
 
 /* Whether matrices are stored in FP8 or made so. */
 static inline bool lt_loader_has_fp8(const lt_loader *loader) {

@@ -147,9 +147,11 @@ def test_the_config_alone_tells_what_is_packed(build_dir, oracle, tmp_path):
 def test_a_model_that_does_not_fit_is_told_the_flag(build_dir, data_dir, tmp_path, gib, advice, bits):
     config = json.loads((data_dir / "configs" / "DeepSeek-V2-Lite.json").read_text())
     device = ["--device", "cpu", "--device-memory", gib]
-    assert_refused(plan(build_dir, tmp_path, config, *device), "29.26 GiB", f"--quantization {advice}")
-    table = config["vocab_size"] * config["hidden_size"]  # the embedding in 16 bits, and the head in 8
-    expected = (15.7e9 - 2 * table) * bits / 8 + 3 * table
+    assert_refused(plan(build_dir, tmp_path, config, *device), "29.35 GiB", f"--quantization {advice}")
+    table = (
+        config["vocab_size"] * config["hidden_size"]
+    )  # the embedding in 16 bits, the head in 8, its screen in 4
+    expected = (15.7e9 - 2 * table) * bits / 8 + 3.5 * table
     assert planned_bytes(build_dir, tmp_path, config, *device, "-q", advice) == pytest.approx(
         expected, rel=0.012
     )

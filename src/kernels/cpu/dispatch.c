@@ -49,3 +49,7 @@ const lt_kernels *lt_cpu_kernels(void) {
 const lt_attention_backend *lt_cpu_attention(void) {
     return &lt_cpu_variant_at(0)->attention;
 }
+
+const lt_screen_kernels *lt_target_screen_kernels(lt_target target) {
+    return target.kind == LT_DEVICE_CPU && !target.batch_invariant ? &lt_cpu_variant_at(0)->screen : NULL;
+}

@@ -1,5 +1,5 @@
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/operations.h"
+#include "kernels/cpu/screen.h"
 #include "kernels/ref/ref.h"
 
 extern const lt_cpu_variant lt_cpu_table PER_VARIANT(lt_cpu_table);
@@ -61,4 +61,5 @@ const lt_cpu_variant lt_cpu_table = {
             .attend_expanded = lt_cpu_attend_expanded,
             .merge = lt_cpu_merge,
         },
+    .screen = {.make = lt_cpu_make_screen, .sample = lt_cpu_sample_screened},
 };
