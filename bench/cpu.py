@@ -129,7 +129,7 @@ def attention_work(config: Json, workload: Workload) -> tuple[float, float]:
 
 
 def limit_of(config: Json, workload: Workload, bits: int, machine: Json) -> Json:
-    """The tokens a second that memory or fp32 arithmetic allows, whichever is fewer."""
+    """The tokens a second that memory or fp32 arithmetic allows, if the whole head is read."""
     weights, weight_products = weight_work(config, workload)
     cached, attention_products = attention_work(config, workload)
     seconds = {

@@ -193,3 +193,18 @@ def test_copying_compares_the_texts(build_dir, toy_checkpoint, tmp_path):
     arguments = [toy_checkpoint, "--output-len", 8, *toy_model.FLAGS, "--max-model-len", 2048]
     _, results = measure("copying.py", build_dir, tmp_path, *arguments)
     assert results["same_text"] and results["plain"] > 0 and results["ngram"] > 0
+
+
+def test_offload_gives_each_request_its_limit(build_dir, oracle, tmp_path):
+    model = oracle / "deepseek_v4"
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = ["--layers", 2, "--input-len", 64, "--device=cpu", "--kv-cache-memory-bytes=64M"]
+    _, results = measure("offload.py", build_dir, tmp_path, tmp_path / "config.json", *sizes)
+    decode = results["decode"]
+    step_bytes = decode["bytes_per_second"] / decode["tokens_per_second"]
+    assert (
+        round(results["offloaded_bytes"] / step_bytes * config["num_experts_per_tok"])
+        == config["n_routed_experts"]
+    )
+    assert results["prompt"]["limit"] == results["append"]["limit"] > 1e8 and decode["limit"] > 1e8
