@@ -18,8 +18,7 @@ static size_t feed_forward_scratch(lt_target target, int tokens, int hidden, int
                                    int expert_width, int experts, int chosen) {
     size_t pairs = (size_t)tokens * (size_t)chosen;
     hidden = (int)lt_round_up(hidden, 256); /* Hopper keeps the experts' outputs in whole tiles */
-    size_t serial_sums = target.batch_invariant ? 24 * LT_MIB : 0; /* Hopper's: 128 KiB a multiprocessor */
-    return linear_scratch(target, tokens, hidden) + serial_sums +
+    return linear_scratch(target, tokens, hidden) +
            activation_bytes(target, (size_t)tokens, 2 * (size_t)shared_width) +
            activation_bytes(target, pairs, (size_t)expert_width + (size_t)hidden) +
            (pairs + (size_t)experts) * 16;
@@ -66,8 +65,8 @@ const lt_backend *lt_cuda_backend(void) {
         .page_alignment = 128,
         .driver_bytes = LT_GIB,
         .graphs = 256,
-        .graph_block_bytes = 32 << 10,
-        .least_saved_rows = 32768, /* 12 microseconds, which the three further launches take */
+        .graph_block_bytes = 32 << 10, /* an H100 took 20 KiB for a block of seven launches */
+        .least_saved_rows = 32768,     /* 12 microseconds, which the three further launches take */
         .least_sharded_tokens = 1024,
         .least_sharded_queries = 16,
         .step_tokens = 8192,

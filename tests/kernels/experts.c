@@ -75,6 +75,7 @@ typedef struct layer_shape {
     bool rounded;     /* lt_feed_forward_args.may_round */
     bool tiled;       /* the weights go through tile_mlps, where the table has it */
     bool wide_shared; /* the shared expert is bf16 */
+    int apart;        /* on a batch-invariant device, the first so many tokens have a call of their own */
 } layer_shape;
 
 static void step_to_next(lt_weight *weight) {
@@ -145,6 +146,31 @@ static void choose_experts(rig *r, const layer_shape *shape, lt_feed_forward_arg
     }
 }
 
+static void run_in_two_batches(const rig *r, lt_feed_forward_args args, int apart) {
+    lt_feed_forward_args rest = args;
+    rest.tokens -= args.tokens = LT_MIN(apart, args.tokens);
+    rest.input = lt_rows_at(args.input, args.tokens, 0);
+    rest.output = lt_rows_at(args.output, args.tokens, 0);
+    if (args.chosen) {
+        rest.ids += (int64_t)args.tokens * args.chosen;
+        rest.topk_weights += (int64_t)args.tokens * args.chosen;
+    }
+    args.experts_read = rest.experts_read = NULL;
+    r->exec.device->batch_invariant = true;
+    r->kernels->feed_forward(r->exec, &args);
+    r->kernels->feed_forward(r->exec, &rest);
+    r->exec.device->batch_invariant = false;
+}
+
+/* Spoils each row of the output that lacks the bits of the same token one period later. */
+static void require_equal_periods(rig *r, const lt_feed_forward_args *args, int hidden) {
+    for (int t = 0; t + RIG_PERIOD < args->tokens; t++) {
+        float *row = rig_host(r, lt_row(args->output, t));
+        if (memcmp(row, rig_host(r, lt_row(args->output, t + RIG_PERIOD)), (size_t)hidden * sizeof *row) != 0)
+            row[0] = INFINITY;
+    }
+}
+
 static void feed_forward_case(rig *r, const void *parameters) {
     const layer_shape *shape = parameters;
     if (shape->rounded && !lt_dtype_is_grouped(shape->stored) && !rig_accepts_bf16(r))
@@ -189,21 +215,27 @@ static void feed_forward_case(rig *r, const void *parameters) {
         tile_mlps(r, experts, shape->experts);
     }
     while (rig_repeat(r)) {
-        r->kernels->feed_forward(r->exec, &args);
+        if (shape->apart)
+            run_in_two_batches(r, args, shape->apart);
+        else
+            r->kernels->feed_forward(r->exec, &args);
         read = shape->experts ? *(uint64_t *)rig_host(r, args.experts_read) : 0;
         double column = 3.0 * shape->hidden;
         rig_work(r, column * (shape->shared_width + (double)read * shape->expert_width) * element_bytes,
                  2 * column * args.tokens * (shape->shared_width + shape->chosen * shape->expert_width));
     }
+    if (shape->apart)
+        require_equal_periods(r, &args, shape->hidden);
 }
 
 static void check_layer(layer_shape s, rig_size size) {
     size = rig_size_for(size, 3.0 * s.tokens * s.hidden * (s.shared_width + s.chosen * s.expert_width));
-    rig_check(feed_forward_case, &s, size, "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s%s%s%s%s",
-              s.tokens, s.hidden, s.shared_width, s.chosen, s.experts, s.expert_width,
-              lt_dtype_name(s.stored), s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "",
-              s.foreign ? " foreign" : "", s.situ.gate_bound > 0 ? " situ" : "", s.rounded ? " rounded" : "",
-              s.tiled ? " tiled" : "", s.wide_shared ? " wide shared" : "");
+    rig_check(feed_forward_case, &s, size,
+              "feed_forward %d x %d, shared %d, %d of %d x %d %s%s%s%s%s%s%s%s%s", s.tokens, s.hidden,
+              s.shared_width, s.chosen, s.experts, s.expert_width, lt_dtype_name(s.stored),
+              s.crowded ? " crowded" : "", s.limit > 0 ? " limited" : "", s.foreign ? " foreign" : "",
+              s.situ.gate_bound > 0 ? " situ" : "", s.rounded ? " rounded" : "", s.tiled ? " tiled" : "",
+              s.wide_shared ? " wide shared" : "", s.apart ? " invariant" : "");
 }
 
 void check_experts(void) {
@@ -326,6 +358,18 @@ static void check_blocked_layers(lt_dtype type) {
         check_layer((layer_shape){n, 64, 64, 64, 900, 32, type, .tiled = true, .wide_shared = true},
                     RIG_LARGE);
     }
+    for (size_t i = 0; i < 4; i++) {
+        static const int aparts[] = {1, 19, 4, 11}, experts[] = {5, 0, 5, 40};
+        int apart = aparts[i], n = 40 + 50 * (int)i + 2 * apart;
+        check_layer((layer_shape){n, 1088, 448, i == 1 ? 0 : 576, experts[i], i == 1 ? 0 : 3, type,
+                                  .foreign = i == 2, .situ = {i == 3 ? 4.0f : 0, 25}, .groups = i,
+                                  .tiled = true, .wide_shared = i == 2, .apart = apart},
+                    RIG_LARGE);
+    }
+    /* Few tokens among many experts, with an expert's tokens in several runs. */
+    check_layer((layer_shape){31, 320, 64, 64, 260, 8, type, .crowded = true, .tiled = true}, RIG_SMALL);
+    check_layer((layer_shape){14, 576, 320, 320, 40, 2, type, .foreign = 5, .groups = 1, .tiled = true},
+                RIG_LARGE);
     /* Dense layers that are widened. */
     for (size_t i = 0; i < 3; i++)
         check_layer((layer_shape){2050, 448, 320, 0, 0, 0, type, .groups = i, .tiled = true}, RIG_LARGE);
@@ -335,7 +379,7 @@ static void check_blocked_layers(lt_dtype type) {
 
 /* One of eight ranks' share of Kimi K2.5, Kimi K3 and DeepSeek V3.2, with fewer experts. */
 static void check_flagship_layers(void) {
-    static const int counts[] = {1, 32, 1024};
+    static const int counts[] = {1, 4, 32, 1024};
     /* A dense layer that is widened in several bands. */
     check_layer((layer_shape){2048, 7168, 2368, 0, 0, 0, LT_INT4, .groups = 1, .tiled = true}, RIG_LARGE);
     for (size_t i = 0; i < LT_COUNT(counts); i++) {

@@ -199,18 +199,16 @@ static void run_experts(lt_exec exec, const lt_feed_forward_args &args, bool dir
               sum);
 }
 
-/* The GEMV kernels start and end sooner, but read an expert again for each of its tokens, and the shared one
- * again from the L2 cache. On other cards than Hopper, the alternative is also slower by the byte. */
+/* The GEMV kernels start and end sooner than the others. But each pair costs them CTAs even if it shares its
+ * expert, and the experts' outputs take shared memory from the weights. Other cards than Hopper have little.
+ */
 static bool suits_gemv(const lt_feed_forward_args &args, bool hopper) {
-    constexpr float SAVED_BYTES = 24e6f, CACHED_COST = 0.3f;
-    auto bytes = [](lt_weight gate) { return 3.0f * (float)(lt_weight_bytes(gate) + lt_scale_bytes(gate)); };
-    float tokens = (float)args.tokens, again = (tokens - 1) * CACHED_COST * bytes(args.shared.gate);
-    if (args.tokens > LT_GEMV_TOKENS || !args.chosen)
-        return args.tokens <= LT_GEMV_TOKENS && again < SAVED_BYTES;
-    float chance = (float)args.chosen / (float)LT_MAX(args.router_experts, args.expert_count);
-    float token_bytes = chance * (float)args.expert_count * bytes(args.experts->gate);
-    again += tokens * (tokens - 1) / 2 * chance * token_bytes;
-    return again < SAVED_BYTES + (hopper ? 0 : tokens * token_bytes / 4);
+    constexpr int FEW_TOKENS = 4, MOST_OUTPUTS = 5 << 18;
+    int pairs = args.tokens * args.chosen;
+    if (args.tokens <= FEW_TOKENS || !args.chosen)
+        return args.tokens <= LT_GEMV_TOKENS;
+    return hopper && args.tokens <= LT_GEMV_TOKENS && pairs <= LT_GEMV_PAIRS &&
+           !lt_routing_of(args).mean_pairs && (pairs + args.tokens) * args.experts->down.rows <= MOST_OUTPUTS;
 }
 
 /* Whether the weights are in one of the formats of formats.cuh. */
@@ -225,9 +223,9 @@ static bool is_blocked(const lt_mlp &mlp) {
 enum method { GEMV, PERSISTENT, DIRECT_GEMMS, GEMMS };
 
 /* The first three multiply in bf16, and Hopper's FP8 tensor cores are faster once an expert has
- * FP8_TENSOR_CORE_PAIRS tokens. Wide bf16 experts gain from the GEMMs' larger tiles, except with the fewest
- * tokens. */
-enum { FP8_TENSOR_CORE_PAIRS = 40, WIDE_EXPERT_ROWS = 1024 };
+ * FP8_TENSOR_CORE_PAIRS tokens. Wide bf16 experts have tiles enough for the GEMMs, which are faster with few
+ * tokens for each, and with very many. */
+enum { FP8_TENSOR_CORE_PAIRS = 40, WIDE_EXPERT_ROWS = 1024, WIDE_FEWEST_PAIRS = 10, WIDE_MOST_PAIRS = 96 };
 
 static method choose_method(const lt_device *device, const lt_feed_forward_args &args) {
     const lt_mlp &mlp = args.chosen ? args.experts[0] : args.shared;
@@ -235,16 +233,20 @@ static method choose_method(const lt_device *device, const lt_feed_forward_args 
         !is_blocked(mlp))
         return GEMMS;
     bool hopper = device->compute_capability == 90;
-    if (device->batch_invariant) /* one method for any number of tokens */
-        return hopper ? PERSISTENT : mlp.gate.tiled ? DIRECT_GEMMS : GEMMS;
+    if (device->batch_invariant && hopper) /* these two give the same bits */
+        return suits_gemv(args, hopper) ? GEMV : PERSISTENT;
+    if (device->batch_invariant)
+        return mlp.gate.tiled ? DIRECT_GEMMS : GEMMS;
     if (!args.chosen && args.tokens >= (mlp.gate.tiled ? LT_WIDENED_TILED_TOKENS : 2))
         return GEMMS;
     int pairs = lt_routing_of(args).mean_pairs;
-    if (suits_gemv(args, hopper))
+    if (suits_gemv(args, hopper) && (args.chosen || args.tokens <= LT_GEMV_RUN_TOKENS))
         return GEMV;
-    if (mlp.gate.dtype == LT_BF16)
-        return hopper && (mlp.gate.rows < WIDE_EXPERT_ROWS || args.tokens <= LT_GEMV_TOKENS) ? PERSISTENT
-                                                                                             : GEMMS;
+    if (mlp.gate.dtype == LT_BF16) {
+        bool narrow = mlp.gate.rows < WIDE_EXPERT_ROWS;
+        return hopper && (narrow || (pairs >= WIDE_FEWEST_PAIRS && pairs <= WIDE_MOST_PAIRS)) ? PERSISTENT
+                                                                                              : GEMMS;
+    }
     if (!hopper)
         return DIRECT_GEMMS;
     return mlp.gate.dtype == LT_E4M3 && pairs >= FP8_TENSOR_CORE_PAIRS ? GEMMS : PERSISTENT;

@@ -31,8 +31,6 @@ enum weight_format {
 };
 
 enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 64, PLANE_BYTES = BLOCK_ROWS * BLOCK_COLUMNS / 2 };
-/* The most that a layer fetches of the next weights, which must stay in the L2 cache. */
-constexpr size_t NEXT_BYTES = 32 * LT_MIB;
 
 enum { STRIP_SHIFT = 5, STRIP_COLUMNS = 1 << STRIP_SHIFT }; /* dequantised at a time: two wgmmas */
 
@@ -138,6 +136,11 @@ template <> struct block_reader<BF16> {
     }
 };
 
+/* Each half of `pair` is an e4m3 code with its sign extended. */
+LT_DEVICE uint32_t e4m3_fields(uint32_t pair) {
+    return pair << 4 & 0x87f087f0u;
+}
+
 /* An fp32 scale is applied as the sum of two bf16, so that a weight is rounded only once. */
 struct e4m3_scale {
     uint32_t high, low;
@@ -150,9 +153,8 @@ struct e4m3_scale {
         low = lt_pack_bf16(rest, rest);
     }
 
-    /* Each half of `pair` is a code with its sign extended. */
     __device__ __forceinline__ uint32_t operator()(uint32_t pair) const {
-        uint32_t bits = pair << 4 & 0x87f087f0u;
+        uint32_t bits = e4m3_fields(pair);
         return lt_fma_pairs(bits, high, lt_multiply_pairs(bits, low));
     }
 };
@@ -302,8 +304,8 @@ template <typename Two> struct tiled_e4m3_block : tiled_block<Two, 2> {
             lt_multiply_pairs(sizeof(Two) == 2 ? e8m0_pair(parts[0]) : parts[0], lt_powers_of_two(96, 96));
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            uint32_t bits = lt_select_bytes(this->words[4 * strip + i / 2], 0, i % 2 ? 0xb3a2 : 0x9180) << 4 &
-                            0x87f087f0u;
+            uint32_t bits =
+                e4m3_fields(lt_select_bytes(this->words[4 * strip + i / 2], 0, i % 2 ? 0xb3a2 : 0x9180));
             uint32_t rest = sizeof(Two) == 8 ? lt_multiply_pairs(bits, broadcast(parts[1], i % 2)) : 0;
             a[i / 4][i % 4] = lt_fma_pairs(bits, broadcast(high, i % 2), rest);
         }
@@ -315,8 +317,10 @@ template <> struct block_reader<FP8_BF16_SCALES> : tiled_e4m3_block<uint32_t> {}
 template <> struct block_reader<FP8_FP32_SCALES> : tiled_e4m3_block<uint2> {};
 
 /* NVFP4's scale for the whole matrix follows the expert's other scales. */
+enum { NVFP4_TAIL_BYTES = 16 };
+
 LT_DEVICE float nvfp4_matrix_scale(const char *scales, unsigned scale_bytes, int expert) {
-    return *(const float *)(scales + (size_t)(expert + 1) * scale_bytes - 16);
+    return *(const float *)(scales + (size_t)(expert + 1) * scale_bytes - NVFP4_TAIL_BYTES);
 }
 
 /* lt_wait_for_copies for a count from FEWEST to MOST. */

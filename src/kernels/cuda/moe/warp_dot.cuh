@@ -1,207 +1,341 @@
-/* One warp's dot products of 16 rows of weights with one token.
+/* One warp's products of 16 rows of weights with *runs* of up to eight tokens.
  *
- * The warp has a ring of *steps* to itself in shared memory. Loads into registers would each need room in the
- * L1 cache, of which the neighbouring kernels' shared memory leaves too little to keep the memory busy. */
+ * The warp has two *slots* to itself in shared memory, each for one *step* of columns. Loads into registers
+ * would each need room in the L1 cache, of which the neighbouring kernels' shared memory leaves too little to
+ * keep the memory busy. */
 #ifndef LT_KERNELS_CUDA_MOE_WARP_DOT_CUH
 #define LT_KERNELS_CUDA_MOE_WARP_DOT_CUH
 
 #include "kernels/cuda/cache_policy.cuh"
 #include "kernels/cuda/moe/formats.cuh"
+#include "kernels/cuda/moe/gemv.h"
+#include "kernels/cuda/ranking.cuh"
 
-enum { ROWS = 16, FEWEST_SLOTS = 2, MOST_SLOTS = 6 };
+enum { ROWS = 16, RUN_TOKENS = LT_GEMV_RUN_TOKENS, SLOTS = 2 };
 
-/* A matrix of the first expert, or of the shared one. */
-struct matrix {
-    const char *codes, *scales;
-    unsigned code_bytes, scale_bytes; /* of an expert */
-    int column_blocks, steps, group_shift;
+/* How steps are multiplied. A step has LINES lines of each row, or half as much in four bits. If EXACT,
+ * weights become bf16 as in sm90/experts/; otherwise FP8's scales are applied to sums, which is cheaper. */
+template <int LINES_, bool EXACT_> struct step_style {
+    static constexpr int LINES = LINES_, ROW_BYTES = LINES * LT_LINE_BYTES;
+    static constexpr bool EXACT = EXACT_;
 };
 
-/* Eight consecutive rows. Tiled formats take all of a warp's rows from the upper eight on. */
+/* A slot has a step's codes, the scales of each strip, NVFP4's scale for the matrix, and then the tokens. */
+struct slot_layout {
+    int blocks, strip_bytes, scales, matrix_scale, inputs, input_pitch;
+
+    constexpr __host__ __device__ slot_layout(weight_format format, int lines)
+        : blocks(lines * step_blocks(format)), strip_bytes(group_bytes(format) / LT_WARPGROUP_WARPS),
+          scales(lines * step_code_bytes(format) / LT_WARPGROUP_WARPS),
+          matrix_scale(scales + (format > FP8 ? 2 * blocks * strip_bytes : 0)),
+          inputs(matrix_scale + NVFP4_TAIL_BYTES),
+          input_pitch(blocks * LT_LINE_BYTES + (format == FP8 ? 32 : 16)) /* against bank conflicts */ {}
+
+    constexpr int bytes(int tokens) const {
+        return (inputs + tokens * input_pitch + LT_LINE_BYTES - 1) & -LT_LINE_BYTES;
+    }
+};
+
+/* A matrix of the first expert, or of the shared one, and the rows that it multiplies. */
+struct product {
+    const char *codes, *scales, *inputs;
+    unsigned code_bytes, scale_bytes, input_pitch; /* the first two are of an expert */
+    int column_blocks, steps, group_shift;
+    weight_format format;
+};
+
+struct __align__(4) run {
+    uint8_t count;
+    uint16_t expert;
+    uint16_t rows[RUN_TOKENS]; /* of the product's inputs */
+};
+
+/* Eight consecutive rows. A tiled format takes all of a warp's rows from the upper eight on. */
 struct eight_rows {
-    const matrix &of;
+    const product &of;
     int first;
 };
 
-/* A step of an expert's rows, and the row of inputs that it meets. */
-struct step_place {
-    int expert, step;
-    const lt_bf16 *input;
-};
+/* Copies a step's weights to a slot. `blocks` is how many the step has. */
+template <weight_format FORMAT, typename Style, bool TILED = (FORMAT > FP8)> struct weight_copier;
 
-/* A slot of the ring has a step's codes, then its inputs, and then its scales. */
-struct slot_layout {
-    int inputs, scales, end;
+/* The 16-byte pieces of a row are permuted by the row's number, as in lt_swizzle. */
+template <weight_format FORMAT, typename Style> struct weight_copier<FORMAT, Style, false> {
+    static constexpr unsigned BLOCK_BYTES = LT_LINE_BYTES / step_blocks(FORMAT),
+                              PIECES = Style::ROW_BYTES / 16;
+    const char *codes[2],
+        *scales; /* lane 2i + 1 has the lower rows' scale for line i, and lane 2i the upper's */
+    unsigned lane = threadIdx.x % LT_WARP, code_bytes, scale_bytes, pitch;
 
-    constexpr __host__ __device__ explicit slot_layout(weight_format format)
-        : inputs(step_code_bytes(format) / LT_WARPGROUP_WARPS),
-          scales(inputs + step_blocks(format) * LT_LINE_BYTES),
-          end((scales + step_scale_bytes(format) / LT_WARPGROUP_WARPS + LT_LINE_BYTES - 1) & -LT_LINE_BYTES) {
+    __device__ __forceinline__ weight_copier(eight_rows upper, eight_rows lower)
+        : code_bytes(upper.of.code_bytes), scale_bytes(upper.of.scale_bytes),
+          pitch(upper.of.column_blocks * BLOCK_BYTES) {
+        unsigned own = (upper.first + lane / PIECES) * pitch + lane % PIECES * 16;
+        codes[0] = upper.of.codes + own,
+        codes[1] = lower.of.codes + own + (lower.first - upper.first) * pitch;
+        scales = (lane % 2 ? lower.of.scales : upper.of.scales) +
+                 (upper.first / LT_BLOCK * ((upper.of.column_blocks + 1) / 2) + lane / 2) * sizeof(float);
+    }
+
+    __device__ __forceinline__ void operator()(uint32_t slot, unsigned expert, unsigned step,
+                                               unsigned blocks) const {
+        size_t offset = (size_t)expert * code_bytes + step * Style::ROW_BYTES;
+        uint32_t to = slot + lane / PIECES * Style::ROW_BYTES + (lane % PIECES ^ lane / PIECES) * 16;
+        bool present = lane % PIECES * 16 < blocks * BLOCK_BYTES;
+#pragma unroll
+        for (unsigned i = 0; i < ROWS; i += LT_WARP / PIECES)
+            if (present)
+                lt_stream_async((to + i * Style::ROW_BYTES) ^ i % 8 * 16,
+                                codes[i / 8] + offset + (size_t)(i % 8) * pitch);
+        if (FORMAT == FP8 && lane / 2 * 2 < blocks)
+            lt_copy_word_async(slot + slot_layout(FORMAT, Style::LINES).scales + lane * sizeof(float),
+                               scales + (size_t)expert * scale_bytes + Style::LINES * step * sizeof(float));
     }
 };
 
-/* Copies and multiplies steps. `whole` is false if a step lacks its second block, whose inputs are then zero.
- * Every column of an mma has the one token, so add() leaves row g in sums[0] and row g + 8 in sums[2]. */
-template <weight_format FORMAT, bool TILED = (FORMAT > FP8)> struct step_reader;
-
-/* A slot has a group of scales for each strip. */
-template <weight_format FORMAT> struct step_reader<FORMAT, true> {
-    static constexpr int PLANES = planes_of(FORMAT), GROUP_BYTES = group_bytes(FORMAT) / LT_WARPGROUP_WARPS;
-    const matrix &of;
+template <weight_format FORMAT, typename Style> struct weight_copier<FORMAT, Style, true> {
+    static constexpr unsigned PLANES = planes_of(FORMAT), BLOCKS = slot_layout(FORMAT, Style::LINES).blocks,
+                              STRIP_BYTES = slot_layout(FORMAT, Style::LINES).strip_bytes;
     const char *codes, *scales;
+    unsigned lane = threadIdx.x % LT_WARP, code_bytes, scale_bytes, strip_shift, tail;
 
-    __device__ __forceinline__ step_reader(eight_rows upper, eight_rows) : of(upper.of) {
-        unsigned lane = threadIdx.x % LT_WARP, before = upper.first / BLOCK_ROWS * of.column_blocks;
-        unsigned warp = upper.first % BLOCK_ROWS / ROWS;
-        codes = of.codes + before * PLANES * PLANE_BYTES + (warp * LT_WARP + lane) * 16;
-        scales = of.scales + (before * BLOCK_COLUMNS >> of.group_shift) * group_bytes(FORMAT) +
-                 warp * GROUP_BYTES + lane % 4 * 16;
+    __device__ __forceinline__ weight_copier(eight_rows upper, eight_rows)
+        : code_bytes(upper.of.code_bytes), scale_bytes(upper.of.scale_bytes),
+          strip_shift(upper.of.group_shift - STRIP_SHIFT) {
+        const product &of = upper.of;
+        unsigned before = upper.first / BLOCK_ROWS * of.column_blocks, warp = upper.first % BLOCK_ROWS / ROWS;
+        unsigned own = (2 * before >> strip_shift) * group_bytes(FORMAT) + warp * STRIP_BYTES + lane % 4 * 16;
+        codes = of.codes + (before * PLANES * PLANE_BYTES + (warp * LT_WARP + lane) * 16);
+        scales = of.scales + own, tail = scale_bytes - NVFP4_TAIL_BYTES - own;
     }
 
-    __device__ __forceinline__ void copy(uint32_t slot, step_place at, bool whole) const {
-        unsigned lane = threadIdx.x % LT_WARP, strip = lane / 4;
-        const char *from = codes + (size_t)at.expert * of.code_bytes + at.step * step_code_bytes(FORMAT);
+    __device__ __forceinline__ void operator()(uint32_t slot, unsigned expert, unsigned step,
+                                               unsigned blocks) const {
+        const char *from = codes + (size_t)expert * code_bytes + step * BLOCKS * PLANES * PLANE_BYTES;
 #pragma unroll
-        for (int plane = 0; plane < 2 * PLANES; plane++)
-            lt_stream_async(slot + (plane * LT_WARP + lane) * 16, from + plane * PLANE_BYTES,
-                            whole || plane < PLANES);
-        unsigned group = (4 * at.step + (whole ? strip : strip % 2)) * STRIP_COLUMNS >> of.group_shift;
-        if (strip < 4 && lane % 4 * 16 < GROUP_BYTES)
-            lt_stream_async(slot + slot_layout(FORMAT).scales + strip * GROUP_BYTES + lane % 4 * 16,
-                            scales + (size_t)at.expert * of.scale_bytes + group * group_bytes(FORMAT));
+        for (unsigned i = 0; i < BLOCKS * PLANES; i++)
+            if (i < PLANES || i / PLANES < blocks)
+                lt_stream_async(slot + (i * LT_WARP + lane) * 16, from + i * PLANE_BYTES);
+        const char *of_expert = scales + (size_t)expert * scale_bytes;
+        unsigned strip = lane / 4, group = (2 * BLOCKS * step + strip) >> strip_shift;
+        if (strip < 2 * blocks && lane % 4 * 16 < STRIP_BYTES)
+            lt_stream_async(slot + slot_layout(FORMAT, Style::LINES).scales + strip * STRIP_BYTES +
+                                lane % 4 * 16,
+                            of_expert + group * group_bytes(FORMAT));
+        if (FORMAT == NVFP4 && lane == 0)
+            lt_copy_async(slot + slot_layout(FORMAT, Style::LINES).matrix_scale, of_expert + tail);
     }
+};
 
-    LT_DEVICE void add(float (&sums)[2][4], const char *slot) {
-        constexpr slot_layout layout(FORMAT);
+/* The operands of the four mmas of one block of a slot. */
+template <weight_format FORMAT, typename Style> struct block_operands {
+    /* Moved into the fields of a bf16, a code is 2^120 times too small. Its inputs make up for half of that.
+     */
+    static constexpr bool SCALES_SUMS = FORMAT == FP8 && !Style::EXACT;
+    static constexpr float GAIN = SCALES_SUMS ? 0x1p60f : gain_of(FORMAT);
+    uint32_t a[2][2][4], b[2][4]; /* by strip */
+    float2 scales;                /* of the upper rows and the lower */
+
+    __device__ __forceinline__ void load(const char *slot, int block, unsigned slot_tokens) {
+        constexpr slot_layout layout(FORMAT, Style::LINES);
         unsigned lane = threadIdx.x % LT_WARP;
-#pragma unroll
-        for (int block = 0; block < 2; block++) {
-            block_reader<FORMAT> reader;
-            reader.template read<LT_WARP>(slot, slot + layout.scales, block, STRIP_SHIFT, lane);
+        unsigned token = min(FORMAT == FP8 ? lane / 4 : lane % 8, slot_tokens - 1);
+        const char *inputs = slot + layout.inputs + token * layout.input_pitch + block * LT_LINE_BYTES;
+        /* Of row-major codes: two pieces of all rows, from piece `first` on. */
+        auto load_pieces = [&](uint32_t(&matrices)[4], unsigned first) {
+            uint32_t own =
+                lt_shared_address(slot) + lane % ROWS * Style::ROW_BYTES + (lane / ROWS ^ lane % 8) * 16;
+            lt_load_matrices(matrices, (own ^ first % 8 * 16) + first / 8 * LT_LINE_BYTES);
+        };
+        if constexpr (FORMAT == FP8) {
+            /* A lane has four neighbouring columns of each 16. An mma's sum does not depend on their order.
+             */
+            scales = ((const float2 *)(slot + layout.scales))[block / 2];
+            const e4m3_scale scaled[2] = {e4m3_scale(scales.x), e4m3_scale(scales.y)};
 #pragma unroll
             for (int strip = 0; strip < 2; strip++) {
-                uint32_t a[2][4], b[4];
-                lt_load_matrices(b, lt_shared_address(slot + layout.inputs) + (2 * block + strip) * 64 +
-                                        lane / 8 * 16);
-                reader.dequantize(a, strip);
-                lt_mma(sums[0], a[0], b[0], b[1]);
-                lt_mma(sums[1], a[1], b[2], b[3]);
+                uint32_t codes[4];
+                load_pieces(codes, 4 * block + 2 * strip);
+#pragma unroll
+                for (int k = 0; k < 2; k++) {
+                    uint2 four = ((const uint2 *)inputs)[(2 * strip + k) * 4 + lane % 4];
+                    if (SCALES_SUMS)
+                        four = {lt_multiply_pairs(four.x, lt_powers_of_two(60, 60)),
+                                lt_multiply_pairs(four.y, lt_powers_of_two(60, 60))};
+                    b[strip][2 * k] = four.x, b[strip][2 * k + 1] = four.y;
+#pragma unroll
+                    for (int i = 0; i < 4; i++) {
+                        uint32_t pair = lt_select_bytes(codes[2 * k + i % 2], 0, i / 2 ? 0xb3a2 : 0x9180);
+                        a[strip][k][i] = SCALES_SUMS ? e4m3_fields(pair) : scaled[i % 2](pair);
+                    }
+                }
+            }
+        } else {
+            block_reader<FORMAT> reader;
+            if constexpr (FORMAT != BF16)
+                reader.template read<LT_WARP>(slot, slot + layout.scales, block, STRIP_SHIFT, lane);
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                lt_load_matrices(b[strip], lt_shared_address(inputs) + strip * 64 + lane / 8 * 16);
+                if constexpr (FORMAT == BF16) {
+                    load_pieces(a[strip][0], 8 * block + 4 * strip);
+                    load_pieces(a[strip][1], 8 * block + 4 * strip + 2);
+                } else {
+                    reader.dequantize(a[strip], strip);
+                }
             }
         }
     }
-};
 
-/* Row-major formats have a line of each row in a slot, with the halves of odd lines swapped. A lane takes 16
- * bytes of rows g and g + 8 at a time, and the inputs of the same columns. */
-template <weight_format FORMAT> struct step_reader<FORMAT, false> {
-    const matrix &of;
-    const char *codes[2], *scales; /* the scales of the upper rows in lane 0, and of the lower in lane 1 */
-    unsigned pitch;
-
-    __device__ __forceinline__ step_reader(eight_rows upper, eight_rows lower)
-        : of(upper.of), pitch(of.column_blocks * LT_LINE_BYTES / step_blocks(FORMAT)) {
-        unsigned lane = threadIdx.x % LT_WARP;
-        codes[0] = upper.of.codes + (upper.first + lane / 8) * pitch + lane % 8 * 16;
-        codes[1] = lower.of.codes + (lower.first + lane / 8) * pitch + lane % 8 * 16;
-        scales =
-            (lane ? lower.of.scales : upper.of.scales) + upper.first / LT_BLOCK * of.steps * sizeof(float);
-    }
-
-    __device__ __forceinline__ void copy(uint32_t slot, step_place at, bool whole) const {
-        unsigned lane = threadIdx.x % LT_WARP;
-        size_t offset = (size_t)at.expert * of.code_bytes + at.step * LT_LINE_BYTES;
+    __device__ __forceinline__ void add_to(float (&sums)[4]) const {
+        float unscaled[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            lt_stream_async(slot + (i * LT_WARP + (lane ^ (lane / 2 & 4))) * 16,
-                            codes[i / 2] + offset + i % 2 * 4 * pitch, whole || lane % 8 < 4);
-        if (FORMAT == FP8 && lane < 2)
-            lt_copy_word_async(slot + slot_layout(FORMAT).scales + lane * sizeof(float),
-                               scales + (size_t)at.expert * of.scale_bytes + at.step * sizeof(float));
+            lt_mma(SCALES_SUMS ? unscaled : sums, a[i / 2][i % 2], b[i / 2][i % 2 * 2],
+                   b[i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+        for (int i = 0; SCALES_SUMS && i < 4; i++)
+            sums[i] += unscaled[i] * (i / 2 ? scales.y : scales.x);
     }
 
-    LT_DEVICE void add(float (&sums)[2][4], const char *slot) {
-        constexpr slot_layout layout(FORMAT);
-        unsigned g = threadIdx.x % LT_WARP / 4, c = threadIdx.x % 4;
-        const uint4 *lines = (const uint4 *)slot + 8 * g, *inputs = (const uint4 *)(slot + layout.inputs);
+    /* Keeps the compiler from putting off the work of load(). */
+    __device__ __forceinline__ void pin() {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            unsigned piece = 4 * half + c;
-            uint4 upper = lines[piece ^ g % 2 * 4], lower = lines[64 + (piece ^ g % 2 * 4)];
-            if constexpr (FORMAT == BF16) {
-                uint4 b = inputs[piece];
-                lt_mma(sums[half], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-                lt_mma(sums[half], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-            } else {
-                const uint4 b[2] = {inputs[2 * piece], inputs[2 * piece + 1]};
-                float unscaled[4] = {};
-#pragma unroll
-                for (int k = 0; k < 4; k++) {
-                    uint32_t above = (&upper.x)[k], below = (&lower.x)[k];
-                    lt_mma(unscaled,
-                           {lt_dequantize_e4m3_pair(above, 0), lt_dequantize_e4m3_pair(below, 0),
-                            lt_dequantize_e4m3_pair(above, 1), lt_dequantize_e4m3_pair(below, 1)},
-                           (&b[k / 2].x)[k % 2 * 2], (&b[k / 2].x)[k % 2 * 2 + 1]);
-                }
-                float2 scales = *(const float2 *)(slot + layout.scales);
-                sums[half][0] += unscaled[0] * scales.x, sums[half][2] += unscaled[2] * scales.y;
-            }
-        }
+        for (int i = 0; i < 16; i++)
+            asm volatile("" : "+r"(a[i / 8][i / 4 % 2][i % 4]));
     }
 };
 
-/* A warp's share of some steps: `first`, and then every `stride`th below `end`. */
-struct step_range {
-    int first, stride, end;
+/* A warp's slots, which are `slot_bytes` each and have room for `slot_tokens`. */
+struct warp_slots {
+    char *first;
+    int slot_bytes, slot_tokens;
 };
 
-/* The dot products of rows g and g + 8 over the steps, where locate(index) gives a step_place. They lack
- * NVFP4's scale for the matrix. Unless the caller has `waited` for its inputs, this does, once the ring is
- * full of weights. Each of the CTA's warps has `ring_bytes` of the dynamic shared memory. */
-template <weight_format FORMAT, typename Locate>
-LT_DEVICE float2 warp_dot(eight_rows upper, eight_rows lower, step_range steps, Locate locate, int ring_bytes,
-                          bool waited) {
-    extern __shared__ __align__(LT_LINE_BYTES) char rings[];
-    constexpr slot_layout layout(FORMAT);
-    const char *ring = rings + lt_warp_index() * ring_bytes;
-    step_reader<FORMAT> reader(upper, lower);
-    int slots = min(ring_bytes / layout.end, MOST_SLOTS);
-    auto copy = [&](int slot, int index, bool weights, bool inputs) __attribute__((always_inline)) {
-        if (index < steps.end) {
-            step_place at = locate(index);
-            uint32_t to = lt_shared_address(ring) + slot * layout.end, lane = threadIdx.x % LT_WARP;
-            bool whole = FORMAT == BF16 || 2 * at.step + 1 < upper.of.column_blocks;
-            if (weights)
-                reader.copy(to, at, whole);
-            if (inputs && lane < 8 * step_blocks(FORMAT))
-                lt_copy_async(to + layout.inputs + lane * 16,
-                              at.input + at.step * step_blocks(FORMAT) * BLOCK_COLUMNS + lane * 8,
-                              whole || lane < 8);
-        }
-        if (inputs)
-            lt_commit_copies();
-    };
+/* Leads a warp through its steps. A Cursor has exists(), advance(), its `step` and its own_run(). */
+template <weight_format FORMAT, typename Style, typename Cursor> struct step_stream {
+    static constexpr int BLOCKS = slot_layout(FORMAT, Style::LINES).blocks;
+    weight_copier<FORMAT, Style> copy_weights;
+    warp_slots slots;
+    const char *inputs;
+    unsigned input_pitch;
+    int column_blocks, offset = 0; /* of the slot that is next */
+    Cursor loading;
+
+    __device__ __forceinline__ step_stream(eight_rows upper, eight_rows lower, warp_slots slots, Cursor first)
+        : copy_weights(upper, lower), slots(slots), inputs(upper.of.inputs + threadIdx.x % LT_WARP * 16),
+          input_pitch(upper.of.input_pitch), column_blocks(upper.of.column_blocks), loading(first) {
+        lt_settle(copy_weights.scales, inputs, input_pitch, column_blocks);
+    }
+
+    /* Unless the caller has `waited` for its inputs, this does, once the slots are full of weights. */
+    __device__ __forceinline__ void start(bool waited) {
+        Cursor first = loading;
 #pragma unroll 1
-    for (int slot = 0; slot < slots; slot++)
-        copy(slot, steps.first + slot * steps.stride, true, waited);
-    if (!waited) {
+        for (int i = 0; i < SLOTS; i++)
+            load(true, waited);
+        if (waited)
+            return;
         lt_wait_for_inputs();
         lt_let_next_start();
+        loading = first;
 #pragma unroll 1
-        for (int slot = 0; slot < slots; slot++)
-            copy(slot, steps.first + slot * steps.stride, false, true);
+        for (int i = 0; i < SLOTS; i++)
+            load(false, true);
     }
-    float sums[2][4] = {};
+
+    __device__ __forceinline__ int blocks_of(int step) const {
+        return min(column_blocks - step * BLOCKS, BLOCKS);
+    }
+
+    __device__ __forceinline__ void load(bool with_weights, bool with_inputs) {
+        constexpr slot_layout layout(FORMAT, Style::LINES);
+        if (loading.exists()) {
+            const run &own = loading.own_run();
+            unsigned blocks = blocks_of(loading.step), piece = threadIdx.x % LT_WARP * 16, count = own.count;
+            uint32_t slot = lt_shared_address(slots.first) + offset;
+            if (with_weights)
+                copy_weights(slot, own.expert, loading.step, blocks);
+            auto copy_token = [&](unsigned i) {
+                if (piece < blocks * LT_LINE_BYTES)
+                    lt_copy_async(slot + layout.inputs + i * layout.input_pitch + piece,
+                                  inputs +
+                                      (own.rows[i] * input_pitch + loading.step * BLOCKS * LT_LINE_BYTES));
+            };
+            if (with_inputs) {
+                copy_token(0);
 #pragma unroll 1
-    for (int index = steps.first, slot = 0; index < steps.end; index += steps.stride) {
-        wait_for_copies<FEWEST_SLOTS - 1, MOST_SLOTS - 1>(slots - 1);
-        __syncwarp();
-        reader.add(sums, ring + slot * layout.end);
-        __syncwarp();
-        copy(slot, index + slots * steps.stride, true, true);
-        slot = slot + 1 == slots ? 0 : slot + 1;
+                for (unsigned i = 1; i < count; i++)
+                    copy_token(i);
+            }
+            loading.advance();
+        }
+        if (with_inputs)
+            lt_commit_copies();
+        offset ^= slots.slot_bytes;
     }
-    float gain = FORMAT > FP8 ? LT_DEQUANTIZED_GAIN : 1;
-    return {(sums[0][0] + sums[1][0]) * gain, (sums[0][2] + sums[1][2]) * gain};
+
+    __device__ __forceinline__ const char *next_slot() const {
+        lt_wait_for_copies<SLOTS - 1>();
+        __syncwarp();
+        return slots.first + offset;
+    }
+
+    /* Refills the slot, and returns what its sums are to be multiplied by. */
+    __device__ __forceinline__ float release(const char *slot) {
+        float scale =
+            FORMAT == NVFP4 ? *(const float *)(slot + slot_layout(FORMAT, Style::LINES).matrix_scale) : 1;
+        __syncwarp();
+        load(true, true);
+        return scale * block_operands<FORMAT, Style>::GAIN;
+    }
+
+    /* Adds the next step, which is number `step`, to sums that are laid out as in lt_mma. Returns as release.
+     */
+    __device__ __forceinline__ float add(float (&sums)[4], int step) {
+        const char *slot = next_slot();
+        block_operands<FORMAT, Style> operands;
+        int blocks = blocks_of(step);
+        if (blocks == BLOCKS) {
+#pragma unroll
+            for (int block = 0; block < BLOCKS; block++)
+                operands.load(slot, block, slots.slot_tokens), operands.add_to(sums);
+        } else {
+#pragma unroll 1
+            for (int block = 0; block < blocks; block++)
+                operands.load(slot, block, slots.slot_tokens), operands.add_to(sums);
+        }
+        return release(slot);
+    }
+
+    /* The same for sums that another warp has yet to finish: all else is done before receive(sums). */
+    template <typename Receive>
+    __device__ __forceinline__ float add_in_relay(float (&sums)[4], int step, Receive receive) {
+        const char *slot = next_slot();
+        block_operands<FORMAT, Style> operands[BLOCKS];
+#pragma unroll
+        for (int block = 0; block < BLOCKS; block++)
+            operands[block].load(slot, block, slots.slot_tokens), operands[block].pin();
+        float gain = release(slot);
+        receive(sums);
+#pragma unroll
+        for (int block = 0; block < BLOCKS; block++)
+            if (block == 0 || block < blocks_of(step))
+                operands[block].add_to(sums);
+        return gain;
+    }
+};
+
+/* Writes a warp's sums for each of `count` tokens to the ROWS floats at sums_of(token). */
+template <typename SumsOf>
+LT_DEVICE void write_sums(const float (&sums)[4], float gain, unsigned count, SumsOf sums_of) {
+    unsigned lane = threadIdx.x % LT_WARP;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (lane % 4 * 2 + i < count) {
+            float *to = sums_of(lane % 4 * 2 + i) + lane / 4;
+            to[0] = sums[i] * gain, to[8] = sums[i + 2] * gain;
+        }
 }
 
 #endif

@@ -253,33 +253,6 @@ LT_DEVICE void reduce_splits(const layer &job, const work_item &item, int warp, 
     __syncwarp();
 }
 
-/* Adds a serial split's sums to those in the CTA's slot, since registers have no room for both. After the
- * last, it writes the totals. */
-LT_DEVICE void add_serial_split(const layer &job, const work_item &item, int warp, const tile_sums &sums) {
-    int slot_size = job.slot_tokens * TILE_ROWS / 4;
-    float4 *own = job.serial_sums + blockIdx.x * slot_size + warp * (slot_size / CONSUMER_WARPS) +
-                  threadIdx.x % LT_WARP;
-    for_each_eight(sums, item.count, [&](int j, token_sums eight) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float *v = eight.values + 4 * half;
-            float4 *to = own + (2 * j + half) * LT_WARP, four = {v[0], v[1], v[2], v[3]};
-            if (item.split == 0)
-                __stcg(to, four);
-            else /* the only writer: the atomic spares it a read */
-                atomicAdd(to, four);
-        }
-    });
-    if (item.split + 1 < item.splits)
-        return;
-    inner_writer write(job, item, item.first_tile, warp);
-#pragma unroll 4
-    for (int j = 0; 8 * j < item.count; j++) {
-        float4 low = __ldcg(own + 2 * j * LT_WARP), high = __ldcg(own + (2 * j + 1) * LT_WARP);
-        write(j, {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}});
-    }
-}
-
 LT_DEVICE void multiply(const layer &job, control &shared, const work_item &item, int warp,
                         ring_place &ring) {
     const gemm &product = job.gemms[lt_uniform(item.kind)][lt_uniform(item.of)];
@@ -290,8 +263,6 @@ LT_DEVICE void multiply(const layer &job, control &shared, const work_item &item
         return;
     if (lt_uniform(item.splits) == 1)
         return for_each_eight(sums, item.count, inner_writer(job, item, item.first_tile, warp));
-    if (lt_uniform(item.serial))
-        return add_serial_split(job, item, warp, sums);
     reduce_splits(job, item, warp, sums, [&](int j, token_sums total) {
         if (item.kind == DOWN)
             output_writer(job, item, item.first_tile, warp)(j, total);

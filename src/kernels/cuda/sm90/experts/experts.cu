@@ -74,13 +74,6 @@ static void map_weights(lt_device *device, lt_weight weight, int experts, CUtens
     lt_cuda_tensor_map(device, &tensor, map);
 }
 
-/* So many that a single token's tiles fill the device. */
-static int choose_fixed_splits(const lt_device *device, const lt_mlp &mlp, int chosen) {
-    int tiles = (int)lt_blocks_for(mlp.gate.rows, TILE_ROWS / 2) * (chosen + 1);
-    int steps = (int)lt_blocks_for(mlp.gate.columns / BLOCK_COLUMNS, step_blocks(format_of(mlp.gate)));
-    return device->batch_invariant ? LT_MAX(LT_MIN(device->processors / tiles, steps / 2), 1) : 0;
-}
-
 static void add_part(lt_exec &exec, layer &job, weight_maps &maps, part of, const lt_mlp &mlp, int experts,
                      lt_rows input, int rows, int mean_run) {
     job.inner[of] = (lt_bf16 *)lt_scratch_take(&exec, (size_t)rows * mlp.gate.rows * sizeof(lt_bf16));
@@ -101,8 +94,6 @@ static void add_part(lt_exec &exec, layer &job, weight_maps &maps, part of, cons
         product.column_blocks = weight.columns / BLOCK_COLUMNS;
         product.tiles = lt_blocks_for(product.row_blocks, kind == DOWN ? TILE_BLOCKS : TILE_BLOCKS / 2);
         product.steps = lt_blocks_for(product.column_blocks, step_blocks(product.format));
-        product.fixed_splits =
-            kind == DOWN ? exec.device->batch_invariant : choose_fixed_splits(exec.device, mlp, job.chosen);
         product.group_shift = group_shift_of(weight);
         product.step_cost = step_cost(product.format, mean_run);
         product.scale_bytes = (int)lt_scale_bytes(weight);
@@ -112,8 +103,11 @@ static void add_part(lt_exec &exec, layer &job, weight_maps &maps, part of, cons
     }
 }
 
-/* Longer runs read an expert's weights less often, but leave room for fewer stages. */
-static int choose_run_length(int tokens, int mean_pairs) {
+/* Longer runs read an expert's weights less often, but leave room for fewer stages. bf16 has room for the
+ * longest, since its steps have half the columns. */
+static int choose_run_length(const lt_feed_forward_args &args) {
+    bool wants_longest = !args.chosen || args.experts->gate.dtype == LT_BF16;
+    int tokens = args.tokens, mean_pairs = wants_longest ? tokens : lt_routing_of(args).mean_pairs;
     int length = 32;
     while (length < MAX_RUN_LENGTH && length < tokens && length < mean_pairs + 32)
         length *= 2;
@@ -131,7 +125,7 @@ static void launch(lt_exec exec, const lt_feed_forward_args &args) {
     layer job = {.tokens = args.tokens, .chosen = args.chosen};
     weight_maps maps;
     job.routing = lt_routing_of(args);
-    job.run_length = choose_run_length(args.tokens, args.chosen ? job.routing.mean_pairs : args.tokens);
+    job.run_length = choose_run_length(args);
     int longest = LT_MIN(args.tokens, job.run_length);
     if (args.shared.gate.data) {
         job.shared_runs = lt_blocks_for(args.tokens, job.run_length);
@@ -144,17 +138,14 @@ static void launch(lt_exec exec, const lt_feed_forward_args &args) {
                                                         (job.routing.pairs + args.tokens));
     job.slabs = choose_slabs(job);
     job.slot_tokens = (int)lt_round_up(longest, 8);
-    job.partial_slots =
-        (int)LT_MIN(PARTIAL_BYTES / (job.slot_tokens * TILE_ROWS * sizeof(float)), 2 * MAX_SPLIT_TILES);
-    if (device->batch_invariant)
-        job.serial_sums = (float4 *)lt_scratch_take(&exec, (size_t)device->processors * job.slot_tokens *
-                                                               TILE_ROWS * sizeof(float));
+    if (!device->batch_invariant)
+        job.partial_slots =
+            (int)LT_MIN(PARTIAL_BYTES / (job.slot_tokens * TILE_ROWS * sizeof(float)), 2 * MAX_SPLIT_TILES);
     job.topk_weights = args.topk_weights;
     job.output = args.output;
     job.limits[SHARED] = lt_limit_or_none(args.shared_limit);
     job.limits[ROUTED] = lt_limit_or_none(args.expert_limit);
     job.situ = args.situ;
-    job.next_weights = lt_weights_to_fetch(exec, NEXT_BYTES);
     job.counts = (counters *)lt_cuda(device)->counters;
     job.discards = args.tokens > 16;
     if (job.shared_runs && args.tokens <= SELF_SORTED_TOKENS &&

@@ -14,8 +14,7 @@
  * they are combined. An item needs only items with lower tickets, which running CTAs already hold. So the
  * kernel ends however few of its CTAs are resident.
  *
- * On a batch-invariant device the number of splits depends on the shapes alone. Where there are tiles enough
- * without them, they are *serial*: one ticket stands for all of a tile's splits. */
+ * On a batch-invariant device no tile is split. */
 #ifndef LT_KERNELS_CUDA_SM90_EXPERTS_PLAN_CUH
 #define LT_KERNELS_CUDA_SM90_EXPERTS_PLAN_CUH
 
@@ -45,8 +44,7 @@ struct gemm {
     int input_pitch; /* in bytes */
     weight_format format;
     int row_blocks, column_blocks, tiles, steps;
-    int fixed_splits; /* 0 unless the device is batch-invariant; at most 1 in DOWN */
-    int group_shift;  /* of a tiled weight: log2 of the columns that share a scale */
+    int group_shift; /* of a tiled weight: log2 of the columns that share a scale */
     float step_cost;
     float4 *partials; /* the partial buffer, for `partial_slots` splits */
 };
@@ -57,7 +55,6 @@ struct layer {
     /* The experts' outputs, [down's tiles][sorted pairs, then tokens][TILE_ROWS]. Each tile's columns are in
      * the order in which the consumers hold them. */
     lt_bf16 *outputs;
-    float4 *serial_sums; /* for serial splits: a slot for each CTA, as in a partial buffer */
     int tokens, chosen, run_length, shared_runs;
     int slabs, partial_slots, slot_tokens;
     int stages, stage_bytes;
@@ -68,7 +65,6 @@ struct layer {
     float limits[2]; /* by part; infinite for none */
     lt_situ situ;
     counters *counts;
-    lt_next_weights next_weights;
     bool discards;             /* combined outputs are dropped from the L2 cache, and never reach memory */
     unsigned prefetched_bytes; /* of each of the shared expert's matrices, before the wait for inputs */
 };
@@ -76,7 +72,6 @@ struct layer {
 /* How each run of a gemm becomes work items. DOWN has these for every slab. */
 struct cut {
     int spans, splits, items; /* the last counts tickets */
-    bool serial;
 };
 
 struct plan {
@@ -93,7 +88,6 @@ struct work_item {
     int first, count; /* tokens or sorted pairs; in COMBINE, (token, COMBINED_TILES tiles) units */
     int first_tile, end_tile, first_step, end_step;
     int split, splits, split_tile;
-    int serial;
 };
 
 /* Where share `index` of `shares` starts among `total` things. */
@@ -117,10 +111,7 @@ LT_INLINE cut cut_gemm(const layer &job, phase kind, const gemm &product, int ru
         splits = (int)(2 * ratio);
     if (kind == DOWN) /* nothing follows that could fill a second wave, and short tiles balance themselves */
         splits = (int)ratio;
-    int most = LT_MIN(product.steps / 2, job.partial_slots / (runs * product.tiles));
-    if (product.fixed_splits > 1 && (splits <= 1 || product.fixed_splits > most))
-        return {tiles, product.fixed_splits, runs * tiles, true};
-    splits = product.fixed_splits ? product.fixed_splits : LT_MIN(splits, most);
+    splits = LT_MIN(splits, LT_MIN(product.steps / 2, job.partial_slots / (runs * product.tiles)));
     if (splits > 1 && slabs == 1)
         return {tiles, splits, runs * tiles * splits};
     /* Beginning a span costs little beside this many cycles, and a CTA should have several. */
@@ -152,26 +143,19 @@ LT_INLINE void finish_plan(const layer &job, plan &made, int ctas) {
     made.lag = LT_MIN(made.slab_items, 2 * ctas);
 }
 
-LT_INLINE void choose_split(const layer &job, work_item &item, int split) {
-    int steps = job.gemms[item.kind][item.of].steps;
-    item.split = split;
-    item.first_step = share_start(steps, split, item.splits);
-    item.end_step = share_start(steps, split + 1, item.splits);
-}
-
 /* Item `index` of a gemm, in one slab. It lacks its tokens. */
 LT_INLINE work_item gemm_item(const layer &job, const plan &made, phase kind, part of, int slab,
                               unsigned index) {
     const gemm &product = job.gemms[kind][of];
     unsigned splits = made.cuts[kind][of].splits, spans = made.cuts[kind][of].spans;
-    bool serial = made.cuts[kind][of].serial;
-    unsigned whole = serial ? index : index / splits, span = slab * spans + whole % spans;
+    unsigned whole = index / splits, span = slab * spans + whole % spans;
     unsigned all_spans = spans * (kind == DOWN ? job.slabs : 1);
     work_item item = {.kind = kind, .of = of, .run = (int)(whole / spans), .slab = slab};
     item.first_tile = share_start(product.tiles, span, all_spans);
     item.end_tile = share_start(product.tiles, span + 1, all_spans);
-    item.splits = (int)splits, item.split_tile = (int)whole, item.serial = serial;
-    choose_split(job, item, serial ? 0 : (int)(index % splits));
+    item.split = (int)(index % splits), item.splits = (int)splits, item.split_tile = (int)whole;
+    item.first_step = share_start(product.steps, item.split, splits);
+    item.end_step = share_start(product.steps, item.split + 1, splits);
     return item;
 }
 
@@ -185,7 +169,7 @@ LT_INLINE work_item combine_item(const layer &job, const plan &made, int slab, i
     return item;
 }
 
-/* The shared expert's GATE_UP items come first and its DOWN items last, since they take longest. */
+/* In each phase the shared expert's items come first, since they take longest. */
 LT_INLINE work_item item_of_ticket(const layer &job, const plan &made, int ticket) {
     int shared = made.cuts[GATE_UP][SHARED].items, gate_up = shared + made.cuts[GATE_UP][ROUTED].items;
     phase kind = GATE_UP;
@@ -205,9 +189,9 @@ LT_INLINE work_item item_of_ticket(const layer &job, const plan &made, int ticke
             if (index >= made.slab_items)
                 slab++, index -= made.slab_items;
         }
-        int routed = made.cuts[DOWN][ROUTED].items;
-        of = index < routed ? ROUTED : SHARED;
-        index -= index < routed ? 0 : routed;
+        shared = made.cuts[DOWN][SHARED].items;
+        of = index < shared ? SHARED : ROUTED;
+        index -= index < shared ? 0 : shared;
     }
     return gemm_item(job, made, kind, of, slab, index);
 }

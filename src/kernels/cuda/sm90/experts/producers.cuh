@@ -4,7 +4,6 @@
 #ifndef LT_KERNELS_CUDA_SM90_EXPERTS_PRODUCERS_CUH
 #define LT_KERNELS_CUDA_SM90_EXPERTS_PRODUCERS_CUH
 
-#include "kernels/cuda/next_weights.cuh"
 #include "kernels/cuda/sm90/experts/shared.cuh"
 
 /* Tensor maps of bf16 and FP8 weights, by phase and part, as gemm.codes. */
@@ -154,18 +153,11 @@ enum { TICKET_LEAD_STEPS = 2 };
 
 LT_DEVICE void produce_weights(const layer &job, const weight_maps &maps, control &shared, unsigned ticket) {
     ring_place ring;
-    bool last = false;  /* a CTA takes at most one of the last slab's COMBINE items */
-    int next_split = 0; /* of the same ticket */
+    bool last = false; /* a CTA takes at most one of the last slab's COMBINE items */
     for (lt_ring<QUEUE_ITEMS> place;; place.advance()) {
         work_item item = last ? work_item{FINISHED} : item_of_ticket(job, shared.made, lt_uniform(ticket));
-        if (next_split)
-            choose_split(job, item, next_split);
-        next_split = item.serial && item.split + 1 < item.splits ? item.split + 1 : 0;
         if (item.kind <= DOWN)
             find_tokens(job, shared, item);
-        if (!last && (item.kind == FINISHED || (item.kind == COMBINE && item.slab == job.slabs - 1)))
-            lt_fetch_next_weights(job.next_weights, blockIdx.x + threadIdx.x * gridDim.x,
-                                  LT_WARP * gridDim.x);
         if (item.kind == COMBINE)
             wait_for_items(&job.counts->slab_items[item.slab], shared.made.slab_items);
         lt_wait(&shared.retired[place.index], place.parity ^ 1);
@@ -182,7 +174,7 @@ LT_DEVICE void produce_weights(const layer &job, const weight_maps &maps, contro
             continue;
         }
         int steps = (item.end_tile - item.first_tile) * (item.end_step - item.first_step);
-        int until_draw = next_split ? -1 : max(steps - TICKET_LEAD_STEPS, 0);
+        int until_draw = max(steps - TICKET_LEAD_STEPS, 0);
         weight_loader loader(job, maps, item);
 #pragma unroll 1
         for (int tile = item.first_tile; tile < item.end_tile; tile++) {
