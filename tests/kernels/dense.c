@@ -120,7 +120,7 @@ void rig_project(rig *r, const lt_linear_args *args, const lt_cache_update_args 
 
 static void check_invariance(void) {
     const linear_shape shapes[] = {
-        {1500, 3584, {1104, 64}, LT_E4M3, .norm = true, .fp32_output = true},
+        {2501, 7168, {592, 64}, LT_E4M3, .norm = true, .fp32_output = true},
         {1500, 2048, {1200}, LT_BF16, .norm = true, .fp32_output = true},
         {900, 1168, {2000}, LT_E4M3},
         {900, 256, {9000}, LT_E4M3, .norm = true},

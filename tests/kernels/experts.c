@@ -276,7 +276,7 @@ void check_experts(void) {
         route_shape s = routers[i / 2];
         s.hidden = i % 4 ? 7168 : 768;
         s.stored = LT_BF16;
-        s.tokens = 1 + i % 2 * 2;
+        s.tokens = i % 2 ? 2 + (int)i % 7 : 1;
         rig_check(route_case, &s, RIG_LARGE, "route %d x %d, %d of %d", s.tokens, s.hidden, s.router.chosen,
                   s.experts);
     }

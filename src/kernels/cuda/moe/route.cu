@@ -8,17 +8,21 @@
 /* Each of up to FUSED_TOKENS tokens reads the router's weights for itself. */
 enum { WARPS = 32, THREADS = WARPS * LT_WARP, EXPERTS_PER_BLOCK = 4, FUSED_TOKENS = 4 };
 
-/* A block has a token. */
+/* A block has a token. `logits` is [tokens][PARTS][experts]. */
+template <int PARTS>
 static __global__ void __launch_bounds__(LT_MAX_EXPERTS)
     choose(const __grid_constant__ lt_route_args args, const float *logits) {
     __shared__ lt_choice choice;
     lt_let_next_start();
     lt_expert_chooser chooser(args.router, choice);
     int64_t first = (int64_t)blockIdx.x * args.router.chosen;
-    logits += (int64_t)blockIdx.x * args.router.weight.rows + threadIdx.x;
+    logits += (int64_t)blockIdx.x * PARTS * args.router.weight.rows + (chooser.exists ? threadIdx.x : 0);
     lt_wait_for_inputs();
-    chooser.choose(chooser.exists ? *logits : 0, args.token_ids + blockIdx.x, args.ids + first,
-                   args.topk_weights + first);
+    float logit = 0;
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+        logit += logits[part * args.router.weight.rows];
+    chooser.choose(logit, args.token_ids + blockIdx.x, args.ids + first, args.topk_weights + first);
 }
 
 /* Sums each of the block's dot products, and writes those of the `count` experts that exist. */
@@ -102,7 +106,9 @@ void lt_cuda_route(lt_exec exec, const lt_route_args *args) {
     scoring.projections[0] = {weight, NULL, {logits, LT_F32, weight.rows}};
     if (lt_hopper_gemv(exec, &scoring, {.normalized = args->hidden, .route = args}))
         return;
+    lt_grid grid = {(unsigned)args->tokens, (unsigned)lt_round_up(weight.rows, LT_WARP)};
+    if (lt_hopper_score_experts(exec, &scoring, args->hidden, (float *)exec.scratch))
+        return lt_launch(exec.device, choose<LT_LOGIT_PARTS>, grid, *args, (const float *)exec.scratch);
     score(exec, *args, scoring);
-    unsigned threads = lt_round_up(weight.rows, LT_WARP);
-    lt_launch(exec.device, choose, {(unsigned)args->tokens, threads}, *args, logits);
+    lt_launch(exec.device, choose<1>, grid, *args, logits);
 }

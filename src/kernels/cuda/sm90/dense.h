@@ -33,6 +33,11 @@ bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_ext
 bool lt_hopper_tiled_gemm(lt_exec exec, const lt_linear_args &args, const lt_dense_extras &extras,
                           int split_columns);
 
+/* The GEMM of a router, for a few tokens. `hidden` gets the normalised input. Each logit is left as the sum
+ * of `parts`, which is [tokens][LT_LOGIT_PARTS][experts]. */
+enum { LT_LOGIT_PARTS = 8 };
+bool lt_hopper_score_experts(lt_exec exec, const lt_linear_args *args, lt_rows hidden, float *parts);
+
 bool lt_hopper_cache_update(lt_exec exec, const lt_cache_update_args *args);
 
 /* Narrows a call to its tokens from `first` on, and to `most` of them. */

@@ -25,7 +25,7 @@ template <bool FP32>
 static __global__ void __launch_bounds__(MAX_THREADS)
     prepare(const __grid_constant__ prepare_args args, int takers, float inverse_columns) {
     extern __shared__ __align__(16) char memory[];
-    __shared__ float squares[2][MAX_THREADS / TEAM_LANES];
+    __shared__ __align__(16) float squares[2][MAX_THREADS / TEAM_LANES];
     lt_let_next_start();
     if (blockIdx.x >= takers) {
         if (blockIdx.y == 0)
@@ -41,8 +41,12 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     int64_t wide = (token * args.wide.stride + column) * sizeof(lt_bf16);
     int64_t rounded = token * args.rounded.stride + column + args.paired * team * LT_BLOCK;
     int64_t scale = token * args.token_scales + team * args.block_scales;
-    uint32_t row_squares = lt_shared_address(squares);
-    lt_settle(from, wide, rounded, scale, row_squares, left);
+    uint32_t own_square = lt_shared_address(squares) + team * sizeof(float);
+    uint32_t row_squares = lt_shared_address(squares) + threadIdx.x % TEAM_LANES * sizeof(float4);
+    int padding = blockDim.x / TEAM_LANES + threadIdx.x;
+    if (threadIdx.x < SQUARES_AT_ONCE && padding < MAX_THREADS / TEAM_LANES)
+        squares[0][padding] = squares[1][padding] = 0;
+    lt_settle(from, wide, rounded, scale, own_square, row_squares, left);
     lt_wait_for_inputs();
     next.fetch((const char *)args.input.data + from, FP32, left);
 #pragma unroll 1
@@ -54,7 +58,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
             next.fetch((const char *)args.input.data + (from += takers * args.input.stride * (FP32 ? 4 : 2)),
                        FP32, left);
         if (args.norm.weight) {
-            (&shared_at<float>(row_squares + turn))[team] = values.team_squares();
+            shared_at<float>(own_square + turn) = values.team_squares();
             __syncthreads();
             values.normalize(inverse_rms(row_squares + turn, (args.columns + LT_BLOCK - 1u) / LT_BLOCK,
                                          inverse_columns, args.norm.epsilon),

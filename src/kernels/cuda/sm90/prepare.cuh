@@ -87,15 +87,18 @@ struct lane_values {
     }
 };
 
-/* A token's inverse RMS, from the team_squares of all its `blocks`. */
+/* A token's team_squares are padded with zeros to a multiple of this. */
+enum { SQUARES_AT_ONCE = 4 * TEAM_LANES };
+
+/* A token's inverse RMS. `squares` is the address of the lane's first four. */
 LT_DEVICE float inverse_rms(uint32_t squares, int blocks, float inverse_columns, float epsilon) {
-    constexpr int IN_FLIGHT = 8;
     float sum = 0;
-#pragma unroll 1
-    for (int first = threadIdx.x % TEAM_LANES; first < blocks; first += IN_FLIGHT * TEAM_LANES)
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++)
-            sum += first + i * TEAM_LANES < blocks ? (&shared_at<float>(squares))[first + i * TEAM_LANES] : 0;
+    for (int first = 0; first < MAX_NORMALIZED_COLUMNS / LT_BLOCK && first < blocks;
+         first += SQUARES_AT_ONCE) {
+        float4 four = shared_at<float4>(squares + first * sizeof(float));
+        sum += (four.x + four.y) + (four.z + four.w);
+    }
     return rsqrtf(__fmaf_rn(lt_warp_sum(sum, TEAM_LANES), inverse_columns, epsilon));
 }
 

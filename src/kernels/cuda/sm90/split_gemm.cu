@@ -7,7 +7,6 @@ enum {
     MAX_GROUPED_TOKENS = 128, /* beyond, widening the weights is faster */
     MAX_COLUMNS = 32768,
     MAX_ELEMENTS = 8 << 20, /* of the input of one launch. Prepared, they fit the base scratch. */
-    TYPICAL_TOKENS = 8,     /* a batch-invariant device splits every step as it would one of these */
     MAX_RESIDENT_BYTES = 64 << 10,
     MAX_TILE_TOKENS = 128,
     MAX_TILE_ROWS = MAX_WARPS * WARP_ROWS,
@@ -113,32 +112,38 @@ static bool is_possible(const split_call &call, const split_plan &plan) {
 /* As far as plans differ. A block loads its lines, or multiplies them if that takes longer, then sends its
  * sums and writes its share of them. One that prepares its input multiplies only afterwards. */
 static double nanoseconds_of(const split_call &call, const split_plan &plan) {
-    constexpr double BYTES_PER_NS = 55, ROW_NS = 1.3, BLOCK_NS = 1500, SEND_NS = 200, SUM_NS = 12,
-                     LAUNCH_NS = 1400, NORM_NS = 600, TURN_NS = 350, SQUARES_NS = 450, STREAMED_NS = 500;
+    constexpr double BLOCK_RATE = 60, TOTAL_RATE = 5600, /* bytes a nanosecond */
+        ROW_NS = 1.3, BLOCK_NS = 1500, SEND_NS = 150, RANK_NS = 15, SUM_NS = 12, LAUNCH_NS = 1400,
+                     NORM_NS = 600, TURN_NS = 350, SQUARES_NS = 450, STREAMED_NS = 500;
     int lines = plan.split_blocks * (call.has_fp8 ? 1 : 2), operand_rows = plan.tile_tokens << call.paired;
     bool normalizes = call.args.norm.weight;
-    double weights = lines * LT_LINE_BYTES * plan.tile_rows / BYTES_PER_NS;
-    double inputs = lines * LT_LINE_BYTES * operand_rows / BYTES_PER_NS;
-    /* A narrow line lasts as long as its instructions. */
-    double line = call.has_groups ? 240 : call.has_fp8 ? 145 : 90;
-    double multiplying = lines * LT_MAX(line * (0.55 + 0.45 * plan.groups()),
-                                        ROW_NS * operand_rows * plan.groups() * (1 + 2 * call.has_groups));
-    double block = BLOCK_NS + SUM_NS * plan.groups() * plan.tile_tokens + (plan.splits > 1 ? SEND_NS : 0),
+    int clusters = plan.tiles * plan.token_tiles,
+        at_once =
+            lt_cuda_clusters_at_once(call.device, (const void *)split_gemm<MAX_TILE_TOKENS>, plan.splits);
+    double rate = LT_MIN(BLOCK_RATE, TOTAL_RATE / (LT_MIN(clusters, at_once) * plan.splits));
+    double weights = lines * LT_LINE_BYTES * plan.tile_rows / rate;
+    double inputs = lines * LT_LINE_BYTES * operand_rows / rate;
+    /* However narrow a line is, it has its instructions, and takes the tensor cores some time. */
+    double alone = call.has_groups ? 240 : call.has_fp8 ? 145 : 90, least = call.has_fp8 ? 105 : 80;
+    double multiplying = lines * LT_MAX(alone, plan.groups() * LT_MAX(least, ROW_NS * operand_rows) *
+                                                   (1 + 0.5 * call.has_groups));
+    double block = BLOCK_NS + SUM_NS * plan.groups() * plan.tile_tokens +
+                   (plan.splits > 1 ? SEND_NS + RANK_NS * plan.splits : 0),
            once = 0;
     if (plan.input == RAW) {
-        inputs = resident_bytes(call, plan) / BYTES_PER_NS +
+        inputs = resident_bytes(call, plan) / BLOCK_RATE +
                  lt_blocks_for(plan.split_blocks << token_shift(call.args.tokens), TEAMS) *
                      (TURN_NS + normalizes * SQUARES_NS);
     } else if (call.has_fp8 || !call.is_usable_as_is()) {
         once = LAUNCH_NS + normalizes * NORM_NS;
     }
     if (plan.input == STREAMED)
-        block += LT_MAX(weights + inputs, multiplying), once += STREAMED_NS;
+        block +=
+            LT_MAX(weights + inputs, multiplying + weights / 2 * (call.args.tokens <= MAX_PAIRED_TOKENS)),
+            once += STREAMED_NS;
     else
         block += inputs + LT_MAX(weights, multiplying + weights / 2);
-    int at_once =
-        lt_cuda_clusters_at_once(call.device, (const void *)split_gemm<MAX_TILE_TOKENS>, plan.splits);
-    return once + block * lt_ceil_div((plan.tiles + spare_tiles(call, plan)) * plan.token_tiles, at_once);
+    return once + block * lt_ceil_div(clusters + spare_tiles(call, plan), at_once);
 }
 
 /* With any number of splits if `splits` is 0. Only they and the pairing affect the results. The plan has no
@@ -176,7 +181,8 @@ static split_plan make_plan(const split_call &call, int splits) {
 /* Divides shared memory for a part, and returns how much its blocks need. If the ring can be deep enough,
  * they leave room for the next launch to load its weights. */
 static int lay_out_memory(const split_call &call, const split_plan &plan, split_part &part) {
-    constexpr int STATIC_BYTES = 2 << 10, PREFETCHED_BYTES = 16 << 20, FEWEST_BYTES = 56 << 10;
+    constexpr int STATIC_BYTES = 2 << 10, PREFETCHED_BYTES = 16 << 20, FEWEST_BYTES = 56 << 10,
+                  FEWEST_LARGE = 7;
     static_assert(sizeof(split_barriers) <= STATIC_BYTES);
     int lines = plan.split_blocks << (part.format == WIDE), weight_bytes = part.tile_rows * LT_LINE_BYTES;
     part.input_step = plan.tile_tokens * LT_LINE_BYTES * input_lines(call, plan, part.format == WIDE) >>
@@ -192,8 +198,8 @@ static int lay_out_memory(const split_call &call, const split_plan &plan, split_
         part.scales_at = part.input_scales_at + slots * input_scale_bytes;
         part.gains_at = part.scales_at + scale_bytes(part.format, part.tile_rows, plan.split_blocks);
         part.squares_at = part.gains_at + normalizes * plan.split_blocks * LT_BLOCK * sizeof(float);
-        int end = part.squares_at +
-                  normalizes * (int)lt_round_up(call.args.tokens * call.blocks, 4) * sizeof(float);
+        int end = part.squares_at + normalizes * call.args.tokens *
+                                        (int)lt_round_up(call.blocks, SQUARES_AT_ONCE) * sizeof(float);
         part.partials_at = plan.splits > 1 || plan.tile_tokens <= MAX_PAIRED_TOKENS ? end : 0;
         end = LT_MAX(end, part.partials_at + (int)lt_round_up(fragments, plan.splits) * FRAGMENT_BYTES);
         return LT_MAX(end, part.inputs_at + GROUP_ROWS * LT_LINE_BYTES); /* a warpgroup reads that many */
@@ -205,11 +211,9 @@ static int lay_out_memory(const split_call &call, const split_plan &plan, split_
         return stages;
     };
     int whole = lt_cuda(call.device)->max_shared_bytes - STATIC_BYTES, half = whole / 2 - STATIC_BYTES;
-    int bytes =
-        place(fill(fill(half) >= LT_MIN(lines, FEWEST_BYTES / weight_bytes) && place(fill(half)) <= half &&
-                           (plan.input != STREAMED || fill(half) >= LT_MIN(lines, 7))
-                       ? half
-                       : whole));
+    int fewest = LT_MAX(FEWEST_BYTES / weight_bytes, plan.tile_tokens > MAX_PAIRED_TOKENS ? FEWEST_LARGE : 4);
+    bool halves = fill(half) >= LT_MIN(lines, fewest) && place(fill(half)) <= half;
+    int bytes = place(fill(halves ? half : whole));
     part.prefetched_lines = part.stages + PREFETCHED_BYTES / (plan.tiles * plan.splits * weight_bytes);
     return bytes;
 }
@@ -335,9 +339,18 @@ static bool gains_by_splitting(const split_call &call) {
         tiles += lt_blocks_for(call.args.projections[p].weight.rows, MAX_TILE_ROWS);
     if (call.has_groups)
         return tokens <= MAX_GROUPED_TOKENS;
-    return tokens <= MAX_TILE_TOKENS / 2 || 3 * tiles * lt_ceil_div(tokens, MAX_TILE_TOKENS) *
-                                                    (tokens > 2 * MAX_TILE_TOKENS ? call.heads : 1) <=
-                                                call.device->processors;
+    tiles *= lt_blocks_for(tokens, MAX_TILE_TOKENS) * (tokens > 2 * MAX_TILE_TOKENS ? call.heads : 1);
+    return tokens <= MAX_TILE_TOKENS / 2 || (call.has_fp8 ? 3 : 2) * tiles <= call.device->processors;
+}
+
+/* Which projections share a call may vary from step to step, so the columns decide. But a router has few
+ * rows, and a head enough for the device. */
+static int invariant_splits(const split_call &call) {
+    constexpr int USUAL_BLOCKS = 14;
+    bool is_head = !call.args.norm.weight && !call.has_fp8 && call.args.count == 1 &&
+                   call.args.projections[0].weight.rows >= GROUP_ROWS * call.device->processors;
+    int wanted = is_head ? 1 : lt_blocks_for(call.blocks, USUAL_BLOCKS >> !!call.extras.normalized.data);
+    return lt_blocks_for(call.blocks, lt_blocks_for(call.blocks, LT_MIN(wanted, MAX_SPLITS)));
 }
 
 bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras) {
@@ -350,12 +363,7 @@ bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_ext
     if (((extras.heads || extras.normalized.data) && whole.columns % LT_BLOCK) ||
         whole.columns > (args->norm.weight ? (int)MAX_NORMALIZED_COLUMNS : MAX_COLUMNS))
         return false;
-    int splits = 0;
-    if (invariant) {
-        lt_linear_args typical = *args;
-        typical.tokens = TYPICAL_TOKENS;
-        splits = make_plan(split_call(exec.device, typical, extras, {}), 0).splits;
-    }
+    int splits = invariant ? invariant_splits(whole) : 0;
     if (!gains_by_splitting(whole)) {
         int split_columns = invariant ? lt_blocks_for(whole.blocks, splits) * LT_BLOCK : 0;
         if (!whole.has_groups && lt_hopper_tiled_gemm(exec, *args, extras, split_columns))

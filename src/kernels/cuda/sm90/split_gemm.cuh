@@ -28,13 +28,13 @@ LT_DEVICE uint32_t at_rank(uint32_t address, int rank) {
  * of columns. The block's two or four lines become two that are wide or paired, or one that is rounded. */
 template <int TOKENS> struct input_preparer {
     static constexpr int LINE_BYTES = TOKENS * LT_LINE_BYTES;
-    uint32_t from, to, gains, scale, squares, square, square_barrier; /* in the first turn, where they vary */
-    int turns, own_turns, sent_turns, step, step_bytes; /* the warp's turns, the team's, and the lane's */
+    uint32_t from, to, gains, scale, square; /* in the first turn, where they vary */
+    uint32_t squares;                        /* for inverse_rms */
+    int turns, own_turns, step, step_bytes;  /* the warp's turns, and the team's */
     int token, block;
 
     input_preparer() = default;
-    __device__ input_preparer(const split_args &args, const split_work &work, uint32_t barriers,
-                              uint32_t memory) {
+    __device__ input_preparer(const split_args &args, const split_work &work, uint32_t memory) {
         const split_part &part = work.part;
         int team = threadIdx.x / TEAM_LANES, lane = threadIdx.x % TEAM_LANES;
         int block_bytes = LINE_BYTES * (args.fp32 ? 4 : 2), shift = __ffs(TEAMS) - 1 - args.token_shift;
@@ -43,18 +43,19 @@ template <int TOKENS> struct input_preparer {
         step = 1 << shift, step_bytes = block_bytes << shift;
         own_turns = token < args.tokens ? work.blocks - block + step - 1 >> shift : 0;
         turns = lt_uniform(own_turns);
-        sent_turns = lane < args.splits ? own_turns : 0;
         uint32_t row = memory + part.inputs_at + block * block_bytes + token * LT_LINE_BYTES;
         from = lt_swizzle(row + (args.fp32 ? lane / 4 * LINE_BYTES + lane % 4 * 32 : lane * 16));
         to = lt_swizzle(row + lane * (work.wide() ? 16 : 8));
         gains = memory + part.gains_at + (block * LT_BLOCK + lane * LT_VEC8) * sizeof(float);
         scale = memory + part.input_scales_at + (block * TOKENS + token) * sizeof(float);
-        squares = memory + part.squares_at + min(token, args.tokens - 1) * args.blocks * sizeof(float);
+        int pitch = args.blocks + SQUARES_AT_ONCE - 1 & -SQUARES_AT_ONCE;
+        squares = memory + part.squares_at + min(token, args.tokens - 1) * pitch * sizeof(float);
         square = squares + (work.first_block + block) * sizeof(float);
-        square_barrier = barriers + offsetof(split_barriers, squares);
-        if (args.splits > 1 && sent_turns)
-            square = at_rank(square, lane), square_barrier = at_rank(square_barrier, lane);
-        lt_settle(from, to, gains, scale, squares, square, square_barrier, own_turns, sent_turns);
+#pragma unroll 1
+        for (int i = args.blocks + lane; i < pitch && args.norm.weight && block == 0; i += TEAM_LANES)
+            (&shared_at<float>(squares))[i] = 0;
+        squares += lane * sizeof(float4);
+        lt_settle(from, to, gains, scale, squares, square, own_turns);
     }
 
     __device__ __forceinline__ lane_values read(int turn, bool fp32) const {
@@ -74,17 +75,18 @@ template <int TOKENS> struct input_preparer {
     /* Lane r of a team sends its squares to rank r. */
     template <bool FP32>
     __device__ __forceinline__ float exchange_squares(const split_args &args, uint32_t barriers) const {
+        int rank = threadIdx.x % TEAM_LANES;
 #pragma unroll 1
         for (int turn = 0; turn < turns; turn++) {
             float sum = read(turn, FP32).team_squares();
             uint32_t at = square + turn * step * sizeof(float);
-            if (turn < sent_turns && args.splits == 1)
+            if (turn < own_turns && args.splits == 1)
                 shared_at<float>(at) = sum;
-            else if (turn < sent_turns)
+            else if (turn < own_turns && rank < args.splits)
                 asm volatile(
                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
-                        at),
-                    "f"(sum), "r"(square_barrier)
+                        at_rank(at, rank)),
+                    "f"(sum), "r"(at_rank(barriers + offsetof(split_barriers, squares), rank))
                     : "memory");
         }
         if (args.splits == 1)
@@ -227,64 +229,50 @@ template <int TOKENS> struct fragment_adder {
                                                                     sums[4 * j + 2], sums[4 * j + 3]};
     }
 
-    /* write(element, value) gets the results, as elements of the part's output. */
+    /* write(element, value, exists) gets the results, as elements of the part's output. Four loads are in
+     * flight: of one fragment's ranks, or of several fragments. */
     template <typename Write> __device__ __forceinline__ void add_up(int splits, Write write) {
-        constexpr int IN_FLIGHT = 4;
+        constexpr int EIGHTS = TOKENS <= 16 ? 1 : TOKENS == 32 ? 2 : 4, RANKS = 4 / EIGHTS;
         uint32_t from = partials + (first_eight + first_owner >= splits ? splits * FRAGMENT_BYTES : 0);
         if (splits > 1 && first_eight < eights)
             wait_at(barrier, 0);
-#pragma unroll(TOKENS > 32 ? 2 : 1)
-        for (int eight = first_eight; eight < eights; eight += splits) {
-            float4 sum = shared_at<float4>(from);
 #pragma unroll 1
-            for (int first = 1; first < splits; first += IN_FLIGHT) {
-                float4 others[IN_FLIGHT];
+        for (int eight = first_eight; eight < eights; eight += EIGHTS * splits) {
+            uint32_t slots[EIGHTS];
+            float4 sums[EIGHTS];
 #pragma unroll
-                for (int i = 0; i < IN_FLIGHT; i++)
-                    others[i] = shared_at<float4>(from + min(first + i, splits - 1) * FRAGMENT_BYTES);
+            for (int e = 0; e < EIGHTS; e++) {
+                slots[e] = from + (eight + e * splits < eights ? e * splits * FRAGMENT_BYTES : 0);
+                sums[e] = shared_at<float4>(slots[e]);
+            }
+#pragma unroll 1
+            for (int first = 1; first < splits; first += RANKS) {
+                float4 others[RANKS * EIGHTS];
 #pragma unroll
-                for (int i = 0; i < IN_FLIGHT && first + i < splits; i++)
+                for (int i = 0; i < RANKS * EIGHTS; i++)
+                    others[i] = shared_at<float4>(slots[i % EIGHTS] +
+                                                  min(first + i / EIGHTS, splits - 1) * FRAGMENT_BYTES);
+#pragma unroll
+                for (int i = 0; i < RANKS * EIGHTS && (i < EIGHTS || first + i / EIGHTS < splits); i++) {
+                    float4 &sum = sums[i % EIGHTS];
                     sum = {sum.x + others[i].x, sum.y + others[i].y, sum.z + others[i].z,
                            sum.w + others[i].w};
+                }
             }
-            if (tokens > 0 && upper)
-                write(at, sum.x + upper_bias);
-            if (tokens > 0 && lower)
-                write(at + 8, sum.z + lower_bias);
-            if (tokens > 1 && upper)
-                write(at + stride, sum.y + upper_bias);
-            if (tokens > 1 && lower)
-                write(at + stride + 8, sum.w + lower_bias);
+#pragma unroll
+            for (const float4 &sum : sums) {
+                write(at, sum.x + upper_bias, tokens > 0 && upper);
+                write(at + 8, sum.z + lower_bias, tokens > 0 && lower);
+                write(at + stride, sum.y + upper_bias, tokens > 1 && upper);
+                write(at + stride + 8, sum.w + lower_bias, tokens > 1 && lower);
+                tokens -= 8 * splits, at += 8 * splits * stride;
+            }
             if (TOKENS == 8)
                 break;
-            from += splits * FRAGMENT_BYTES, tokens -= 8 * splits, at += 8 * splits * stride;
+            from += EIGHTS * splits * FRAGMENT_BYTES;
         }
     }
 };
-
-/* One thread asks for all of the block's input, after it has waited for that. */
-template <int TOKENS>
-LT_DEVICE void load_resident(const split_args &args, const split_work &work, split_barriers &barriers,
-                             uint32_t memory) {
-    const split_part &part = work.part;
-    int bytes = args.split_blocks * part.input_step << work.wide();
-    int first_line = (work.head * args.blocks + work.first_block) * (part.input_step << work.wide()) /
-                     (TOKENS * LT_LINE_BYTES);
-    int scale_bytes = args.input == RESIDENT && !work.wide() ? work.blocks * TOKENS * sizeof(float) : 0;
-    int gain_bytes = args.input == RAW && args.norm.weight ? work.blocks * LT_BLOCK * sizeof(float) : 0;
-    lt_arrive_expecting(&barriers.inputs, bytes + scale_bytes + gain_bytes);
-    if (gain_bytes)
-        lt_load_bytes(memory + part.gains_at, args.norm.weight + work.first_block * LT_BLOCK, gain_bytes,
-                      &barriers.inputs);
-    uint32_t inputs = memory + part.inputs_at, scales = memory + part.input_scales_at;
-    const CUtensorMap *map = &args.inputs[!work.wide()];
-    const float *from = args.input_scales + work.first_block * TOKENS;
-    lt_settle(inputs, scales, map, from, first_line);
-    lt_wait_for_inputs();
-    lt_load_box(inputs, map, &barriers.inputs, 0, 0, first_line);
-    if (scale_bytes)
-        lt_load_bytes(scales, from, scale_bytes, &barriers.inputs);
-}
 
 /* `warps` call this: those that multiply, and all that prepare. All that can be is worked out before the
  * input comes, since afterwards time is the length of a warp's path. */
@@ -299,7 +287,7 @@ LT_DEVICE void consume(const split_args &args, const split_work &work, split_bar
     bool raw = TOKENS <= MAX_RAW_TOKENS && args.input == RAW;
     input_preparer<TOKENS> preparer;
     if (raw)
-        preparer = {args, work, barriers, memory};
+        preparer = {args, work, memory};
     ring_reader<TOKENS> reader(args, work, barriers, memory, lt_shared_address(dynamic));
     fragment_adder<TOKENS> adder(args, work, barriers, memory);
     if (FEW)
@@ -327,36 +315,53 @@ LT_DEVICE void consume(const split_args &args, const split_work &work, split_bar
         float *wide = (float *)part.output.data;
         lt_bf16 *narrow = (lt_bf16 *)wide;
         if (args.accumulate) /* the only writer: the atomic spares it a trip for the old value */
-            adder.add_up(args.splits, [=](int64_t at, float value) { atomicAdd(wide + at, value); });
+            adder.add_up(args.splits, [=](int64_t at, float value, bool exists) {
+                asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(
+                                 wide + at),
+                             "f"(value), "r"((int)exists)
+                             : "memory");
+            });
         else if (part.output.dtype == LT_F32)
-            adder.add_up(args.splits, [=](int64_t at, float value) { wide[at] = value; });
+            adder.add_up(args.splits, [=](int64_t at, float value, bool exists) {
+                if (exists)
+                    wide[at] = value;
+            });
         else
-            adder.add_up(args.splits, [=](int64_t at, float value) { narrow[at] = lt_round_to_bf16(value); });
+            adder.add_up(args.splits, [=](int64_t at, float value, bool exists) {
+                lt_bf16 rounded = lt_round_to_bf16(value);
+                if (exists)
+                    narrow[at] = rounded;
+            });
     }
     if (raw && args.normalized.data && blockIdx.z == 0)
         preparer.copy_out(work, args.normalized);
 }
 
-/* One warp calls this. */
+/* A barrier takes 30 ns to make, so one lane of every warp makes a few, and none that is not needed. */
 template <int TOKENS>
-LT_DEVICE void init_barriers(const split_args &args, const split_work &work, split_barriers &barriers) {
-    int lane = threadIdx.x % LT_WARP;
-    if (lane < MAX_WARPS) {
-        lt_barrier_init(&barriers.partials[lane], 1);
-        lt_arrive_expecting(&barriers.partials[lane],
-                            fragment_adder<TOKENS>::expected_bytes(args, work, lane));
+LT_DEVICE void make_barriers(const split_args &args, const split_work &work, split_barriers &barriers,
+                             int warp, int warps) {
+    bool laps = work.lines() > work.part.stages;
+#pragma unroll 1
+    for (int stage = warps - 1 - warp; stage < work.part.stages; stage += warps) {
+        lt_barrier_init(&barriers.full[stage], 1);
+        if (laps)
+            lt_barrier_init(&barriers.empty[stage], work.groups() * LT_WARPGROUP_WARPS);
     }
-    if (lane == 0) {
+    if (warp < work.warps && args.splits > 1) {
+        lt_barrier_init(&barriers.partials[warp], 1);
+        lt_arrive_expecting(&barriers.partials[warp],
+                            fragment_adder<TOKENS>::expected_bytes(args, work, warp));
+    } else if (warp == warps - 1) {
         lt_barrier_init(&barriers.inputs, 1);
+    } else if (warp == warps - 2 && args.input == RAW) {
         lt_barrier_init(&barriers.squares, 1);
-        lt_arrive_expecting(&barriers.squares,
-                            args.tokens * args.blocks * sizeof(float) * (args.input == RAW));
+        lt_arrive_expecting(&barriers.squares, args.tokens * args.blocks * sizeof(float));
     }
     lt_publish_barriers();
 }
 
-/* x is the rank, y the tile of tokens, and z that of rows. The last warp but one produces, and the last loads
- * an input that is not streamed. */
+/* x is the rank, y the tile of tokens, and z that of rows. The last two warps load. */
 template <int TOKENS>
 static __global__ void __launch_bounds__(PREPARERS + 2 * LT_WARP, TOKENS <= MAX_RAW_TOKENS ? 2 : 1)
     split_gemm(const __grid_constant__ split_args args) {
@@ -369,30 +374,24 @@ static __global__ void __launch_bounds__(PREPARERS + 2 * LT_WARP, TOKENS <= MAX_
         return;
     }
     split_work work = find_work<TOKENS>(args);
-    int warp = lt_warp_index(), producer = blockDim.x / LT_WARP - 2;
+    int warp = lt_warp_index(), warps = blockDim.x / LT_WARP;
     int consumers = args.input == RAW ? MAX_WARPS : work.groups() * LT_WARPGROUP_WARPS;
-    if (warp == producer) {
-        lt_barrier_init(&barriers.full[threadIdx.x % LT_WARP], 1);
-        lt_barrier_init(&barriers.empty[threadIdx.x % LT_WARP], work.groups() * LT_WARPGROUP_WARPS);
-        lt_publish_barriers();
-    }
-    if (warp == producer + 1)
-        init_barriers<TOKENS>(args, work, barriers);
-    if (warp == producer)
-        __syncwarp(), lt_named_arrive(0, blockDim.x);
-    else
-        lt_named_sync(0, blockDim.x);
+    if (lt_elect())
+        make_barriers<TOKENS>(args, work, barriers, warp, warps);
+    __syncthreads();
     if (args.splits > 1)
         lt_cluster_arrive();
-    if (warp == producer) {
-        if (lt_elect())
-            produce<TOKENS>(args, work, barriers, lt_shared_address(memory));
-    } else if (warp > producer) {
-        lt_prefetch_map(&args.inputs[!work.wide()]);
-        if (args.input != STREAMED && lt_elect())
-            load_resident<TOKENS>(args, work, barriers, lt_shared_address(memory));
-    } else if (warp < consumers) {
+    if (warp < consumers) {
         consume<TOKENS>(args, work, barriers, memory, consumers);
+    } else if (warp == warps - 2) {
+        if (lt_elect())
+            load_weights<TOKENS>(args, work, barriers, lt_shared_address(memory));
+    } else if (warp == warps - 1 && lt_elect()) {
+        lt_prefetch_map(&args.inputs[!work.wide()]);
+        if (args.input == STREAMED)
+            load_streamed<TOKENS>(args, work, barriers, lt_shared_address(memory));
+        else
+            load_resident<TOKENS>(args, work, barriers, lt_shared_address(memory));
     }
 }
 

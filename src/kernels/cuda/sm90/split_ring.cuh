@@ -108,54 +108,95 @@ LT_DEVICE void load_box(uint32_t to, const CUtensorMap *map, lt_barrier *barrier
                  : "memory");
 }
 
-/* One thread fills the ring. A stage is a line of the weights, and what it needs of a streamed input. */
+LT_DEVICE uint64_t evict_normal() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* Calls load(line, stage) for the lines after the ring's first lap, as their stages come free. */
+template <typename Load> LT_DEVICE void refill(const split_work &work, split_barriers &barriers, Load load) {
+    int lines = work.lines(), stages = work.part.stages;
+#pragma unroll 1
+    for (int line = stages, stage = 0, parity = 0; line < lines; line++) {
+        lt_wait(&barriers.empty[stage], parity);
+        load(line, stage);
+        if (++stage == stages)
+            stage = 0, parity ^= 1;
+    }
+}
+
+/* One thread loads the weights. A stage is a line of them, and what it needs of a streamed input. */
 template <int TOKENS>
-LT_DEVICE void produce(const split_args &args, const split_work &work, split_barriers &barriers,
-                       uint32_t ring) {
-    constexpr int SCALE_BYTES = TOKENS * sizeof(float);
+LT_DEVICE void load_weights(const split_args &args, const split_work &work, split_barriers &barriers,
+                            uint32_t ring) {
     const split_part &part = work.part;
-    const CUtensorMap *map = &args.weights[work.index], *inputs = &args.inputs[!work.wide()];
-    bool wide = work.wide(), streamed = args.input == STREAMED;
-    int lines = work.lines(), first_lap = min(lines, part.stages), first_line = work.first_block << wide;
-    int row = work.head * args.head_rows + work.first_row, weight_bytes = part.tile_rows * LT_LINE_BYTES;
-    int stage_bytes = weight_bytes + (streamed ? part.input_step + (wide ? 0 : SCALE_BYTES) : 0);
-    uint64_t kept;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(kept));
-    uint64_t policy = gridDim.y > 1 ? kept : lt_evict_first();
-    auto load_weights = [&](int line, int stage) {
-        lt_arrive_expecting(&barriers.full[stage], stage_bytes);
-        load_box(ring + stage * weight_bytes, map, &barriers.full[stage], first_line + line, row, policy);
+    const CUtensorMap *map = &args.weights[work.index];
+    int lines = work.lines(), first_lap = min(lines, part.stages),
+        first_line = work.first_block << work.wide();
+    int row = work.head * args.head_rows + work.first_row, bytes = part.tile_rows * LT_LINE_BYTES;
+    int input_bytes = args.input == STREAMED ? part.input_step + !work.wide() * TOKENS * sizeof(float) : 0;
+    uint64_t policy = gridDim.y > 1 ? evict_normal() : lt_evict_first();
+    auto load = [&](int line, int stage) {
+        lt_arrive_expecting(&barriers.full[stage], bytes + input_bytes);
+        load_box(ring + stage * bytes, map, &barriers.full[stage], first_line + line, row, policy);
     };
 #pragma unroll 1
     for (int line = 0; line < first_lap; line++)
-        load_weights(line, line);
+        load(line, line);
 #pragma unroll 1
     for (int line = first_lap; line < min(lines, part.prefetched_lines); line++)
         asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map),
                      "r"((first_line + line) * LT_LINE_COLUMNS), "r"(row));
+    refill(work, barriers, load);
+    lt_wait_for_inputs();
+}
 
-    int first_input = (work.head * args.blocks << wide) + first_line, paired = part.format >= PAIRED;
-    const float *scales = args.input_scales + first_line * gridDim.y * TOKENS + work.first_token;
-    auto load_inputs = [&](int line, int stage) {
-        lt_load_box(ring + part.inputs_at + stage * part.input_step, inputs, &barriers.full[stage], 0,
-                    work.first_token, first_input + line << paired);
-        if (!wide)
-            lt_load_bytes(ring + part.input_scales_at + stage * SCALE_BYTES,
+/* Another thread loads the input, in one of these two ways. */
+template <int TOKENS>
+LT_DEVICE void load_streamed(const split_args &args, const split_work &work, split_barriers &barriers,
+                             uint32_t memory) {
+    constexpr int SCALE_BYTES = TOKENS * sizeof(float);
+    const split_part &part = work.part;
+    const CUtensorMap *map = &args.inputs[!work.wide()];
+    int first_line = work.head * args.blocks + work.first_block << work.wide(),
+        paired = part.format >= PAIRED;
+    const float *scales = args.input_scales + work.first_block * gridDim.y * TOKENS + work.first_token;
+    auto load = [&](int line, int stage) {
+        lt_load_box(memory + part.inputs_at + stage * part.input_step, map, &barriers.full[stage], 0,
+                    work.first_token, first_line + line << paired);
+        if (!work.wide())
+            lt_load_bytes(memory + part.input_scales_at + stage * SCALE_BYTES,
                           scales + line * gridDim.y * TOKENS, SCALE_BYTES, &barriers.full[stage]);
     };
     lt_wait_for_inputs();
 #pragma unroll 1
-    for (int line = 0; line < first_lap && streamed; line++)
-        load_inputs(line, line);
-#pragma unroll 1
-    for (int line = first_lap, stage = 0, parity = 0; line < lines; line++) {
-        lt_wait(&barriers.empty[stage], parity);
-        load_weights(line, stage);
-        if (streamed)
-            load_inputs(line, stage);
-        if (++stage == part.stages)
-            stage = 0, parity ^= 1;
-    }
+    for (int line = 0; line < min(work.lines(), part.stages); line++)
+        load(line, line);
+    refill(work, barriers, load);
+}
+
+template <int TOKENS>
+LT_DEVICE void load_resident(const split_args &args, const split_work &work, split_barriers &barriers,
+                             uint32_t memory) {
+    const split_part &part = work.part;
+    int bytes = args.split_blocks * part.input_step << work.wide();
+    int first_line = (work.head * args.blocks + work.first_block) * (part.input_step << work.wide()) /
+                     (TOKENS * LT_LINE_BYTES);
+    int scale_bytes = args.input == RESIDENT && !work.wide() ? work.blocks * TOKENS * sizeof(float) : 0;
+    int gain_bytes = args.input == RAW && args.norm.weight ? work.blocks * LT_BLOCK * sizeof(float) : 0;
+    lt_arrive_expecting(&barriers.inputs, bytes + scale_bytes + gain_bytes);
+    if (gain_bytes)
+        lt_load_bytes(memory + part.gains_at, args.norm.weight + work.first_block * LT_BLOCK, gain_bytes,
+                      &barriers.inputs);
+    uint32_t inputs = memory + part.inputs_at, scales = memory + part.input_scales_at;
+    const CUtensorMap *map = &args.inputs[!work.wide()];
+    const float *from = args.input_scales + work.first_block * TOKENS;
+    lt_settle(inputs, scales, map, from, first_line);
+    lt_wait_for_inputs();
+    lt_load_box(inputs, map, &barriers.inputs, 0, 0, first_line);
+    if (scale_bytes)
+        lt_load_bytes(scales, from, scale_bytes, &barriers.inputs);
 }
 
 /* The weights' scales go to shared memory as floats: those of blocks at [line][warp], and those of groups at
@@ -267,7 +308,7 @@ struct ring_line {
 template <int TOKENS> struct ring_reader {
     uint32_t barriers, weights, inputs, input_scales, scales;
     int lines, stages, weight_step, input_step, input_mask, second_row, stage = 0, parity = 0;
-    int releases = threadIdx.x % LT_WARP == 0;
+    int releases;
 
     /* `memory` and `barriers` are settled, which the operands' addresses must not be. */
     __device__ ring_reader(const split_args &args, const split_work &work, uint32_t barriers, uint32_t memory,
@@ -284,6 +325,7 @@ template <int TOKENS> struct ring_reader {
             row = min(warp, work.warps - 1) * WARP_ROWS + threadIdx.x % LT_WARP / 4;
         scales = memory + work.part.scales_at +
                  (work.part.format == GROUPED ? row * group_scale_pitch(lines) : warp) * sizeof(float);
+        releases = threadIdx.x % LT_WARP == 0 && lines > stages;
         lt_settle(input_scales, scales, releases);
     }
 

@@ -3,7 +3,6 @@
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/sm90/dense.h"
 #include "kernels/cuda/sm90/prepare.cuh"
-#include "kernels/scratch.h"
 
 /* The call's projections whose weights have this type. */
 static lt_gemm gemm_of(const lt_linear_args &args, const lt_dense_extras &extras, lt_dtype dtype,
@@ -49,8 +48,7 @@ bool lt_hopper_tiled_gemm(lt_exec exec, const lt_linear_args &args, const lt_den
     /* The scratch is promised to hold one form of the input. If it cannot hold both, tokens go in halves. */
     bool takes_wide = wide.part_count && converts && !extras.normalized.data;
     size_t form_bytes = lt_rows_bytes(args.tokens, (int)lt_round_up(columns, LT_LINE_COLUMNS), LT_BF16);
-    bool halves = takes_wide && fp8.part_count &&
-                  2 * form_bytes + lt_base_scratch({LT_DEVICE_CUDA}) > exec.scratch_bytes;
+    bool halves = takes_wide && fp8.part_count && 2 * form_bytes > exec.scratch_bytes;
     for (int first = 0, most = lt_blocks_for(args.tokens, 1 + halves); first < args.tokens; first += most) {
         lt_exec rest = exec;
         lt_linear_args some = args;
