@@ -40,6 +40,7 @@ static uint64_t fingerprint(const lt_rank *rank) {
                                settings->max_tokens,
                                settings->max_sequences,
                                b->limits.max_length,
+                               b->logit_rows,
                                b->geometry.page_size,
                                b->geometry.page_bytes,
                                b->geometry.state_bytes,

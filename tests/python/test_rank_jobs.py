@@ -87,7 +87,11 @@ def test_a_launcher_must_start_as_many_ranks_as_the_flags_ask_for(build_dir, ora
 
 @pytest.mark.parametrize(
     "name, flags, complaint",
-    [(None, [], "rank 1: "), ("llama", ["--dtype", "float32"], "ranks 0 and 1 differ")],
+    [
+        (None, [], "rank 1: "),
+        ("llama", ["--dtype", "float32"], "ranks 0 and 1 differ"),
+        ("llama", ["--max-logprobs", 30], "ranks 0 and 1 differ"),
+    ],
 )
 def test_a_rank_that_cannot_start_stops_all(build_dir, oracle, tmp_path, name, flags, complaint):
     model, common = oracle / name if name else tmp_path / "missing", ["a", "-tp", 2, "--device", "cpu"]
