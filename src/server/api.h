@@ -205,6 +205,9 @@ size_t api_tree_bytes(const char *json);
 size_t api_echo_bytes(const api_request *request, const api_prompt *prompt);
 size_t api_output_bytes(const api_request *request, const latens_output *output);
 
+/* The memory of the output itself, but for its prompt's scores. */
+size_t api_untaken_bytes(const api_request *request, const latens_output *output);
+
 /* Completes `held_bytes` and `echo_bytes`. Refuses a request that could never fit the server's budget. */
 latens_status api_count_memory(api_request *request, latens_error *error);
 

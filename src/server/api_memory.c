@@ -86,15 +86,23 @@ size_t api_output_bytes(const api_request *request, const latens_output *output)
                 logprobs_bytes(request->sampling.logprobs + (int32_t)request->sampling.logprob_token_count));
 }
 
+size_t api_untaken_bytes(const api_request *request, const latens_output *output) {
+    size_t alternatives = output->alternatives ? (size_t)request->sampling.logprobs : 0;
+    return sizeof *output + output->text_length * (1 + sizeof *output->text_tokens) +
+           output->token_count * (sizeof(latens_logprobs) + alternatives * sizeof(latens_alternative));
+}
+
 latens_status api_count_memory(api_request *request, latens_error *error) {
-    size_t settings_bytes = 0;
+    size_t settings_bytes = 0,
+           prompt_copies = 1 + (request->sampling.use_beam_search ? (size_t)request->n : 0);
     if (request->sampling.allowed_token_count || request->sampling.bad_word_count)
         settings_bytes = FILTER_BYTES;
     for (size_t i = 0; i < request->sampling.stop_count; i++)
         settings_bytes += strlen(request->sampling.stop[i]);
     for (size_t i = 0; i < request->prompt_count; i++) {
         const api_prompt *prompt = &request->prompts[i];
-        request->held_bytes += PROMPT_BYTES + settings_bytes + prompt->count * sizeof *prompt->tokens;
+        request->held_bytes +=
+            PROMPT_BYTES + settings_bytes + prompt_copies * prompt->count * sizeof *prompt->tokens;
         request->echo_bytes += (size_t)request->n * api_echo_bytes(request, prompt);
     }
     request->held_bytes += request->arena.bytes + request->choice_count * CHOICE_BYTES + request->echo_bytes;

@@ -52,7 +52,7 @@ typedef struct http_request {
     worker_job job;
     void (*after_work)(struct http_request *r); /* called even if the client left before the work began */
     LT_VEC(latens_output *) backlog; /* engine outputs that arrived while a worker had the request */
-    size_t backlog_taken;
+    size_t backlog_taken, backlog_bytes;
     bool lost_output; /* an output was dropped for lack of memory */
 
     lt_buffer body;
@@ -262,6 +262,8 @@ static void take_output(http_request *r, latens_output *output) {
         fail_for_memory(r);
     else if (r->exchange)
         forward(r, choice, output);
+    else /* nobody will read it */
+        api_choice_written(choice, &(lt_buffer){0});
     latens_output_destroy(output);
 }
 
@@ -269,7 +271,9 @@ void http_request_set_deliver(latens_output *output) {
     http_request *r = (http_request *)((api_choice *)output->user)->request;
     if (r->lane == ON_LOOP) {
         take_output(r, output);
-    } else if (!LT_VEC_PUSH(&r->backlog, output)) {
+    } else if (LT_VEC_PUSH(&r->backlog, output)) {
+        r->backlog_bytes += api_untaken_bytes(&r->request, output);
+    } else {
         r->lost_output = true;
         count_finish(r, output);
         latens_output_destroy(output);
@@ -316,11 +320,14 @@ static void cancel(http_request *r) {
 static void settle(http_request *r) {
     if (!r->exchange && r->lane != ON_LOOP && worker_pool_withdraw(r->set->lanes[r->lane], &r->job))
         end_work(r);
-    while (r->lane == ON_LOOP && r->backlog_taken < r->backlog.count)
-        take_output(r, r->backlog.items[r->backlog_taken++]);
+    while (r->lane == ON_LOOP && r->backlog_taken < r->backlog.count) {
+        latens_output *output = r->backlog.items[r->backlog_taken++];
+        r->backlog_bytes -= api_untaken_bytes(&r->request, output);
+        take_output(r, output);
+    }
     if (r->backlog_taken == r->backlog.count)
         r->backlog_taken = r->backlog.count = 0;
-    budget_charge(r->set->budget, &r->memory, r->exchange ? r->held_bytes : 0);
+    budget_charge(r->set->budget, &r->memory, r->exchange ? r->held_bytes + r->backlog_bytes : 0);
     if (r->exchange || r->lane != ON_LOOP)
         return;
     if (r->running) {

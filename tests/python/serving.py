@@ -75,6 +75,10 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def mebibytes(self, field):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) >> 10
+
     def client(self, api_key="none"):
         import openai  # takes a second, which tests without it need not pay
 

@@ -7,14 +7,14 @@ import re
 import select
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 import toy_model
 from hostile_requests import COMPLETIONS, MANY_CHOICES, costly_schema, encoded, head, huge_text, padded
-from serving import environment, wait_for
+from serving import Server, environment, wait_for
 
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 FEW_AT_ONCE = ["--max-num-seqs", 4, "--max-num-batched-tokens", 64]
@@ -30,11 +30,6 @@ def read_reply(connection):
     reply = http.client.HTTPResponse(connection)
     reply.begin()
     return reply
-
-
-def mebibytes(server, field):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) >> 10
 
 
 def cpu_seconds(server):
@@ -80,14 +75,14 @@ def test_other_host_names_can_be_allowed(serve_toy):
 
 def test_a_body_without_a_key_is_refused_at_its_headers(serve_toy):
     with serve_toy("--api-key", "secret") as server, ExitStack() as connections:
-        before = mebibytes(server, "VmRSS")
+        before = server.mebibytes("VmRSS")
         for framing in [b"Content-Length: 30000000", b"Transfer-Encoding: chunked"] * 2:
             connection = connections.enter_context(server.connect())
             connection.settimeout(10)
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\n" + framing + b"\r\n\r\n")
             assert read_reply(connection).status == 401
             connection.sendall(b"1c9c380\r\n" + bytes(20_000_000))
-        assert mebibytes(server, "VmRSS") < before + 20
+        assert server.mebibytes("VmRSS") < before + 20
         anywhere = {"Origin": "https://other.example", "Host": "other.example", "X-Api-Key": "secret"}
         assert server.http.get("/version", headers=anywhere).headers["Access-Control-Allow-Origin"] == "*"
 
@@ -148,10 +143,10 @@ def test_a_costly_schema_holds_up_nobody(server):
 def test_choices_share_their_input(serve_toy, body):
     """In a new server, whose heap has no free memory that could hide the copies."""
     with serve_toy(*FEW_AT_ONCE) as server:
-        before = mebibytes(server, "VmRSS")
+        before = server.mebibytes("VmRSS")
         with server.send(COMPLETIONS, **body):
             wait_for(lambda: server.metric(WAITING) > 4000, "the choices to queue")
-            assert mebibytes(server, "VmRSS") < before + 50
+            assert server.mebibytes("VmRSS") < before + 50
         server.wait_for_metric(WAITING, 0)
         server.wait_for_metric(RUNNING, 0)
 
@@ -209,9 +204,9 @@ def test_parsed_bodies_are_bounded_and_given_back(server):
     for item, count in ((b"0", 16_000_000), (b"{}", 300_000)):
         reply = server.http.post(COMPLETIONS, content=padded(item, count))
         assert reply.status_code == 400 and "the limit is" in reply.json()["error"]["message"]
-    before = mebibytes(server, "VmRSS")
+    before = server.mebibytes("VmRSS")
     assert server.http.post(COMPLETIONS, content=padded(b"0", 2_000_000)).status_code == 200
-    assert mebibytes(server, "VmRSS") < before + 40
+    assert server.mebibytes("VmRSS") < before + 40
 
 
 def test_the_limits_are_above_what_agents_send(server):
@@ -240,6 +235,21 @@ def test_the_largest_holders_of_memory_make_room(serve_toy):
         reply = server.http.post(COMPLETIONS, json=unread)
         assert reply.status_code == 429 and "--max-request-memory-bytes" in reply.json()["error"]["message"]
         server.wait_for_metric(RUNNING, 0)
+
+
+def test_outputs_count_while_they_wait_to_be_written(build_dir, tmp_path):
+    """The client reads all that comes, but the model makes alternatives faster than they become JSON."""
+    (tmp_path / "config.json").write_text(json.dumps(toy_model.CONFIG | {"vocab_size": 8192}))
+    flags = [*toy_model.FLAGS, "--load-format", "dummy", "--max-logprobs", -1, "--max-body-bytes", 10**6]
+    body = {"prompt": [5], "n": 32, "max_tokens": 100, "logprobs": -1, "ignore_eos": True, "stream": True}
+    with Server(build_dir, tmp_path, *flags, "--max-request-memory-bytes", 16 << 20) as server:
+        before = server.mebibytes("VmHWM")
+        with (
+            server.send(COMPLETIONS, **body) as client,
+            suppress(http.client.IncompleteRead, ConnectionError),
+        ):
+            read_reply(client).read()
+        assert server.mebibytes("VmHWM") < before + 60
 
 
 def test_a_stream_that_nobody_reads_is_cancelled(serve_toy):
