@@ -8,6 +8,7 @@ typedef struct beam {
     latens_logprobs last;
     int32_t parent, length;
     int32_t child;  /* the next beam on the way to the one that is being given out */
+    bool stops;     /* its last token ends a reply */
     double logprob; /* of all its tokens */
 } beam;
 
@@ -26,7 +27,7 @@ struct lt_beam_search {
     lt_request_input *input;
     int32_t width;
     LT_VEC(beam) beams;
-    LT_VEC(beam) extensions;   /* of this round */
+    LT_VEC(beam) extensions;   /* of this round; see keep_best_extensions */
     LT_VEC(ranked_beam) ended; /* best first, and at most `width` between rounds */
     LT_VEC(int32_t) tokens;    /* scratch: the prompt, and then a beam */
     lt_alternatives likeliest; /* scratch */
@@ -65,6 +66,26 @@ lt_request **lt_beam_search_reply(lt_beam_search *search, int32_t index) {
     return &search->runners[index].reply;
 }
 
+static int by_logprob(const void *left, const void *right) {
+    const beam *a = left, *b = right;
+    if (a->logprob != b->logprob)
+        return a->logprob < b->logprob ? 1 : -1;
+    return a->parent != b->parent ? a->parent - b->parent : a->last.token - b->last.token;
+}
+
+/* Sorts the extensions, and keeps the best `width` that go on and the best `width` that stop. All are equally
+ * long, so no other can win. */
+static void keep_best_extensions(lt_beam_search *search) {
+    beam *all = search->extensions.items;
+    int32_t seen[2] = {0};
+    size_t kept = 0;
+    qsort(all, search->extensions.count, sizeof *all, by_logprob);
+    for (size_t i = 0; i < search->extensions.count; i++)
+        if (seen[all[i].stops]++ < search->width)
+            all[kept++] = all[i];
+    search->extensions.count = kept;
+}
+
 /* Twice as many alternatives as beams leave enough live ones, whichever of them end the reply. */
 static latens_status add_extensions(lt_beam_search *search, int32_t parent, const lt_sequence_update *update,
                                     latens_error *error) {
@@ -87,17 +108,12 @@ static latens_status add_extensions(lt_beam_search *search, int32_t parent, cons
         next.last.token = many ? many[i].token : update->token->top_tokens[i];
         next.last.logprob = many ? many[i].logprob : update->token->top_logprobs[i];
         next.logprob = from->logprob + next.last.logprob;
+        next.stops = lt_request_stops_at(input, next.last.token);
         if (!LT_VEC_PUSH(&search->extensions, next))
             return LT_FAIL_MEMORY(error);
     }
+    keep_best_extensions(search);
     return LATENS_OK;
-}
-
-static int by_logprob(const void *left, const void *right) {
-    const beam *a = left, *b = right;
-    if (a->logprob != b->logprob)
-        return a->logprob < b->logprob ? 1 : -1;
-    return a->parent != b->parent ? a->parent - b->parent : a->last.token - b->last.token;
 }
 
 static int by_score(const void *left, const void *right) {
@@ -110,20 +126,16 @@ static double score_of(const lt_beam_search *search, double logprob, int32_t len
     return isnan(score) ? logprob : score;
 }
 
-/* Keeps the round's best extensions as the runners' beams, and those that end a reply among the ended. */
+/* Makes the round's extensions the runners' beams, and puts those that end a reply among the ended. */
 static latens_status choose_beams(lt_beam_search *search, latens_error *error) {
     int32_t live = 0, max_tokens = lt_request_max_tokens(search->input);
-    qsort(search->extensions.items, search->extensions.count, sizeof(beam), by_logprob);
     for (size_t i = 0; i < search->extensions.count; i++) {
         const beam *next = &search->extensions.items[i];
-        bool stops = lt_request_stops_at(search->input, next->last.token);
-        if (!stops && live == search->width)
-            continue;
         ranked_beam ranked = {score_of(search, next->logprob, next->length), (int32_t)search->beams.count};
-        bool ends = stops || next->length == max_tokens;
+        bool ends = next->stops || next->length == max_tokens;
         if (!LT_VEC_PUSH(&search->beams, *next) || (ends && !LT_VEC_PUSH(&search->ended, ranked)))
             return LT_FAIL_MEMORY(error);
-        if (!stops)
+        if (!next->stops)
             search->runners[live++].beam = ends ? -1 : ranked.beam;
     }
     while (live < search->width)
@@ -160,6 +172,7 @@ static latens_status start_runner(lt_beam_search *search, runner *own, lt_schedu
     spec.prompt = search->tokens.items;
     spec.prompt_count = count;
     spec.lends_prompt = false;
+    spec.is_tentative = true;
     own->has_reported = false;
     return lt_scheduler_add(scheduler, &spec, &own->reply->beam_sequence, error);
 }

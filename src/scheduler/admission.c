@@ -155,7 +155,7 @@ static latens_status try_to_admit(lt_scheduler *scheduler, lt_sequence *sequence
     *outcome = ADMITTED;
 
     lt_sequence_start(scheduler, sequence, LT_MAX(reach, held.resume));
-    if (!sequence->was_admitted)
+    if (!sequence->was_admitted && !sequence->is_tentative)
         count_lookup(scheduler, sequence, &match);
     sequence->chunk = lt_sequence_tokens_ready(sequence);
     return request_checkpoints(cache, sequence, &match, fork, error);

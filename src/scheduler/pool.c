@@ -48,7 +48,7 @@ static void offer(lt_scheduler *scheduler, lt_sequence *sequence, int32_t point)
 /* The pool gets the resume points of a resend and of the next turn, and the cache's other new checkpoints. */
 void lt_sequence_offer(lt_scheduler *scheduler, lt_sequence *sequence, bool ends) {
     lt_lease *lease = &sequence->lease;
-    if (!scheduler->pool || !lease->node || (ends && !sequence->offered))
+    if (!scheduler->pool || !lease->node || sequence->is_tentative || (ends && !sequence->offered))
         return;
     int32_t committed = lease->node->end, after = sequence->offered ? sequence->offered : lease->hit - 1;
     if (ends)

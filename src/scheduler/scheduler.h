@@ -62,6 +62,8 @@ typedef struct lt_sequence_spec {
     bool lends_prompt;    /* `prompt` outlives the sequence, which copies it only when it generates */
     int64_t priority;     /* lower goes first */
     int32_t shared_count; /* leading tokens that an open request has too; lt_balancer_route sets it */
+    bool
+        is_tentative; /* a beam, whose prompt has run: it counts as no prompt, and the pool gets none of it */
 } lt_sequence_spec;
 
 /* Queues a copy of the request. However it ends, the caller frees it with one call of lt_scheduler_finish. */

@@ -74,7 +74,7 @@ struct lt_sequence {
     uint64_t arrival;
     int32_t stable_count, shared_count, cached_tokens;
     lt_parting parting;
-    bool was_admitted;
+    bool was_admitted, is_tentative;
     double first_scheduled;
     lt_salt salt;
     lt_sampling *sampling; /* only its first lt_sampling_bytes exist */

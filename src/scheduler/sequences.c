@@ -154,6 +154,7 @@ static lt_sequence *copy_request(const lt_sequence_spec *spec) {
         .urgency = spec->priority,
         .stable_count = spec->stable_count,
         .shared_count = spec->shared_count,
+        .is_tentative = spec->is_tentative,
         .salt = {salt, spec->salt_length},
         .sampling = memcpy(sequence + 1, spec->sampling, sampling_bytes)};
     return sequence;

@@ -81,6 +81,36 @@ def test_a_search_that_is_left_or_fails_frees_its_pages(server):
     server.wait_for_metric("latens:kv_cache_pages_in_use", 0)
 
 
+def test_a_search_keeps_only_the_ends_that_may_win(serve_toy):
+    """Each round ends 10,000 beams."""
+    fields = {"n": 100, "max_tokens": 40, "stop_token_ids": [*range(160)], "length_penalty": 9}
+    with serve_toy("--max-model-len", 300, "--max-logprobs", -1) as server:
+        beams_of(server, **fields | {"max_tokens": 2})
+        before = server.mebibytes("VmHWM")
+        assert {len(beam) for beam in beams_of(server, **fields)} == {40}
+        assert server.mebibytes("VmHWM") < before + 20
+
+
+def test_the_beams_copies_of_the_prompt_count_as_memory(serve_toy):
+    limits = ["--max-body-bytes", 10**5, "--max-request-memory-bytes", 1 << 20]
+    body = {"prompt": [9] * 2000, "n": 100, "max_tokens": 1}
+    with serve_toy("--max-logprobs", -1, *limits) as server:
+        assert len(server.complete(**body)["choices"]) == 100
+        reply = server.http.post(COMPLETIONS, json=body | {"use_beam_search": True})
+    assert reply.status_code == 400 and "--max-request-memory-bytes" in reply.text
+
+
+def test_later_rounds_are_no_prompts_for_the_pool_or_the_metrics(serve_toy, tmp_path):
+    def costs(max_tokens):
+        with serve_toy("--kv-pool", f"file://{tmp_path}/{max_tokens}") as server:
+            beams_of(server, n=4, max_tokens=max_tokens)
+            server.settle_pool()
+            names = ["vllm:prompt_tokens_total", "latens:kv_pool_store_written_bytes_total"]
+            return [server.metric(name) for name in names]
+
+    assert costs(12) == costs(1) > [4 * len(PROMPT), 0]
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [
@@ -130,3 +160,17 @@ def test_many_alternatives_begin_with_the_samplers_own(serve, oracle, flags):
     for short, long in zip(few, many, strict=True):
         for start, top in zip(*(each["logprobs"]["top_logprobs"] for each in (short, long)), strict=True):
             assert len(top) == 30 and dict([*top.items()][:3]) == pytest.approx(start, abs=1e-3)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("dense-mtp", ["-dp", 2, "-ep"]), ("hybrid-mtp", drafting("mtp")), ("deepseek_v41", [])],
+    ids=["engines", "states", "compressors"],
+)
+def test_beams_from_the_cache_are_those_computed_anew(serve, oracle, name, flags):
+    def beams(*more):
+        with serve(oracle / name, *more) as server:
+            return beams_of(server, n=3, max_tokens=6)
+
+    assert beams(*flags) == beams("--no-enable-prefix-caching")
