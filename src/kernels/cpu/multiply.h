@@ -18,7 +18,8 @@ enum {
 
 /* The rows for each task of a job that has `rows` like those of `weight`, for at most `tokens`. Small tasks
  * let the threads finish close together. But few tokens are limited by memory, which reaches its speed only
- * in long streams, so they get long tasks, and equally many for each thread. */
+ * in long streams, so they get long tasks, and equally many for each thread. Among more threads a
+ * slow one is likelier, so each gets more. */
 static inline int lt_rows_per_task(const lt_device *device, int64_t rows, const lt_weight *weight,
                                    int tokens) {
     int64_t threads = device->processors,
@@ -27,7 +28,7 @@ static inline int lt_rows_per_task(const lt_device *device, int64_t rows, const 
     if (tokens > ROUNDED_NARROW_TOKENS)
         return (int)LT_MIN(lt_round_up(lt_ceil_div(rows, threads * TASKS_PER_THREAD), ROW_GRAIN), ROW_BLOCK);
     int64_t most = LT_MIN(lt_ceil_div(STREAMED_BYTES, row_bytes), STREAMED_ROWS);
-    int64_t tasks = threads * LT_MAX(lt_ceil_div(rows, threads * most), 2);
+    int64_t tasks = threads * LT_MAX(lt_ceil_div(rows, threads * most), LT_MIN(2 + threads / 5, 5));
     return (int)lt_round_up(lt_ceil_div(rows, tasks), LANES);
 }
 

@@ -221,12 +221,27 @@ SPECIALIZED void begin_strip(strip *weights, int height, lt_weight_part part, in
     }
 }
 
+/* The strips' own prefetches skip the start of each stream, which in a short task is much of it. */
+SPECIALIZED void prefetch_starts(lt_weight_part part, int height) {
+    int64_t bytes =
+        lt_array_bytes(part.whole->dtype, (int64_t)lt_strip_count(part, height) * part.whole->columns);
+    for (int64_t at = 0; at < LT_MIN(bytes, STRIP_AHEAD_BYTES / height); at += CACHE_LINE)
+        for (int i = 0; i < height; i++) {
+            int row = part.first + lt_strip_row(part, height, 0, i);
+            if (at < SCALES_AHEAD_BYTES + 2 * CACHE_LINE)
+                __builtin_prefetch(lt_group_scale_at(part.whole, row, 0) + at);
+            __builtin_prefetch(lt_weight_at(part.whole, row, 0) + at, 0, 2);
+        }
+}
+
 SPECIALIZED void dot_strips(lt_weight_part part, int height, run_kind kind, const lt_panels *input,
                             const lt_panels *sums) {
     const lt_weight *whole = part.whole;
     strip weights = {.group_shift = __builtin_ctz((unsigned)LT_MAX(whole->groups.size / RUN, 1)),
                      .column_shift = __builtin_ctz((unsigned)whole->groups.size)};
     memcpy(weights.values, lt_nibble_values(whole->dtype), sizeof weights.values);
+    if (kind == SPANS)
+        prefetch_starts(part, height);
     for (int index = 0; index < lt_strip_count(part, height); index++) {
         float results[ROUNDED_NARROW_TOKENS][STRIP_ROWS] = {0};
         for (int column = 0; column < whole->columns; column += SCALE_BLOCK * whole->groups.size) {
