@@ -6,25 +6,9 @@
 #include "kernels/cuda/sm90/rounding.cuh"
 #include "kernels/cuda/vec8.cuh"
 
-/* Two e4m3 as two fp16, which is exact. */
-LT_DEVICE uint32_t e4m3_pair_as_f16(uint16_t pair) {
-    uint32_t halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    return halves;
-}
-
-/* Rounds to e4m3, and leaves in `values` what that left over. */
-LT_DEVICE uint2 take_e4m3(float (&values)[LT_VEC8]) {
-    uint32_t pairs[LT_VEC8 / 2];
-#pragma unroll
-    for (int i = 0; i < LT_VEC8 / 2; i++) {
-        uint16_t pair = lt_pack_e4m3(values[2 * i], values[2 * i + 1]);
-        uint32_t halves = e4m3_pair_as_f16(pair);
-        values[2 * i] -= lt_dequantize_f16((uint16_t)halves);
-        values[2 * i + 1] -= lt_dequantize_f16((uint16_t)(halves >> 16));
-        pairs[i] = pair;
-    }
-    return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+LT_DEVICE uint2 pack_e4m3_vec8(const float (&values)[LT_VEC8]) {
+    auto pair = [&](int i) -> uint32_t { return lt_pack_e4m3(values[i], values[i + 1]); };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
 /* Eight aligned elements of a row in bf16 or fp32, or zeros. */

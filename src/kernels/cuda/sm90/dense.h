@@ -23,8 +23,7 @@ struct lt_dense_extras {
 /* Multiplies one token, in one launch. */
 bool lt_hopper_gemv(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras);
 
-/* Multiplies up to a few hundred tokens, after a launch that prepares the input if it needs that. On a
- * batch-invariant device it takes any number. */
+/* Multiplies any number of tokens, but leaves many to other kernels if their input needs no preparing. */
 bool lt_hopper_split_gemm(lt_exec exec, const lt_linear_args *args, lt_dense_extras extras);
 
 /* For lt_hopper_split_gemm, which leaves it the calls that have too many tokens: one pass prepares the input,

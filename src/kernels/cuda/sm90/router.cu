@@ -31,6 +31,7 @@ struct router_args {
 template <int TILES> struct router_shared {
     float sums[MAX_WARPS][TILES * TILE_SUMS];
     float warp_squares[MAX_TOKENS][MAX_WARPS], rank_squares[MAX_TOKENS][RANKS];
+    float gains[MAX_WARPS * WARP_COLUMNS];
     lt_inbox inbox;
 };
 
@@ -72,10 +73,8 @@ static __global__ void __launch_bounds__(MAX_WARPS *LT_WARP, 2)
     bool has_columns = warp < args.warps && column < args.columns,
          has_input = has_columns && token < args.tokens;
     uint4 weights[2][2 * TILES];
-    lt_vec8 gains[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        gains[half] = fetch_aligned(args.norm.weight, true, column + half * SECOND, has_columns);
 #pragma unroll
         for (int i = 0; i < 2 * TILES; i++) {
             int expert = min(first_expert + 8 * i + token, args.experts - 1);
@@ -84,24 +83,20 @@ static __global__ void __launch_bounds__(MAX_WARPS *LT_WARP, 2)
                     .low;
         }
     }
-    if (threadIdx.x == 0) {
+    int gain = blockIdx.x * args.warps * WARP_COLUMNS + 2 * threadIdx.x;
+    ((float2 *)shared.gains)[threadIdx.x] =
+        has_columns ? *(const float2 *)(args.norm.weight + gain) : float2{};
+    if (threadIdx.x == 0)
         shared.inbox.init();
-        shared.inbox.expect(sizeof shared.rank_squares);
-    }
     for (unsigned i = threadIdx.x; i < offsetof(router_shared<TILES>, rank_squares) / sizeof(uint4);
          i += blockDim.x)
         ((uint4 *)&shared)[i] = {};
     __syncthreads();
     lt_cluster_arrive();
-
-    /* Sums lie in shared memory as lt_mma leaves them. */
-    int sum_token = threadIdx.x / 4 % 4 * 2 + threadIdx.x % 2;
-    int sum_expert =
-        first_expert + threadIdx.x / TILE_SUMS * TILE_ROWS + threadIdx.x / 2 % 2 * 8 + threadIdx.x / 16 % 8;
-    bool has_sum = threadIdx.x < TILES * TILE_SUMS && sum_token < args.tokens && sum_expert < args.experts;
-    int result = has_sum ? (sum_token * RANKS + (int)blockIdx.x) * args.experts + sum_expert : -1;
+    if (threadIdx.x == 0)
+        shared.inbox.expect(sizeof shared.rank_squares);
     int from = token * args.input.stride + column;
-    lt_settle(result, from);
+    lt_settle(from);
     lt_cluster_wait();
     lt_wait_for_inputs();
 
@@ -114,7 +109,9 @@ static __global__ void __launch_bounds__(MAX_WARPS *LT_WARP, 2)
     float sums[TILES][4] = {};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        apply_norm(values[half], scale, gains[half]);
+        apply_norm(values[half], scale,
+                   fetch_aligned(shared.gains, true,
+                                 warp * WARP_COLUMNS + lane % TOKEN_LANES * LT_VEC8 + half * SECOND, true));
         uint4 input = lt_pack_vec8(values[half]);
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -131,12 +128,17 @@ static __global__ void __launch_bounds__(MAX_WARPS *LT_WARP, 2)
         ((float4 *)shared.sums[warp])[tile * LT_WARP + lane] = {sums[tile][0], sums[tile][1], sums[tile][2],
                                                                 sums[tile][3]};
     __syncthreads();
-    if (result >= 0) {
+    /* The sums lie as lt_mma leaves them. */
+    int sum_token = threadIdx.x / 4 % 4 * 2 + threadIdx.x % 2;
+    int expert =
+        first_expert + threadIdx.x / TILE_SUMS * TILE_ROWS + threadIdx.x / 2 % 2 * 8 + threadIdx.x / 16 % 8;
+    if (threadIdx.x < TILES * TILE_SUMS && sum_token < args.tokens && expert < args.experts) {
         float four[4] = {};
 #pragma unroll
         for (int other = 0; other < MAX_WARPS; other++)
             four[other % 4] += shared.sums[other][threadIdx.x];
-        args.parts[result] = (four[0] + four[1]) + (four[2] + four[3]);
+        args.parts[(sum_token * RANKS + blockIdx.x) * args.experts + expert] =
+            (four[0] + four[1]) + (four[2] + four[3]);
     }
 }
 

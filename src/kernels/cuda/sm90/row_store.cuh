@@ -72,7 +72,7 @@ LT_DEVICE void write_row(const lt_paged_rows &cache, int slot, float (&values)[L
         for (float &value : values)
             value /= scale;
     }
-    *(uint2 *)(bytes + column) = take_e4m3(values);
+    *(uint2 *)(bytes + column) = pack_e4m3_vec8(values);
     if (tiled && column % LT_DS_TILE == 0)
         ((float *)(bytes + LT_DS_SCALES_AT))[column / LT_DS_TILE] = scale;
     if (own_scale && column == scale_index * span)

@@ -146,8 +146,7 @@ static double nanoseconds_of(const split_call &call, const split_plan &plan) {
     return once + block * lt_ceil_div(clusters + spare_tiles(call, plan), at_once);
 }
 
-/* With any number of splits if `splits` is 0. Only they and the pairing affect the results. The plan has no
- * splits if there is none. */
+/* With any number of splits if `splits` is 0. Only they and the pairing affect the results. */
 static split_plan make_plan(const split_call &call, int splits) {
     split_plan plan, best = {};
     int tokens = call.args.tokens, enough = LT_MAX(1 << token_shift(tokens), 8);
@@ -178,11 +177,13 @@ static split_plan make_plan(const split_call &call, int splits) {
     return best;
 }
 
-/* Divides shared memory for a part, and returns how much its blocks need. If the ring can be deep enough,
- * they leave room for the next launch to load its weights. */
+/* Divides shared memory for a part, and returns how much its blocks need. Unless that would make the ring too
+ * shallow, they leave room for other launches to load their weights: for a like one, or with few tokens,
+ * where more should be there by the time that the input is, for a small one. */
 static int lay_out_memory(const split_call &call, const split_plan &plan, split_part &part) {
-    constexpr int STATIC_BYTES = 2 << 10, PREFETCHED_BYTES = 16 << 20, FEWEST_BYTES = 56 << 10,
-                  FEWEST_LARGE = 7;
+    constexpr int STATIC_BYTES = 2 << 10, SMALL_LAUNCH_BYTES = 64 << 10, PREFETCHED_BYTES = 16 << 20,
+                  LONG_BYTES = 64 << 20;        /* a launch that reads more gains nothing by overlapping */
+    constexpr int EARLY_BYTES_PER_CYCLE = 1300; /* three quarters of an H100's bandwidth */
     static_assert(sizeof(split_barriers) <= STATIC_BYTES);
     int lines = plan.split_blocks << (part.format == WIDE), weight_bytes = part.tile_rows * LT_LINE_BYTES;
     part.input_step = plan.tile_tokens * LT_LINE_BYTES * input_lines(call, plan, part.format == WIDE) >>
@@ -210,11 +211,16 @@ static int lay_out_memory(const split_call &call, const split_plan &plan, split_
             stages--;
         return stages;
     };
-    int whole = lt_cuda(call.device)->max_shared_bytes - STATIC_BYTES, half = whole / 2 - STATIC_BYTES;
-    int fewest = LT_MAX(FEWEST_BYTES / weight_bytes, plan.tile_tokens > MAX_PAIRED_TOKENS ? FEWEST_LARGE : 4);
-    bool halves = fill(half) >= LT_MIN(lines, fewest) && place(fill(half)) <= half;
-    int bytes = place(fill(halves ? half : whole));
-    part.prefetched_lines = part.stages + PREFETCHED_BYTES / (plan.tiles * plan.splits * weight_bytes);
+    bool few = plan.tile_tokens <= MAX_PAIRED_TOKENS;
+    int64_t line_bytes = (int64_t)plan.tiles * plan.splits * weight_bytes;
+    int whole = lt_cuda(call.device)->max_shared_bytes - STATIC_BYTES;
+    int room = few ? whole - SMALL_LAUNCH_BYTES : whole / 2 - STATIC_BYTES;
+    bool shares = fill(room) >= LT_MIN(lines, few ? 4 : 7) && lines * line_bytes < LONG_BYTES;
+    int bytes = place(fill(shares ? room : whole));
+    part.prefetched_lines = part.stages + (int)(PREFETCHED_BYTES / line_bytes);
+    bool paced =
+        call.args.tokens <= MAX_RAW_TOKENS && lines == part.stages && lines * line_bytes < LONG_BYTES;
+    part.line_cycles = paced ? (int)(line_bytes / EARLY_BYTES_PER_CYCLE) : 0;
     return bytes;
 }
 

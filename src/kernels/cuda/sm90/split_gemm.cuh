@@ -5,8 +5,8 @@
  * they are added in a fixed order. So a weight of few rows still fills the device. A block fills its ring
  * with weights before it waits for its input.
  *
- * With few tokens a block prepares its own columns of the input, and spare blocks store cache rows. Otherwise
- * an earlier launch does both, and the input comes through the ring. The bits are the same. */
+ * With few tokens spare blocks store cache rows, and a block may prepare its own columns of the input.
+ * Otherwise an earlier launch does both, to the same bits. */
 #ifndef LT_KERNELS_CUDA_SM90_SPLIT_GEMM_CUH
 #define LT_KERNELS_CUDA_SM90_SPLIT_GEMM_CUH
 
@@ -353,6 +353,7 @@ LT_DEVICE void make_barriers(const split_args &args, const split_work &work, spl
         lt_arrive_expecting(&barriers.partials[warp],
                             fragment_adder<TOKENS>::expected_bytes(args, work, warp));
     } else if (warp == warps - 1) {
+        lt_barrier_init(&barriers.woken, 1);
         lt_barrier_init(&barriers.inputs, 1);
     } else if (warp == warps - 2 && args.input == RAW) {
         lt_barrier_init(&barriers.squares, 1);

@@ -24,7 +24,7 @@ struct split_part {
     split_format format;
     int rows, tile_rows, head_tiles;
     unsigned inverse_head_tiles; /* 2^31 / head_tiles, rounded up */
-    int stages, prefetched_lines;
+    int stages, prefetched_lines, line_cycles;
     int input_step; /* in shared memory, from the input for one line of the weights to the next */
     /* In dynamic shared memory, which starts with the ring of weights. */
     int inputs_at, input_scales_at, scales_at, gains_at, squares_at, partials_at;
@@ -57,7 +57,7 @@ struct split_args {
 };
 
 struct split_barriers {
-    lt_barrier full[MAX_STAGES], empty[MAX_STAGES], inputs, squares, partials[MAX_WARPS];
+    lt_barrier full[MAX_STAGES], empty[MAX_STAGES], woken, inputs, squares, partials[MAX_WARPS];
 };
 
 /* lt_wait at an address that was worked out before the wait for inputs. */
@@ -126,14 +126,16 @@ template <typename Load> LT_DEVICE void refill(const split_work &work, split_bar
     }
 }
 
-/* One thread loads the weights. A stage is a line of them, and what it needs of a streamed input. */
+/* One thread loads the weights. A stage is a line of them, and what it needs of a streamed input.
+ *
+ * Requests that memory cannot serve at once hold up every other load, even of what the L2 cache has. So while
+ * earlier kernels run, a ring that holds all lines asks for them at intervals. */
 template <int TOKENS>
 LT_DEVICE void load_weights(const split_args &args, const split_work &work, split_barriers &barriers,
                             uint32_t ring) {
     const split_part &part = work.part;
     const CUtensorMap *map = &args.weights[work.index];
-    int lines = work.lines(), first_lap = min(lines, part.stages),
-        first_line = work.first_block << work.wide();
+    int lines = work.lines(), first_line = work.first_block << work.wide();
     int row = work.head * args.head_rows + work.first_row, bytes = part.tile_rows * LT_LINE_BYTES;
     int input_bytes = args.input == STREAMED ? part.input_step + !work.wide() * TOKENS * sizeof(float) : 0;
     uint64_t policy = gridDim.y > 1 ? evict_normal() : lt_evict_first();
@@ -141,13 +143,17 @@ LT_DEVICE void load_weights(const split_args &args, const split_work &work, spli
         lt_arrive_expecting(&barriers.full[stage], bytes + input_bytes);
         load_box(ring + stage * bytes, map, &barriers.full[stage], first_line + line, row, policy);
     };
+    unsigned due = clock();
 #pragma unroll 1
-    for (int line = 0; line < first_lap; line++)
-        load(line, line);
-#pragma unroll 1
-    for (int line = first_lap; line < min(lines, part.prefetched_lines); line++)
-        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map),
-                     "r"((first_line + line) * LT_LINE_COLUMNS), "r"(row));
+    for (int line = 0; line < min(lines, part.prefetched_lines); line++, due += part.line_cycles) {
+        while ((int)(due - (unsigned)clock()) > 0 && !lt_phase_ended(&barriers.woken, 0))
+            __nanosleep(32);
+        if (line < part.stages)
+            load(line, line);
+        else
+            asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map),
+                         "r"((first_line + line) * LT_LINE_COLUMNS), "r"(row));
+    }
     refill(work, barriers, load);
     lt_wait_for_inputs();
 }
@@ -170,6 +176,7 @@ LT_DEVICE void load_streamed(const split_args &args, const split_work &work, spl
                           scales + line * gridDim.y * TOKENS, SCALE_BYTES, &barriers.full[stage]);
     };
     lt_wait_for_inputs();
+    lt_arrive(&barriers.woken);
 #pragma unroll 1
     for (int line = 0; line < min(work.lines(), part.stages); line++)
         load(line, line);
@@ -197,6 +204,7 @@ LT_DEVICE void load_resident(const split_args &args, const split_work &work, spl
     lt_load_box(inputs, map, &barriers.inputs, 0, 0, first_line);
     if (scale_bytes)
         lt_load_bytes(scales, from, scale_bytes, &barriers.inputs);
+    lt_arrive(&barriers.woken);
 }
 
 /* The weights' scales go to shared memory as floats: those of blocks at [line][warp], and those of groups at
