@@ -21,6 +21,7 @@ static lt_activations lay_out_activations(const lt_model *model, lt_workspace *w
     if (kind) {
         lt_dtype dtype = spec->streams.count ? model->settings.target.dtype : LT_F32;
         activations.input = take_rows(workspace, tokens, spec->hidden, dtype);
+        activations.starts_from_zero = spec->streams.count;
         activations.residual_state =
             lt_workspace_take(workspace, kind->state_bytes(spec, dtype, tokens, spec->layers));
     }

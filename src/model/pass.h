@@ -26,6 +26,7 @@ typedef struct lt_activations {
      * input, like their streams, in the activation type. */
     lt_rows input, residual;
     void *residual_state;
+    bool starts_from_zero; /* `residual` is zero as a block begins */
     /* For model/residual.h, and absent on one rank: a part of a block's output, which is fp32 and zero
      * between blocks, and the normalised residual in the activation type. */
     lt_rows part, normed;

@@ -107,7 +107,7 @@ static void project_output(const lt_pass *pass, lt_exec exec, lt_rows input, lt_
 }
 
 void lt_add_projected(const lt_pass *pass, lt_exec exec, lt_rows input, lt_projection projection) {
-    project_output(pass, exec, input, projection, false);
+    project_output(pass, exec, input, projection, pass->activations->starts_from_zero);
 }
 
 void lt_replace_residual(const lt_pass *pass, lt_exec exec, lt_rows input, lt_projection projection) {

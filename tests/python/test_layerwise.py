@@ -41,8 +41,8 @@ def measure(serve, oracle, device, tmp_path):
 def test_every_block_and_choice(measure, fast_backend, name, cache):
     if fast_backend == "hopper" and 512 not in map(SPECS[name]["config"].get, ("kv_lora_rank", "head_dim")):
         pytest.skip("the Hopper back end serves latents of 512")
-    if fast_backend == "hopper" and SPECS[name]["config"].get("qk_rope_head_dim") == 0:
-        pytest.skip("the Hopper back end needs 64 rotated columns")
+    if fast_backend == "hopper" and SPECS[name]["config"].get("qk_rope_head_dim") == 0 and cache != "auto":
+        pytest.skip("with an FP8 cache the Hopper back end needs 64 rotated columns")
     assert not measure(name, cache, "--attention-backend", fast_backend)
 
 

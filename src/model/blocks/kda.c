@@ -2,7 +2,8 @@
  * through a projection of low rank, and so does the output gate, except in Kimi K3. */
 #include "model/blocks/block.h"
 
-enum { INPUTS, DECAY_LATENTS, GATE_LATENTS, BETAS, DECAYS, GATES, HEADS };
+/* LATENTS and RATES each have the decay's part, and then the gate's. */
+enum { INPUTS, LATENTS, BETAS, RATES, HEADS };
 
 typedef struct kda_block {
     lt_block base;
@@ -12,16 +13,35 @@ typedef struct kda_block {
     int cache;
 } kda_block;
 
+/* Two small weights that lie back to back are two heads of one map, which saves a short step a launch. */
+static void project_up(const kda_block *b, const lt_pass *pass, lt_exec exec, lt_rows latents,
+                       lt_rows rates) {
+    enum { SHORT_STEP = 256 };
+    lt_weight both = b->decay_up.weight, gate = b->gate_up.weight;
+    if (pass->tokens <= SHORT_STEP && !pass->limits->target.batch_invariant && both.dtype == LT_BF16 &&
+        pass->dtype == LT_BF16 && gate.dtype == LT_BF16 &&
+        gate.data == (const char *)both.data + lt_weight_bytes(both)) {
+        both.rows += gate.rows;
+        pass->kernels->expand_values(
+            exec, &(lt_expand_values_args){
+                      pass->tokens, latents, {both, .heads = 2, .value_dim = gate.rows}, rates});
+        return;
+    }
+    LT_PROJECT(pass, exec, latents, LT_NO_NORM, lt_into(b->decay_up, rates));
+    LT_PROJECT(pass, exec, lt_rows_at(latents, 0, both.columns), LT_NO_NORM,
+               lt_into(b->gate_up, lt_rows_at(rates, 0, both.rows)));
+}
+
 static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const lt_rows *x) {
     const kda_block *b = (const kda_block *)block;
     int64_t width = block->widths[HEADS];
-    lt_rows gate_first = x[block->widths[GATE_LATENTS] ? GATE_LATENTS : GATES];
+    lt_rows gates = lt_rows_at(x[RATES], 0, width);
+    lt_rows gate_first = b->gate_up.weight.rows ? lt_rows_at(x[LATENTS], 0, b->kda.head_dim) : gates;
     LT_PROJECT_INPUT(
         pass, exec, b->norm, lt_into(b->query, x[INPUTS]), lt_into(b->key, lt_rows_at(x[INPUTS], 0, width)),
-        lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)), lt_into(b->decay_down, x[DECAY_LATENTS]),
+        lt_into(b->value, lt_rows_at(x[INPUTS], 0, 2 * width)), lt_into(b->decay_down, x[LATENTS]),
         lt_into(b->gate_down, gate_first), lt_into(b->beta, x[BETAS]));
-    LT_PROJECT(pass, exec, x[DECAY_LATENTS], LT_NO_NORM, lt_into(b->decay_up, x[DECAYS]));
-    LT_PROJECT(pass, exec, x[GATE_LATENTS], LT_NO_NORM, lt_into(b->gate_up, x[GATES]));
+    project_up(b, pass, exec, x[LATENTS], x[RATES]);
 
     lt_kda_args kda = b->kda;
     kda.tokens = pass->tokens;
@@ -31,8 +51,8 @@ static void run(const lt_block *block, const lt_pass *pass, lt_exec exec, const 
     kda.save_slots = pass->batch->arrays.save_slots;
     kda.states = lt_view_states(pass->caches, b->cache);
     kda.input = x[INPUTS];
-    kda.decay = x[DECAYS];
-    kda.gate = x[GATES];
+    kda.decay = x[RATES];
+    kda.gate = gates;
     kda.beta = x[BETAS];
     kda.output = x[HEADS];
     pass->kernels->kda(exec, &kda);
@@ -70,23 +90,21 @@ void lt_add_kda(const lt_builder *builder) {
     b->base.takes_input = true;
     int *widths = b->base.widths;
     widths[INPUTS] = 3 * width.count;
-    widths[DECAY_LATENTS] = rank.count;
-    widths[GATE_LATENTS] = kda.full_rank_gate ? 0 : rank.count;
+    widths[LATENTS] = (kda.full_rank_gate ? 1 : 2) * rank.count;
     widths[BETAS] = heads.count;
-    widths[DECAYS] = widths[GATES] = widths[HEADS] = width.count;
+    widths[RATES] = 2 * width.count;
+    widths[HEADS] = width.count;
 
     b->norm = lt_load_norm(loader, hidden.count, builder->spec->epsilon, "input_layernorm");
     b->query = lt_load_projection(loader, width, hidden, false, "self_attn.q_proj");
     b->key = lt_load_projection(loader, width, hidden, false, "self_attn.k_proj");
     b->value = lt_load_projection(loader, width, hidden, false, "self_attn.v_proj");
     b->decay_down = lt_load_projection(loader, rank, hidden, false, "self_attn.f_a_proj");
+    b->gate_down = kda.full_rank_gate ? lt_load_projection(loader, width, hidden, false, "self_attn.g_proj")
+                                      : lt_load_projection(loader, rank, hidden, false, "self_attn.g_a_proj");
     b->decay_up = lt_load_projection(loader, width, rank, false, "self_attn.f_b_proj");
-    if (kda.full_rank_gate) {
-        b->gate_down = lt_load_projection(loader, width, hidden, false, "self_attn.g_proj");
-    } else {
-        b->gate_down = lt_load_projection(loader, rank, hidden, false, "self_attn.g_a_proj");
+    if (!kda.full_rank_gate)
         b->gate_up = lt_load_projection(loader, width, rank, false, "self_attn.g_b_proj");
-    }
     b->beta = lt_load_projection(loader, heads, hidden, false, "self_attn.b_proj");
     b->kda = load_recurrence(loader, kda, heads, builder->spec->epsilon);
     b->output = lt_load_projection(loader, hidden, width, false, "self_attn.o_proj");

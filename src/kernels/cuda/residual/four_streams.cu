@@ -301,17 +301,27 @@ LT_DEVICE void stage_token(const stream_job &job, int token, staged_token &to) {
     lt_commit_copies();
 }
 
-LT_DEVICE lane_streams update_token(const staged_token &token) {
-    int own = threadIdx.x / LT_WARP * 4 + threadIdx.x % 4;
+LT_DEVICE lane_streams staged_columns(const staged_token &token, int four) {
     lane_streams streams;
 #pragma unroll
     for (int s = 0; s < FOUR; s++)
-        streams.words[s] = token.streams[s][own];
-    streams.update(token.output[own], [&](int row) { return token.update[row]; });
+        streams.words[s] = token.streams[s][four];
     return streams;
 }
 
-/* x is the slice, and the blocks along y take turns at the tiles. A tile's input is mixed one turn later. */
+/* Updates the lane's columns in place. */
+LT_DEVICE lane_streams update_token(staged_token &token) {
+    int own = threadIdx.x / LT_WARP * 4 + threadIdx.x % 4;
+    lane_streams streams = staged_columns(token, own);
+    streams.update(token.output[own], [&](int row) { return token.update[row]; });
+#pragma unroll
+    for (int s = 0; s < FOUR; s++)
+        token.streams[s][own] = streams.words[s];
+    return streams;
+}
+
+/* x is the slice, and the blocks along y take turns at the tiles. Once a tile is updated, each warp
+ * stores one token, and mixes its input one turn later. */
 template <int TERMS>
 static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     mix_many(const __grid_constant__ stream_job job) {
@@ -334,36 +344,36 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
     __syncthreads();
 #pragma unroll 1
     for (int first = blockIdx.y * TILE, turn = 0; first - step < args.tokens; first += step, turn++) {
-        const lane_streams earlier = streams;
-        int earlier_token = first - step + warp;
-        bool finishes = turn && earlier_token < args.tokens;
-        float gain = finishes && !job.reads_own ? lt_read_gain(&args, earlier_token, lane % FOUR, 0) : 0;
-        if (first < args.tokens) {
-            streams = update_token(staged[turn % 2][t]);
-            weights.multiply(streams, shared.sums[warp][t]);
-        }
+        int token = first + warp, column = blockIdx.x * SLICE + 4 * lane;
+        bool finishes = turn && token - step < args.tokens;
+        float gain = finishes && !job.reads_own ? lt_read_gain(&args, token - step, lane % FOUR, 0) : 0;
+        if (first < args.tokens)
+            weights.multiply(update_token(staged[turn % 2][t]), shared.sums[warp][t]);
         __syncthreads();
-        if (first + warp < args.tokens) {
+        const lane_streams earlier = streams;
+        if (token < args.tokens) {
+            streams = staged_columns(staged[turn % 2][warp], lane);
             sum_packer sums = add_up_warps(shared);
             if (job.reads_own)
                 sums.send(sums.place(mailbox_of(job, turn), READ_PACKETS), tag_of(launch, turn));
-            sums.send(sums.place(job.packets + (first + warp) * job.slices * PACKETS, PACKETS), 0);
+            sums.send(sums.place(job.packets + token * job.slices * PACKETS, PACKETS), 0);
+            streams.store(args, lane_places(args, token, column));
+            __syncwarp();
         }
-        stage_token(job, first + 2 * step + warp, staged[turn % 2][warp]);
-        if (first + t < args.tokens)
-            streams.store(args, lane_places(args, first + t, own_column()));
-        if (finishes && job.reads_own) {
-            float squares, sum = sum_reader<READ_PACKETS, READ_PACKETS>(mailbox_of(job, turn - 1), job.slices)
-                                     .add_up(job.slices, tag_of(launch, turn - 1), squares);
-            gain = row.for_reading(args.mixer, sum, squares);
+        stage_token(job, token + 2 * step, staged[turn % 2][warp]);
+        if (finishes) {
+            if (job.reads_own) {
+                float squares,
+                    sum = sum_reader<READ_PACKETS, READ_PACKETS>(mailbox_of(job, turn - 1), job.slices)
+                              .add_up(job.slices, tag_of(launch, turn - 1), squares);
+                gain = row.for_reading(args.mixer, sum, squares);
+            }
+            auto of = [&](int stream) { return __shfl_sync(LT_ALL_LANES, gain, stream); };
+            earlier.store_input(args.block_input.dtype, lane_places(args, token - step, column).input,
+                                {of(0), of(1), of(2), of(3)});
         }
-        if (lane < FOUR)
-            ((float *)shared.gains[warp])[lane] = gain;
         lt_wait_for_copies<1>();
         __syncthreads();
-        if (turn && first - step + t < args.tokens)
-            earlier.store_input(args.block_input.dtype,
-                                lane_places(args, first - step + t, own_column()).input, shared.gains[t][0]);
     }
 }
 
@@ -416,7 +426,7 @@ static bool defers(const lt_device *device, const lt_hyper_connection_args &args
 static void launch_gains(lt_device *device, const lt_hyper_connection_args &args,
                          const lt_cuda_packet *packets) {
     unsigned warps = packets ? WARPS : 1;
-    if (args.mixer.weight.rows)
+    if (args.mixer.weight.rows > FOUR || (args.mixer.weight.rows && args.later_read_gains))
         lt_launch(device, make_gains, {lt_blocks_for(args.tokens, warps), warps * LT_WARP},
                   later_gains_of(args), args.tokens, args.width / SLICE, packets,
                   lt_cuda_mailboxes_of(device));

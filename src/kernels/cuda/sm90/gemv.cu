@@ -10,7 +10,7 @@
  * of the other. The wanted sums lie on the diagonals.
  * - The norm's scale multiplies the results, unless the normalised input is itself wanted.
  * - FP8 weights are widened to fp16. They meet the input in fp16 too, which rounds it less than bf16 would.
- * Each product then covers 16 columns of a segment, and its scale multiplies the result.
+ * In each half of a run a segment is then 32 neighbouring columns, whose scale multiplies the result.
  *
  * Spare blocks store cache rows, compress or choose experts. */
 #include "kernels/cuda/indexer/compressor.cuh"
@@ -25,7 +25,6 @@ enum {
     THREADS = WARPS * LT_WARP,
     RUN = 512,
     HELD = RUN / LT_WARP, /* columns of a lane */
-    RUN_BLOCKS = RUN / LT_BLOCK,
     SEGMENTS = 8,
     MAX_STAGES = WARPS
 };
@@ -123,18 +122,25 @@ LT_DEVICE void start_ring(const gemv_args &args, const gemv_work &work, gemv_sha
                           min(stage_rows, work.rows - row) * work.row_bytes);
 }
 
-/* A lane's columns of a run are those that ldmatrix gives it of the weights: WORD neighbours in every 128
- * bytes. The second half of a run may lie past the end, and is then zero. */
+/* A lane's columns of a run are those that ldmatrix gives it of the weights, in words of WORD. The second
+ * half of a run may lie past the end, and is then zero. In bf16 a lane has a word in every 128 bytes. In FP8
+ * it has one in either half of its segment, and later segments take those in the other order, which spreads
+ * the banks. */
 template <int WORD> struct lane_columns {
-    static constexpr int SPAN = WORD * LT_WARP;
-    int first;
+    int first, second; /* the second word's, from the first's */
     bool whole;
+
+    __device__ lane_columns(int run, int columns) : whole((run + 1) * RUN <= columns) {
+        int lane = threadIdx.x % LT_WARP;
+        first = run * RUN + (WORD == 2 ? lane * WORD : lane / 4 * 32 + lane / 16 * 16 + lane % 4 * WORD);
+        second = lane < 16 ? 16 : -16;
+    }
 
     template <typename Visit> __device__ __forceinline__ void for_each_word(Visit visit) const {
 #pragma unroll
         for (int i = 0; i < HELD; i += WORD)
             if (i < HELD / 2 || whole)
-                visit(i, i / WORD * SPAN);
+                visit(i, WORD == 2 ? i * LT_WARP : i / 8 * (RUN / 2) + i / WORD % 2 * second);
     }
 
     /* `from` is at the lane's first column. */
@@ -143,7 +149,9 @@ template <int WORD> struct lane_columns {
             uint32_t words[FP32 ? WORD : WORD / 2];
         }
         loaded[HELD / WORD] = {};
-        for_each_word([&](int i, int column) { loaded[i / WORD] = ((const stored *)from)[column / WORD]; });
+        for_each_word([&](int i, int column) {
+            loaded[i / WORD] = *(const stored *)((const char *)from + column * (FP32 ? 4 : 2));
+        });
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             uint32_t word = loaded[i / WORD].words[i % WORD / (FP32 ? 1 : 2)];
@@ -163,8 +171,8 @@ struct pair_reader {
                            bool whole) {
         int lane = threadIdx.x % LT_WARP, run_bytes = RUN << !work.part.scales;
         row = 2 * group, rows = group < args.groups ? work.rows : 0;
-        address = ring + (row + lane / 8 % 2) * work.row_bytes + run * run_bytes + lane / 16 * LT_LINE_BYTES +
-                  lane % 8 * 16;
+        int piece = work.part.scales ? lane % 8 * 2 + (lane / 16 ^ lane % 8 / 4) : lane / 16 * 8 + lane % 8;
+        address = ring + (row + lane / 8 % 2) * work.row_bytes + run * run_bytes + piece * 16;
         second_half = whole ? run_bytes / 2 : 0;
         sums = ring + args.sums_at + ((group * args.runs + run) * SEGMENTS + lane / 4) * sizeof(float2);
         diagonal = lane % 4 == lane / 8, odd = lane / 4 % 2;
@@ -219,40 +227,42 @@ LT_DEVICE void multiply_e4m3(float (&sums)[4], uint32_t upper, uint32_t lower, u
         : "r"(upper), "r"(lower), "r"(b0), "r"(b1));
 }
 
-/* The scales of a run, for each line of a pair of rows. Construction reads only weights. */
+/* The scales of the lane's segment, for each half of a run and a pair of rows. Construction reads only
+ * weights. */
 struct block_scales {
-    float values[2][RUN_BLOCKS]; /* the block's rows lie under two blocks of scales at most */
+    float values[2][2]; /* the block's rows lie under two blocks of scales at most */
     int second_row;
 
     __device__ block_scales(const gemv_args &args, const gemv_work &work, gemv_shared &, uint32_t, int run,
-                            bool whole)
-        : second_row(LT_BLOCK - work.first_row % LT_BLOCK) {
+                            bool whole) {
+        second_row = LT_BLOCK - work.first_row % LT_BLOCK;
 #pragma unroll
-        for (int i = 0; i < 2 * RUN_BLOCKS; i++) {
-            unsigned row = work.first_row + (i < RUN_BLOCKS ? 0 : work.rows - 1), line = i % RUN_BLOCKS;
-            const float *from =
-                (const float *)work.part.scales + row / LT_BLOCK * ((unsigned)args.columns / LT_BLOCK);
-            values[i / RUN_BLOCKS][line] = line < RUN_BLOCKS / 2 || whole ? from[run * RUN_BLOCKS + line] : 0;
+        for (int i = 0; i < 4; i++) {
+            unsigned row = work.first_row + i / 2 * (work.rows - 1);
+            const float *from = (const float *)work.part.scales +
+                                row / LT_BLOCK * ((unsigned)args.columns / LT_BLOCK) +
+                                run * (RUN / LT_BLOCK) + threadIdx.x % LT_WARP / 16;
+            values[i / 2][i % 2] = i % 2 == 0 || whole ? from[i % 2 * 2] : 0;
         }
     }
 
     __device__ __forceinline__ void await() const {}
 
-    __device__ __forceinline__ float2 of(int row, int line) const {
-        float scale = row < second_row ? values[0][line] : values[1][line];
+    __device__ __forceinline__ float2 of(int row, int half) const {
+        float scale = row < second_row ? values[0][half] : values[1][half];
         return {scale, scale};
     }
 };
 
 struct group_scales {
-    uint32_t first, second_half, row_bytes; /* `first` is that of the lane's segment */
+    uint32_t first, second_half, row_bytes;
     lt_barrier *barrier;
 
     __device__ group_scales(const gemv_args &args, const gemv_work &, gemv_shared &shared, uint32_t ring,
-                            int run, bool whole)
-        : first(ring + args.scales_at + (run * RUN + threadIdx.x % LT_WARP / 4 * 16) / LT_MIN_GROUP),
-          second_half(whole ? RUN / 2 / LT_MIN_GROUP : 0), row_bytes(args.columns / LT_MIN_GROUP),
-          barrier(&shared.scales) {
+                            int run, bool whole) {
+        first = ring + args.scales_at + run * (RUN / LT_MIN_GROUP) + threadIdx.x % LT_WARP / 4;
+        second_half = whole ? SEGMENTS : 0, row_bytes = args.columns / LT_MIN_GROUP;
+        barrier = &shared.scales;
         lt_settle(first, second_half, row_bytes);
     }
 
@@ -260,9 +270,8 @@ struct group_scales {
         lt_wait(barrier, 0);
     }
 
-    __device__ __forceinline__ float2 of(int row, int line) const {
-        uint32_t at =
-            first + row * row_bytes + line / 2 * second_half + line % 2 * LT_LINE_BYTES / LT_MIN_GROUP;
+    __device__ __forceinline__ float2 of(int row, int half) const {
+        uint32_t at = first + row * row_bytes + half * second_half;
         auto scale = [](uint32_t from) {
             return __uint_as_float(*(uint8_t *)__cvta_shared_to_generic(from) << 23);
         };
@@ -272,6 +281,8 @@ struct group_scales {
 
 struct no_scales {
     __device__ no_scales(const gemv_args &, const gemv_work &, gemv_shared &, uint32_t, int, bool) {}
+
+    __device__ __forceinline__ void await() const {}
 };
 
 /* read(multiply) is the reader's. */
@@ -291,18 +302,17 @@ LT_DEVICE void read_e4m3(const pair_reader &reader, Read read, const float (&inp
         asm("cvt.rn.f16x2.f32 %0, %1, %2;"
             : "=r"(b[i / 2])
             : "f"(input[i + 1] * inverse_power_of_two(scale)), "f"(input[i] * inverse_power_of_two(scale)));
-    scales.await();
     read([&](int row, uint32_t first, uint32_t second) {
         uint32_t codes[2][4];
         lt_load_matrices(codes[0], first);
         lt_load_matrices(codes[1], second);
         float2 pair = {};
 #pragma unroll
-        for (int line = 0; line < RUN_BLOCKS; line++) {
+        for (int half = 0; half < 2; half++) {
             float products[4] = {};
-            multiply_e4m3(products, codes[line / 2][line % 2 * 2], codes[line / 2][line % 2 * 2 + 1],
-                          b[2 * line], b[2 * line + 1]);
-            float2 own = reader.on_diagonal(products), factors = scales.of(row, line);
+            multiply_e4m3(products, codes[half][0], codes[half][1], b[4 * half], b[4 * half + 1]);
+            multiply_e4m3(products, codes[half][2], codes[half][3], b[4 * half + 2], b[4 * half + 3]);
+            float2 own = reader.on_diagonal(products), factors = scales.of(row, half);
             pair = {pair.x + own.x * factors.x, pair.y + own.y * factors.y};
         }
         return float2{pair.x * scale, pair.y * scale};
@@ -371,7 +381,7 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
     constexpr int WORD = FP8 ? 4 : 2;
     int lane = threadIdx.x % LT_WARP, warp = lt_warp_index(), run = warp % args.runs,
         group = warp / args.runs;
-    lane_columns<WORD> columns = {run * RUN + lane * WORD, (run + 1) * RUN <= args.columns};
+    lane_columns<WORD> columns(run, args.columns);
     float gains[HELD], input[HELD];
     bool normalizes = args.norm.weight, exactly = !FP8 && args.normalized;
     if (normalizes)
@@ -382,6 +392,7 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
     const char *source = (const char *)args.input + columns.first * (FP32 ? 4 : 2);
     lt_settle(source);
     __syncthreads();
+    scales.await();
     lt_wait_for_inputs();
 
     columns.template load<FP32>(input, source);

@@ -82,6 +82,18 @@ template <lt_row_format FORMAT> LT_DEVICE void prefetch_rows(lt_paged_rows cache
     }
 }
 
+/* Before the wait a list may hold anything. But layers that share a selection have it already. */
+LT_DEVICE lt_tile_slots guess_slots(const lt_attend_joint_args &args, int token, int tile) {
+    lt_tile_slots guess;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        int entry = min(tile * TILE + 8 * half + (int)threadIdx.x % LT_WARP / 4, args.k - 1);
+        unsigned slot = __ldcg(args.slots + (int64_t)token * args.k + entry);
+        guess.slots[half] = slot >> lt_page_shift(args.compressed) < args.compressed.page_count ? slot : 0;
+    }
+    return guess;
+}
+
 /* The softmax and the sums of the warp's columns. Lane 4g + c has heads 2c and 2c + 1. */
 struct head_set {
     float scales[2], tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
@@ -209,6 +221,8 @@ static __global__ void __launch_bounds__(THREADS, 2)
         prefetch_rows<WINDOW>(whole.cache, rows.slots_of(args, ahead));
     else if (ahead < known_tiles)
         prefetch_rows<COMPRESSED>(args.compressed, rows.slots_of(args, ahead));
+    else if (args.slots)
+        prefetch_rows<COMPRESSED>(args.compressed, guess_slots(args, token, ahead - rows.window_tiles));
     if (rank < known_tiles)
         slots = rows.slots_of(args, rank);
     const uint4 *query = (const uint4 *)((const lt_bf16 *)whole.queries.data + token * whole.queries.stride +
