@@ -176,10 +176,15 @@ LT_DEVICE int own_column() {
     return blockIdx.x * SLICE + threadIdx.x / LT_WARP * WARP_COLUMNS + threadIdx.x % 4 * 4;
 }
 
+/* Warps may come from different places in the code. */
+template <int NAME = 0> LT_DEVICE void sync_threads(int count) {
+    asm volatile("barrier.sync %0, %1;" ::"n"(NAME), "r"(count) : "memory");
+}
+
 LT_DEVICE uint32_t begin_launch(const stream_job &job, block_memory &shared) {
-    if (threadIdx.x == 0)
+    if (threadIdx.x == blockDim.x - 1)
         shared.launch = take_launch_number(job.mailboxes);
-    __syncthreads();
+    sync_threads(blockDim.x);
     lt_let_next_start();
     return shared.launch;
 }
@@ -213,23 +218,38 @@ struct lane_gain {
     }
 };
 
+LT_DEVICE void share_gain(block_memory &shared, int t, const lane_gain &gain) {
+    if (threadIdx.x % LT_WARP < MOST_ROWS)
+        ((float *)shared.gains[t])[threadIdx.x % LT_WARP] = gain.stored ? __ldcg(gain.stored) : gain.value;
+}
+
+/* One more warp for each token does this, while the others wait for their inputs. */
+LT_DEVICE void make_deferred_gains(const stream_job &job, block_memory &shared, int token) {
+    const row_gain row(job.deferred.mixer);
+    uint32_t earlier = begin_launch(job, shared) - 1;
+    float made = job.deferred.make(row, mailbox_of(job.mailboxes, earlier, token, job.slices), job.slices,
+                                   tag_of(earlier, 0));
+    lane_gain gain(job, token, made);
+    lt_wait_for_inputs();
+    share_gain(shared, token, gain);
+    sync_threads(blockDim.x);
+    if (blockIdx.x == 0)
+        job.deferred.store(token, made);
+}
+
 /* x is the slice and y the tile. */
 template <int TERMS>
-static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
-    mix_few(const __grid_constant__ stream_job job) {
+static __global__ void __maxnreg__(TERMS == 1 ? 80 : 128) mix_few(const __grid_constant__ stream_job job) {
     __shared__ block_memory shared;
     const lt_hyper_connection_args &args = job.args;
     int warp = lt_warp_index(), t = threadIdx.x % LT_WARP / 4, first = blockIdx.y * TILE;
-    const row_gain row(args.mixer), deferred_row(job.deferred.mixer);
+    if (warp >= WARPS)
+        return make_deferred_gains(job, shared, warp - WARPS);
+    const row_gain row(args.mixer);
     const warp_weights<TERMS> weights(args.mixer.weight, args.width, own_column());
     uint32_t launch = begin_launch(job, shared), tag = tag_of(launch, 0);
     bool sums = first + warp < args.tokens, exists = first + t < args.tokens;
-    float made =
-        sums && job.deferred.mixer.weight.rows
-            ? job.deferred.make(deferred_row, mailbox_of(job.mailboxes, launch - 1, first + warp, job.slices),
-                                job.slices, tag_of(launch - 1, 0))
-            : 0;
-    lane_gain gain(job, min(first + warp, args.tokens - 1), made);
+    lane_gain gain(job, min(first + warp, args.tokens - 1), 0);
     lane_places places(args, min(first + t, args.tokens - 1), own_column());
     lt_cuda_packet *mailbox = mailbox_of(job.mailboxes, launch, first + warp, job.slices);
     lt_cuda_packet *own_packet = sum_packer::place(mailbox, PACKETS);
@@ -241,12 +261,12 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
 
     lane_streams streams;
     float4 added = streams.load(args, places);
-    if (threadIdx.x % LT_WARP < MOST_ROWS)
-        ((float *)shared.gains[warp])[threadIdx.x % LT_WARP] = gain.stored ? __ldcg(gain.stored) : gain.value;
-    __syncthreads();
+    if (blockDim.x == THREADS)
+        share_gain(shared, warp, gain);
+    sync_threads(blockDim.x);
     streams.update(added, [&](int row) { return gains[1 + row]; });
     weights.multiply(streams, shared.sums[warp][t]);
-    __syncthreads();
+    sync_threads<1>(THREADS);
     if (sums)
         add_up_warps(shared).send(own_packet, tag);
     if (exists)
@@ -258,12 +278,10 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<TERMS>)
                 ((float *)shared.gains[warp])[threadIdx.x % LT_WARP] =
                     row.for_reading(args.mixer, sum, squares);
         }
-        __syncthreads();
+        sync_threads<1>(THREADS);
     }
     if (exists)
         streams.store_input(args.block_input.dtype, places.input, gains[0]);
-    if (sums && blockIdx.x == 0 && job.deferred.mixer.weight.rows)
-        job.deferred.store(first + warp, made);
 }
 
 /* Many tokens. */
@@ -435,8 +453,8 @@ static void launch_gains(lt_device *device, const lt_hyper_connection_args &args
 template <int TERMS> static void launch(lt_exec exec, stream_job job) {
     const lt_hyper_connection_args args = job.args;
     if (is_few(exec.device, args)) {
-        lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), THREADS},
-                  job);
+        unsigned threads = THREADS + (job.deferred.mixer.weight.rows ? args.tokens * LT_WARP : 0);
+        lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), threads}, job);
         if (!defers(exec.device, args))
             launch_gains(exec.device, args, NULL);
         return;

@@ -71,7 +71,7 @@ struct sum_packer {
 /* A warp adds up the first COUNT of a token's [slices][PITCH] packets. */
 template <int COUNT, int PITCH> struct sum_reader {
     static constexpr int WAYS = LT_WARP / COUNT,
-                         LOADS = COUNT == PACKETS ? 7 : 3; /* in flight in each lane */
+                         LOADS = COUNT == PACKETS ? 14 : 3; /* in flight in each lane */
     const lt_cuda_packet *from;
     int slices; /* from the lane's first on */
 
