@@ -454,7 +454,8 @@ template <int TERMS> static void launch(lt_exec exec, stream_job job) {
     const lt_hyper_connection_args args = job.args;
     if (is_few(exec.device, args)) {
         unsigned threads = THREADS + (job.deferred.mixer.weight.rows ? args.tokens * LT_WARP : 0);
-        lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), threads}, job);
+        lt_launch(exec.device, mix_few<TERMS>, {dim3(job.slices, lt_blocks_for(args.tokens, TILE)), threads},
+                  job);
         if (!defers(exec.device, args))
             launch_gains(exec.device, args, NULL);
         return;
