@@ -7,6 +7,7 @@
  *
  * The gains for later calls take longer than all that. A second launch makes them, or with few tokens the
  * next call does, before its inputs come. */
+#include "kernels/cuda/hold.cuh"
 #include "kernels/cuda/residual/stream_sums.cuh"
 
 enum {
@@ -247,16 +248,15 @@ static __global__ void __maxnreg__(TERMS == 1 ? 80 : 128) mix_few(const __grid_c
         return make_deferred_gains(job, shared, warp - WARPS);
     const row_gain row(args.mixer);
     const warp_weights<TERMS> weights(args.mixer.weight, args.width, own_column());
-    uint32_t launch = begin_launch(job, shared), tag = tag_of(launch, 0);
     bool sums = first + warp < args.tokens, exists = first + t < args.tokens;
     lane_gain gain(job, min(first + warp, args.tokens - 1), 0);
     lane_places places(args, min(first + t, args.tokens - 1), own_column());
+    lt_hold(places.streams, places.output, gain.stored);
+    uint32_t launch = begin_launch(job, shared), tag = tag_of(launch, 0);
     lt_cuda_packet *mailbox = mailbox_of(job.mailboxes, launch, first + warp, job.slices);
     lt_cuda_packet *own_packet = sum_packer::place(mailbox, PACKETS);
     sum_reader<READ_PACKETS, PACKETS> reader(mailbox, job.slices);
     const float4 *gains = shared.gains[t];
-    lt_settle(places.streams, places.output, places.input, own_packet, reader.from, reader.slices, tag,
-              gain.stored);
     lt_wait_for_inputs();
 
     lane_streams streams;

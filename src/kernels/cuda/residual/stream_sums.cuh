@@ -4,7 +4,7 @@
 #define LT_KERNELS_CUDA_RESIDUAL_STREAM_SUMS_CUH
 
 #include "device/cuda/mailboxes.h"
-#include "kernels/cuda/ranking.cuh"
+#include "kernels/cuda/common.cuh"
 #include "kernels/cuda/residual/four_streams.h"
 
 /* Packets hold the squares first and then the rows, so the first two have all that the read gains need. */

@@ -13,6 +13,7 @@
  * In each half of a run a segment is then 32 neighbouring columns, whose scale multiplies the result.
  *
  * Spare blocks store cache rows, compress or choose experts. */
+#include "kernels/cuda/hold.cuh"
 #include "kernels/cuda/indexer/compressor.cuh"
 #include "kernels/cuda/moe/choose.cuh"
 #include "kernels/cuda/sm90/dense.h"
@@ -59,7 +60,7 @@ struct gemv_args {
 };
 
 struct gemv_shared {
-    float squares[WARPS][SEGMENTS]; /* zero past the runs */
+    float squares[WARPS][2]; /* zero past the runs */
     lt_barrier full[MAX_STAGES], scales;
     unsigned readers[MAX_STAGES]; /* that have finished with the stage */
 };
@@ -176,7 +177,7 @@ struct pair_reader {
         second_half = whole ? run_bytes / 2 : 0;
         sums = ring + args.sums_at + ((group * args.runs + run) * SEGMENTS + lane / 4) * sizeof(float2);
         diagonal = lane % 4 == lane / 8, odd = lane / 4 % 2;
-        lt_settle(address, second_half, sums, row, rows);
+        lt_hold(address, sums);
     }
 
     /* multiply(row, first, second) gets the addresses of the run's halves, and returns the pair's sums. */
@@ -263,7 +264,7 @@ struct group_scales {
         first = ring + args.scales_at + run * (RUN / LT_MIN_GROUP) + threadIdx.x % LT_WARP / 4;
         second_half = whole ? SEGMENTS : 0, row_bytes = args.columns / LT_MIN_GROUP;
         barrier = &shared.scales;
-        lt_settle(first, second_half, row_bytes);
+        lt_hold(first);
     }
 
     __device__ __forceinline__ void await() const {
@@ -289,10 +290,10 @@ struct no_scales {
 template <typename Scales, typename Read>
 LT_DEVICE void read_e4m3(const pair_reader &reader, Read read, const float (&input)[HELD],
                          const Scales &scales) {
-    float largest[4] = {};
+    float largest[4];
 #pragma unroll
     for (int i = 0; i < HELD; i++)
-        largest[i % 4] = fmaxf(largest[i % 4], fabsf(input[i]));
+        largest[i % 4] = i < 4 ? fabsf(input[i]) : fmaxf(largest[i % 4], fabsf(input[i]));
     /* The largest goes to between 2^14 and 2^15. */
     uint32_t bits = __float_as_uint(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])));
     float scale = __uint_as_float(max(__reduce_max_sync(LT_ALL_LANES, bits) >> 23, 15u) - 14 << 23);
@@ -321,9 +322,9 @@ LT_DEVICE void read_e4m3(const pair_reader &reader, Read read, const float (&inp
 
 /* The input's inverse RMS, in every lane of a warp. */
 LT_DEVICE float inverse_rms(const gemv_args &args, const gemv_shared &shared) {
-    static_assert(WARPS * SEGMENTS == 4 * LT_WARP);
-    float4 four = ((const float4 *)shared.squares)[threadIdx.x % LT_WARP];
-    return rsqrtf(lt_warp_sum((four.x + four.y) + (four.z + four.w)) * args.inverse_columns +
+    static_assert(2 * WARPS == 4 * SEGMENTS);
+    float4 four = ((const float4 *)shared.squares)[threadIdx.x % SEGMENTS];
+    return rsqrtf(lt_warp_sum((four.x + four.y) + (four.z + four.w), SEGMENTS) * args.inverse_columns +
                   args.norm.epsilon);
 }
 
@@ -344,7 +345,7 @@ struct row_writer {
         output = (args.mailboxes ? (char *)args.mailboxes : work.part.output) + row * (narrow ? 2 : 4);
         rows = work.rows - 2 * pair;
         bias = work.part.bias && own < min(rows, 2) ? work.part.bias[row] : 0;
-        lt_settle(sums, output, rows, bias);
+        lt_hold(sums, output);
     }
 
     __device__ __forceinline__ void write(const gemv_args &args, const gemv_shared &shared,
@@ -359,7 +360,7 @@ struct row_writer {
                 if (run < left)
                     sum = {sum.x + from[run * SEGMENTS].x, sum.y + from[run * SEGMENTS].y};
         }
-        float scale = normalizes ? inverse_rms(args, shared) : 1;
+        float inverse = inverse_rms(args, shared), scale = normalizes ? inverse : 1;
         bool odd = threadIdx.x % 2;
         float value = (odd ? sum.y : sum.x) + __shfl_xor_sync(LT_ALL_LANES, odd ? sum.x : sum.y, 1);
         value += __shfl_xor_sync(LT_ALL_LANES, value, 2);
@@ -390,19 +391,23 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
     Scales scales(args, work, shared, ring, run, columns.whole);
     row_writer writer(args, work, ring);
     const char *source = (const char *)args.input + columns.first * (FP32 ? 4 : 2);
-    lt_settle(source);
+    lt_hold(source);
+    if (group || !normalizes)
+        shared.squares[warp][lane / 16] = 0;
     __syncthreads();
     scales.await();
     lt_wait_for_inputs();
 
     columns.template load<FP32>(input, source);
     if (normalizes) {
-        float squares[4] = {};
+        if (group == 0) {
+            float squares[4] = {};
 #pragma unroll
-        for (int i = 0; i < HELD; i++)
-            squares[i % 4] += input[i] * input[i];
-        float sum = lt_warp_sum((squares[0] + squares[1]) + (squares[2] + squares[3]), LT_WARP / SEGMENTS);
-        shared.squares[warp][lane / 4] = group == 0 ? sum : 0;
+            for (int i = 0; i < HELD; i++)
+                squares[i % 4] += input[i] * input[i];
+            shared.squares[warp][lane / 16] =
+                lt_warp_sum((squares[0] + squares[1]) + (squares[2] + squares[3]), 16);
+        }
         if (exactly) {
             __syncthreads();
             float exact = inverse_rms(args, shared);
@@ -417,7 +422,8 @@ LT_DEVICE void consume(const gemv_args &args, const gemv_work &work, gemv_shared
     uint32_t b[HELD / 2];
     auto read = [&](auto multiply) { reader.read(args, work, shared, ring, multiply); };
     if constexpr (FP8) {
-        read_e4m3(reader, read, input, scales);
+        if (reader.row < reader.rows)
+            read_e4m3(reader, read, input, scales);
     } else {
 #pragma unroll
         for (int i = 0; i < HELD / 2; i++)
