@@ -126,7 +126,9 @@ void lt_attend_joint(lt_exec exec, const lt_attention_step *step, const lt_atten
 
 bool lt_attend_without_window(lt_exec exec, const lt_attention_step *step, float scale, lt_paged_rows cache,
                               const lt_head_batch *heads, bool selected) {
-    if (heads->shape.key_dim != heads->shape.value_dim || heads->tokens != step->batch.tokens)
+    /* Only a whole step goes this way, so a token's bits would depend on the size of its step. */
+    if (heads->shape.key_dim != heads->shape.value_dim || heads->tokens != step->batch.tokens ||
+        exec.device->batch_invariant)
         return false;
     lt_joint_context context = {
         .compressed = cache, .compressed_step = step, .tokens_per_row = 1, .selected = selected};

@@ -460,7 +460,9 @@ template <int TERMS> static void launch(lt_exec exec, stream_job job) {
             launch_gains(exec.device, args, NULL);
         return;
     }
-    int most_blocks = LT_MIN(RESIDENT_BLOCKS<TERMS> * exec.device->processors,
+    int fitting =
+        lt_cuda(exec.device)->max_shared_bytes / (sizeof(block_memory) + 2 * TILE * sizeof(staged_token));
+    int most_blocks = LT_MIN(LT_MIN(RESIDENT_BLOCKS<TERMS>, fitting) * exec.device->processors,
                              LT_CUDA_PACKETS / (RING * TILE * READ_PACKETS));
     int room = (int)LT_MIN(exec.scratch_bytes / (job.slices * PACKETS * sizeof(lt_cuda_packet)), args.tokens);
     job.packets = (lt_cuda_packet *)exec.scratch;
