@@ -69,7 +69,7 @@ const lt_backend *lt_cuda_backend(void) {
         .least_saved_rows = 32768,     /* 12 microseconds, which the three further launches take */
         .least_sharded_tokens = 1024,
         .least_sharded_queries = 16,
-        .step_tokens = 8192,
+        .step_tokens = 8448, /* 66 tiles of 128 make whole waves on the 132 multiprocessors of an H100 */
         .batch_slots = 256,
         .page_size = 64,
     };
