@@ -169,7 +169,8 @@ void lt_propose_in_style(const lt_drafter *drafter, lt_exec exec, const lt_draft
     proposal p = {.drafter = drafter, .step = step, .style = style};
     p.pass = lt_draft_pass_take(step, &exec, 0, sequences, (lt_draft_block){0});
     p.activations = lt_activations_take(drafter->models[0], &exec, sequences);
-    p.activations.selects_all = step->selects_all;
+    /* A selection that later passes keep leaves out their own tokens, however short the context. */
+    p.activations.selects_all = step->selects_all && !drafter->models[0]->spec.mtp.shares_selection;
     p.hidden =
         lt_take_rows(&exec, sequences,
                      is_shifted(drafter) ? drafter->model_count * pitch_of(drafter->models[0]) : 0, LT_F32);
