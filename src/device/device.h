@@ -30,6 +30,7 @@ typedef struct lt_device_ops {
     /* attach_thread, for a thread that will only launch work. It may be bound to the device's cores for good.
      */
     void (*dedicate_thread)(lt_device *device);
+    void (*preload)(lt_device *device); /* loads all kernels, so that no request waits for one */
     void (*memory)(lt_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
 
     /* Aligned to LT_DEVICE_ALIGNMENT, with unspecified content; NULL when there is no room. CPU memory
@@ -98,6 +99,8 @@ struct lt_device {
     /* Set by the owner before any work. Kernels then give a token the same bits whatever else is in the call:
      * they choose no order of summation and no rounding by the batch, and attention splits no keys. */
     bool batch_invariant;
+    bool sleeps_in_waits; /* for events made from now on, so that the waiting thread leaves its core to others
+                           */
 };
 
 /* `threads` 0 takes what affinity and container limits allow. */

@@ -112,6 +112,7 @@ static latens_status start_profile(lt_runner *runner, lt_profile *profile, laten
 }
 
 static latens_status set_up(lt_runner *runner, const lt_runner_options *options, latens_error *error) {
+    runner->device->ops->preload(runner->device);
     LT_TRY(lt_worker_memory_init(&runner->memory, runner->device, &runner->config, options->poison_memory,
                                  error));
     runner->runtime.experts_read = &runner->memory.result->experts_read;

@@ -45,3 +45,12 @@ def test_targets(tmp_path, wanted, known, cards, expected):
 def test_ptx_without_the_dependency_wait_is_refused(tmp_path, wanted):
     result = configure(tmp_path, wanted, CUDA_13, "")
     assert result.returncode and "no PTX older than 90" in " ".join(result.stderr.split())
+
+
+def test_every_file_of_kernels_is_loaded_at_the_start(build_dir):
+    """One that is not would hold up the first request that needs it."""
+    if not (build_dir / "CMakeFiles/latens_cuda.dir").exists():
+        pytest.skip("needs a build with CUDA")
+    sections = subprocess.check_output(["size", "-A", build_dir / "latens"], text=True).split()
+    files = list((MODULE.parents[1] / "src").rglob("*.cu"))
+    assert int(sections[sections.index("lt_kernel_files") + 1]) == 8 * len(files)

@@ -135,6 +135,7 @@ static const lt_device_ops CPU_OPS = {
     .destroy = destroy,
     .attach_thread = do_nothing,
     .dedicate_thread = dedicate_thread,
+    .preload = do_nothing,
     .memory = memory,
     .allocate = allocate,
     .release = release,

@@ -4,6 +4,7 @@
 #include "device/cuda/blas.h"
 #include "device/cuda/clusters.h"
 #include "device/cuda/mailboxes.h"
+#include "device/cuda/preload.h"
 
 #include <cudaTypedefs.h>
 #include <pthread.h>
@@ -163,7 +164,10 @@ static void fill(lt_device *device, void *to, int byte, size_t bytes) {
 
 static lt_event *create_event(lt_device *device) {
     cudaEvent_t event = NULL;
-    return lt_cuda_note(device, cudaEventCreate(&event), "creating an event") ? (lt_event *)event : NULL;
+    unsigned flags = device->sleeps_in_waits ? cudaEventBlockingSync : cudaEventDefault;
+    return lt_cuda_note(device, cudaEventCreateWithFlags(&event, flags), "creating an event")
+               ? (lt_event *)event
+               : NULL;
 }
 
 static void destroy_event(lt_device *device, lt_event *event) {
@@ -325,6 +329,7 @@ static const lt_device_ops OPS = {
     .destroy = destroy,
     .attach_thread = attach_thread,
     .dedicate_thread = attach_thread,
+    .preload = lt_cuda_preload,
     .memory = memory,
     .allocate = allocate,
     .release = release,
@@ -367,13 +372,19 @@ static latens_status find_gpu(int ordinal, struct cudaDeviceProp *properties, la
     return LATENS_OK;
 }
 
-static latens_status find_driver_functions(gpu *self, latens_error *error) {
-    void *encode = NULL;
+void *lt_cuda_driver_function(const char *name, unsigned version) {
+    void *function = NULL;
 #if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, NULL);
+    cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, NULL);
 #else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encode, cudaEnableDefault, NULL);
+    (void)version;
+    cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, NULL);
 #endif
+    return function;
+}
+
+static latens_status find_driver_functions(gpu *self, latens_error *error) {
+    void *encode = lt_cuda_driver_function("cuTensorMapEncodeTiled", 12000);
     if (!encode)
         lt_cuda_fail(&self->cuda.base, "starting", "the driver lacks cuTensorMapEncodeTiled; update it");
     self->encode_tensor_map = (PFN_cuTensorMapEncodeTiled_v12000)encode;

@@ -33,6 +33,9 @@ static inline lt_cuda_device *lt_cuda(lt_device *device) {
 bool lt_cuda_note(lt_device *device, cudaError_t result, const char *what);
 void lt_cuda_fail(lt_device *device, const char *what, const char *reason);
 
+/* A function of the driver, as it was in a version of CUDA such as 12040; or NULL. */
+void *lt_cuda_driver_function(const char *name, unsigned version);
+
 /* Lets `kernel` have `bytes` of dynamic shared memory. */
 void lt_cuda_allow_shared(lt_device *device, const void *kernel, size_t bytes);
 

@@ -8,6 +8,7 @@
 #define LT_KERNELS_CUDA_COMMON_CUH
 
 #include "device/cuda/cuda_device.h"
+#include "device/cuda/preload.h"
 #include "kernels/rows.h"
 
 #define LT_DEVICE static __device__ __forceinline__
@@ -21,6 +22,12 @@ enum { LT_WARP = 32, LT_WARPGROUP_WARPS = 4, LT_WARPGROUP = LT_WARPGROUP_WARPS *
 constexpr unsigned LT_ALL_LANES = 0xffffffffu;
 
 /* Launching. */
+
+/* Never launched: lt_cuda_preload finds the file's other kernels through it. */
+static __global__ void lt_kernel_of_file() {}
+#ifndef __CUDA_ARCH__
+__attribute__((used, section(LT_KERNEL_FILES))) static void (*lt_kernel_file)() = lt_kernel_of_file;
+#endif
 
 struct lt_grid {
     dim3 blocks, threads;
