@@ -32,7 +32,7 @@ static const char *obstacle_to_invariance(const latens_options *options) {
     return NULL;
 }
 
-/* The ranks divide the cores, and each leaves one to the thread that waits for its device. */
+/* The ranks divide the cores, and each leaves one to the threads that launch and serve. */
 static int offload_threads(const latens_options *options, lt_layout layout) {
     return options->threads ? options->threads : LT_MAX(lt_host_threads("") / lt_job_ranks(layout) - 1, 1);
 }

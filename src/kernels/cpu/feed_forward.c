@@ -10,7 +10,7 @@
  * So no two tasks add to the same output, and the order of the sum does not depend on the threads. */
 #include "kernels/cpu/multiply.h"
 
-enum { MAX_PIECES = 64 };
+enum { MAX_PIECES = 64, LAST_BLOCK_PARTS = 4 };
 
 typedef struct piece {
     const lt_mlp *mlp;
@@ -24,7 +24,8 @@ typedef struct wave {
     lt_situ situ;
     lt_exec all, left; /* the scratch for pieces, and what they have not taken */
     lt_input_bits bits;
-    int count, row_block;
+    int count;
+    int row_block, whole_blocks, parts; /* the job's later blocks are cut into `parts` tasks each */
     piece pieces[MAX_PIECES];
 } wave;
 
@@ -53,6 +54,25 @@ static void round_inner(const void *shared, int task, int thread) {
     lt_round_input(&part, &p->mlp->down);
 }
 
+/* Threads finish closer together if the last tasks are short. Returns the number of tasks. */
+static int cut_last_blocks(wave *w, int blocks, int tokens) {
+    int threads = w->all.device->processors;
+    w->parts = tokens <= ROUNDED_NARROW_TOKENS && threads > 2 ? LAST_BLOCK_PARTS : 1;
+    w->whole_blocks = LT_MAX(blocks - threads, 0);
+    return w->whole_blocks + (blocks - w->whole_blocks) * w->parts;
+}
+
+/* The most rows of a task, and its first among all the job's blocks. */
+static int find_rows(const wave *w, int task, int *first) {
+    int later = task - w->whole_blocks, rows = w->row_block;
+    *first = task * rows;
+    if (later < 0 || w->parts == 1)
+        return rows;
+    int vectors = rows / LANES, part = later % w->parts, before = part * vectors / w->parts;
+    *first = (w->whole_blocks + later / w->parts) * rows + before * LANES;
+    return ((part + 1) * vectors / w->parts - before) * LANES;
+}
+
 static vec bounded(vec x, float bound) {
     return bound * vec_tanh(x * (1 / bound));
 }
@@ -67,11 +87,12 @@ static vec activation(vec gate, vec up, vec limit, lt_situ situ) {
 static void activate(const void *shared, int task, int thread) {
     const wave *w = shared;
     const piece *p = w->pieces;
-    int first = task * w->row_block;
-    for (; first >= p->mlp->gate.rows; p++)
+    int first, most = find_rows(w, task, &first);
+    for (; first >= lt_round_up(p->mlp->gate.rows, w->row_block); p++)
         first -= (int)lt_round_up(p->mlp->gate.rows, w->row_block);
-    int rows = LT_MIN(w->row_block, p->mlp->gate.rows - first), tokens = p->input.tokens,
-        lanes = p->input.lanes;
+    int rows = LT_MIN(most, p->mlp->gate.rows - first), tokens = p->input.tokens, lanes = p->input.lanes;
+    if (rows <= 0)
+        return;
 
     lt_exec workspace = lt_workspace(w->workspaces, thread);
     lt_panels gates = lt_take_panels(&workspace, tokens, lanes, rows),
@@ -90,10 +111,12 @@ static void activate(const void *shared, int task, int thread) {
 
 static void add_down(const void *shared, int task, int thread) {
     const wave *w = shared;
-    int first = task * w->row_block;
+    int first, rows = find_rows(w, task, &first);
+    if (!rows || first >= w->pieces->mlp->down.rows)
+        return;
     for (const piece *p = w->pieces; p < w->pieces + w->count; p++) {
         lt_exec workspace = lt_workspace(w->workspaces, thread);
-        lt_weight_part down = lt_weight_rows(&p->mlp->down, first, w->row_block);
+        lt_weight_part down = lt_weight_rows(&p->mlp->down, first, rows);
         down.next = p + 1 < w->pieces + w->count ? &p[1].mlp->down : NULL;
         lt_panels sums = lt_take_panels(&workspace, p->inner.tokens, p->inner.lanes, down.rows);
         lt_multiply(down, &p->inner, &sums);
@@ -120,13 +143,13 @@ static void run_wave(wave *w) {
     w->row_block = lt_rows_per_task(device, rows, &mlp->gate, tokens);
     for (int i = 0; i < w->count; i++)
         row_blocks += lt_ceil_div(w->pieces[i].mlp->gate.rows, w->row_block);
-    lt_cpu_run(device, (int)row_blocks, activate, w);
+    lt_cpu_run(device, cut_last_blocks(w, (int)row_blocks, tokens), activate, w);
     if (rounded)
         lt_cpu_run(device, (int)panels, round_inner, w);
 
     int hidden = mlp->down.rows;
     w->row_block = lt_rows_per_task(device, hidden, &mlp->down, tokens);
-    lt_cpu_run(device, (int)lt_ceil_div(hidden, w->row_block), add_down, w);
+    lt_cpu_run(device, cut_last_blocks(w, (int)lt_ceil_div(hidden, w->row_block), tokens), add_down, w);
     w->count = 0;
     w->left = w->all;
 }

@@ -161,6 +161,7 @@ latens_status lt_offload_start(lt_offload *offload, const latens_observer *obser
            offload->layers.count, (double)sizes->host_bytes / LT_GIB, offload->host->processors,
            offload->most_host_tokens);
     LT_TRY(device->ops->check(device, error));
+    device->sleeps_in_waits = true;
     return lt_host_worker_start(offload, error);
 }
 
