@@ -139,6 +139,9 @@ static latens_status key_of_model(const lt_model *model, const lt_checkpoint_fil
     return mix_weights(key, files->weights, layout, options, world, error);
 }
 
+/* Change this with any order of summation or rounding of a GPU's batch-invariant kernels. */
+static const char GPU_ARITHMETIC[] = "2";
+
 /* Batch-invariant values serve only an engine that would have computed the same bits. */
 static lt_key with_arithmetic(lt_key key, const lt_engine_config *engine_config,
                               const latens_options *options) {
@@ -153,6 +156,8 @@ static lt_key with_arithmetic(lt_key key, const lt_engine_config *engine_config,
                              layout.whole_experts};
     key = then_text(then_text(key, "batch-invariant"), latens_version());
     key = then_text(key, lt_device_kernels(device)->name);
+    if (!lt_device_backend(device)->uses_host_memory)
+        key = then_text(key, GPU_ARITHMETIC);
     key = then_text(key, options->attention_backend ? options->attention_backend : "auto");
     return lt_key_after(&key, sizes, sizeof sizes);
 }
