@@ -93,7 +93,14 @@ LT_DEVICE void prepare_head(const lt_index_scores_args &args, const lt_index_wor
         work.weights[row] = weight * scale;
 }
 
-static __global__ void __launch_bounds__(PLAN_TOKENS, 2)
+/* Only the multiprocessors of data-centre cards hold 2,048 threads. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+enum { PREPARING_BLOCKS = 2 };
+#else
+enum { PREPARING_BLOCKS = 1 };
+#endif
+
+static __global__ void __launch_bounds__(PLAN_TOKENS, PREPARING_BLOCKS)
     prepare(lt_index_scores_args args, lt_index_work work) {
     lt_let_next_start();
     int planners = work.shares != NULL;
