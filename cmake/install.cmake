@@ -33,7 +33,10 @@ foreach(kind shared static)
   target_include_directories(latens_${kind} INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   target_link_libraries(latens_${kind} PRIVATE ${system_libraries})
 endforeach()
-target_link_options(latens_shared PRIVATE -Wl,--no-undefined -Wl,-z,noexecstack)
+# The linker's own names for the ends of sections would be exported too.
+file(CONFIGURE OUTPUT ${public_dir}/exports.map CONTENT "{ global: latens_*; local: *; };")
+target_link_options(latens_shared PRIVATE -Wl,--no-undefined -Wl,-z,noexecstack
+  -Wl,--version-script=${public_dir}/exports.map)
 
 # The MPI plug-in is found through the run path: beside the file in a wheel, and otherwise in lib/latens.
 file(RELATIVE_PATH program_to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

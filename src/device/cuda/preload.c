@@ -5,9 +5,8 @@
 #include <stdlib.h>
 
 /* The linker names the ends of a section. */
-extern const void *const FIRST_FILE[] __asm__("__start_" LT_KERNEL_FILES)
-    __attribute__((visibility("hidden")));
-extern const void *const FILES_END[] __asm__("__stop_" LT_KERNEL_FILES) __attribute__((visibility("hidden")));
+extern const void *const FIRST_FILE[] __asm__("__start_" LT_KERNEL_FILES);
+extern const void *const FILES_END[] __asm__("__stop_" LT_KERNEL_FILES);
 
 enum { FIRST_DRIVER = 12040 }; /* that can list a module's kernels */
 
